@@ -1,0 +1,33 @@
+"""NDIF's sandboxed model actor, changed only to run without a GPU or the real model hub."""
+
+import os
+
+import ray
+import torch
+from ndif.services.ray.sandbox import host
+from ndif.services.ray.sandbox.model import SandboxModelDeployment
+from nnsight.modeling.huggingface import HuggingFaceModel
+
+
+@ray.remote(num_cpus=0, max_restarts=-1)
+class CpuModel(SandboxModelDeployment):
+    """Takes none of Ray's CPUs, so their number does not limit how many models are deployed."""
+
+    # Caching moves a model from its GPU to main memory and back.
+    CACHEABLE = False
+
+    def __init__(self, *args, **kwargs):
+        # NDIF calls this after every job, and it raises on a CPU build of torch.
+        torch.cuda.synchronize = lambda device=None: None
+        # Runners inherit only the variables listed here, and would otherwise ask the real hub.
+        host.RUNNER_ENV += tuple(name for name in os.environ if name.startswith("HF_"))
+        super().__init__(*args, **kwargs)
+
+    def load_from_disk(self):
+        """Give up the pretended GPU, and load the frozen model into main memory."""
+        self.gpu_mem_bytes_by_id = {}
+        model = HuggingFaceModel.from_model_key(
+            self.model_key, device="cpu", dtype=self.dtype_name, dispatch=True, **self.kwargs
+        )
+        model._module.requires_grad_(False)
+        return model
