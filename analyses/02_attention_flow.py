@@ -1,0 +1,160 @@
+"""02. In which layers does the answer in the passage reach the question and the output?
+
+With A[l,h,d,s] the attention that position d pays to the earlier position s (Wang et al., Eq. 4):
+
+    flow(X>Y, l) = sum over heads h, s in X, d in Y, s != d of A[l,h,d,s]
+
+for key>context (kc), context>key (ck), key>query (kq) and key>answer prompt (ka). And what each
+token s contributes to the last prompt token T (Ghosh et al.), averaged over a span:
+
+    contribution(s, l) = || sum over h of A[l,h,T,s] * W_O[h] v[l,h,s] ||
+
+Flows take every question with a passage. Contributions take gold and fake questions, and
+closed_book, gold and random for facts and for questions with a subject.
+
+    python analyses/02_attention_flow.py --run runs/a
+
+A copy of this file runs anywhere that the knowstream package can be imported.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from knowstream import cli, flows
+from knowstream.results import charts, stats
+from knowstream.results import stages as depth
+from knowstream.step import Step
+from knowstream.tables import Cell
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from knowstream.model.attention import Attention
+    from knowstream.model.tokens import Tokens
+    from knowstream.model.traced import Model
+
+SOURCES = ("subject", "key", "other_context", "other_query")
+
+
+def measure_flows(model: Model, cases: list[Tokens], cells: list[Cell]) -> list[dict[str, Any]]:
+    import torch
+
+    past = model.read([case.prompt[: case.spans["context"][0]] for case in cases])
+    batch = past.then([case.prompt for case in cases])
+    edges = [flows.edges(batch, cases, cell["flow"]) for cell in cells]
+    totals = torch.zeros(len(cases), len(cells), model.layers, dtype=torch.float64)
+
+    with model.trace(batch):
+        for layer in range(model.layers):
+            attention = model.attention(layer)
+            for row in range(len(cases)):
+                for queries in batch.chunks(row):
+                    paid = attention.weights(row, queries).sum(0)  # (query, key)
+                    for index, flow in enumerate(edges):
+                        totals[row, index, layer] += flow.total(paid, row, queries)
+
+    return flows.as_rows(cases, cells, totals)
+
+
+def source_positions(case: Tokens, source: str) -> list[int]:
+    span, without = {
+        "other_context": ("context", "key"),
+        "other_query": ("query", "subject"),
+    }.get(source, (source, ""))
+    return sorted(set(case.positions(span)) - set(case.positions(without)))
+
+
+def contributions(model: Model, layer: int, attention: Attention, row: int) -> Tensor:
+    """What each token adds to the attention output of a row's first query: (key, d_model).
+
+    W_O is applied by calling the projection, since a remote job cannot read weights. A row of
+    zeros gives its bias, and the inputs are scaled up so that in 16 bits they outweigh it.
+    """
+    import torch
+
+    weighted = attention.weights(row, slice(0, 1)).transpose(1, 2) * attention.values(row)
+    inputs = weighted.transpose(0, 1).flatten(1)  # (key, head * d_head)
+    scale = inputs.abs().amax(1, keepdim=True).clamp(min=1e-30) / 16
+    padded = torch.cat([inputs / scale, torch.zeros_like(inputs[:1])])
+    projected = model.projections[layer](padded.to(attention.value_states.dtype)).float()
+    return (projected[:-1] - projected[-1]) * scale.to(projected.device)
+
+
+def measure_contributions(
+    model: Model, cases: list[Tokens], cells: list[Cell]
+) -> list[dict[str, Any]]:
+    past = model.read([case.prompt[:-1] for case in cases])
+    batch = past.then([case.prompt for case in cases])
+    rows = []
+
+    with model.trace(batch):
+        for layer in range(model.layers):
+            attention = model.attention(layer)
+            for row, case in enumerate(cases):
+                norms = contributions(model, layer, attention, row).norm(dim=-1)
+                for cell in cells:
+                    own = norms[batch.keys(row, source_positions(case, cell["source"]))]
+                    found = {"layer": layer, "value": float(own.mean()), "tokens": len(own)}
+                    rows.append({"case": case.key, **cell, **found})
+
+    return rows
+
+
+def lacks_source(case: Tokens, cell: Cell) -> str | None:
+    return None if source_positions(case, cell["source"]) else f"no {cell['source']} span"
+
+
+def report_contributions(step: Step, rows: pd.DataFrame) -> pd.DataFrame:
+    title = "Attention contribution to the last prompt token"
+    by_layer = stats.summarise(rows, ["source", "layer"])
+    overall = stats.summarise(rows, ["source"])
+    against_gold = stats.differences(rows, ["source"], "condition", "gold")
+    name = "attention_contribution"
+    step.outputs.summary(f"{name}_summary", by_layer, f"{title}, by layer.")
+    step.outputs.summary(f"{name}_overall", overall, f"{title}: the mean over layers.")
+    step.outputs.summary(f"{name}_differences", against_gold, f"{title}, minus gold.")
+
+    def plot(shown: pd.DataFrame) -> Any:
+        y_title = "Contribution per token (L2 norm)"
+        panels = {
+            charts.label(source): charts.curves(own, "condition", y_title, step.layers)
+            for source in SOURCES
+            if len(own := shown[shown.source == source])
+        }
+        return charts.grid(panels, 2)
+
+    step.outputs.figures(name, title, by_layer, plot)
+    return stats.brief(overall, ["condition"], "source")
+
+
+@cli.script("attention_flow", __doc__)
+@cli.stages
+def main(step: Step, stages: str | None) -> None:
+    depth.check(stages or "quarters", step.layers)
+    cases = step.cases(questions=("gold", "fake", "hard", "hard_minus", "random"))
+    step.fill(
+        "attention_flow", cases, [{"flow": f} for f in flows.FLOWS], measure_flows, flows.lacks
+    )
+    cases = step.cases(questions=("gold", "fake"), subjects=("closed_book", "gold", "random"))
+    cells = [{"source": source} for source in SOURCES]
+    step.fill("attention_contribution", cases, cells, measure_contributions, lacks_source)
+
+    results = {}
+    if len(rows := step.rows("attention_flow")):
+        title, cuts = "Attention flow", step.borders(stages)
+        by_stage = flows.report(step, "attention_flow", rows, cuts, title, "Summed attention")
+        results["Attention flow, mean over each stage's layers"] = by_stage
+        if stages == "fit":
+            spread = depth.fit_spread(step.run.table("attention_flow"))
+            step.outputs.summary("stage_borders", spread, "Fitted stages, and their spread.")
+            results["Fitted stages"] = spread
+    if len(rows := step.rows("attention_contribution")):
+        results["Contribution per token, mean over layers"] = report_contributions(step, rows)
+    step.finish(results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,269 @@
+"""06. Which MLP neurons fire only without a passage, and which only with one?
+
+A neuron fires when act(gate) > 0. With p_ik and p_ek its shares of firing tokens under closed_book
+and gold, divided by their sum (Wang et al., Eq. 7 to 9):
+
+    KAPE = -p_ik ln p_ik - p_ek ln p_ek
+
+Of the 1% of neurons with the lowest KAPE, those whose larger raw share reaches 0.1 are kept: as
+`ik` (internal knowledge) or `ek` (external), by which share that is. Half of the questions find
+the neurons, and 07 tests them on the rest. Takes questions that have both conditions.
+
+    python analyses/06_kape.py --run runs/a
+
+The first selection is kape.parquet. One with other options gets a file of its own.
+A copy of this file runs anywhere that the knowstream package can be imported.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import altair as alt
+import click
+import numpy as np
+import pandas as pd
+
+from knowstream import cli
+from knowstream.data.cases import Case
+from knowstream.errors import NothingToDo, UserError, warn
+from knowstream.hashing import digest
+from knowstream.neurons import FEW_QUESTIONS, KINDS, question_hash, read_neurons
+from knowstream.results import charts
+from knowstream.results.outputs import slug
+from knowstream.results.storage import write_parquet
+from knowstream.step import Step
+from knowstream.tables import Cell
+
+if TYPE_CHECKING:
+    from knowstream.model.tokens import Tokens
+    from knowstream.model.traced import Model
+
+COUNTED = {"body": ("body",), "shared": ("query", "answer_prompt")}
+HALVES = ("a", "b")
+
+
+def measure(
+    model: Model, cases: list[Tokens], cells: list[Cell], spans: list[str]
+) -> list[dict[str, Any]]:
+    """How often each neuron fires in a batch, all of whose cases count towards one tally."""
+    import torch
+
+    counted = [sorted({p for span in spans for p in case.positions(span)}) for case in cases]
+    past = model.read([case.prompt[: own[0]] for case, own in zip(cases, counted, strict=True)])
+    batch = past.then([case.prompt for case in cases])
+    mask = torch.zeros_like(batch.real)  # (batch, query)
+    for row, own in enumerate(counted):
+        mask[row, batch.queries(row, own)] = True
+    fired, finite = [], []
+
+    with model.trace(batch):
+        for layer in range(model.layers):
+            activations = model.activations[layer].output[mask]  # (token, neuron)
+            fired.append((activations > 0).sum(0, dtype=torch.int32).cpu())
+            finite.append(bool(activations.isfinite().all()))
+
+    tally = {"tokens": int(mask.sum()), "fired": torch.stack(fired), "faults": finite.count(False)}
+    return [{**cells[0], **tally}]
+
+
+def add_up(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """One row per tally, so that a job returns the same few bytes however many cases it had."""
+    totals: dict[str, dict[str, Any]] = {}
+    for row in rows:
+        if (total := totals.setdefault(row["tally"], row)) is not row:
+            total.update({name: total[name] + row[name] for name in ("tokens", "fired", "faults")})
+    return list(totals.values())
+
+
+def count(step: Step, cases: list[Case], spans: tuple[str, ...]) -> tuple[pd.DataFrame, dict]:
+    """Firing counts per neuron, and token counts: for each kind and each half of the questions."""
+    encoder, hashes = step.engine.loaded.encoder, sorted({question_hash(c.question) for c in cases})
+    from knowstream.model.jobs import Task
+
+    half = {name: HALVES[index % 2] for index, name in enumerate(hashes)}
+    items = []
+    for case in cases:
+        kind = "ik" if case.condition == "closed_book" else "ek"
+        items.append(
+            (encoder.encode(case), [{"tally": f"{kind}_{half[question_hash(case.question)]}"}])
+        )
+    task, tallies = Task("kape", measure, {"spans": list(spans)}, reduce=add_up), []
+    for _, rows in step.engine.runner.map(task, items):
+        tallies = add_up(tallies + rows)
+    if any(tally["faults"] for tally in tallies):
+        raise UserError("Some activations were not finite. Build the run with --dtype float32.")
+    layer, neuron = np.indices(tallies[0]["fired"].shape).reshape(2, -1)
+    tokens = {f"{kind}_{name}": 0 for kind in KINDS for name in HALVES}
+    table = pd.DataFrame({"layer": layer, "neuron": neuron, **{f"fired_{t}": 0 for t in tokens}})
+    for tally in tallies:
+        table[f"fired_{tally['tally']}"] = tally["fired"].flatten().long().numpy()
+        tokens[tally["tally"]] = tally["tokens"]
+    return table, tokens
+
+
+def select(
+    counts: pd.DataFrame, tokens: dict[str, int], halves: tuple[str, ...], options: dict[str, Any]
+) -> pd.DataFrame:
+    """p_ik, p_ek, kape and kind of every neuron, from these halves of the questions."""
+    fired = np.array([sum(counts[f"fired_{kind}_{h}"] for h in halves) for kind in KINDS])
+    shares = fired / np.array([[max(sum(tokens[f"{k}_{h}"] for h in halves), 1)] for k in KINDS])
+    fires, larger = shares.sum(0) > 0, shares.max(0)
+    pair = shares / np.where(fires, shares.sum(0), 1)
+    kape = np.where(fires, np.abs((pair * np.log(np.where(pair > 0, pair, 1))).sum(0)), np.nan)
+
+    active = (larger >= options["threshold"]) & (shares[0] != shares[1])
+    ranked = np.lexsort((-larger, kape))  # of equal KAPE, the neuron that fires more comes first
+    ranked = ranked[(active if options["order"] == "lape" else fires)[ranked]]
+    chosen = ranked[: int(options["lowest"] * len(counts) + 1e-9)]
+    chosen = chosen[active[chosen]]
+    kind = np.full(len(counts), "", dtype=object)
+    kind[chosen] = np.where(shares[0, chosen] > shares[1, chosen], "ik", "ek")
+    return counts.assign(p_ik=shares[0], p_ek=shares[1], kape=kape, kind=kind)
+
+
+def finding_cases(step: Step, share: float) -> tuple[list[Case], str]:
+    """Both cases of each question in 06's share, and the condition that stands for `ek`."""
+    cases = step.cases(questions=("closed_book", "gold"))
+    present = {case.condition for case in cases} - {"closed_book"}
+    if step.options.conditions and len(set(step.options.conditions) - {"closed_book"}) != 1:
+        raise UserError("06 compares two conditions. Give --conditions closed_book and one more.")
+    other = "gold" if "gold" in present else min(present, default="gold")
+    wanted = step.options.key_source
+    opened = {c.id for c in cases if c.condition == other and wanted in (None, c.key_source)}
+    paired = opened & {case.id for case in cases if case.condition == "closed_book"}
+    cases = [c for c in cases if c.condition in ("closed_book", other)]
+    step.skipped.update((c.condition, "its twin is missing") for c in cases if c.id not in paired)
+    step.usable = bool(paired)
+    step.require_results()
+    own = [
+        c for c in cases if c.id in paired and int(question_hash(c.question), 16) < share * 2**64
+    ]
+    if not own:
+        raise NothingToDo(
+            f"None of the {len(paired)} questions falls into 06's share. Add questions, or raise "
+            "--find-share."
+        )
+    return own, other
+
+
+def file_for(
+    step: Step, options: dict[str, Any], stored: dict[Path, Any], name: str | None
+) -> Path:
+    """kape.parquet if it is free or has these options; otherwise a file named by what differs."""
+    file = step.run.path / (f"kape-{slug(name)}.parquet" if name else "kape.parquet")
+    theirs = stored[file][1]["options"] if file in stored else options
+    if theirs == options or step.options.overwrite:
+        return file
+    if name:
+        raise UserError(f"{file} holds another selection. Choose another --name, or --overwrite.")
+    differing = (
+        f"{option} {value}" for option, value in options.items() if theirs[option] != value
+    )
+    return step.run.path / f"kape-{slug(' '.join(differing))}.parquet"
+
+
+def report(step: Step, file: Path, table: pd.DataFrame, about: dict[str, Any]) -> pd.DataFrame:
+    """The sets of one file, and how far those of the two halves of its questions agree."""
+    a, b = (select(table, about["tokens"], (half,), about["options"]).kind for half in HALVES)
+    rows = []
+    for kind in KINDS:
+        own, either = table[table.kind == kind], ((a == kind) | (b == kind)).sum()
+        both = ((a == kind) & (b == kind)).sum()
+        rows.append(
+            {"file": file.name, "kind": kind, "neurons": len(own), "n": len(about["questions"])}
+            | {"p_ik": own.p_ik.mean(), "p_ek": own.p_ek.mean()}
+            | {"half_a": (a == kind).sum(), "half_b": (b == kind).sum(), "in_both": both}
+            | {"jaccard": both / either if either and len(about["questions"]) > 1 else np.nan}
+        )
+    chosen = table.loc[table.kind != "", ["layer", "kind", "p_ik", "p_ek"]]
+    if len(chosen):
+        colour, unit = charts.colour(chosen, "kind"), alt.Scale(domain=[0, 1])
+        size = {"width": charts.WIDTH, "height": charts.HEIGHT}
+        y = alt.Y("count():Q", title="Neurons", axis=alt.Axis(tickMinStep=1))
+        bars = alt.Chart(chosen, **size).mark_bar(size=0.8 * charts.WIDTH / step.layers)
+        dots = alt.Chart(chosen, **size).mark_circle(size=16, opacity=0.6)
+        panels = {
+            "Where they are": bars.encode(charts.layer_axis(step.layers), y, colour),
+            "How often they fire": dots.encode(
+                alt.X("p_ik:Q", title="Share of tokens, closed book", scale=unit),
+                alt.Y("p_ek:Q", title="Share of tokens, with a passage", scale=unit),
+                colour,
+            ),
+        }
+        title = "Neurons of internal (ik) and external (ek) knowledge"
+        note = f"{file.name}; found on n = {len(about['questions'])} questions"
+        step.outputs.figure(file.stem, charts.grid(panels, 2), title, note)
+    return pd.DataFrame(rows)
+
+
+SHARE = click.FloatRange(0, 1, min_open=True)
+
+
+@cli.script("kape", __doc__)
+@click.option(
+    "--tokens",
+    type=click.Choice(list(COUNTED)),
+    default="body",
+    show_default=True,
+    help="Count the prompt after its instruction and examples, or only what both prompts share.",
+)
+@click.option("--find-share", type=SHARE, default=0.5, show_default=True, help="Of the questions.")
+@click.option("--lowest", type=SHARE, default=0.01, show_default=True, help="Of all neurons.")
+@click.option("--threshold", type=click.FloatRange(0, 1), default=0.1, show_default=True)
+@click.option(
+    "--order",
+    type=click.Choice(["kape", "lape"]),
+    default="kape",
+    show_default=True,
+    help="Take the lowest and then apply the threshold, or, as LAPE does, the other way round.",
+)
+@click.option("--name", help="Write kape-NAME.parquet.")
+def main(step: Step, name: str | None, **options: Any) -> None:
+    cases, condition = finding_cases(step, options["find_share"])
+    limit = step.options.limit if len({c.id for c in step.run.cases}) > len(step.sample()) else None
+    options |= {"condition": condition, "limit": limit, "kind": step.options.kind}
+    options |= {"key_source": step.options.key_source}
+    counted = digest([case.key for case in cases], options["tokens"])
+
+    with step.run.claimed("kape"):
+        files = sorted(step.run.path.glob("kape*.parquet"))
+        ours = step.run.info.get("steps", {}).get("kape", {}).get("tables", [])
+        replaced = file_for(step, options, {}, name) if step.options.overwrite else None
+        stored = {f: read_neurons(f) for f in files if f.name in ours and f != replaced}
+        file = file_for(step, options, stored, name)
+        if file not in stored or (stored[file][1]["counted"], stored[file][1]["options"]) != (
+            counted,
+            options,
+        ):
+            # Another selection from the same counts needs no model.
+            same = [pair for pair in stored.values() if pair[1]["counted"] == counted]
+            if same and not step.options.overwrite:
+                counts, about = same[0]
+            else:
+                counts, tokens = count(step, cases, COUNTED[options["tokens"]])
+                about = {field: step.run.info[field] for field in ("model", "commit")}
+                about |= {"counted": counted, "tokens": tokens, **step.engine.ran()}
+                about["questions"] = sorted({question_hash(case.question) for case in cases})
+            stored[file] = (
+                select(counts, about["tokens"], HALVES, options),
+                about | {"options": options},
+            )
+            step.changed = True
+            step.record_table(file.name)
+            write_parquet(file, *stored[file])
+
+    summary = pd.concat(report(step, path, *stored[path]) for path in sorted(stored))
+    caption = "The chosen neurons, and how far the sets found on two halves of the questions agree."
+    step.outputs.summary("kape_summary", summary, caption)
+    own = summary[summary.file == file.name]
+    if own.n.iloc[0] < FEW_QUESTIONS:
+        warn(f"only {own.n.iloc[0]} questions found these neurons; use {FEW_QUESTIONS} or more.")
+    for kind in own.kind[own.neurons == 0]:
+        warn(f"no neuron is `{kind}`. Try --order lape, a lower --threshold or more questions.")
+    step.finish({"Neurons": own.round(3)})
+
+
+if __name__ == "__main__":
+    main()

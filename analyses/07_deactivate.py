@@ -1,0 +1,271 @@
+"""07. Do those neurons matter? What does the model answer without them?
+
+Holds 06's neurons at zero at every position, in the prompt and at every generated step, and scores
+the responses by EM, CEM and F1 (Wang et al., Table 2):
+
+    normal                nothing is changed
+    no_ik, no_ek          the internal or the external knowledge neurons are silent
+    random_ik, random_ek  as many other neurons, drawn at random in each layer, are silent
+
+Also gives the perplexity of the internal and the external answer, the answers that flip, and under
+a fake passage whether the response follows the passage, the memory or neither. Takes closed_book,
+gold, hard_minus (Wang's "noisy") and fake, for questions that did not find the neurons.
+
+    python analyses/07_deactivate.py --run runs/a
+    python analyses/07_deactivate.py --run runs/b --neurons runs/a/kape.parquet
+
+A copy of this file runs anywhere that the knowstream package can be imported.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+import numpy as np
+import pandas as pd
+
+from knowstream import cli
+from knowstream.data import metrics
+from knowstream.data.cases import KEY_COLUMNS, Case
+from knowstream.errors import NothingToDo, UserError, warn
+from knowstream.hashing import digest, number
+from knowstream.model.generate import generate
+from knowstream.neurons import FEW_QUESTIONS, KINDS, question_hash, read_neurons
+from knowstream.results import charts, stats
+from knowstream.step import Step
+from knowstream.tables import Cell
+
+if TYPE_CHECKING:
+    from knowstream.model.tokens import Tokens
+    from knowstream.model.traced import Model
+
+SETTINGS = ("normal", "no_ik", "random_ik", "no_ek", "random_ek")
+SCORES = ["em", "cem", "f1"]
+FOLLOWS = ["passage", "memory", "neither"]
+
+
+def silence(model: Model, neurons: list[list[int]]) -> None:
+    """Inside a trace: set the given neurons of each layer to zero."""
+    for layer, chosen in enumerate(neurons):
+        if chosen:
+            model.activations[layer].output[..., chosen] = 0
+
+
+def measure(
+    model: Model,
+    cases: list[Tokens],
+    cells: list[Cell],
+    sets: dict[str, list[list[int]]],
+    max_new_tokens: int,
+) -> list[dict[str, Any]]:
+    rows = []
+    for cell in cells:
+        neurons = sets[cell["setting"]]
+        during = partial(silence, model, neurons)
+        past = model.read([case.prompt[:-1] for case in cases], during)
+        lines = generate(model, past, cases, max_new_tokens, during)
+        found = [
+            {
+                "case": case.key,
+                **cell,
+                "response": line or [],
+                "nll_internal": None,
+                "nll_external": None,
+            }
+            for case, line in zip(cases, lines, strict=True)
+        ]
+        for answer in ("internal", "external"):
+            having = [row for row, case in enumerate(cases) if answer in case.answers]
+            if not having:
+                continue
+            targets = [cases[row].answers[answer] for row in having]
+            batch = past.rows(having).then([cases[row].forced(answer) for row in having])
+            with model.trace(batch):
+                silence(model, neurons)
+                for row, target, logprob in zip(
+                    having, targets, model.score(batch, targets), strict=True
+                ):
+                    found[row][f"nll_{answer}"] = -float(logprob) / len(target)
+        for row, line in enumerate(lines):
+            if line is None:  # its logits were not finite, which makes the case a counted skip
+                found[row]["nll_internal"] = float("nan")
+        rows += found
+    return rows
+
+
+def neuron_sets(table: pd.DataFrame, layers: int, seed: int) -> dict[str, list[list[int]]]:
+    """For each setting, the neurons to silence in each layer."""
+    sets: dict[str, list[list[int]]] = {setting: [] for setting in SETTINGS}
+    for layer in range(layers):
+        own = table[table.layer == layer]
+        others = own.neuron[~own.kind.isin(KINDS)].sort_values().to_numpy()
+        for kind in KINDS:
+            chosen = sorted(own.neuron[own.kind == kind].tolist())
+            if len(chosen) > len(others):
+                raise UserError(
+                    f"Layer {layer} has too few other neurons for a control. Choose fewer."
+                )
+            drawn = np.random.RandomState(number(seed, kind, layer)).permutation(others)
+            sets[f"no_{kind}"].append(chosen)
+            sets[f"random_{kind}"].append(sorted(drawn[: len(chosen)].tolist()))
+    return sets
+
+
+def follows(case: Case, response: str) -> str:
+    """Whose answer a response to a fake passage gives. Empty under other conditions."""
+    if case.condition != "fake" or not case.planted:
+        return ""
+    if metrics.covers(response, [case.planted]):
+        return "passage"
+    return "memory" if metrics.covers(response, [case.internal_answer or ""]) else "neither"
+
+
+def report(step: Step, rows: pd.DataFrame) -> pd.DataFrame:
+    by, outputs = ["neurons", "measure", "setting"], step.outputs
+    same = ["group", *KEY_COLUMNS, "neurons"]
+    normal = rows.loc[rows.setting == "normal", [*same, "response", "f1"]]
+    rows = rows.merge(normal, on=same, suffixes=("", "_normal"))
+    rows["flipped"] = rows.response.map(metrics.normalise) != rows.response_normal.map(
+        metrics.normalise
+    )
+    for name in FOLLOWS:
+        rows[name] = (rows.follows == name).where(rows.follows != "")
+    values = stats.long(rows, [*SCORES, "flipped", *FOLLOWS, "nll_internal", "nll_external"])
+    # Table 2 has no fake row, so a question without a fake still counts in it.
+    fake = values.condition == "fake"
+    summary = pd.concat(stats.summarise(part, by) for part in (values[~fake], values[fake]))
+    summary = summary.sort_values("setting", key=lambda s: s.map(SETTINGS.index), kind="stable")
+    outputs.summary(
+        "deactivate_summary", summary, "Scores from 0 to 1, and losses in nats per token."
+    )
+
+    table = summary[summary.measure.isin(SCORES) & (summary.condition != "fake")]
+    index = ["group", "neurons", "dataset", "questions", "condition", "setting", "n"]
+    table = table.assign(percent=100 * table["mean"].astype(float))
+    table = table.pivot_table("percent", index, "measure").reindex(columns=SCORES).round(2)
+    table = table.reset_index().sort_values(index[:-1], key=stats.reading_order)
+    outputs.summary("deactivate_table2", table, "Wang et al.'s Table 2, in percent.")
+
+    paired = [stats.differences(values, by, "setting", "normal")]
+    for kind in KINDS:
+        pair = values[values.setting.isin([f"no_{kind}", f"random_{kind}"])]
+        paired.append(stats.differences(pair, by, "setting", f"random_{kind}"))
+    outputs.summary("deactivate_differences", pd.concat(paired), "Paired changes of each measure.")
+    ratios = paired[0][paired[0].measure.isin(["nll_internal", "nll_external"])]
+    ratios = ratios.assign(**{c: np.exp(ratios[c].astype(float)) for c in ("mean", "low", "high")})
+    ratios = ratios.assign(measure=ratios.measure.str.removeprefix("nll_")).drop(columns="minus")
+    outputs.summary("deactivate_perplexity", ratios, "Each answer's perplexity, over normal's.")
+
+    questions = {case.id: case.question for case in step.run.cases}
+    flips = rows[rows.flipped].drop_duplicates([*KEY_COLUMNS, "neurons", "setting"])
+    flips = flips.assign(question=flips.id.map(questions))
+    shown = ["neurons", "setting", "question", "response_normal", "response", "f1_normal", "f1"]
+    outputs.summary("deactivate_flips", flips[KEY_COLUMNS + shown], "The responses that changed.")
+
+    def plot_scores(own: pd.DataFrame) -> Any:
+        panels = {
+            name.upper(): charts.bars(
+                own[own.measure == name], "condition", "setting", name.upper()
+            )
+            for name in SCORES
+        }
+        return charts.grid(panels, 3, same_y=True)
+
+    def plot_follows(own: pd.DataFrame) -> Any:
+        own = own.assign(follows=own.measure).sort_values(
+            "follows", key=lambda f: f.map(FOLLOWS.index)
+        )
+        return charts.grid({"": charts.bars(own, "follows", "setting", "Share of responses")}, 1)
+
+    def plot_ratios(own: pd.DataFrame) -> Any:
+        own = own.assign(**{c: 100 * (own[c] - 1) for c in ("mean", "low", "high")})
+        panels = {
+            f"{name} answer": charts.bars(part, "condition", "setting", "Change in perplexity (%)")
+            for name, part in own.groupby("measure")
+        }
+        return charts.grid(panels, 2, same_y=True)
+
+    scores = summary[summary.measure.isin(SCORES)]
+    for name, title, table, plot in (
+        ("scores", "Accuracy with neurons silenced", scores, plot_scores),
+        (
+            "follows",
+            "Whom the response to a fake passage follows",
+            summary[summary.measure.isin(FOLLOWS)],
+            plot_follows,
+        ),
+        ("perplexity", "Perplexity with neurons silenced", ratios, plot_ratios),
+    ):
+        outputs.figures(f"deactivate_{name}", title, table, plot, {"neurons": None})
+    return summary
+
+
+@cli.script("deactivate", __doc__)
+@click.option(
+    "--neurons",
+    type=cli.PATH,
+    help="A neuron file of 06, from any run of the same model. [default: this run's kape.parquet]",
+)
+def main(step: Step, neurons: Path | None) -> None:
+    file = neurons or step.run.path / "kape.parquet"
+    if not file.is_file():
+        raise (UserError if neurons else NothingToDo)(
+            f"There is no {file}. Run 06_kape.py first, or give --neurons a file that it wrote."
+        )
+    table, about = read_neurons(file)
+    cases, info = step.cases(questions=("closed_book", "gold", "hard_minus", "fake")), step.run.info
+    if about["commit"] != info["commit"]:
+        raise UserError(
+            f"{file} holds neurons of {about['model']} ({about['commit']}), and this run uses "
+            f"{info['model']} ({info['commit']}). Run 06_kape.py on this model."
+        )
+    seen = set(about["questions"])
+    used = [case for case in cases if question_hash(case.question) in seen]
+    step.skipped.update((case.condition, "its question found the neurons") for case in used)
+    cases = [case for case in cases if question_hash(case.question) not in seen]
+    sets = neuron_sets(table, step.layers, step.engine.seed)
+
+    def lacks(case: Tokens, cell: Cell) -> str | None:
+        empty = cell["setting"] != "normal" and not any(sets[cell["setting"]])
+        return f"no neuron is `{cell['setting'][-2:]}`" if empty else None
+
+    def annotate(case: Case, row: dict[str, Any]) -> None:
+        row["response"] = response = step.engine.loaded.encoder.decode(row["response"])
+        row |= metrics.scores(response, case.answers) | {"follows": follows(case, response)}
+        row["silenced"] = sum(map(len, sets[row["setting"]]))
+
+    # The name changes with the neurons, so rows of an earlier selection are never taken for these.
+    name = f"{file.stem}:{digest(sets, about['questions'])[:6]}"
+    cells, longest = [{"neurons": name, "setting": s} for s in SETTINGS], info["max_new_tokens"]
+    settings = {"sets": sets, "max_new_tokens": longest}
+    step.fill(
+        "deactivate",
+        cases,
+        cells,
+        measure,
+        lacks,
+        annotate=annotate,
+        new_tokens=longest,
+        settings=settings,
+    )
+
+    summary = report(step, step.rows("deactivate"))
+    if (tested := len({case.id for case in cases})) < FEW_QUESTIONS:
+        warn(f"only {tested} questions test the neurons; use {FEW_QUESTIONS} or more.")
+    for kind in KINDS:
+        if not any(sets[f"no_{kind}"]):
+            warn(f"{file} has no `{kind}` neuron, so no_{kind} and random_{kind} were not run.")
+    own = summary[summary.neurons == name]
+    step.finish(
+        {
+            f"{title} ({name})": stats.brief(own[own.measure == measure], ["condition"], "setting")
+            for title, measure in (("F1", "f1"), ("Share of responses that flip", "flipped"))
+        }
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,142 @@
+"""08. In which layers, and through which component, does each answer come to the fore?
+
+Reads every layer as if it were the last (Wang et al., Eq. 10):
+
+    logits = unembed(final_norm(x))
+
+for x the block's output (residual), its attention output and its MLP output. Records the logit,
+log-probability and rank of three answers:
+
+    internal  the closed-book answer     } at the first token where the two differ, with their
+    external  the answer in the passage  } common beginning teacher-forced
+    planted   what the passage states: the right answer under gold, its replacement under fake
+
+Takes gold, fake and random questions.
+
+    python analyses/08_logit_lens.py --run runs/a
+    python 08_logit_lens.py --run out --model HuggingFaceTB/SmolLM2-135M --cases mine.jsonl
+
+A copy of this file runs anywhere that the knowstream package can be imported.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from knowstream import cli
+from knowstream.results import charts, stats
+from knowstream.results import stages as depth
+from knowstream.step import Step
+from knowstream.tables import Cell
+
+if TYPE_CHECKING:
+    from knowstream.model.tokens import Tokens
+    from knowstream.model.traced import Model
+
+TARGETS = ("internal", "external", "planted")
+COMPONENTS = ("residual", "attention", "mlp")
+AXES = {"logit": "Logit", "logprob": "Log-probability"}
+
+
+def first_difference(case: Tokens) -> int | None:
+    """None if an answer is missing, or is the other or its beginning."""
+    pairs = zip(case.answers.get("internal", []), case.answers.get("external", []), strict=False)
+    return next((index for index, (a, b) in enumerate(pairs) if a != b), None)
+
+
+def reading(case: Tokens, target: str) -> int:
+    """Which of an answer's tokens is read. Those before it are teacher-forced."""
+    difference = None if target == "planted" else first_difference(case)
+    return case.blanks[target] if difference is None else difference
+
+
+def measure(model: Model, cases: list[Tokens], cells: list[Cell]) -> list[dict[str, Any]]:
+    import torch
+
+    # Targets that are read after the same tokens share a row of the batch.
+    places: dict[tuple[int, ...], int] = {}
+    reads = []
+    for index, case in enumerate(cases):
+        for cell in cells:
+            answer, offset = case.answers[cell["target"]], reading(case, cell["target"])
+            row = places.setdefault((index, *answer[:offset]), len(places))
+            about = {"case": case.key, **cell, "differ": first_difference(case) is not None}
+            reads.append((row, {**about, "offset": offset, "token": answer[offset]}))
+    past = model.read([case.prompt[:-1] for case in cases]).rows([index for index, *_ in places])
+    batch = past.then([cases[index].prompt + forced for index, *forced in places])
+    ends = [length - 1 for length in batch.lengths]
+    at, tokens = [row for row, _ in reads], [about["token"] for _, about in reads]
+    rows = []
+
+    with model.trace(batch):
+        for layer in range(model.layers):
+            states = [
+                model.output(name, layer)[range(len(ends)), ends] for name in model.components
+            ]
+            lens = model.unembed(model.norm(torch.stack(states)))  # (component, batch, vocabulary)
+            for component, logits in zip(model.components, lens, strict=True):
+                logit = logits[at, tokens]
+                logprob = logit - logits.logsumexp(-1)[at]
+                rank = 1 + (logits[at] > logit[:, None]).sum(-1)
+                found = zip(logit.tolist(), logprob.tolist(), rank.tolist(), strict=True)
+                for (_, about), values in zip(reads, found, strict=True):
+                    measured = dict(zip(("logit", "logprob", "rank"), values, strict=True))
+                    rows.append({**about, "layer": layer, "component": component, **measured})
+
+    return rows
+
+
+def report(step: Step, rows: pd.DataFrame, cuts: list[int]) -> pd.DataFrame:
+    rows = rows.assign(log10_rank=np.log10(rows["rank"]))
+    rows, by = stats.long(rows, [*AXES, "log10_rank"]), ["measure", "component", "target", "layer"]
+    summary = stats.summarise(rows, by)
+    step.outputs.summary("logit_lens_summary", summary, "The logit lens on each answer.")
+    against_gold = stats.differences(rows[rows.measure == "logit"], by, "condition", "gold")
+    step.outputs.summary("logit_lens_differences", against_gold, "Logits, minus those under gold.")
+    rivals = rows[rows.differ & (rows.target != "planted") & (rows.measure == "logit")]
+    contest = stats.differences(rivals, by, "target", "internal")
+    caption = "External minus internal logit, where the two answers differ"
+    step.outputs.summary("logit_lens_contest", contest, f"{caption}.")
+
+    def plot(shown: pd.DataFrame) -> Any:
+        y_title = AXES[shown.measure.iloc[0]]
+        panels = {
+            f"{component}, {target} answer": charts.curves(
+                own, "condition", y_title, step.layers, cuts
+            )
+            for target in TARGETS
+            for component in COMPONENTS
+            if len(own := shown[(shown.target == target) & (shown.component == component)])
+        }
+        return charts.grid(panels, 3)
+
+    def plot_contest(shown: pd.DataFrame) -> Any:
+        titles = "External minus internal logit", step.layers, cuts
+        panels = {
+            c: charts.curves(shown[shown.component == c], "condition", *titles) for c in COMPONENTS
+        }
+        return charts.grid(panels, 3, same_y=True)
+
+    drawn = summary[summary.measure.isin(list(AXES))]
+    step.outputs.figures("logit_lens", "Logit lens", drawn, plot, {"measure": "logit"})
+    step.outputs.figures("logit_lens_contest", caption, contest, plot_contest)
+    stream = rows[(rows.component == "residual") & (rows.measure == "logprob")]
+    by_stage = stats.summarise(depth.with_stage(stream, cuts), ["target", "stage"])
+    return stats.brief(by_stage, ["condition", "target"], "stage")
+
+
+@cli.script("logit_lens", __doc__)
+@cli.stages
+def main(step: Step, stages: str | None) -> None:
+    cuts, cases = step.borders(stages), step.cases(questions=("gold", "fake", "random"))
+    cells = [{"target": target} for target in TARGETS]
+    step.fill("logit_lens", cases, cells, measure, lambda case, cell: case.lacks(cell["target"]))
+    shown = report(step, step.rows("logit_lens"), cuts)
+    step.finish({"Log-probability in the residual stream, mean over each stage's layers": shown})
+
+
+if __name__ == "__main__":
+    main()

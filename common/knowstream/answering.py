@@ -1,0 +1,113 @@
+"""Let the model answer new cases, and work out their keys and targets."""
+
+from __future__ import annotations
+
+from knowstream.data import metrics, prompts
+from knowstream.data.cases import Case
+from knowstream.data.text import contains, has_word, starts_with, stated
+from knowstream.engine import Engine
+
+
+class Answering:
+    """`skipped` gathers the reason for each case that was left out."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.skipped: dict[tuple[str, str, str], str] = {}
+
+    def closed_book(self, cases: list[Case]) -> dict[str, Case]:
+        """By id, the cases that now have their internal answer."""
+        answered = {case.id: case for case in self.respond("closed-book answers", cases)}
+        for case in answered.values():
+            case.internal_answer = case.response
+            if case.kind == "fact" and case.answers:
+                case.known = starts_with(case.response or "", case.answers)
+        return answered
+
+    def with_passages(self, closed: dict[str, Case], cases: list[Case]) -> list[Case]:
+        """Answer the cases that have a passage, and return all cases, finished."""
+        cases = self.respond("answers with a passage", cases)
+        unanswered = []
+        for case in cases:
+            case.internal_answer, case.known = closed[case.id].response, closed[case.id].known
+            if case.kind == "fact" and case.answers:
+                choose_attribute(case)
+            elif case.key_source is None:
+                response = case.response or ""
+                if has_word(response) and contains(case.passage or "", [response]):
+                    case.external_answer, case.key_source = response, "response"
+                else:
+                    unanswered.append(case)
+        copied = self.decode("constrained answers", unanswered, constrained=True)
+        by_id = {name: [case] for name, case in closed.items()}
+        for case in cases:
+            if copied.get(case.key):
+                case.external_answer, case.key_source = copied[case.key], "constrained"
+            if case.external_answer:
+                if found := prompts.find(case, "context", case.external_answer):
+                    case.spans["key"] = found
+                if case.target is None:
+                    case.target, case.target_source = case.external_answer, "external"
+            by_id[case.id].append(case)
+        for case, *others in by_id.values():
+            borrow_target(case, others)
+        return [case for group in by_id.values() for case in group]
+
+    def respond(self, name: str, cases: list[Case]) -> list[Case]:
+        for case in cases:
+            prompts.write_prompt(case, self.engine.forms, self.engine.setup["chat"])
+        responses = self.decode(name, cases, constrained=False)
+        for case in cases:
+            if case.key in responses:
+                case.response = responses[case.key]
+                vars(case).update(metrics.scores(responses[case.key], case.answers))
+        return [case for case in cases if case.key in responses]
+
+    def decode(self, name: str, cases: list[Case], constrained: bool) -> dict[tuple, str]:
+        encoder, longest = self.engine.loaded.encoder, self.engine.setup["max_new_tokens"]
+        from knowstream.model.generate import respond
+        from knowstream.model.jobs import Item, Task
+
+        items: list[Item] = []
+        for case in cases:
+            tokens = encoder.encode(case)
+            if reason := encoder.too_long(tokens, longest):
+                self.skipped[case.key] = reason
+                continue
+            tokens.runs = encoder.runs(case, longest) if constrained else None
+            if tokens.runs != []:  # a passage without a word has no key
+                items.append((tokens, []))
+        texts = {}
+        task = Task(name, respond, {"max_new_tokens": longest})
+        for _, rows in self.engine.runner.map(task, items):
+            for row in rows:
+                if row["tokens"] is not None:
+                    texts[row["case"]] = encoder.decode(row["tokens"])
+                elif not constrained:
+                    self.skipped[row["case"]] = "the model's logits were not finite"
+        return texts
+
+
+def choose_attribute(case: Case) -> None:
+    """A fact scores its attribute, or under `fake` the replacement, and that is also its key."""
+    if case.key_source is None:
+        case.external_answer = case.planted or stated(case.passage or "", case.answers)
+        case.key_source = "given" if case.external_answer else None
+    if case.condition == "fake" and not case.external_answer:
+        return  # the replacement is not known, so there is nothing to score
+    said = (case.external_answer or case.answers[0]).casefold()
+    spelled = (answer for answer in case.answers if answer.casefold() == said)
+    case.target, case.target_source = next(spelled, case.external_answer), "attribute"
+
+
+def borrow_target(closed: Case, others: list[Case]) -> None:
+    """A closed-book case scores what its gold twin scores."""
+    twins = [
+        c for name in ("gold", "retrieved") for c in others if c.condition == name and c.target
+    ]
+    if twins:
+        closed.target, closed.target_source = twins[0].target, twins[0].target_source
+    elif closed.kind == "fact" and closed.answers:
+        closed.target, closed.target_source = closed.answers[0], "attribute"
+    elif closed.response:
+        closed.target, closed.target_source = closed.response, "internal"

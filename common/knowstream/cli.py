@@ -1,0 +1,132 @@
+"""The options that every script shares, and how a script starts and fails."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from knowstream.data.cases import CONDITIONS
+from knowstream.errors import UserError
+from knowstream.options import Options
+from knowstream.step import Step
+
+PATH = click.Path(path_type=Path)
+COUNT = click.IntRange(min=1)
+SECONDS = click.FloatRange(min=0, min_open=True)
+
+
+class Names(click.ParamType):
+    """Some of a few names, with commas between them."""
+
+    name = "names"
+
+    def __init__(self, choices: tuple[str, ...]) -> None:
+        self.choices = choices
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> tuple[str, ...]:
+        given = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+        for name in given:
+            if name not in self.choices:
+                self.fail(f"{name!r} is not one of {', '.join(self.choices)}.", param, ctx)
+        return tuple(name for name in self.choices if name in given)
+
+
+def option(*names: str, **settings: Any) -> click.Option:
+    return click.Option(names, show_default=True, **settings)
+
+
+MODEL = [
+    option("--model", help="A Hub id or a folder. The run folder remembers it."),
+    option("--revision", help="A branch, tag or commit of the model."),
+    option("--remote", is_flag=True, help="Run on NDIF. This sends the prompts to the host."),
+    option("--host", help="The NDIF server; else NDIF_HOST or nnsight's. `local` simulates one."),
+    option("--device", help="cpu, cuda, cuda:1, or auto to spread over the GPUs. [default: a GPU]"),
+    option(
+        "--dtype",
+        type=click.Choice(["float32", "bfloat16", "float16"]),
+        help="[default: the run's; else bfloat16 on a GPU, float32 on a CPU]",
+    ),
+]
+SHARED = [
+    option("--run", type=PATH, required=True, help="The run folder."),
+    *MODEL,
+    option("--limit", type=COUNT, help="Questions per data set; a larger one extends the sample."),
+    option("--seed", type=click.IntRange(0, 2**32 - 1), help="[default: the run's, or 1]"),
+    option("--conditions", type=Names(CONDITIONS), help=f"Some of {','.join(CONDITIONS)}."),
+    option("--overwrite", is_flag=True, help="Compute again and replace what is there."),
+    option("--template", type=PATH, help="A prompt with {passage} and {question}."),
+    option("--chat", is_flag=True, help="Put questions in the model's chat template."),
+    option("--max-new-tokens", type=COUNT, help="The longest response. [default: 16]"),
+    option("--batch-tokens", type=COUNT, default=4096, help="Tokens per batch; bounds memory."),
+    option("--job-seconds", type=SECONDS, default=1200, help="How long a remote job may work."),
+    option("--wait-seconds", type=SECONDS, default=7200, help="How long to wait for one."),
+]
+ANALYSIS = [
+    option("--cases", type=PATH, help="Your own questions and passages, in place of step 01."),
+    option(
+        "--kind",
+        type=click.Choice(["question", "fact"]),
+        help="Take these cases, whether or not this analysis does by default.",
+    ),
+    option(
+        "--key-source",
+        type=click.Choice(["response", "constrained", "given"]),
+        help="Summarise only the cases whose key came about this way.",
+    ),
+]
+
+stages = click.option(
+    "--stages",
+    metavar="RULE",
+    help="quarters, fit (to 02's flows), or three borders such as 8,15,23. [default: quarters]",
+)
+
+
+class Command(click.Command):
+    """Every failure that a user can mend is one line."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            brief = UserError(f"{error.format_message()} See --help.")
+            brief.exit_code = error.exit_code  # type: ignore[misc]
+            raise brief from None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise UserError(
+                f"{error}. Check the path, its permissions and the free space, then run the same "
+                "command again."
+            ) from None
+
+
+def command(doc: str | None, params: list[click.Option], name: str | None = None) -> Any:
+    """A click command whose help is `doc`, with its lines as they are written."""
+    text = re.sub(r"\n\n", "\n\n\b\n", doc or "")
+    settings = {"help_option_names": ["-h", "--help"], "max_content_width": 104}
+    return click.command(name, Command, help=text, params=list(params), context_settings=settings)
+
+
+def script(name: str, doc: str | None, analysis: bool = True) -> Callable[[Any], click.Command]:
+    """Make `main(step, **its own options)` a command with the shared options."""
+
+    def decorate(main: Any) -> click.Command:
+        @functools.wraps(main)
+        def start(**given: Any) -> None:
+            shared = {f.name: given.pop(f.name) for f in fields(Options) if f.name in given}
+            main(Step(name, Options(**shared), given), **given)
+
+        return command(doc, SHARED + ANALYSIS * analysis, name.replace("_", "-"))(start)
+
+    return decorate

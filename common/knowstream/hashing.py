@@ -1,0 +1,24 @@
+"""Stable hashes, so that a case's random choices depend on the seed and its id alone."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def digest(*parts: object) -> str:
+    """Sixteen hex digits that name plain values, the same on every machine."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def number(*parts: object) -> int:
+    """A 32-bit number that is fixed by plain values."""
+    return int(digest(*parts)[:8], 16)
+
+
+def shuffled(items: Iterable[T], *seed: object) -> list[T]:
+    """The items in a seeded order that does not depend on the order in which they came."""
+    salt = digest(*seed)
+    return sorted(items, key=lambda item: hashlib.sha256(f"{salt}{item}".encode()).digest())

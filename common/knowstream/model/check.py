@@ -1,0 +1,72 @@
+"""The self-check that a model passes before it is measured. Travels to the server."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from knowstream.model.batch import Past
+from knowstream.model.traced import Model
+
+PROBE = [11, 23, 5, 17, 29, 7]  # any tokens will do
+
+
+def self_check(model: Model) -> str | None:
+    """Why knowstream would misread this model, or None. Also notes the precision that it runs in.
+
+    In every layer, rebuilt attention must give the attention's output, and attention and MLP must
+    add up to the block's. The lens must give the logits, and a cached prefix must change nothing.
+    """
+    pairs: list[tuple[str, Tensor, Tensor]] = []
+    seen: list[Tensor] = []
+    try:
+        with model.net.trace(**Past([], [0]).then([PROBE]).inputs()):
+            seen.append(model.embedding.output)
+            residual = None
+            for layer in range(model.layers):
+                attention = model.attention(layer)
+                heads = attention.gather(attention.weights(0, slice(None)), 0)
+                projected = model.projections[layer].output
+                rebuilt = model.projections[layer](heads.transpose(0, 1).flatten(1).to(projected))
+                pairs.append(("rebuilt attention is not the layer's", rebuilt, projected[0]))
+                added = model.output("attention", layer).float()
+                if model.activations[layer].output.shape[:-1] != (1, len(PROBE)):
+                    raise ValueError("its MLP does not have one activation per token and neuron")
+                added = added + model.output("mlp", layer).to(added)
+                output = model.components["residual"][layer].output
+                model.blocks_return_tuples = isinstance(output, tuple)
+                output = output[0] if model.blocks_return_tuples else output
+                if residual is not None:
+                    total = added + residual.to(added)
+                    pairs.append(("attention and MLP do not add up to the block", total, output))
+                residual = output
+            seen.append(model.norm(residual))
+            lens = model.unembed(seen[1])
+            pairs.append(("the lens does not give its logits", lens, model.net.output.logits))
+        with model.trace(model.read([PROBE[:3]]).then([PROBE])):
+            pairs.append(("a cached prefix changes it", model.norm.output, seen[1][:, 3:]))
+    except Exception as error:  # an unforeseen architecture can fail in any way
+        if "memory" in str(error):
+            raise
+        return f"tracing it failed with {type(error).__name__}: {error}"
+    precision = str(seen[0].dtype).removeprefix("torch.")
+    for fault, ours, theirs in pairs:
+        if not theirs.isfinite().all():
+            return f"its activations are not finite in {precision}; try --dtype float32"
+        theirs = theirs.float()
+        gap = float((ours.to(theirs) - theirs).norm() / theirs.norm().clamp(min=1e-12))
+        if not gap <= (1e-3 if precision == "float32" else 0.15):
+            return f"{fault} (relative error {gap:.2g})"
+    model.precision = precision
+    return None
+
+
+def has_gradients(model: Model) -> bool:
+    """NDIF's sandbox hands out copies of activations, between which no gradient flows."""
+    ends = []
+    with model.trace(Past([], [0]).then([PROBE])):
+        ends.append(model.embedding.output.requires_grad_())
+        ends.append(model.norm.output.sum())
+    if not ends[1].requires_grad:
+        return False
+    return torch.autograd.grad(ends[1], ends[0], allow_unused=True)[0] is not None

@@ -1,0 +1,99 @@
+"""Greedy decoding of one line, free or held to runs of a passage. Travels to the server.
+
+A run is `(tokens, stops)`: the tokens of the passage from the start of one word on, and the
+lengths at which they end with a whole word.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from knowstream.model.batch import Past
+    from knowstream.model.tokens import Tokens
+    from knowstream.model.traced import Model
+
+
+class Line:
+    """One response as it is written."""
+
+    def __init__(self, runs: list[tuple[list[int], list[int]]] | None, ends: list[int]) -> None:
+        self.runs, self.ends = runs, ends
+        self.tokens: list[int] = []
+        self.ended = False
+        self.finite = True
+
+    def choose(self, logits: Tensor) -> int:
+        """Take the likeliest token that is allowed, and return what the model should read next."""
+        if self.ended:
+            return self.ends[0]
+        self.finite = bool(logits.isfinite().all())
+        token = int(logits.argmax()) if self.runs is None else self.follow(logits, self.runs)
+        self.ended = token in self.ends or not self.finite
+        if self.runs is None or not self.ended:  # a free line's last token can hold text: ".\n"
+            self.tokens.append(token)
+        return self.ends[0] if self.ended else token
+
+    def follow(self, logits: Tensor, runs: list[tuple[list[int], list[int]]]) -> int:
+        written = len(self.tokens)
+        allowed = sorted({tokens[written] for tokens, _ in runs if len(tokens) > written})
+        if any(written in stops for _, stops in runs):
+            allowed += self.ends
+        token = allowed[int(logits[allowed].argmax())]
+        self.runs = [run for run in runs if run[0][written : written + 1] == [token]]
+        return token
+
+
+def generate(
+    model: Model,
+    past: Past,
+    cases: list[Tokens],
+    max_new_tokens: int,
+    during: Callable[[], None] | None = None,
+) -> list[list[int] | None]:
+    """Each case's response, or None where its logits were not finite.
+
+    `past` holds all of each prompt but its last token. `during` is called at every step.
+    """
+    import torch
+
+    batch = past.then([case.prompt for case in cases])
+    lines = [Line(case.runs, model.line_ends) for case in cases]
+    with model.net.generate(
+        input_ids=torch.nn.functional.pad(batch.ids, (past.width, 0)),  # the past is not read again
+        attention_mask=batch.mask,
+        past_key_values=past.cache(),
+        max_new_tokens=max_new_tokens,
+        eos_token_id=model.line_ends[0],
+        pad_token_id=model.line_ends[0],
+        # Whatever the checkpoint's own generation settings say:
+        do_sample=False,
+        num_beams=1,
+        use_cache=True,
+        cache_implementation=None,
+        no_repeat_ngram_size=0,
+        min_length=0,
+        min_new_tokens=None,
+    ) as tracer:
+        for _ in tracer.iter[:max_new_tokens]:
+            if during is not None:
+                during()
+            logits = model.head.output
+            chosen = [line.choose(logits[row, -1].float()) for row, line in enumerate(lines)]
+            logits.fill_(-torch.inf)
+            logits[range(len(lines)), -1, chosen] = 0
+            if all(line.ended for line in lines):  # the model stops at this step too
+                break
+    return [line.tokens if line.finite else None for line in lines]
+
+
+def respond(
+    model: Model, cases: list[Tokens], cells: list[dict[str, Any]], max_new_tokens: int
+) -> list[dict[str, Any]]:
+    """The measurement that gives cases their answers."""
+    past = model.read([case.prompt[:-1] for case in cases])
+    lines = generate(model, past, cases, max_new_tokens)
+    return [{"case": case.key, "tokens": line} for case, line in zip(cases, lines, strict=True)]

@@ -1,0 +1,175 @@
+"""Run a measurement over many cases, in batches, by one path for local and remote.
+
+A measurement is `measure(model, cases, cells, **settings) -> rows`. A job is one nnsight session
+that works through batches until its time is nearly up, and returns the rows so far.
+"""
+
+from __future__ import annotations
+
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import nnsight
+from tqdm import tqdm
+
+from knowstream.errors import NoGradients, UserError, warn
+from knowstream.hashing import digest
+from knowstream.model.check import has_gradients, self_check
+from knowstream.model.remote import JobTimedOut, Server
+from knowstream.model.tokens import Tokens
+from knowstream.model.traced import Model
+
+Row = dict[str, Any]
+Item = tuple[Tokens, list[Row]]  # a case, and the cells to measure on it
+
+LOCAL_JOB_SECONDS = 3  # the progress bar moves after each job
+CASES_PER_JOB = 1000  # bounds the size of a request
+SMALLEST_BATCH_TOKENS = 32
+OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|can't allocate memory|MemoryError")
+
+nnsight.register("knowstream")  # or an installed copy would not be sent to the server
+
+
+@dataclass
+class Task:
+    name: str
+    measure: Callable[..., list[Row]]
+    settings: dict[str, Any] = field(default_factory=dict)
+    alone: bool = False  # one case per batch: the measurement batches within it
+    gradients: bool = False
+    reduce: Callable[[list[Row]], list[Row]] | None = None  # merges rows before they are sent back
+
+
+def work(model: Model, job: dict[str, Any]) -> dict[str, Any]:
+    """The body of a job. Travels to the server."""
+    if not model.precision and (fault := self_check(model)):
+        return {"fault": fault}
+    result: dict[str, Any] = {"precision": model.precision, "done": [], "rows": []}
+    if job["precision"] not in (None, model.precision):
+        return result
+    if job["gradients"] and not has_gradients(model):
+        return {**result, "no_gradients": True}
+    model.batch_tokens = job["batch_tokens"]
+    started, slowest = time.monotonic(), 0.0
+    for cases, cells in job["batches"]:
+        before = time.monotonic()
+        result["rows"] += job["measure"](model, cases, cells, **job["settings"])
+        result["done"] += [case.key for case in cases]
+        if job["reduce"] is not None:
+            result["rows"] = job["reduce"](result["rows"])
+        now = time.monotonic()
+        slowest = max(slowest, now - before)
+        if now - started + slowest > job["seconds"]:
+            break
+    return result
+
+
+def launch(model: Model, job: dict[str, Any], remote: bool | str) -> Any:
+    """Run a job and return its result; or, if `remote` is a host, submit it and return its id."""
+    result = None
+    with model.net.session(remote=remote, blocking=False) as tracer:
+        result = nnsight.save(work(model, job))
+    return result or tracer.backend.job_id
+
+
+def size(case: Tokens) -> int:
+    return len(case.prompt) + max(map(len, case.answers.values()), default=0)
+
+
+def pack(items: list[Item], batch_tokens: int) -> list[tuple[list[Tokens], list[Row]]]:
+    """Batches of neighbours with the same form and cells. Each form's items go short to long."""
+    batches: list[tuple[list[Tokens], list[Row]]] = []
+    for case, cells in items:
+        cases, same = batches[-1] if batches else ([], [])
+        fits = (len(cases) + 1) * size(case) <= batch_tokens
+        if cases and fits and cases[0].form == case.form and same == cells:
+            cases.append(case)
+        else:
+            batches.append(([case], cells))
+    return batches
+
+
+@dataclass
+class Runner:
+    model: Model
+    batch_tokens: int
+    precision: str | None  # the run's; a new remote run adopts the server's
+    server: Server | None = None
+    simulate: bool = False  # nnsight's remote="local"
+
+    @property
+    def place(self) -> str:
+        return self.server.host if self.server else "local"
+
+    def map(self, task: Task, items: list[Item]) -> Iterator[tuple[list[Any], list[Row]]]:
+        """The keys of the cases that each job finished, and their rows."""
+        left = sorted(items, key=lambda i: (i[0].form, digest(i[1]), size(i[0]), i[0].key))
+        pause = 1 if sys.stderr.isatty() else 60
+        bar = tqdm(desc=task.name, total=len(left), unit="case", mininterval=pause, delay=2)
+        with bar:
+            while left:
+                result = self.attempt(task, left[:CASES_PER_JOB])
+                done = set(result["done"])
+                left = [item for item in left if item[0].key not in done]
+                bar.update(len(done))
+                yield result["done"], result["rows"]
+
+    def attempt(self, task: Task, items: list[Item]) -> dict[str, Any]:
+        """One job, with smaller batches each time that it runs out of memory or time."""
+        while True:
+            try:
+                return self.accept(task, self.run(task, items))
+            except JobTimedOut:
+                lack, fix = "time", "Ask for fewer cells per case"
+            except Exception as error:
+                if not OUT_OF_MEMORY.search(f"{type(error).__name__} {error}"):
+                    raise
+                lack, fix = "memory", "Use shorter passages, a smaller --dtype or a larger device"
+            if self.batch_tokens <= SMALLEST_BATCH_TOKENS:
+                raise UserError(f"{task.name} runs out of {lack} even on one case. {fix}.")
+            self.batch_tokens //= 2
+            warn(f"out of {lack}; going on with --batch-tokens {self.batch_tokens}.")
+
+    def run(self, task: Task, items: list[Item]) -> dict[str, Any]:
+        budget = self.batch_tokens // 4 if task.gradients else self.batch_tokens
+        job = {
+            "measure": task.measure,
+            "settings": task.settings,
+            "reduce": task.reduce,
+            "gradients": task.gradients,
+            "batches": pack(items, 0 if task.alone else budget),
+            "batch_tokens": self.batch_tokens,
+            "precision": self.precision,
+            "seconds": self.server.job_seconds if self.server else LOCAL_JOB_SECONDS,
+        }
+        if self.server is None:
+            return launch(self.model, job, "local" if self.simulate else False)
+        # A stored job is this job if it asks the same, however it was cut into batches.
+        asked = digest(task.settings, self.precision, [(vars(c), cells) for c, cells in items])
+        host = self.server.host
+        return self.server.run(task.name, asked, lambda: launch(self.model, job, host))
+
+    def accept(self, task: Task, result: dict[str, Any]) -> dict[str, Any]:
+        self.precision = self.precision or result.get("precision")
+        if result.get("done"):
+            return result
+        if self.server:
+            self.server.forget(task.name)
+        if "fault" in result:
+            raise UserError(
+                f"This model fails knowstream's self-check: {result['fault'][:300]}. "
+                "docs/models.md lists the families that work."
+            )
+        if result.get("no_gradients"):
+            raise NoGradients(
+                f"{self.place} gives this key no gradients. Use --method ablation, which needs none."
+            )
+        raise UserError(
+            f"This run is in {self.precision}, but {self.place} runs the model in "
+            f"{result['precision']}, and one run never mixes precisions. Build the cases in a new "
+            "--run folder with --remote."
+        )

@@ -1,0 +1,213 @@
+"""Submit a job to an NDIF server and collect it, across interruptions and passing faults."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+import httpx
+from nnsight import CONFIG
+from nnsight.intervention.backends.remote import RemoteBackend, RemoteError
+
+from knowstream.errors import UserError, warn
+from knowstream.results.storage import write_json
+
+T = TypeVar("T")
+
+BACK_OFF = (1, 2, 4, 8, 16, 32)  # seconds before each new try
+UNKNOWN_JOB_SECONDS = 30  # a job is unknown to the server for a moment after it is submitted
+LOST_JOBS = 3  # how often one command submits a job that keeps vanishing
+PASSING = re.compile(
+    r"reconnecting|temporarily unavailable|Internal server error|Bad Gateway|Gateway Time|"
+    r"Too Many Requests|Service Unavailable|evicted",
+    re.IGNORECASE,
+)
+TIME_LIMIT = re.compile(r"exceeded the execution timeout of ([\d.]+)s")
+KEY_FIX = "Get one at login.ndif.us, then set NDIF_API_KEY or run `nnsight login`."
+
+
+class JobTimedOut(Exception):
+    """The server ended the job at its time limit."""
+
+
+def resolve_host(host: str | None) -> str:
+    host = (host or CONFIG.API.HOST).rstrip("/")
+    if not re.fullmatch(r"https?://[^@?#\s]+", host):
+        raise UserError("--host or NDIF_HOST must be a plain URL, such as https://api.ndif.us.")
+    return host
+
+
+def api_key() -> str:
+    return (os.environ.get("NDIF_API_KEY") or CONFIG.API.APIKEY or "").strip()
+
+
+def ask(host: str, path: str) -> Any:
+    """One of the server's JSON pages."""
+    try:
+        reply = httpx.get(host + path, headers={"ndif-api-key": api_key()}, timeout=30)
+        return reply.raise_for_status().json()
+    except (httpx.HTTPError, ValueError) as error:
+        raise UserError(unreachable(host, error)) from error
+
+
+def hosted_models(host: str) -> list[str]:
+    deployments = ask(host, "/status").get("deployments", {}).values()
+    return sorted({d["repo_id"] for d in deployments if d.get("deployment_level") != "COLD"})
+
+
+def unreachable(host: str, error: BaseException) -> str:
+    return (
+        f"The NDIF server at {host} does not answer ({last_line(error)}). Check --host and the "
+        "network, then run the same command again: it goes on where it stopped."
+    )
+
+
+def last_line(error: BaseException) -> str:
+    """What went wrong, without the server's traceback and never with the key."""
+    lines = [line for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    line = lines[0] if isinstance(error, httpx.HTTPError) else lines[-1]
+    line = line.removeprefix("Failed to send request: ").strip()
+    return (line.replace(api_key(), "<key>") if api_key() else line)[:300].rstrip(".")
+
+
+@dataclass
+class Server:
+    host: str
+    model: str
+    folder: Path  # where the ids of submitted jobs are kept
+    job_seconds: float
+    wait_seconds: float
+
+    def __post_init__(self) -> None:
+        if not api_key().isascii() or not api_key().isprintable():
+            raise UserError(f"The NDIF key holds characters that no key has. {KEY_FIX}")
+        CONFIG.API.APIKEY = api_key()
+        CONFIG.APP.REMOTE_LOGGING = False
+        self.answered = False  # a server that never has is not waited for
+        self.names: set[str] = set()
+
+    def run(self, name: str, asked: str, submit: Callable[[], str]) -> dict[str, Any]:
+        """A job's result. If an earlier command submitted the same job, it is collected."""
+        path = self.folder / f"{name}.json"
+        self.names.add(name)
+        about = {"host": self.host, "model": self.model, "asked": asked}
+        stored = json.loads(path.read_text()) if path.exists() else {}
+        job_id = stored.get("id") if about.items() <= stored.items() else None
+        for _ in range(LOST_JOBS):
+            if job_id is None:
+                job_id = self.retry(submit)
+                write_json(path, {**about, "id": job_id})
+            else:
+                click.echo(f"Collecting job {job_id}, which was submitted earlier.", err=True)
+            try:
+                result = self.collect(job_id, path)
+            except RemoteError as error:
+                self.forget(name)
+                if not PASSING.search(last_line(error)):
+                    raise self.explain(error) from None
+                result = None
+            if result is not None:
+                return result
+            warn(f"the server lost job {job_id}; submitting it again.")
+            job_id = None
+        self.forget(name)
+        raise UserError(f"{self.host} lost {LOST_JOBS} jobs in a row. Try again later.")
+
+    def forget(self, name: str) -> None:
+        (self.folder / f"{name}.json").unlink(missing_ok=True)
+
+    def close(self) -> None:
+        """Forget the jobs of a command that has stored all of its results."""
+        for name in self.names:
+            self.forget(name)
+
+    def collect(self, job_id: str, path: Path) -> dict[str, Any] | None:
+        """Wait for a job. None if the server does not know it, or no longer has its result."""
+        backend = RemoteBackend("", host=self.host, blocking=False, job_id=job_id)
+        started, shown = time.monotonic(), None
+        while True:
+            backend.status = None
+            saved = self.retry(lambda: poll(backend))
+            waited = time.monotonic() - started
+            if saved is not None:
+                return saved.get("result")
+            if backend.status is None and (shown or waited > UNKNOWN_JOB_SECONDS):
+                return None
+            if waited > self.wait_seconds:
+                raise UserError(
+                    f"Job {job_id} is not done after {waited:.0f} s (--wait-seconds). Run the same "
+                    f"command to go on waiting, or delete {path} first to submit it anew."
+                )
+            if backend.status is not None and backend.status != shown and waited > 5:
+                shown = backend.status
+                click.echo(f"Job {job_id}: {shown.value.lower()}", err=True)
+            time.sleep(min(0.2 + waited / 10, 15))
+
+    def retry(self, call: Callable[[], T]) -> T:
+        """Try again after a passing fault. A job's own failure is left to the caller."""
+        pauses = iter(BACK_OFF)
+        while True:
+            try:
+                result = call()
+            except (RemoteError, httpx.HTTPError, ConnectionError) as error:
+                cause = error.__cause__ or error
+                if isinstance(cause, RemoteError):
+                    raise
+                refused = isinstance(cause, httpx.HTTPStatusError)
+                if isinstance(cause, httpx.HTTPStatusError):
+                    self.answered = True
+                    if cause.response.status_code < 500 and cause.response.status_code != 429:
+                        raise self.explain(error) from None
+                pause = next(pauses, None)
+                if pause is None or not (refused or self.answered or pause < 4):
+                    raise UserError(unreachable(self.host, error)) from None
+                if self.answered:
+                    warn(f"{last_line(error)}; trying again in {pause} s.")
+                time.sleep(pause)
+            else:
+                self.answered = True
+                return result
+
+    def explain(self, error: BaseException) -> Exception:
+        """The server tells its failures apart by their text alone."""
+        text, cause = str(error), last_line(error)
+        if limit := TIME_LIMIT.search(text):
+            self.job_seconds = min(self.job_seconds, float(limit[1])) / 2
+            return JobTimedOut()
+        if re.search(r"out of memory|OutOfMemory|can't allocate memory", text):
+            return MemoryError(cause)
+        if "API key" in text:
+            fault = f"rejects the key ({cause})" if api_key() else "needs a key"
+            return UserError(f"{self.host} {fault}. {KEY_FIX}")
+        if re.search(r"version .* is below|architecture on this server|could not be read", text):
+            return UserError(
+                f"The libraries here do not match those of {self.host} ({cause}). "
+                "`knowstream doctor --remote` shows both; install the server's versions."
+            )
+        if re.search(r"Could not deploy|not (be )?(deployed|hosted|pinned)|hotswap", text):
+            return UserError(
+                f"{self.host} does not host {self.model} ({cause}). Choose a --model that it "
+                "hosts: `knowstream doctor --remote` lists them."
+            )
+        return UserError(
+            f"The job failed on {self.host}: {cause}. `knowstream doctor --remote` checks the "
+            "set-up."
+        )
+
+
+def poll(backend: Any) -> dict[str, Any] | None:
+    """The job's saved values; None while there are none; empty if their link has expired."""
+    try:
+        return backend()
+    except httpx.HTTPStatusError as error:
+        finished = backend.status is not None and backend.status.value == "COMPLETED"
+        if finished and error.response.status_code < 500:
+            return {}
+        raise

@@ -1,0 +1,165 @@
+"""Altair figures of summaries, in one colour-blind-safe palette (Okabe and Ito, 2008)."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import altair as alt
+import pandas as pd
+import vl_convert
+
+from knowstream.results import stages
+from knowstream.results.stats import span_of
+
+BLUE, RED, GREEN, ORANGE = "#0072B2", "#D55E00", "#009E73", "#E69F00"
+SKY, PINK, GREY, BLACK = "#56B4E9", "#CC79A7", "#999999", "#222222"
+PALETTE = [BLUE, RED, GREEN, ORANGE, SKY, PINK, GREY, BLACK]
+# What a colour stands for stays the same in every figure. Legends keep this order.
+COLOURS = {
+    "closed_book": BLACK,
+    "gold": BLUE,
+    "fake": RED,
+    "hard": GREEN,
+    "hard_minus": PINK,
+    "random": ORANGE,
+    "retrieved": SKY,
+    "internal": RED,
+    "external": BLUE,
+    "planted": GREEN,
+    "ik": RED,
+    "ek": BLUE,
+    "normal": GREY,
+    "no_ik": RED,
+    "random_ik": ORANGE,
+    "no_ek": BLUE,
+    "random_ek": SKY,
+}
+WIDTH, HEIGHT = 270, 170
+
+
+def in_order(values: pd.Series) -> list[Any]:
+    """Names that have a colour in the palette's order; others as they come."""
+    found = list(dict.fromkeys(values))
+    return sorted(found, key=list(COLOURS).index) if set(found) <= set(COLOURS) else found
+
+
+def colour(rows: pd.DataFrame, field: str) -> alt.Color:
+    domain = in_order(rows[field])
+    shades = [COLOURS.get(name, PALETTE[i % len(PALETTE)]) for i, name in enumerate(domain)]
+    return alt.Color(f"{field}:N", title=label(field), scale=alt.Scale(domain=domain, range=shades))
+
+
+def label(field: str) -> str:
+    return field.replace("_", " ").capitalize()
+
+
+def layer_axis(layers: int, title: str = "Layer") -> alt.X:
+    scale = alt.Scale(domain=[-0.5, layers - 0.5], nice=False, zero=False)
+    return alt.X("layer:Q", title=title, scale=scale, axis=alt.Axis(tickMinStep=1, format="d"))
+
+
+def shading(layers: int, cuts: list[int], x_title: str) -> list[Any]:
+    """Alternating bands for the stages, with their names."""
+    bands = pd.DataFrame(
+        {"stage": name, "layer": first - 0.5, "end": last + 0.5, "opacity": 0.09 * (index % 2)}
+        for index, (name, (first, last)) in enumerate(stages.runs(cuts, layers).items())
+    )
+    x = layer_axis(layers, x_title)
+    fill = alt.Opacity("opacity:Q", scale=None, legend=None)
+    names = alt.Chart(bands.assign(layer=(bands.layer + bands.end) / 2))
+    return [
+        alt.Chart(bands).mark_rect(color="#555555").encode(x, x2="end:Q", opacity=fill),
+        names.mark_text(y=-6, fontSize=9, color="#666666").encode(x, text="stage:N"),
+    ]
+
+
+def curves(
+    rows: pd.DataFrame,
+    series: str,
+    y_title: str,
+    layers: int,
+    cuts: list[int] | None = None,
+    x_title: str = "Layer",
+) -> Any:
+    """Means over layers with their interval bands, one line per value of `series`."""
+    data = rows[["layer", series, "mean", "low", "high"]]
+    base = alt.Chart(data).encode(layer_axis(layers, x_title), colour(rows, series))
+    band = base.mark_area(opacity=0.16).encode(
+        alt.Y("low:Q", title=y_title), y2="high:Q", color=colour(rows, series).legend(None)
+    )
+    line = base.mark_line(strokeWidth=1.8).encode(alt.Y("mean:Q", title=y_title))
+    marks = [*(shading(layers, cuts, x_title) if cuts else []), band, line]
+    return alt.layer(*marks, width=WIDTH, height=HEIGHT).resolve_scale(color="independent")
+
+
+def bars(rows: pd.DataFrame, x: str, series: str, y_title: str) -> Any:
+    """Means as grouped bars, with their intervals."""
+    base = alt.Chart(rows[[x, series, "mean", "low", "high"]]).encode(
+        alt.X(f"{x}:N", title=label(x), sort=in_order(rows[x]), axis=alt.Axis(labelAngle=0)),
+        alt.XOffset(f"{series}:N", sort=in_order(rows[series])),
+    )
+    bar = base.mark_bar().encode(alt.Y("mean:Q", title=y_title), colour(rows, series))
+    rule = base.mark_rule(color=BLACK).encode(alt.Y("low:Q", title=y_title), y2="high:Q")
+    return alt.layer(bar, rule, width=WIDTH + 30, height=HEIGHT)
+
+
+def heatmap(rows: pd.DataFrame, x: str, y: str, legend: str, reach: float, numbers: bool) -> Any:
+    """Means from -reach (red) to +reach (blue); with `numbers`, each with its interval."""
+    reach = reach or 1
+    scale = alt.Scale(domain=[-reach, 0, reach], range=[RED, "#FFFFFF", BLUE], interpolate="lab")
+    text = [
+        f"{mean:.2g}" if pd.isna(low) else f"{mean:.2g}|[{low:.2g}, {high:.2g}]"
+        for mean, low, high in zip(rows["mean"], rows["low"], rows["high"], strict=True)
+    ]
+    axis = alt.Axis(labelAngle=0, labelOverlap=not numbers, labelSeparation=4)
+    base = alt.Chart(rows[[x, y, "mean"]].assign(text=text)).encode(
+        alt.X(f"{x}:O", title=label(x), axis=axis),
+        alt.Y(f"{y}:N", title=label(y), sort=in_order(rows[y])),
+    )
+    marks = [base.mark_rect().encode(alt.Color("mean:Q", title=legend, scale=scale))]
+    if numbers:
+        dark = alt.when(abs(alt.datum.mean) > 0.65 * reach)
+        ink = dark.then(alt.value("white")).otherwise(alt.value(BLACK))
+        marks.append(
+            base.mark_text(fontSize=9, lineBreak="|", dy=-4).encode(text="text:N", color=ink)
+        )
+    return alt.layer(*marks, width=WIDTH + 110 * numbers, height=HEIGHT)
+
+
+def grid(panels: dict[str, Any], columns: int, *, same_y: bool = False) -> Any:
+    """Titled panels side by side. Panels with the same series share one legend."""
+    titled = [
+        chart.properties(title=alt.Title(title, fontSize=12, fontWeight="normal", anchor="middle"))
+        for title, chart in panels.items()
+    ]
+    chart = alt.concat(*titled, columns=columns, spacing=22)
+    return chart.resolve_scale(y="shared") if same_y else chart
+
+
+def finished(chart: Any, title: str, subtitle: str) -> Any:
+    heading = alt.Title(title, subtitle=subtitle, anchor="start", fontSize=15, offset=12)
+    return (
+        chart.properties(title=heading, background="white", padding=12)
+        .configure_view(stroke=None)
+        .configure_axis(gridColor="#EEEEEE", titleFontWeight="normal", titleFontSize=11)
+        .configure_axisX(grid=False)
+        .configure_title(subtitleColor="#555555")
+        .configure_legend(titleFontWeight="normal", symbolOpacity=1, labelLimit=240)
+    )
+
+
+def sample_size(rows: pd.DataFrame) -> str:
+    return f"n = {span_of(rows['n'])} {rows['group'].iloc[0]}; means with 95% bootstrap intervals"
+
+
+def render(chart: Any) -> dict[str, str | bytes]:
+    """The figure by file suffix. The data lie inside it, so nothing is fetched."""
+    with alt.data_transformers.disable_max_rows():
+        spec = chart.to_dict()
+    return {
+        "vl.json": json.dumps(spec),
+        "svg": (svg := vl_convert.vegalite_to_svg(spec)),
+        "png": vl_convert.svg_to_png(svg, scale=2),
+        "pdf": vl_convert.svg_to_pdf(svg),
+    }

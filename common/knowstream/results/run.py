@@ -1,0 +1,126 @@
+"""The run folder: run.json, the cases, and where everything else lies."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from filelock import FileLock, Timeout
+
+from knowstream.data.cases import KEY_COLUMNS, Case
+from knowstream.errors import UserError
+from knowstream.results.storage import read_parquet, write_file, write_json
+
+FORMAT = 1
+
+
+class Run:
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+        self.state = self.path / ".state"  # locks, skipped cases, ids of remote jobs
+        if self.path.is_file():
+            raise UserError(f"{self.path} is a file. Give --run a folder.")
+        self.info = self.read_info()
+
+    def reload(self) -> None:
+        """Take in what other commands have written."""
+        self.info = self.read_info()
+        vars(self).pop("cases", None)
+
+    def read_info(self) -> dict[str, Any]:
+        """run.json; empty for a folder that holds no run yet."""
+        file = self.path / "run.json"
+        if not file.exists():
+            return {}
+        try:
+            info = json.loads(file.read_text(encoding="utf-8-sig"))
+            newer = info["format"] > FORMAT
+        except (ValueError, KeyError, TypeError):
+            raise UserError(
+                f"{file} is damaged, or is not knowstream's. Restore it, or use another --run."
+            ) from None
+        if newer:
+            raise UserError(
+                f"{self.path} has format {info['format']}, and this knowstream reads up to "
+                f"{FORMAT}. Upgrade knowstream."
+            )
+        return info
+
+    @contextmanager
+    def editing(self) -> Iterator[dict[str, Any]]:
+        """run.json as it is now, to change. Other commands wait their turn."""
+        self.state.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.state / "run.lock"):
+            self.info = self.read_info()
+            yield self.info
+            write_json(self.path / "run.json", self.info)
+
+    @contextmanager
+    def claimed(self, name: str) -> Iterator[None]:
+        """Only one command at a time writes a table."""
+        self.state.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.state / f"{name}.lock", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise UserError(
+                f"Another command is writing {name} in {self.path}. Wait for it to end."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @cached_property
+    def cases(self) -> list[Case]:
+        file = self.path / "cases.jsonl"
+        if not self.info or not file.exists():
+            return []
+        names = {field.name for field in fields(Case)}
+        try:
+            with file.open(encoding="utf-8-sig") as lines:
+                rows = [json.loads(line) for line in lines if line.strip()]
+            return [Case(**{name: row[name] for name in names & row.keys()}) for row in rows]
+        except (ValueError, TypeError, AttributeError):
+            raise UserError(
+                f"{file} is damaged. Restore it, or delete it and build the cases with --overwrite."
+            ) from None
+
+    def write_cases(self, cases: list[Case]) -> None:
+        lines = (json.dumps(asdict(case)) + "\n" for case in cases)
+        write_file(self.path / "cases.jsonl", "".join(lines))
+        self.cases = cases
+
+    def subjects(self) -> dict[str, list[str]]:
+        """The subjects of each whole data set, in the run's sample or not."""
+        return json.loads((self.path / "subjects.json").read_text(encoding="utf-8"))
+
+    def table(self, name: str) -> pd.DataFrame:
+        """A per-case table; empty if no step has written it."""
+        return self.read(self.path / f"{name}.parquet")
+
+    def read(self, file: Path) -> pd.DataFrame:
+        return read_parquet(file)[0] if file.exists() else pd.DataFrame(columns=KEY_COLUMNS)
+
+    def skipped_file(self, name: str) -> Path:
+        return self.state / "skipped" / f"{name}.parquet"
+
+    def discard_results(self) -> None:
+        """Delete what the steps made from the cases, and nothing else in the folder."""
+        for step in self.info.get("steps", {}).values():
+            for name in [*step.get("tables", []), *step.get("outputs", {})]:
+                self.discard(name)
+        self.discard("report.html")
+        for file in self.state.glob("skipped/*.parquet"):
+            file.unlink()
+
+    def discard(self, name: str) -> None:
+        file = self.path / name
+        if file.resolve().is_relative_to(self.path.resolve()):
+            file.unlink(missing_ok=True)

@@ -1,0 +1,87 @@
+"""Wang et al.'s four stages of depth. They give no rule for the borders; these three are ours."""
+
+from __future__ import annotations
+
+import itertools
+import re
+
+import numpy as np
+import pandas as pd
+
+from knowstream.errors import UserError
+from knowstream.results.stats import resampling
+
+STAGES = ("refinement", "elicitation", "expression", "contestation")
+FITTED_FLOWS = ["kc", "kq", "ka"]
+FIT_RESAMPLES = 500
+
+
+def borders(rule: str, layers: int, flows: pd.DataFrame) -> list[int]:
+    """The first layers of stages 2, 3 and 4. `flows` is 02's table, which `fit` needs."""
+    check(rule, layers)
+    if rule == "quarters":
+        return [-(-layers * quarter // 4) for quarter in (1, 2, 3)]
+    if rule == "fit":
+        return best_split(gold_curves(flows).mean(0))
+    return [int(border) for border in rule.split(",")]
+
+
+def check(rule: str, layers: int | None) -> None:
+    """Refuse a bad --stages before any work is done."""
+    if rule == "fit" and layers is not None and layers < 8:
+        raise UserError(f"--stages fit needs 8 layers, and this model has {layers}. Leave it out.")
+    if rule in ("quarters", "fit"):
+        return
+    given = [int(n) for n in rule.split(",")] if re.fullmatch(r"\d+(, ?\d+){2}", rule) else None
+    if not given or not 0 < given[0] < given[1] < given[2] < (layers or np.inf):
+        raise UserError(
+            "--stages takes `quarters`, `fit`, or the first layers of stages 2, 3 and 4 in rising "
+            f"order{f', from 1 to {layers - 1}' if layers else ''}, such as 8,15,23."
+        )
+
+
+def runs(cuts: list[int], layers: int) -> dict[str, tuple[int, int]]:
+    """Each stage's first and last layer. A model of fewer than four layers has fewer stages."""
+    edges = itertools.pairwise([0, *cuts, layers])
+    return {name: (a, b - 1) for name, (a, b) in zip(STAGES, edges, strict=True) if a < b}
+
+
+def with_stage(rows: pd.DataFrame, cuts: list[int]) -> pd.DataFrame:
+    names = np.array([f"{number} {name}" for number, name in enumerate(STAGES, 1)])
+    return rows.assign(stage=names[np.searchsorted(cuts, rows["layer"], side="right")])
+
+
+def gold_curves(flows: pd.DataFrame) -> np.ndarray:
+    """(question, layer, flow), of the gold questions or else the retrieved ones."""
+    for condition in ("gold", "retrieved") if len(flows) else ():
+        rows = flows[(flows.condition == condition) & flows.flow.isin(FITTED_FLOWS)]
+        if rows.flow.nunique() == len(FITTED_FLOWS):
+            wide = rows.pivot_table("value", "id", ["layer", "flow"]).dropna()
+            return wide.to_numpy().reshape(len(wide), -1, len(FITTED_FLOWS))
+    raise UserError(
+        "--stages fit needs the attention flows of gold questions. Run 02_attention_flow.py first."
+    )
+
+
+def best_split(curves: np.ndarray) -> list[int]:
+    """The exact least-squares split of (layer, flow) curves into four runs of two or more."""
+    layers = len(curves)
+    spread = curves.std(0)
+    standard = (curves - curves.mean(0)) / np.where(spread > 0, spread, 1)
+    sums = np.vstack([np.zeros(curves.shape[1]), standard.cumsum(0)])
+    # The residual is least where the runs' means explain most: |sum|^2 / length for each run.
+    length = np.arange(layers + 1)[None, :] - np.arange(layers + 1)[:, None]
+    explained = ((sums[None, :] - sums[:, None]) ** 2).sum(-1) / np.maximum(length, 1)
+    explained[length < 2] = -np.inf
+    total = explained[0][:, None, None] + explained[:, :, None] + explained + explained[:, -1]
+    return [int(border) for border in np.unravel_index(total.argmax(), total.shape)]
+
+
+def fit_spread(flows: pd.DataFrame) -> pd.DataFrame:
+    """The fitted borders, and where 95% of them fall when the questions are resampled."""
+    curves = gold_curves(flows)
+    weights = resampling(len(curves), FIT_RESAMPLES)
+    draws = [best_split(mean) for mean in np.tensordot(weights, curves, 1)]
+    low, high = np.percentile(draws, [2.5, 97.5], axis=0, method="nearest")
+    found = {"first_layer": best_split(curves.mean(0)), "low": low, "high": high}
+    return pd.DataFrame({"stage": STAGES[1:], **found, "n": len(curves)})

@@ -1,0 +1,171 @@
+"""Means over questions, each with its n and a 95% percentile bootstrap interval."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+
+from knowstream.data.cases import CONDITIONS, KEY_COLUMNS, Case
+
+RESAMPLES = 2000
+AVERAGE = "average"
+STATISTICS = ["mean", "low", "high", "n"]
+
+
+def with_groups(table: pd.DataFrame, cases: list[Case], key_source: str | None) -> pd.DataFrame:
+    """Per-case rows with their `dataset`, `key_source` and `group`.
+
+    Groups are never averaged together: "questions", "facts", "known facts", and each of them
+    again for `retrieved` cases. A row appears once for every group that it is in.
+    """
+    conditions: dict[str, dict[str, Case]] = {}
+    for case in cases:
+        conditions.setdefault(case.id, {}).setdefault(case.condition, case)
+    members = []
+    for case in cases:
+        others = conditions[case.id]
+        twin = others.get("gold") or others.get("retrieved") or case
+        source = case.key_source or twin.key_source
+        if key_source not in (None, source):
+            continue
+        suffixes = [", retrieved"] if case.condition == "retrieved" else [""]
+        if case.condition == "closed_book" and "retrieved" in others:
+            suffixes = [", retrieved"] if len(others) == 2 else ["", ", retrieved"]
+        names = ["questions"] if case.kind == "question" else ["facts"]
+        names += ["known facts"] if case.known else []
+        members += [
+            (*case.key, case.dataset, source or "", name + suffix)
+            for name in names
+            for suffix in suffixes
+        ]
+    about = pd.DataFrame(members, columns=[*KEY_COLUMNS, "dataset", "key_source", "group"])
+    return table.merge(about, on=KEY_COLUMNS)
+
+
+def long(rows: pd.DataFrame, measures: list[str]) -> pd.DataFrame:
+    """Several columns of numbers as `measure` and `value`."""
+    others = [column for column in rows if column not in measures]
+    melted = rows.melt(others, measures, var_name="measure", value_name="number")
+    return melted.assign(value=melted.pop("number").astype(float))
+
+
+def summarise(rows: pd.DataFrame, by: list[str], value: str = "value") -> pd.DataFrame:
+    """The mean of `value` for each group, data set, condition and combination of `by`.
+
+    `questions` is "shared" for the questions that have every condition of that combination, on
+    which conditions can be compared. Where that leaves some out, rows marked "all" follow.
+    """
+    cell = ["group", *by]
+    rows = per_question(rows, [*cell, "condition"], value)
+    needed = rows.groupby(cell)["condition"].transform("nunique")
+    shared = rows.groupby([*cell, "id"])["condition"].transform("size") == needed
+    partial = ~shared.groupby([rows[column] for column in cell]).transform("all")
+    both = [rows[shared].assign(questions="shared"), rows[partial].assign(questions="all")]
+    return means(pd.concat(both), ["group", "questions", "condition", *by], value)
+
+
+def differences(
+    rows: pd.DataFrame, by: list[str], column: str, baseline: str, value: str = "value"
+) -> pd.DataFrame:
+    """The mean of `value` minus its value where `column` is `baseline`, paired by question."""
+    cell = list(dict.fromkeys(["group", "condition", *by, column]))
+    rows = per_question(rows, cell, value)
+    same = ["dataset", "id", *(name for name in cell if name != column)]
+    base = rows[rows[column] == baseline][[*same, value]].rename(columns={value: "base"})
+    pairs = rows[rows[column] != baseline].merge(base, on=same)
+    pairs = pairs.assign(**{value: pairs[value] - pairs["base"], "minus": baseline})
+    return means(pairs, [*cell, "minus"], value)
+
+
+def per_question(rows: pd.DataFrame, cell: list[str], value: str) -> pd.DataFrame:
+    """One number per question and cell: a question with several variants counts once."""
+    rows = rows.astype({value: float}).dropna(subset=value)
+    return rows.groupby([*cell, "dataset", "id"], as_index=False)[value].mean()
+
+
+def means(rows: pd.DataFrame, cell: list[str], value: str) -> pd.DataFrame:
+    """Each data set's means. With several, also their `average`, in which each weighs the same."""
+    columns = [cell[0], "dataset", *cell[1:], *STATISTICS]
+    parts = []
+    for _, members in rows.groupby("group"):
+        wide = members.pivot(index=["dataset", "id"], columns=cell, values=value)
+        found = {
+            dataset: bootstrap(matrix.to_numpy(float), stream)
+            for stream, (dataset, matrix) in enumerate(wide.groupby("dataset"))
+        }
+        if len(found) > 1:
+            counts = np.stack([count for _, count in found.values()])
+            draws = np.stack([np.where(count > 0, d, 0) for d, count in found.values()])
+            found[AVERAGE] = draws.sum(0) / (counts > 0).sum(0), counts.sum(0)
+        for dataset, (draws, count) in found.items():
+            low, high = np.percentile(draws[1:], [2.5, 97.5], axis=0)
+            part = wide.columns.to_frame(index=False)
+            parts.append(part.assign(dataset=dataset, mean=draws[0], low=low, high=high, n=count))
+    if not parts:
+        return pd.DataFrame(columns=columns)
+    table = pd.concat(parts).query("n > 0")[columns]
+    return table.sort_values(columns[: -len(STATISTICS)], key=reading_order, ignore_index=True)
+
+
+def bootstrap(matrix: np.ndarray, stream: int) -> tuple[np.ndarray, np.ndarray]:
+    """For (question, cell) values with gaps: the means above their resamples, and each n.
+
+    One question gives no interval. Each data set is resampled by a `stream` of its own.
+    """
+    present = ~np.isnan(matrix)
+    draws = np.full((1 + RESAMPLES, matrix.shape[1]), np.nan)
+    patterns, which = np.unique(present, axis=1, return_inverse=True)
+    for index, pattern in enumerate(patterns.T):
+        values = matrix[pattern][:, which == index]
+        if len(values) > 0:
+            draws[0, which == index] = values.mean(0)
+        if len(values) > 1:
+            draws[1:, which == index] = resampling(len(values), RESAMPLES, stream) @ values
+    return draws, present.sum(0)
+
+
+def resampling(n: int, resamples: int, stream: int = 0) -> np.ndarray:
+    """(resample, question) weights that add up to 1. The same n gives the same weights."""
+    return np.random.RandomState(stream).multinomial(n, np.full(n, 1 / n), resamples) / n
+
+
+def reading_order(column: pd.Series) -> pd.Series:
+    if column.name == "condition":
+        return column.map(CONDITIONS.index)
+    return column != "shared" if column.name == "questions" else column
+
+
+def headline(summary: pd.DataFrame, by: list[str] | None = None) -> pd.DataFrame:
+    """The rows to draw, for each group and combination of `by`: the average over the data sets,
+    on the shared questions, and on the known facts if there are any."""
+    for known in summary["group"].unique():
+        if known.startswith("known "):
+            summary = summary[summary["group"] != known.removeprefix("known ")]
+    for column, best in (("dataset", AVERAGE), ("questions", "shared")):
+        if column in summary:
+            is_best = summary[column] == best
+            keys = [summary[name] for name in ["group", *(by or [])]]
+            summary = summary[is_best | ~is_best.groupby(keys).transform("any")]
+    return summary
+
+
+def interval(row: pd.Series, digits: int = 3) -> str:
+    mean = f"{row['mean']:.{digits}g}"
+    return mean if pd.isna(row.low) else f"{mean} [{row.low:.{digits}g}, {row.high:.{digits}g}]"
+
+
+def brief(summary: pd.DataFrame, rows: list[str], columns: str) -> pd.DataFrame:
+    """A small table of headline means with their intervals, for the terminal."""
+    shown = headline(summary, [name for name in [*rows, columns] if name != "condition"])
+    if shown.empty:
+        return shown
+    index = ["group", *rows]
+    shown = shown.assign(text=shown.apply(interval, axis=1))
+    table = shown.pivot_table("text", index, columns, aggfunc="first", sort=False).fillna("")
+    counts = shown.groupby(index)["n"].agg(span_of)
+    return table.assign(n=counts).rename_axis(columns=None).reset_index()
+
+
+def span_of(counts: pd.Series) -> str:
+    low, high = counts.min(), counts.max()
+    return f"{low}" if low == high else f"{low}-{high}"

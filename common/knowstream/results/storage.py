@@ -1,0 +1,73 @@
+"""Files that are either whole or not there, and tables that spreadsheets read as written."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from knowstream.errors import UserError
+
+METADATA = b"knowstream"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A scratch path that takes the place of `path` once it has been written."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.part")
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_file(path, json.dumps(value, indent=1, ensure_ascii=False) + "\n")
+
+
+def write_csv(path: Path, table: pd.DataFrame) -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+
+    def as_text(value: Any) -> Any:
+        risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if risky else value
+
+    texts = table.select_dtypes(exclude=["number", "bool"])
+    safe = table.assign(**{name: texts[name].map(as_text) for name in texts})
+    write_file(path, safe.to_csv(index=False, float_format="%.6g", lineterminator="\n"))
+
+
+def write_parquet(path: Path, table: pd.DataFrame, about: dict[str, Any] | None = None) -> None:
+    arrow = pa.Table.from_pandas(table, preserve_index=False)
+    if about is not None:
+        arrow = arrow.replace_schema_metadata(
+            {**arrow.schema.metadata, METADATA: json.dumps(about)}
+        )
+    with replacing(path) as scratch:
+        pq.write_table(arrow, scratch)
+
+
+def read_parquet(path: Path) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """The table, and what `write_parquet` was told about it."""
+    try:
+        arrow = pq.read_table(path)
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(
+            f"{path} is not a readable Parquet file ({error}). Restore it, or make it again by "
+            "running its step with --overwrite."
+        ) from None
+    return arrow.to_pandas(), json.loads((arrow.schema.metadata or {}).get(METADATA, "{}"))
