@@ -22,7 +22,7 @@ SECONDS = click.FloatRange(min=0, min_open=True)
 
 
 class Names(click.ParamType):
-    """Some of a few names, with commas between them."""
+    """Some of a few names, with commas between them, or `all`."""
 
     name = "names"
 
@@ -31,6 +31,8 @@ class Names(click.ParamType):
 
     def convert(self, value: Any, param: Any, ctx: Any) -> tuple[str, ...]:
         given = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+        if given == ["all"]:
+            return self.choices
         for name in given:
             if name not in self.choices:
                 self.fail(f"{name!r} is not one of {', '.join(self.choices)}.", param, ctx)

@@ -20,6 +20,8 @@ from knowstream.options import SCRIPTS
 FILES = {name.replace("_", "-"): file for name, file in SCRIPTS.items()}
 STEPS = tuple(FILES)
 FILES["report"] = "figures/report.py"
+# Tracing every position costs about eight times as much, and more than all other steps together.
+COMPARED_ROLES = "last_subject,last"
 
 
 @functools.cache
@@ -53,7 +55,9 @@ def main() -> None:
 @cli.command(
     """Run steps 01 to 08, and write the report.
 
-The same command goes on where it stopped. A step that has no usable case is passed over.""",
+The same command goes on where it stopped. A step that has no usable case is passed over.
+05 traces the two positions that the papers compare, the last subject token and the last token.
+For every position, add --with 'causal-tracing --roles all', or run 05 afterwards.""",
     cli.SHARED,
     "all",
 )
@@ -79,6 +83,7 @@ def run_all(
     # 01 samples, chooses conditions and discards old results; the analyses take what it built.
     later = shared if cases else {**shared, "conditions": None, "overwrite": False}
     arguments = {name: as_arguments({**later, "cases": cases}) for name in STEPS[1:]}
+    arguments["causal-tracing"].append(f"--roles={COMPARED_ROLES}")
     if dataset:
         first = as_arguments({**shared, "corpus": corpus}) + [f"--dataset={d}" for d in dataset]
         arguments = {STEPS[0]: first, **arguments}

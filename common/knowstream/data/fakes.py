@@ -19,9 +19,11 @@ NUMBER_WORD = (
     "|eigh|nine)teen|(twen|thir|for|fif|six|seven|eigh|nine)ty|hundred|thousand|million|billion"
 )
 YEAR = re.compile(r"((in|by|since|around) )?(1\d|20)\d\d", re.IGNORECASE)
-DATE = re.compile(rf"\b({MONTH})\b.*\d|\d.*\b({MONTH})\b|^({MONTH})$|\b\d{{4}}s?\b|\b(BC|AD|BCE)\b")
+DATE = re.compile(rf"\b({MONTH})\b(?! [A-Z])|\b\d{{4}}s?\b|\b(BC|AD|BCE|century)\b")
 BARE_NUMBER = re.compile(rf"[\d.,]+|(({NUMBER_WORD})[ -]?)+", re.IGNORECASE)
 NUMBER = re.compile(rf"^((about|over|around|approximately) )?\W?(\d|({NUMBER_WORD})\b)")
+# "Who did they play?" asks for a team or a country as often as for a person.
+ASKS_WHO = re.compile(r"((to|by|with|for) )?who(m|se)?\b(?! d\w+ .*\b(play|beat|fight|lose)\b)")
 COUNTING = re.compile(r"\bhow (many|much|long|old|far|high|tall|big)\b")
 ORGANISATION_NAME = re.compile(
     r"\b(Inc|Ltd|Company|Corporation|University|College|Party|Club|FC|Association|Council|Bank|"
@@ -52,20 +54,20 @@ def answer_type(question: str, answer: str) -> tuple[str, str]:
     if not COUNTING.search(asked):
         if YEAR.fullmatch(answer):
             return "year", "bare" if answer.isdigit() else ""
-        if DATE.search(answer):
+        if DATE.search(answer) and not asked.startswith("who"):
             return "date", "full" if re.search(rf"({MONTH}).*\d{{4}}", answer) else ""
     if BARE_NUMBER.fullmatch(answer):
         return "number", "digits" if answer[0].isdigit() else "words"
     if NUMBER.search(answer):
-        return "number", ""
+        return "number", re.sub(r".*[\d ]", "", answer)  # its unit: "%", "episodes"
     if not answer.removeprefix("the ")[:1].isupper():
         return "phrase", ""
     if noun := ASKED_NOUN.search(asked):
         return TYPE_OF_NOUN[noun[1]], noun[1]
     if ORGANISATION_NAME.search(answer):
         return "organisation", ""
-    if re.match(r"((to|by|with|for) )?who(m|se)?\b", asked) and not re.match("[Tt]he ", answer):
-        return "person", ""
+    if ASKS_WHO.match(asked) and not re.match("[Tt]he ", answer):
+        return "person", "full" if 2 <= len(answer.split()) <= 3 else ""
     return ("place" if re.match(r"(from )?where\b", asked) else "name"), ""
 
 
