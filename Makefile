@@ -1,0 +1,28 @@
+PYTHON ?= $(shell command -v python3.11 || echo python3)
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: install demo test test-remote lint
+
+install: $(READY)
+
+$(READY): requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -r requirements.txt
+	touch $@
+
+demo: $(READY)
+	$(BIN)/knowstream all --run runs/demo --model HuggingFaceTB/SmolLM2-135M \
+		--dataset sample --limit 40 --with 'causal-tracing --limit 4 --samples 3 --roles all'
+
+test: $(READY)
+	$(BIN)/python -m pytest
+
+# Needs Linux, root and micromamba; docs/remote.md says why.
+test-remote: $(READY)
+	tests/ndif/run.sh $(BIN)/python -m pytest -m server
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
