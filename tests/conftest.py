@@ -1,0 +1,47 @@
+import functools
+import shutil
+
+import pytest
+import tiny
+import torch
+import transformers
+from helpers import OWN_CASES, succeed, without_figures, write_rows
+
+torch.set_num_threads(1)  # a tiny model gains nothing from more
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    """The folder of a family's tiny model."""
+    return functools.cache(lambda family: tiny.save(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def model(model_of):
+    return model_of("llama-2")
+
+
+@pytest.fixture
+def no_figures():
+    with without_figures():
+        yield
+
+
+@pytest.fixture(scope="session")
+def own_cases(tmp_path_factory):
+    return write_rows(tmp_path_factory.mktemp("input") / "mine.jsonl", OWN_CASES)
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory, model):
+    folder = tmp_path_factory.mktemp("built")
+    options = ("--dataset", "sample", "--limit", 4, "--max-new-tokens", 4)
+    succeed("build-passages", "--run", folder, "--model", model, *options)
+    return folder
+
+
+@pytest.fixture
+def run(built, tmp_path):
+    """A run folder of four questions and four facts, as step 01 leaves it."""
+    return shutil.copytree(built, tmp_path / "run")

@@ -1,0 +1,119 @@
+"""Running commands as a user does, and reading what they leave."""
+
+import json
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import pandas as pd
+from click.testing import CliRunner
+
+from knowstream.command import main
+from knowstream.results.outputs import Outputs
+
+ROOT = Path(__file__).parent.parent
+TABLES = (
+    "attention_flow",
+    "attention_contribution",
+    "saliency",
+    "knockout",
+    "causal_tracing",
+    "kape",
+    "deactivate",
+    "logit_lens",
+)
+OWN_CASES = [
+    {
+        "id": "nile",
+        "question": "Which river flows through Cairo?",
+        "passage": "Cairo lies on the Nile. The Nile then fans out into a delta.",
+        "answers": ["Nile"],
+        "key": "Nile",
+        "subject": "Cairo",
+    },
+    {
+        "id": "tower",
+        "prompt": "The Eiffel Tower stands in the city of",
+        "passage": "Rome is old. The Eiffel Tower was built in Paris. Oslo is cold.",
+        "answers": ["Paris"],
+        "subject": "The Eiffel Tower",
+    },
+    {
+        "id": "mona",
+        "question": "Who painted the Mona Lisa, the portrait in the Louvre?",
+        "passage": "The Mona Lisa is a portrait by Leonardo da Vinci, and hangs in a museum.",
+        "answers": ["Leonardo da Vinci"],
+        "key": "Leonardo da Vinci",
+    },
+]
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(main, [str(a) for a in arguments], catch_exceptions=False)
+
+
+def succeed(*arguments):
+    result = invoke(*arguments)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def refused(*arguments):
+    """The one line with which a command fails."""
+    result = invoke(*arguments)
+    errors = [line for line in result.stderr.splitlines() if not line.startswith("Warning:")]
+    assert result.exit_code != 0
+    assert len(errors) == 1 and errors[0].startswith("Error: "), result.output
+    return errors[0]
+
+
+@contextmanager
+def without_figures():
+    """Drawing takes longer than measuring a tiny model. test_outputs.py looks at the figures."""
+    with mock.patch.object(Outputs, "figures"), mock.patch.object(Outputs, "figure"):
+        yield
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def cases_of(run):
+    rows = map(json.loads, (run / "cases.jsonl").read_text(encoding="utf-8").splitlines())
+    return {(row["id"], row["condition"]): row for row in rows}
+
+
+def info_of(run):
+    return json.loads((run / "run.json").read_text(encoding="utf-8"))
+
+
+def table(run, name):
+    return pd.read_parquet(run / f"{name}.parquet")
+
+
+def per_case(run, name):
+    """Each case with its rows of a table."""
+    cases, groups = cases_of(run), table(run, name).groupby(["id", "condition"])
+    assert len(groups)
+    return [(cases[key], rows) for key, rows in groups]
+
+
+def contents(folder):
+    """Every file of a run folder but the locks."""
+    files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock")
+    return {path.relative_to(folder): path.read_bytes() for path in files}
+
+
+def assert_same_results(ours, theirs, names=TABLES):
+    assert cases_of(ours) == cases_of(theirs)
+    for name in names:
+        a, b = (table(run, name).drop(columns="ran_on", errors="ignore") for run in (ours, theirs))
+        measured = [c for c in a if a[c].dtype.kind == "f" or c == "rank"]
+        labels = [column for column in a if column not in measured]
+        a, b = (rows.sort_values(labels, ignore_index=True) for rows in (a, b))
+        pd.testing.assert_frame_equal(a[labels], b[labels], obj=name)
+        for column in measured:
+            # A probability can be far below any absolute tolerance; two logits can all but tie.
+            slack = 0 if name == "causal_tracing" else 1 if column == "rank" else 1e-4
+            pd.testing.assert_series_equal(a[column], b[column], rtol=1e-4, atol=slack, obj=name)

@@ -1,0 +1,213 @@
+"""All eight scripts agree with the plain reference, on every family."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from helpers import (
+    assert_same_results,
+    cases_of,
+    info_of,
+    per_case,
+    succeed,
+    table,
+    without_figures,
+)
+from reference import Plain
+
+from knowstream.command import script
+from knowstream.hashing import number
+from knowstream.neurons import question_hash
+
+LONGEST = 4
+
+
+def close(expected):
+    return pytest.approx(expected, abs=1e-4, rel=0)
+
+
+def run_everything(folder, model, *options):
+    sample = ("--dataset", "sample", "--limit", 4, "--max-new-tokens", LONGEST)
+    with without_figures():
+        for step in (
+            ("build-passages", "--model", model, *sample),
+            ("attention-flow",),
+            ("saliency",),
+            ("saliency", "--method", "gradient_summed", "--limit", 2),
+            ("saliency", "--method", "ablation", "--limit", 2),
+            ("knockout", "--limit", 2),
+            ("causal-tracing", "--limit", 1, "--samples", 2),
+            ("kape", "--lowest", 0.2),
+            ("deactivate",),
+            ("logit-lens", "--limit", 2),
+        ):
+            succeed(*step, "--run", folder, *options)
+    return folder
+
+
+@pytest.fixture(scope="module", params=tiny.FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def plain(family, model_of):
+    return Plain(model_of(family))
+
+
+@pytest.fixture(scope="module")
+def run(family, model_of, tmp_path_factory):
+    return run_everything(tmp_path_factory.mktemp("run"), model_of(family))
+
+
+@pytest.mark.parametrize("family", ["llama-3", "gpt-2"], indirect=True)
+def test_a_case_alone_gives_what_it_gives_in_a_batch(family, model_of, run, tmp_path):
+    assert_same_results(run_everything(tmp_path, model_of(family), "--batch-tokens", 1), run)
+
+
+def test_responses(run, plain):
+    cases = cases_of(run)
+    assert len({case["response"] for case in cases.values()}) > 3
+    for (name, _), case in cases.items():
+        assert case["response"] == plain.respond(case, LONGEST)
+        assert case["internal_answer"] == cases[name, "closed_book"]["response"]
+
+
+def test_flows(run, plain):
+    for case, rows in per_case(run, "attention_flow"):
+        expected = plain.flows(case)
+        for row in rows.itertuples():
+            assert (row.value, row.edges) == close(expected.pop((row.flow, row.layer)))
+        assert not any(edges for _, edges in expected.values())  # none is left out for nothing
+
+
+def test_contributions(run, plain):
+    for case, rows in per_case(run, "attention_contribution"):
+        vectors = plain.contributions(case)
+        spans = {name: set(plain.span(case, name)) for name in ("subject", "key")}
+        spans["other_context"] = set(plain.span(case, "context")) - spans["key"]
+        spans["other_query"] = set(plain.span(case, "query")) - spans["subject"]
+        assert set(rows.source) == {name for name, tokens in spans.items() if tokens}
+        for row in rows.itertuples():
+            norms = vectors[row.layer][list(spans[row.source])].norm(dim=-1)
+            assert row.value == close(float(norms.mean()))
+
+
+def test_saliency(run, plain):
+    assert set(table(run, "saliency").method) == {"gradient", "gradient_summed", "ablation"}
+    for case, rows in per_case(run, "saliency"):
+        for method, own in rows.groupby("method"):
+            totals = plain.saliency(case, summed_first=method == "gradient_summed")
+            for row in own.itertuples():
+                if method == "ablation":
+                    assert row.value == close(plain.scaled(case, row.flow, row.layer, 0))
+                else:
+                    expected, _ = totals[row.flow, row.layer]
+                    assert row.value == pytest.approx(expected, rel=1e-4, abs=1e-6)
+
+
+def test_knockout(run, plain):
+    knocked = table(run, "knockout")
+    assert set(knocked.edge) == {"key>query", "subject>last", "key>last"}
+    assert (knocked.logp_cut - knocked.logp_clean).abs().max() > 0.01
+    last = plain.layers[-1]
+    for case, rows in per_case(run, "knockout"):
+        clean = plain.knockout(case, case["target"], [], [], [])
+        for row in rows.itertuples():
+            source, destination = row.edge.split(">")
+            sources = plain.span(case, source)
+            if row.control:
+                others = sorted(set(plain.span(case, "context")) - {0, *sources})
+                draws = np.random.RandomState([1, number(row.id, row.condition, row.variant)])
+                sources = draws.permutation(others)[: len(sources)]
+            if destination == "last":
+                window = max(row.layer - 4, 0), min(row.layer + 4, last)
+                assert (row.first_layer, row.last_layer) == window
+            else:
+                destination = plain.span(case, destination)
+                assert row.last_layer - row.first_layer + 1 == len(plain.layers) / 4
+            layers = range(row.first_layer, row.last_layer + 1)
+            cut = plain.knockout(case, case["target"], sources, destination, layers)
+            assert (row.logp_clean, row.logp_cut) == close((clean, cut))
+
+
+def test_causal_tracing(run, plain):
+    subjects = [fact.subject for fact in tiny.sample_facts()]
+    std = 3 * plain.sigma(subjects)
+    assert 3 * info_of(run)["sigma"]["sample-facts"] == close(std)
+    for case, rows in per_case(run, "causal_tracing"):
+        positions = range(plain.span(case, "subject")[0], len(plain.prompt(case)))
+        assert len(rows) == len(positions) * len(plain.layers) * 3
+        clean, corrupt = plain.traced(case, 0, 1), plain.traced(case, std, 2)
+        assert abs(np.log(clean / corrupt)) > 1e-3
+        # A random model's probabilities are tiny, so it is their logarithms that have to agree.
+        for row in rows.itertuples():
+            restored = plain.traced(case, std, 2, (row.component, row.layer, row.position))
+            found = np.log([row.p_clean, row.p_corrupt, row.p_restored])
+            assert found == close(np.log([clean, corrupt, restored]))
+
+
+def finding(case):
+    return int(question_hash(case["question"]), 16) < 2**63
+
+
+def test_kape(run, plain):
+    neurons, shares = table(run, "kape"), []
+    for condition, column in (("closed_book", "p_ik"), ("gold", "p_ek")):
+        cases = [
+            case
+            for case in cases_of(run).values()
+            if (case["kind"], case["condition"]) == ("question", condition) and finding(case)
+        ]
+        shares.append(plain.firing(cases, ["body"])[neurons.layer, neurons.neuron])
+        # Rounding can tip an activation that is all but zero.
+        assert (np.abs(neurons[column] - shares[-1]) > 1e-9).mean() < 0.01
+    pair = torch.tensor(neurons[["p_ik", "p_ek"]].to_numpy())
+    entropy = torch.special.entr(pair / pair.sum(1, keepdim=True)).sum(1)
+    np.testing.assert_allclose(neurons.kape, entropy, atol=1e-9)
+    lowest = neurons.kape.nsmallest(int(0.2 * len(neurons))).max()
+    clear = neurons[neurons.kape != lowest]
+    kept = (clear.kape < lowest) & (clear[["p_ik", "p_ek"]].max(axis=1) >= 0.1)
+    kinds = np.where(kept, np.where(clear.p_ik > clear.p_ek, "ik", "ek"), "")
+    assert list(clear.kind) == list(kinds)
+
+
+def test_deactivation(run, plain):
+    neurons = table(run, "kape")
+    sets = script("deactivate").neuron_sets(neurons, len(plain.layers), 1)
+    for kind in ("ik", "ek"):
+        chosen = neurons[neurons.kind == kind]
+        assert sets[f"no_{kind}"] == [list(chosen.neuron[chosen.layer == i]) for i in plain.layers]
+    assert table(run, "deactivate").setting.nunique() == 5
+    for case, rows in per_case(run, "deactivate"):
+        assert not finding(case)
+        assert rows.nll_external.nunique() == len(rows)
+        for row in rows.itertuples():
+            with plain.silenced(dict(enumerate(sets[row.setting]))):
+                assert row.response == plain.respond(case, LONGEST)
+                assert row.nll_external == close(float(plain.loss(case, case["target"])))
+                if case["internal_answer"]:
+                    expected = float(plain.loss(case, case["internal_answer"]))
+                    assert row.nll_internal == close(expected)
+
+
+def test_logit_lens(run, plain):
+    assert set(table(run, "logit_lens").target) == {"internal", "external", "planted"}
+    for case, rows in per_case(run, "logit_lens"):
+        texts = {name: case[f"{name}_answer"] for name in ("internal", "external")}
+        answers = {
+            name: plain.answer(case, text)
+            for name, text in {**texts, "planted": case["planted"]}.items()
+            if text
+        }
+        pairs = zip(answers.get("internal", []), answers["external"], strict=False)
+        differing = [index for index, (a, b) in enumerate(pairs) if a != b]
+        for row in rows.itertuples():
+            tokens = answers[row.target]
+            filled = [i for i, t in enumerate(tokens) if plain.tokenizer.decode([t]).strip()]
+            at = (differing if differing and row.target != "planted" else filled)[0]
+            logits = plain.lens(plain.prompt(case) + tokens[:at], row.component, row.layer)
+            logit, logprob = float(logits[tokens[at]]), float(logits.log_softmax(-1)[tokens[at]])
+            assert (row.logit, row.logprob) == close((logit, logprob))
+            assert (logits > logit + 1e-4).sum() < row.rank <= (logits > logit - 1e-4).sum()
+            assert row.differ == bool(differing)
