@@ -118,13 +118,8 @@ def report_contributions(step: Step, rows: pd.DataFrame) -> pd.DataFrame:
     step.outputs.summary(f"{name}_differences", against_gold, f"{title}, minus gold.")
 
     def plot(shown: pd.DataFrame) -> Any:
-        y_title = "Contribution per token (L2 norm)"
-        panels = {
-            charts.label(source): charts.curves(own, "condition", y_title, step.layers)
-            for source in SOURCES
-            if len(own := shown[shown.source == source])
-        }
-        return charts.grid(panels, 2)
+        panels = {charts.label(source): shown[shown.source == source] for source in SOURCES}
+        return charts.curves(panels, "Contribution per token (L2 norm)", step.layers, columns=2)
 
     step.outputs.figures(name, title, by_layer, plot)
     return stats.brief(overall, ["condition"], "source")

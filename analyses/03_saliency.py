@@ -96,7 +96,8 @@ def ablate(model: Model, cases: list[Tokens], flow: str) -> Tensor:
     starts = [max(case.spans[source][0], case.spans[destination][0]) for case in cases]
     past = model.read([case.prompt[:start] for case, start in zip(cases, starts, strict=True)])
     batch = past.then([case.forced() for case in cases])
-    edges, residuals, found = flows.edges(batch, cases, flow), [], []
+    edges, found = flows.edges(batch, cases, flow), []
+    residuals: list[Tensor] = []
 
     with model.trace(batch):
         residuals.extend(model.output("residual", layer) for layer in range(model.layers))

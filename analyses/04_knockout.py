@@ -160,12 +160,12 @@ def report_windows(step: Step, rows: pd.DataFrame) -> pd.DataFrame:
     step.outputs.summary("knockout_window_differences", paired, f"{caption}, minus gold.")
 
     def plot(shown: pd.DataFrame) -> Any:
-        titles = "Relative change of p(target)", step.layers, None, "Centre of the window (layer)"
+        y, x = "Relative change of p(target)", "Centre of the window (layer)"
         panels = {
-            f"{edge}{', control' if control else ''}": charts.curves(own, "condition", *titles)
+            f"{edge}{', control' if control else ''}": own
             for (edge, control), own in shown.groupby(["edge", "control"])
         }
-        return charts.grid(panels, 3)
+        return charts.curves(panels, y, step.layers, columns=3, x_title=x)
 
     usual = {"sweep": f"window {WINDOW}", "target": "external", "seed": 1}
     step.outputs.figures("knockout_windows", caption, summary, plot, usual)

@@ -252,17 +252,15 @@ def report(step: Step, rows: pd.DataFrame) -> pd.DataFrame:
 
     def plot_ends(shown: pd.DataFrame) -> Any:
         panels = {
-            f"{component} at {role}": charts.curves(own, "condition", "AIE", step.layers)
+            f"{component} at {role}": shown[(shown.role == role) & (shown.component == component)]
             for role in ("last_subject", "last")
             for component in COMPONENTS
-            if len(own := shown[(shown.role == role) & (shown.component == component)])
         }
+        indirect = charts.curves(panels, "AIE", step.layers, columns=shown.component.nunique())
         totals = stats.headline(overall[overall.effect == "total"], [*USUAL])
-        totals = totals.merge(shown[["group", *USUAL]].drop_duplicates())
-        panels["total effect"] = charts.bars(
-            totals, "effect", "condition", "p(clean) - p(corrupted)"
-        )
-        return charts.grid(panels, shown.component.nunique())
+        totals = totals.merge(shown[["group", "condition", *USUAL]].drop_duplicates())
+        total = charts.bars(totals, "condition", "condition", "p(clean) - p(corrupted)")
+        return indirect | charts.grid({"total effect": total.properties(width=190)}, 1)
 
     title = "Average indirect effect of restoring one state"
     step.outputs.figures("causal_tracing", title, by_layer, plot_grid, USUAL)
@@ -276,7 +274,7 @@ def report(step: Step, rows: pd.DataFrame) -> pd.DataFrame:
 @click.option("--samples", type=cli.COUNT, default=10, show_default=True, help="Draws of noise.")
 @click.option(
     "--noise-std",
-    type=click.FloatRange(min=0),
+    type=cli.Number(min=0),
     help="The noise's standard deviation. [default: 3 times that of the subjects' embeddings]",
 )
 @click.option(

@@ -89,7 +89,8 @@ def count(step: Step, cases: list[Case], spans: tuple[str, ...]) -> tuple[pd.Dat
         items.append(
             (encoder.encode(case), [{"tally": f"{kind}_{half[question_hash(case.question)]}"}])
         )
-    task, tallies = Task("kape", measure, {"spans": list(spans)}, reduce=add_up), []
+    task = Task("kape", measure, {"spans": list(spans)}, reduce=add_up)
+    tallies: list[dict[str, Any]] = []
     for _, rows in step.engine.runner.map(task, items):
         tallies = add_up(tallies + rows)
     if any(tally["faults"] for tally in tallies):
@@ -180,10 +181,10 @@ def report(step: Step, file: Path, table: pd.DataFrame, about: dict[str, Any]) -
     chosen = table.loc[table.kind != "", ["layer", "kind", "p_ik", "p_ek"]]
     if len(chosen):
         colour, unit = charts.colour(chosen, "kind"), alt.Scale(domain=[0, 1])
-        size = {"width": charts.WIDTH, "height": charts.HEIGHT}
+        base = alt.Chart(chosen, width=charts.WIDTH, height=charts.HEIGHT)
         y = alt.Y("count():Q", title="Neurons", axis=alt.Axis(tickMinStep=1))
-        bars = alt.Chart(chosen, **size).mark_bar(size=0.8 * charts.WIDTH / step.layers)
-        dots = alt.Chart(chosen, **size).mark_circle(size=16, opacity=0.6)
+        bars = base.mark_bar(size=0.8 * charts.WIDTH / step.layers)
+        dots = base.mark_circle(size=16, opacity=0.6)
         panels = {
             "Where they are": bars.encode(charts.layer_axis(step.layers), y, colour),
             "How often they fire": dots.encode(
@@ -198,7 +199,7 @@ def report(step: Step, file: Path, table: pd.DataFrame, about: dict[str, Any]) -
     return pd.DataFrame(rows)
 
 
-SHARE = click.FloatRange(0, 1, min_open=True)
+SHARE = cli.Number(0, 1, min_open=True)
 
 
 @cli.script("kape", __doc__)
@@ -211,7 +212,7 @@ SHARE = click.FloatRange(0, 1, min_open=True)
 )
 @click.option("--find-share", type=SHARE, default=0.5, show_default=True, help="Of the questions.")
 @click.option("--lowest", type=SHARE, default=0.01, show_default=True, help="Of all neurons.")
-@click.option("--threshold", type=click.FloatRange(0, 1), default=0.1, show_default=True)
+@click.option("--threshold", type=cli.Number(0, 1), default=0.1, show_default=True)
 @click.option(
     "--order",
     type=click.Choice(["kape", "lape"]),

@@ -210,6 +210,8 @@ def report(step: Step, rows: pd.DataFrame) -> pd.DataFrame:
     help="A neuron file of 06, from any run of the same model. [default: this run's kape.parquet]",
 )
 def main(step: Step, neurons: Path | None) -> None:
+    if not step.options.cases:
+        step.open()  # a run without cases is told of 01 before it is told of 06
     file = neurons or step.run.path / "kape.parquet"
     if not file.is_file():
         raise (UserError if neurons else NothingToDo)(

@@ -102,23 +102,17 @@ def report(step: Step, rows: pd.DataFrame, cuts: list[int]) -> pd.DataFrame:
     step.outputs.summary("logit_lens_contest", contest, f"{caption}.")
 
     def plot(shown: pd.DataFrame) -> Any:
-        y_title = AXES[shown.measure.iloc[0]]
         panels = {
-            f"{component}, {target} answer": charts.curves(
-                own, "condition", y_title, step.layers, cuts
-            )
+            f"{name}, {target} answer": shown[(shown.target == target) & (shown.component == name)]
             for target in TARGETS
-            for component in COMPONENTS
-            if len(own := shown[(shown.target == target) & (shown.component == component)])
+            for name in COMPONENTS
         }
-        return charts.grid(panels, 3)
+        return charts.curves(panels, AXES[shown.measure.iloc[0]], step.layers, columns=3, cuts=cuts)
 
     def plot_contest(shown: pd.DataFrame) -> Any:
-        titles = "External minus internal logit", step.layers, cuts
-        panels = {
-            c: charts.curves(shown[shown.component == c], "condition", *titles) for c in COMPONENTS
-        }
-        return charts.grid(panels, 3, same_y=True)
+        panels = {name: shown[shown.component == name] for name in COMPONENTS}
+        y_title = "External minus internal logit"
+        return charts.curves(panels, y_title, step.layers, columns=3, cuts=cuts, same_y=True)
 
     drawn = summary[summary.measure.isin(list(AXES))]
     step.outputs.figures("logit_lens", "Logit lens", drawn, plot, {"measure": "logit"})

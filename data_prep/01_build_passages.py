@@ -23,6 +23,7 @@ from __future__ import annotations
 
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import click
 import pandas as pd
@@ -61,10 +62,11 @@ def with_passages(
     seed, count = engine.seed, engine.loaded.encoder.count
     questions = QuestionContexts(source, seed, shape["top_k"])
     facts = FactContexts(source.facts, seed, shape["segments"], shape["place"], count)
-    plans = [
+    plans: list[tuple[Any, Any, tuple[str, ...]]] = [
         (questions.build, q, WITH_ANSWERS if q.answers else ("retrieved",))
         for q in source.questions
-    ] + [(facts.build, fact, OF_FACTS) for fact in source.facts]
+    ]
+    plans += [(facts.build, fact, OF_FACTS) for fact in source.facts]
     for build, record, conditions in plans:
         twin = closed.get(record.id)
         for condition in conditions:

@@ -2,9 +2,10 @@ import functools
 import shutil
 
 import pytest
-import tiny
 import torch
 import transformers
+
+import tiny
 from helpers import OWN_CASES, succeed, without_figures, write_rows
 
 torch.set_num_threads(1)  # a tiny model gains nothing from more

@@ -179,7 +179,9 @@ class Plain:
             loss = self.loss(case, case["target"])
         gradients = torch.autograd.grad(loss, weights)
         terms = [(a * g)[0].detach() for a, g in zip(weights, gradients, strict=True)]
-        return self.totals(case, [t.sum(0).abs() if summed_first else t.abs().sum(0) for t in terms])
+        return self.totals(
+            case, [t.sum(0).abs() if summed_first else t.abs().sum(0) for t in terms]
+        )
 
     def scaled(self, case, flow, at, factor):
         """The change in loss when one flow's weights in one layer are multiplied."""
@@ -213,7 +215,7 @@ class Plain:
 
     def sigma(self, subjects):
         ids = self.tokenizer(subjects, add_special_tokens=False)["input_ids"]
-        return float(self.embedding.weight[[token for own in ids for token in own]].std())
+        return float(self.embedding(torch.tensor([token for own in ids for token in own])).std())
 
     def traced(self, case, std, samples, restore=None, spans=("subject",)):
         """The mean p(target) under noise. `restore` is a component, a layer and a position."""

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-import tiny
 import torch
+
+import tiny
 from helpers import (
     assert_same_results,
     cases_of,
@@ -13,11 +14,10 @@ from helpers import (
     table,
     without_figures,
 )
-from reference import Plain
-
 from knowstream.command import script
 from knowstream.hashing import number
 from knowstream.neurons import question_hash
+from reference import Plain
 
 LONGEST = 4
 

@@ -48,6 +48,7 @@ FAMILIES = {
             **ODD_HEADS,
             "sliding_window": 9,
             "query_pre_attn_scalar": 7,
+            "tie_word_embeddings": False,  # or it only ever repeats its last token
             "attn_logit_softcapping": 2.0,
             "final_logit_softcapping": 4.0,
         },
@@ -64,7 +65,10 @@ def tokenizer(style):
     inner = tokenizers.Tokenizer(tokenizers.models.BPE())
     if style == "pieces":
         inner.pre_tokenizer = pre_tokenizers.Sequence(
-            [pre_tokenizers.Metaspace(prepend_scheme="first"), pre_tokenizers.Split("\n", "isolated")]
+            [
+                pre_tokenizers.Metaspace(prepend_scheme="first"),
+                pre_tokenizers.Split("\n", "isolated"),
+            ]
         )
         inner.decoder = decoders.Metaspace(prepend_scheme="first")
         alphabet = [chr(code) for code in range(33, 127)]

@@ -45,8 +45,8 @@ def update_cases(step: Step, closed: list[Case], passages: Passages) -> None:
             changes.append("a cases.jsonl that has no run.json")
         if changes and not options.overwrite:
             raise UserError(
-                f"{run.path} was built from {' and '.join(changes)}. Use a new --run folder, or add "
-                "--overwrite to replace its cases and results."
+                f"{run.path} was built from {' and '.join(changes)}. Use a new --run folder, or "
+                "add --overwrite to replace its cases and results."
             )
         anew = step.engine.anew or bool(changes) or not run.cases
         anew = anew or (options.overwrite and step.engine.weights_changed())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Callable
 from dataclasses import fields
@@ -16,9 +17,20 @@ from knowstream.errors import UserError
 from knowstream.options import Options
 from knowstream.step import Step
 
+
+class Number(click.FloatRange):
+    """A range that `nan` and `inf` do not slip through."""
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> float:
+        number = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
 PATH = click.Path(path_type=Path)
 COUNT = click.IntRange(min=1)
-SECONDS = click.FloatRange(min=0, min_open=True)
+SECONDS = Number(min=0, min_open=True)
 
 
 class Names(click.ParamType):

@@ -58,7 +58,7 @@ class Engine:
         }
         self.given = {name: value for name, value in given.items() if value is not None}
         self.kept = {} if anew else run.info
-        named = {name: run.info[name] for name in ("model", "revision") if name in run.info}
+        named = {name: value for name, value in run.info.items() if name in ("model", "revision")}
         if self.given.get("model", named.get("model")) != named.get("model"):
             named = {}
         self.setup: dict[str, Any] = {**DEFAULTS, **named, **self.kept, **self.given}

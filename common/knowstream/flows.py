@@ -49,8 +49,10 @@ def report(
     step: Step, name: str, rows: pd.DataFrame, cuts: list[int], title: str, y_title: str
 ) -> pd.DataFrame:
     """Write the summaries and figures of a table of flows. Returns the means by stage."""
-    rows = rows.assign(total=rows.value, per_edge=rows.value / rows.edges).drop(columns="value")
-    rows = stages.with_stage(stats.long(rows, ["total", "per_edge"]), cuts)
+    # Keys differ in length between conditions, and a sum over a longer key is larger.
+    divisors = {"total": 1, "per_key_token": rows.key_tokens, "per_edge": rows.edges}
+    rows = rows.assign(**{measure: rows.value / n for measure, n in divisors.items()})
+    rows = stages.with_stage(stats.long(rows.drop(columns="value"), [*divisors]), cuts)
     by_layer = stats.summarise(rows, ["measure", "flow", "layer"])
     by_stage = stats.summarise(rows, ["measure", "flow", "stage"])
     against_gold = stats.differences(rows, ["measure", "flow", "stage"], "condition", "gold")
@@ -60,15 +62,13 @@ def report(
     step.outputs.summary(f"{name}_differences", against_gold, f"{title}, minus gold. {starts}")
 
     def plot(shown: pd.DataFrame) -> Any:
-        y = y_title + (" per edge" if shown.measure.iloc[0] == "per_edge" else "")
+        measure = shown.measure.iloc[0].replace("_", " ")
+        y = y_title if measure == "total" else f"{y_title} {measure}"
         panels = {
-            f"{flow}: {source} \u2192 {destination.replace('_', ' ')}": charts.curves(
-                shown[shown.flow == flow], "condition", y, step.layers, cuts
-            )
+            f"{flow}: {source} \u2192 {destination.replace('_', ' ')}": shown[shown.flow == flow]
             for flow, (source, destination) in FLOWS.items()
-            if (shown.flow == flow).any()
         }
-        return charts.grid(panels, 2)
+        return charts.curves(panels, y, step.layers, columns=2, cuts=cuts)
 
     step.outputs.figures(name, title, by_layer, plot, {"measure": "total"})
     shown = by_stage[(by_stage.measure == "total") & by_stage.condition.isin(["gold", "retrieved"])]

@@ -166,7 +166,7 @@ class Runner:
             )
         if result.get("no_gradients"):
             raise NoGradients(
-                f"{self.place} gives this key no gradients. Use --method ablation, which needs none."
+                f"{self.place} gives this key no gradients. Use --method ablation: it needs none."
             )
         raise UserError(
             f"This run is in {self.precision}, but {self.place} runs the model in "

@@ -75,30 +75,37 @@ def shading(layers: int, cuts: list[int], x_title: str) -> list[Any]:
 
 
 def curves(
-    rows: pd.DataFrame,
-    series: str,
+    panels: dict[str, pd.DataFrame],
     y_title: str,
     layers: int,
+    *,
+    columns: int,
     cuts: list[int] | None = None,
     x_title: str = "Layer",
+    same_y: bool = False,
 ) -> Any:
-    """Means over layers with their interval bands, one line per value of `series`."""
-    data = rows[["layer", series, "mean", "low", "high"]]
-    base = alt.Chart(data).encode(layer_axis(layers, x_title), colour(rows, series))
-    band = base.mark_area(opacity=0.16).encode(
-        alt.Y("low:Q", title=y_title), y2="high:Q", color=colour(rows, series).legend(None)
-    )
-    line = base.mark_line(strokeWidth=1.8).encode(alt.Y("mean:Q", title=y_title))
-    marks = [*(shading(layers, cuts, x_title) if cuts else []), band, line]
-    return alt.layer(*marks, width=WIDTH, height=HEIGHT).resolve_scale(color="independent")
+    """For each title with any rows: every condition's mean over layers, and its interval band."""
+    panels = {title: rows for title, rows in panels.items() if len(rows)}
+    # One scale for all panels, since some lack a condition.
+    shade = colour(pd.concat(panels.values()), "condition").legend(symbolType="square")
+    drawn = {}
+    for title, rows in panels.items():
+        base = alt.Chart(rows[["layer", "condition", "mean", "low", "high"]])
+        base = base.encode(layer_axis(layers, x_title), shade)
+        band = base.mark_area(opacity=0.16).encode(alt.Y("low:Q", title=y_title), y2="high:Q")
+        line = base.mark_line(strokeWidth=1.8).encode(alt.Y("mean:Q", title=y_title))
+        marks = [*(shading(layers, cuts, x_title) if cuts else []), band, line]
+        drawn[title] = alt.layer(*marks, width=WIDTH, height=HEIGHT)
+    return grid(drawn, columns, same_y=same_y)
 
 
 def bars(rows: pd.DataFrame, x: str, series: str, y_title: str) -> Any:
     """Means as grouped bars, with their intervals."""
-    base = alt.Chart(rows[[x, series, "mean", "low", "high"]]).encode(
+    base = alt.Chart(rows[[*dict.fromkeys([x, series]), "mean", "low", "high"]]).encode(
         alt.X(f"{x}:N", title=label(x), sort=in_order(rows[x]), axis=alt.Axis(labelAngle=0)),
-        alt.XOffset(f"{series}:N", sort=in_order(rows[series])),
     )
+    if series != x:
+        base = base.encode(alt.XOffset(f"{series}:N", sort=in_order(rows[series])))
     bar = base.mark_bar().encode(alt.Y("mean:Q", title=y_title), colour(rows, series))
     rule = base.mark_rule(color=BLACK).encode(alt.Y("low:Q", title=y_title), y2="high:Q")
     return alt.layer(bar, rule, width=WIDTH + 30, height=HEIGHT)
@@ -150,7 +157,10 @@ def finished(chart: Any, title: str, subtitle: str) -> Any:
 
 
 def sample_size(rows: pd.DataFrame) -> str:
-    return f"n = {span_of(rows['n'])} {rows['group'].iloc[0]}; means with 95% bootstrap intervals"
+    group = rows["group"].iloc[0]
+    if rows["n"].max() == 1:
+        return f"{group}: n = 1, so no intervals"
+    return f"n = {span_of(rows['n'])} {group}; means with 95% bootstrap intervals"
 
 
 def render(chart: Any) -> dict[str, str | bytes]:

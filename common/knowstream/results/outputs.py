@@ -12,6 +12,8 @@ from knowstream.results import charts, stats
 from knowstream.results.run import Run
 from knowstream.results.storage import write_csv, write_file
 
+SELF_EVIDENT = ("measure", "neurons", "edge", "sweep")  # their values need no label
+
 
 def slug(text: str) -> str:
     return re.sub(r"[^a-z0-9]+", "_", text.lower().replace(">", " to ")).strip("_")
@@ -53,7 +55,11 @@ class Outputs:
         usual = experiments or {}
         for values, rows in stats.headline(summary, [*usual]).groupby(["group", *usual]):
             group, *settings = values
-            special = [f"{c} {v}" for c, v in zip(usual, settings, strict=True) if v != usual[c]]
+            special = [
+                str(value) if column in SELF_EVIDENT else f"{column} {value}"
+                for column, value in zip(usual, settings, strict=True)
+                if value != usual[column]
+            ]
             notes = [*special, charts.sample_size(rows)]
             if (rows["dataset"] == stats.AVERAGE).any():
                 notes.append("data sets averaged")

@@ -1,0 +1,96 @@
+"""Loading: other architectures work when they can, and are refused with the reason when not."""
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+import tiny
+from helpers import cases_of, info_of, invoke, per_case, refused, succeed
+from knowstream.model.load import load
+from reference import Plain
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+
+
+@pytest.fixture
+def start(tmp_path, own_cases):
+    """The arguments that run a tiny model of any type on the own cases."""
+
+    def arguments(model_type, **settings):
+        tiny.build(model_type, **settings).save_pretrained(tmp_path / "model")
+        tiny.tokenizer("bytes").save_pretrained(tmp_path / "model")
+        return "--run", tmp_path / "run", "--model", tmp_path / "model", "--cases", own_cases
+
+    return arguments
+
+
+@pytest.mark.parametrize("model_type", ["gemma", "olmo", "stablelm", "smollm3"])
+def test_a_family_that_is_not_listed_works_if_it_is_built_alike(start, tmp_path, model_type):
+    succeed("attention-flow", *start(model_type, num_key_value_heads=2, head_dim=8))
+    plain = Plain(tmp_path / "model")
+    for case, rows in per_case(tmp_path / "run", "attention_flow"):
+        flows = plain.flows(case)
+        expected = [flows[row.flow, row.layer][0] for row in rows.itertuples()]
+        assert list(rows.value) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "reason"),
+    [
+        ("granite", {"residual_multiplier": 0.3}, "attention and MLP do not add up"),
+        ("granite", {"logits_scaling": 4.0}, "the lens does not give its logits"),
+        ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 32}, "model/parts.py"),
+        ("mixtral", {"num_key_value_heads": 2}, "model/parts.py"),
+    ],
+)
+def test_a_model_that_would_be_misread_is_refused(start, tmp_path, model_type, settings, reason):
+    assert reason in refused("logit-lens", *start(model_type, **settings))
+    assert not (tmp_path / "run/cases.jsonl").exists()
+
+
+def test_missing_weights_are_not_made_up(start, tmp_path):
+    arguments, file = start("llama"), tmp_path / "model/model.safetensors"
+    save_file({name: w for name, w in load_file(file).items() if name != "lm_head.weight"}, file)
+    assert "no weights for lm_head.weight" in refused("logit-lens", *arguments)
+
+
+def test_device_auto(start, tmp_path):
+    succeed("logit-lens", *start("llama"), "--device", "auto", "--dtype", "float32")
+    assert info_of(tmp_path / "run")["precision"] == "float32"
+
+
+def test_a_template_of_ones_own(start, tmp_path):
+    file = tmp_path / "template.txt"
+    file.write_bytes(b"\xef\xbb\xbfUse {the text}.\r\nText: {passage}\r\nQ: {question}\r\nA: \r\n")
+    succeed("attention-flow", *start("llama"), "--template", file)
+    cases, question = cases_of(tmp_path / "run"), "Q: Which river flows through Cairo?\nA:"
+    gold = cases["nile", "gold"]
+    assert cases["nile", "closed_book"]["prompt"] == f"Use {{the text}}.\n{question}"
+    assert gold["prompt"] == f"Use {{the text}}.\nText: {gold['passage']}\n{question}"
+    assert [gold["prompt"][a:b] for a, b in gold["spans"]["answer_prompt"]] == ["A:"]
+    file.unlink()
+    succeed("logit-lens", "--run", tmp_path / "run")  # the run remembers it
+
+
+def test_a_template_with_the_question_first_is_refused(start, tmp_path):
+    (tmp_path / "template.txt").write_text("{question}\n{passage}\nA:")
+    said = refused("saliency", *start("llama"), "--template", tmp_path / "template.txt")
+    assert "{passage} once and after it {question}" in said
+
+
+def test_chat_needs_a_chat_template(start, tmp_path):
+    arguments = start("llama")
+    (tmp_path / "model/chat_template.jinja").unlink()
+    assert "no chat template" in refused("saliency", *arguments, "--chat")
+
+
+def test_a_remote_client_holds_no_weights(model):
+    weights = list(load(str(model), None, None, None).model.net.parameters())
+    assert weights and all(weight.is_meta for weight in weights)
+
+
+def test_doctor(model, start, tmp_path):
+    output = succeed("doctor", "--model", model, "--device", "cpu")
+    assert "passes the self-check in float32; gradients work" in output
+    start("granite", logits_scaling=4.0)
+    result = invoke("doctor", "--model", tmp_path / "model")
+    assert result.exit_code == 1 and "FAIL model" in result.output

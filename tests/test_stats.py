@@ -1,0 +1,106 @@
+"""Means, intervals and stages, on tables whose answer is known."""
+
+import itertools
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from knowstream.data.cases import Case
+from knowstream.results import stages, stats
+
+
+def rows(values, condition="gold", dataset="d", **more):
+    ids = [f"{dataset}/{n}" for n in range(len(values))]
+    about = {"group": "questions", "dataset": dataset, "condition": condition, **more}
+    return pd.DataFrame({"id": ids, "value": values, **about})
+
+
+def test_the_interval_is_that_of_a_plain_bootstrap():
+    draws = np.random.RandomState(3)
+    values = draws.exponential(size=60)
+    plain = np.percentile(draws.choice(values, (20_000, 60)).mean(1), [2.5, 97.5])
+    found = stats.summarise(rows(values), []).iloc[0]
+    assert (found["mean"], found.n) == (pytest.approx(values.mean()), 60)
+    assert [found.low, found.high] == pytest.approx(plain, abs=0.025)
+
+
+def test_layers_and_variants_do_not_count_as_questions():
+    one = stats.summarise(rows([1.0, 2, 6]), [])
+    repeated = pd.concat(rows(np.array([1.0, 2, 6]) + shift) for shift in (-1, 0, 1))
+    pd.testing.assert_frame_equal(stats.summarise(repeated, []), one)
+
+
+def test_one_question_has_no_interval_and_a_missing_value_is_no_zero():
+    found = stats.summarise(rows([4.0, np.nan]), []).iloc[0]
+    assert (found["mean"], found.n) == (4, 1) and np.isnan(found.low)
+
+
+def test_conditions_are_compared_on_the_questions_that_they_share():
+    summary = stats.summarise(pd.concat([rows([1.0, 3, 50]), rows([2.0, 4], "fake")]), [])
+    assert summary[["questions", "condition", "mean", "n"]].values.tolist() == [
+        ["shared", "gold", 2, 2],
+        ["shared", "fake", 3, 2],
+        ["all", "gold", 18, 3],
+        ["all", "fake", 3, 2],
+    ]
+
+
+def test_differences_are_paired():
+    values = np.arange(30.0) ** 2
+    both = pd.concat([rows(values), rows(values + 1, "fake").iloc[::-1]])
+    found = stats.differences(both, [], "condition", "gold").iloc[0]
+    assert [found["mean"], found.low, found.high, found.n] == pytest.approx([1, 1, 1, 30])
+
+
+def test_each_data_set_weighs_the_same_in_the_average():
+    summary = stats.summarise(pd.concat([rows([1.0] * 9), rows([3.0] * 2, dataset="e")]), [])
+    assert stats.headline(summary)[["dataset", "mean", "n"]].values.tolist() == [["average", 2, 11]]
+
+
+def test_questions_facts_and_retrieved_passages_stay_apart():
+    cases = [
+        Case("q", "d", "gold", "Q?", key_source="response"),
+        Case("r", "d", "retrieved", "R?", key_source="constrained"),
+        Case("f", "d", "gold", "F is", kind="fact", known=True, key_source="given"),
+        Case("g", "d", "gold", "G is", kind="fact", known=False, key_source="given"),
+    ]
+    table = pd.DataFrame([case.key for case in cases], columns=["id", "condition", "variant"])
+    assert stats.with_groups(table, cases, None).groupby("group").id.sum().to_dict() == {
+        "questions": "q",
+        "questions, retrieved": "r",
+        "facts": "fg",
+        "known facts": "f",
+    }
+    assert list(stats.with_groups(table, cases, "response").id) == ["q"]
+
+
+@pytest.mark.parametrize(("layers", "cuts"), [(32, [8, 16, 24]), (30, [8, 15, 23]), (4, [1, 2, 3])])
+def test_quarters(layers, cuts):
+    assert stages.borders("quarters", layers, pd.DataFrame()) == cuts
+    named = stages.with_stage(pd.DataFrame({"layer": range(layers)}), cuts).groupby("stage").layer
+    assert [(own.min(), own.max()) for _, own in named] == [*stages.runs(cuts, layers).values()]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_fit_is_the_best_of_all_splits(seed):
+    curves = np.random.RandomState(seed).randn(13, 3) * [1, 100, 0.01]
+    standard = (curves - curves.mean(0)) / curves.std(0)
+
+    def residual(cuts):
+        parts = np.split(standard, cuts)
+        return np.inf if min(map(len, parts)) < 2 else sum(len(p) * p.var(0).sum() for p in parts)
+
+    best = min(itertools.combinations(range(1, 13), 3), key=residual)
+    assert stages.best_split(curves) == list(best)
+
+
+def test_the_fit_finds_planted_borders():
+    steps, draws = np.repeat([0.0, 3, 1, 4], [2, 5, 3, 4]), np.random.RandomState(0)
+    flows = pd.concat(
+        rows(level + 0.2 * draws.randn(25), layer=layer, flow=flow)
+        for layer, level in enumerate(steps)
+        for flow in ("kc", "kq", "ka")
+    )
+    spread = stages.fit_spread(flows)
+    assert list(spread.first_layer) == list(spread.low) == list(spread.high) == [2, 7, 10]

@@ -1,0 +1,115 @@
+"""Matching, replacing and scoring answers, and mapping spans to tokens."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tiny
+from knowstream.data import metrics, prompts
+from knowstream.data.cases import Case
+from knowstream.data.fakes import answer_type
+from knowstream.data.text import contains, mentions, replace
+from knowstream.model.encode import Encoder
+
+seeded = settings(derandomize=True, deadline=None, max_examples=150)
+WORDS = ["US", "Russia", "New", "York", "caf\u00e9", "1969", "19", "\u6771\u4eac", "bus", ",", "("]
+texts = st.lists(st.sampled_from(WORDS), min_size=1, max_size=12).map(" ".join)
+aliases = st.lists(st.sampled_from(WORDS[:8]), min_size=1, max_size=2).map(" ".join)
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "expected"),
+    [
+        ("Russia is large", "US", False),
+        ("Made in the us.", "US", True),
+        ("in 19690", "1969", False),
+        ("on May 18, 2018", "May 18 , 2018", True),
+        ("on May\u00a018", "May 18", True),
+        ("a cafe\u0301 here", "Caf\u00e9", True),
+        ("O\u2019Brien said", "O'Brien", True),
+        ("anything", " ", False),
+    ],
+)
+def test_an_answer_is_a_run_of_whole_words(text, answer, expected):
+    assert contains(text, [answer]) is expected
+
+
+def test_replacement_takes_the_longest_alias_first_in_one_pass():
+    text = "New York: New York City is not York Minster or Yorkshire."
+    said = replace(text, ["York", "New York", "New York City"], "Old York")
+    assert said == "Old York: Old York is not Old York Minster or Yorkshire."
+
+
+@seeded
+@given(texts, st.lists(aliases, min_size=1, max_size=3))
+def test_matching_and_replacing(text, names):
+    assert contains(text, names) == any(f" {name} " in f" {text} " for name in names)
+    assert all(text[start:end] in names for start, end in mentions(text, names))
+    replaced = replace(text, names, "Zed")
+    assert not contains(replaced, names)
+    assert replaced.count("Zed") == len(mentions(text, names))
+
+
+@pytest.mark.parametrize(
+    ("response", "answers", "em", "cem", "f1"),
+    [
+        ("The Nile.", ["Amazon", "nile"], 1, 1, 1),
+        ("the river Nile", ["Nile"], 0, 1, 2 / 3),
+        ("Leonardo", ["Leonardo da Vinci"], 0, 0, 0.5),
+        ("Russia", ["US"], 0, 0, 0),
+        ("U.S.", ["US"], 1, 1, 1),
+        ("", ["A"], 0, 0, 0),
+        ("Nile", [], None, None, None),
+    ],
+)
+def test_scores(response, answers, em, cem, f1):
+    assert metrics.scores(response, answers) == pytest.approx({"em": em, "cem": cem, "f1": f1})
+
+
+@seeded
+@given(texts, texts)
+def test_em_never_exceeds_cem(response, answer):
+    for said in (response, answer.upper() + "!"):
+        scores = metrics.scores(said, [answer])
+        assert scores["em"] <= min(scores["cem"], scores["f1"])
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "kind"),
+    [
+        ("when did it end", "1945", "year"),
+        ("how many people live there", "1945", "number"),
+        ("when did it end", "8 May 1945", "date"),
+        ("who wrote it", "June Carter", "person"),
+        ("Which river flows through Cairo?", "Nile", "place"),
+        ("who runs it", "Harvard University", "organisation"),
+        ("what do bees make", "honey", "phrase"),
+    ],
+)
+def test_answer_types(question, answer, kind):
+    assert answer_type(question, answer)[0] == kind
+
+
+@pytest.mark.parametrize("style", ["bytes", "bytes+bos", "pieces"])
+@seeded
+@given(passage=texts, question=texts)
+def test_a_span_holds_the_tokens_that_overlap_it(style, passage, question):
+    tokenizer = tiny.tokenizer(style)
+    case = Case("a", "d", "gold", question, passage=passage)
+    prompts.write_prompt(case, prompts.forms(prompts.DEFAULT_TEMPLATE), chat=False)
+    tokens = Encoder(tokenizer, 512).encode(case)
+    assert tokens.prompt == tokenizer(case.prompt)["input_ids"]
+    for name, text in (("context", passage), ("query", question), ("answer_prompt", "Answer:")):
+        if style != "pieces" or text.isascii():  # that tokenizer drops what it has not seen
+            assert tokenizer.decode([tokens.prompt[p] for p in tokens.spans[name]]).strip() == text
+
+
+def test_constrained_decoding_may_write_just_the_runs_of_whole_words():
+    tokenizer = tiny.tokenizer("bytes")
+    case = Case("a", "d", "hard", "Why?", passage="Caf\u00e9 Zqx, 1969", prompt="Answer:")
+    runs = Encoder(tokenizer, 512).runs(case, 30)
+    written = {tokenizer.decode(ids[:stop]).strip() for ids, stops in runs for stop in stops}
+    assert written == {
+        *("Caf\u00e9", "Caf\u00e9 Zqx", "Caf\u00e9 Zqx,", "Caf\u00e9 Zqx, 1969"),
+        *("Zqx", "Zqx,", "Zqx, 1969", "1969"),
+    }

@@ -1,0 +1,125 @@
+"""Mistakes that other tools have made.
+
+test_reference.py covers grouped-query attention, odd head sizes and knockouts under sdpa on every
+family; test_identities.py covers 16 bits and the lens's last layer.
+"""
+
+import pytest
+import torch
+import transformers
+
+import tiny
+from helpers import OWN_CASES, cases_of, per_case, succeed, table, write_rows
+from knowstream.command import script
+from knowstream.data.cases import Case
+from knowstream.model import batch as batching
+from knowstream.model.generate import respond
+from knowstream.model.load import load
+from knowstream.model.tokens import Tokens
+from reference import Plain
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+
+
+def loaded(folder):
+    return load(str(folder), None, "cpu", "float32")
+
+
+def test_padding_does_not_move_gpt2s_positions(model_of):
+    model, plain = loaded(model_of("gpt-2")).model, Plain(model_of("gpt-2"))
+    prompts, found = [[7, 8, 9], [7, *range(20, 50)], [7, 8, *range(60, 70)]], []
+    batch = model.read([ids[: len(ids) // 2] for ids in prompts]).then(prompts)
+    with model.trace(batch):
+        found.extend(model.score(batch, [[5]] * 3).tolist())
+    assert found == pytest.approx([float(plain.logprob(ids, [5])) for ids in prompts], abs=1e-4)
+
+
+def test_a_knockout_cuts_where_sdpa_has_no_mask(model):
+    traced, plain, ids, found = loaded(model).model, Plain(model), list(range(10, 20)), []
+    batch = traced.read([[]]).then([ids])
+    with traced.trace(batch):
+        found.append(traced.attention(0).options["attn_mask"])
+    with traced.trace(batch):
+        traced.cut(0, batch.edges([[2, 3]], [[9]]).mask())
+        found.append(float(traced.score(batch, [[5]])))
+    mask = plain.edges([2, 3], [9], 10)
+    with plain.attention(lambda layer, x: x.masked_fill(mask & (layer == 0), -torch.inf)):
+        expected = float(plain.logprob(ids, [5]))
+    assert found == [None, pytest.approx(expected, abs=1e-4)]
+    assert abs(expected - float(plain.logprob(ids, [5]))) > 1e-2
+
+
+@pytest.mark.parametrize("component", ["residual", "attention"], ids=["tensor", "tuple"])
+def test_an_output_holds_every_row_of_the_batch(model, component):
+    traced, found = loaded(model).model, []
+    with traced.trace(traced.read([[], []]).then([[3, 4, 5], [6, 7, 8]])):
+        found.append(isinstance(traced.components[component][1].output, tuple))
+        found.append(traced.output(component, 1).shape)
+    assert found == [component == "attention", (2, 3, 32)]
+
+
+def test_long_prompts_are_taken_a_few_rows_at_a_time(model, own_cases, tmp_path, monkeypatch):
+    monkeypatch.setattr(batching, "CHUNK", 7)
+    plain = Plain(model)
+    for step in ("attention-flow", "saliency"):
+        succeed(step, "--run", tmp_path, "--model", model, "--cases", own_cases)
+    for name, reference in (("attention_flow", plain.flows), ("saliency", None)):
+        for case, rows in per_case(tmp_path, name):
+            totals = reference(case) if reference else plain.saliency(case, False)
+            expected = [totals[row.flow, row.layer][0] for row in rows.itertuples()]
+            assert list(rows.value) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("chat", [(), ("--chat",)], ids=["plain", "chat"])
+def test_a_prompt_has_one_bos_token(model, own_cases, tmp_path, chat):
+    succeed("attention-flow", "--run", tmp_path, "--model", model, "--cases", own_cases, *chat)
+    plain = Plain(model)
+    for row in cases_of(tmp_path).values():
+        assert ("<turn>assistant" in row["prompt"]) == (bool(chat) and row["kind"] == "question")
+        ids = loaded(model).encoder.encode(Case(**row)).prompt
+        assert ids[0] == 1 and ids.count(1) == 1
+        assert row["response"] == plain.respond(row, 16)
+    for case, rows in per_case(tmp_path, "attention_flow"):
+        expected = [plain.flows(case)[row.flow, row.layer][0] for row in rows.itertuples()]
+        assert list(rows.value) == pytest.approx(expected, abs=1e-4)
+
+
+def test_saliency_computes_no_gradient_of_a_weight(model, own_cases, tmp_path):
+    succeed("saliency", "--run", tmp_path, "--model", model, "--cases", own_cases)
+    assert table(tmp_path, "saliency").value.max() > 0
+    weights = list(load(str(model), None, None, "float32").model.net.parameters())
+    assert weights and not any(w.requires_grad or w.grad is not None for w in weights)
+
+
+def test_generation_ends_when_every_row_has(model):
+    traced = loaded(model).model
+    case = Tokens(("a", "gold", ""), [1, 20, 21])
+    ((*_, third),) = [row["tokens"] for row in respond(traced, [case], [], 3)]
+    ends, steps = traced.line_ends, []
+    traced.line_ends = [*ends, third]
+    try:
+        (line,) = script("deactivate").generate(
+            traced, traced.read([case.prompt[:-1]]), [case], 50, lambda: steps.append(1)
+        )
+    finally:
+        traced.line_ends = ends
+    assert line[-1] == third and len(steps) == len(line) <= 3
+
+
+def test_a_checkpoints_own_sampling_settings_are_ignored(tmp_path, own_cases):
+    folder = tiny.save(tmp_path / "model", "qwen-3")
+    settings = {"do_sample": True, "temperature": 5.0, "top_k": 50, "repetition_penalty": 3.0}
+    transformers.GenerationConfig(**settings, eos_token_id=[0, 2]).save_pretrained(folder)
+    succeed("logit-lens", "--run", tmp_path / "run", "--model", folder, "--cases", own_cases)
+    plain = Plain(folder)
+    for case in cases_of(tmp_path / "run").values():
+        assert case["response"] == plain.respond(case, 16)
+
+
+def test_a_special_token_in_a_passage_is_in_no_span(model, tmp_path):
+    row = {**OWN_CASES[0], "passage": "Cairo <s> lies on the Nile."}
+    file = write_rows(tmp_path / "cases.jsonl", [row])
+    succeed("logit-lens", "--run", tmp_path / "run", "--model", model, "--cases", file)
+    tokens = loaded(model).encoder.encode(Case(**cases_of(tmp_path / "run")["nile", "gold"]))
+    assert tokens.prompt.count(1) == 2
+    assert 1 not in [tokens.prompt[position] for position in tokens.spans["context"]]
