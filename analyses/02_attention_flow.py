@@ -23,9 +23,11 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from knowstream import cli, flows
+from knowstream import cli
+from knowstream.model import flows
 from knowstream.results import charts, stats
 from knowstream.results import stages as depth
+from knowstream.results.flows import report_flows
 from knowstream.step import Step
 from knowstream.tables import Cell
 
@@ -140,7 +142,7 @@ def main(step: Step, stages: str | None) -> None:
     results = {}
     if len(rows := step.rows("attention_flow")):
         title, cuts = "Attention flow", step.borders(stages)
-        by_stage = flows.report(step, "attention_flow", rows, cuts, title, "Summed attention")
+        by_stage = report_flows(step, "attention_flow", rows, cuts, title, "Summed attention")
         results["Attention flow, mean over each stage's layers"] = by_stage
         if stages == "fit":
             spread = depth.fit_spread(step.run.table("attention_flow"))

@@ -23,7 +23,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from knowstream import cli, flows
+from knowstream import cli
+from knowstream.model import flows
+from knowstream.results.flows import report_flows
 from knowstream.step import Step
 from knowstream.tables import Cell
 
@@ -136,7 +138,7 @@ def main(step: Step, method: str, stages: str | None) -> None:
     results = {}
     for used, rows in step.rows("saliency").groupby("method"):
         name, title, axis = METHODS[used]
-        by_stage = flows.report(step, name, rows, cuts, title, axis)
+        by_stage = report_flows(step, name, rows, cuts, title, axis)
         if used == method:
             results[f"{title}, mean over each stage's layers"] = by_stage
     step.finish(results)

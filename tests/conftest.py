@@ -1,12 +1,16 @@
 import functools
 import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
 import tiny
-from helpers import OWN_CASES, succeed, without_figures, write_rows
+from helpers import OWN_CASES, ROOT, succeed, without_figures, write_rows
 
 torch.set_num_threads(1)  # a tiny model gains nothing from more
 transformers.logging.disable_progress_bar()
@@ -46,3 +50,37 @@ def built(tmp_path_factory, model):
 def run(built, tmp_path):
     """A run folder of four questions and four facts, as step 01 leaves it."""
     return shutil.copytree(built, tmp_path / "run")
+
+
+@pytest.fixture(scope="session")
+def installed_wheel(tmp_path_factory):
+    """Runs the `knowstream` command of a built wheel, in an environment without the checkout."""
+    folder = tmp_path_factory.mktemp("wheel")
+    python, env = folder / "env/bin/python", str(folder / "env")
+    for command in (
+        ["hatchling", "build", "--target", "wheel", "--directory", folder],
+        ["venv", "--without-pip", env],
+        [
+            "pip",
+            "--python",
+            python,
+            "install",
+            "--no-index",
+            "--no-deps",
+            "-f",
+            folder,
+            "knowstream",
+        ],
+    ):
+        subprocess.run([sys.executable, "-m", *command], cwd=ROOT, check=True, capture_output=True)
+    # The dependencies are borrowed. A folder named in a .pth file has its own .pth files ignored.
+    packages = sysconfig.get_path("purelib", vars={"base": env})
+    Path(packages, "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    where = [python, "-c", "import knowstream; print(knowstream.__file__)"]
+    assert subprocess.check_output(where, cwd=folder, text=True).startswith(packages)
+
+    def run(*arguments):
+        command = [folder / "env/bin/knowstream", *map(str, arguments)]
+        subprocess.run(command, cwd=folder, check=True)
+
+    return run

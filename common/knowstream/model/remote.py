@@ -73,7 +73,7 @@ def last_line(error: BaseException) -> str:
     """What went wrong, without the server's traceback and never with the key."""
     lines = [line for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
     line = lines[0] if isinstance(error, httpx.HTTPError) else lines[-1]
-    line = line.removeprefix("Failed to send request: ").strip()
+    line = line.removeprefix("Failed to send request: ").partition(" It may be ")[0].strip()
     return (line.replace(api_key(), "<key>") if api_key() else line)[:300].rstrip(".")
 
 

@@ -1,0 +1,217 @@
+"""--remote against a real NDIF server. `make test-remote` starts one, with an ordinary key set."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import pytest
+from nnsight import CONFIG
+from nnsight.intervention.backends.remote import RemoteBackend
+
+import tiny
+from helpers import (
+    ROOT,
+    assert_same_results,
+    cases_of,
+    contents,
+    info_of,
+    invoke,
+    refused,
+    succeed,
+    table,
+    write_rows,
+)
+from knowstream.model import remote
+from knowstream.options import SCRIPTS
+
+pytestmark = [pytest.mark.server, pytest.mark.usefixtures("no_figures")]
+SAMPLE = ("--dataset", "sample", "--max-new-tokens", 3)
+SMALL = (
+    "--with",
+    "causal-tracing --samples 2 --limit 1 --roles all",
+    "--with",
+    "kape --lowest 0.2",
+)
+ABLATION = ("--with", "saliency --method ablation")
+
+
+def publish(name, family, **changes):
+    tiny.save(Path(os.environ["KNOWSTREAM_TEST_HUB"]) / name, family, **changes)
+    return name
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return publish("tiny/llama", "llama-3", num_hidden_layers=4)
+
+
+@pytest.fixture
+def trusted(monkeypatch):
+    """For what does not depend on the sandbox, in which every job takes ten seconds to start."""
+    monkeypatch.setenv("NDIF_API_KEY", os.environ["KNOWSTREAM_TEST_TRUSTED_KEY"])
+
+
+@pytest.fixture
+def traffic(monkeypatch):
+    """The ids of the jobs that are submitted, and the size of each result."""
+    seen = {"jobs": [], "bytes": []}
+    submit, finalize = RemoteBackend.submit, RemoteBackend.finalize
+
+    def submitting(self, tracer):
+        submit(self, tracer)
+        seen["jobs"].append(self.job_id)
+
+    def finalizing(self, content):
+        seen["bytes"].append(len(content))
+        return finalize(self, content)
+
+    monkeypatch.setattr(RemoteBackend, "submit", submitting)
+    monkeypatch.setattr(RemoteBackend, "finalize", finalizing)
+    return seen
+
+
+def test_all_eight_scripts_with_an_ordinary_key(llama, tmp_path):
+    start = ("all", "--model", llama, *SAMPLE, "--limit", 3, *SMALL)
+    output = succeed(*start, "--run", tmp_path / "there", "--remote")
+    succeed(*start, "--run", tmp_path / "here", *ABLATION)
+    assert_same_results(tmp_path / "there", tmp_path / "here")
+    assert "no gradients. Use --method ablation" in output
+    assert set(table(tmp_path / "there", "knockout").ran_on) == {os.environ["NDIF_HOST"]}
+    key = os.environ["NDIF_API_KEY"]
+    assert key not in output
+    assert not any(key.encode() in content for content in contents(tmp_path / "there").values())
+
+
+def test_all_eight_scripts_from_a_wheel(installed_wheel, tmp_path):
+    """On Gemma 2, whose attention runs eagerly."""
+    start = ("all", "--model", publish("tiny/gemma", "gemma-2"), *SAMPLE, "--limit", 3, *SMALL)
+    installed_wheel(*start, "--run", tmp_path / "there", "--remote", *ABLATION)
+    succeed(*start, "--run", tmp_path / "here", *ABLATION)
+    assert_same_results(tmp_path / "there", tmp_path / "here")
+
+
+def test_a_copied_script_fetches_no_weights(own_cases, tmp_path):
+    copy = tmp_path / "lens.py"
+    copy.write_text((ROOT / SCRIPTS["logit_lens"]).read_text())
+    start = ("--model", publish("tiny/gpt2", "gpt-2", num_hidden_layers=3), "--cases", own_cases)
+    subprocess.run([sys.executable, copy, *start, "--run", tmp_path / "a", "--remote"], check=True)
+    fetched = {path.name for path in Path(os.environ["HF_HOME"]).glob("hub/*gpt2/snapshots/*/*")}
+    assert "config.json" in fetched and "model.safetensors" not in fetched
+    succeed("logit-lens", *start, "--run", tmp_path / "b")
+    assert_same_results(tmp_path / "a", tmp_path / "b", ["logit_lens"])
+
+
+def test_gradients_where_the_server_allows_them(llama, own_cases, tmp_path, trusted):
+    start = ("saliency", "--model", llama, "--cases", own_cases)
+    succeed(*start, "--run", tmp_path / "there", "--remote")
+    succeed(*start, "--run", tmp_path / "here")
+    assert_same_results(tmp_path / "there", tmp_path / "here", ["saliency"])
+
+
+def test_without_gradients_03_says_so_after_one_job(llama, own_cases, tmp_path, traffic):
+    succeed("logit-lens", "--model", llama, "--cases", own_cases, "--run", tmp_path)
+    assert "--method ablation" in refused("saliency", "--run", tmp_path, "--remote")
+    assert len(traffic["jobs"]) == 1
+
+
+def test_a_hundred_cases_take_few_jobs(llama, tmp_path, trusted, traffic):
+    steps = {
+        "build-passages": ("--model", llama, *SAMPLE, "--limit", 54),
+        "causal-tracing": ("--samples", 1, "--components", "residual"),
+        "kape": ("--find-share", 1, "--lowest", 0.2, "--limit", 25),
+    }
+    for step in (name.replace("_", "-") for name in SCRIPTS):
+        traffic["jobs"].clear()
+        succeed(step, "--run", tmp_path, "--remote", *steps.get(step, ()))
+        assert 1 <= len(traffic["jobs"]) <= 3, step
+    for name in ("attention_flow", "saliency", "knockout", "causal_tracing", "deactivate"):
+        assert table(tmp_path, name).groupby(["id", "condition"]).ngroups >= 100, name
+
+
+def test_a_job_stops_inside_its_time(llama, own_cases, tmp_path, trusted, traffic):
+    succeed("saliency", "--model", llama, "--cases", own_cases, "--run", tmp_path)
+    succeed("logit-lens", "--run", tmp_path, "--remote", "--job-seconds", 1e-6, "--batch-tokens", 1)
+    assert len(traffic["jobs"]) == table(tmp_path, "logit_lens").id.nunique() == 2
+
+
+def test_results_grow_with_neither_vocabulary_nor_prompt(llama, tmp_path, trusted, traffic):
+    wide = publish("tiny/wide", "llama-3", num_hidden_layers=4, vocab_size=20_000)
+    sizes = []
+    for model, repeats in ((llama, 1), (wide, 30)):
+        passage = "It is very old. " * repeats + "Cairo lies on the Nile."
+        row = {"question": "Is Cairo by it?", "passage": passage, "key": "Nile", "subject": "Cairo"}
+        rows = [{**row, "id": n, "question": f"{n}. {row['question']}"} for n in range(6)]
+        start = ("--cases", write_rows(tmp_path / "cases.jsonl", rows), "--max-new-tokens", 2)
+        traffic["bytes"].clear()
+        succeed("all", "--run", tmp_path / model, "--model", model, "--remote", *start, *SMALL)
+        sizes.append(list(traffic["bytes"]))
+    assert len(sizes[0]) >= 10
+    assert all(large < 1.3 * small for small, large in zip(*sizes, strict=True)), sizes
+
+
+def test_after_ctrl_c_the_same_command_collects_the_job(llama, own_cases, tmp_path, traffic):
+    succeed("attention-flow", "--model", llama, "--cases", own_cases, "--run", tmp_path)
+    arguments, stored = ("--run", tmp_path, "--remote"), tmp_path / ".state/jobs/logit_lens.json"
+    command = [sys.executable, ROOT / SCRIPTS["logit_lens"], *arguments]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while not stored.exists() and process.poll() is None:
+            time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.communicate()[1] and process.returncode != 0
+    job = json.loads(stored.read_text())["id"]
+    assert f"Collecting job {job}" in succeed("logit-lens", *arguments)
+    assert len(table(tmp_path, "logit_lens")) and not traffic["jobs"] and not stored.exists()
+
+
+def test_past_its_deadline_a_job_that_is_gone_is_submitted_again(
+    llama, own_cases, tmp_path, traffic, monkeypatch
+):
+    succeed("attention-flow", "--model", llama, "--cases", own_cases, "--run", tmp_path)
+    command = ("logit-lens", "--run", tmp_path, "--remote")
+    assert "--wait-seconds" in refused(*command, "--wait-seconds", 0.01)
+    stored = tmp_path / ".state/jobs/logit_lens.json"
+    stored.write_text(json.dumps({**json.loads(stored.read_text()), "id": str(uuid.uuid4())}))
+    monkeypatch.setattr(remote, "UNKNOWN_JOB_SECONDS", 3)
+    assert "submitting it again" in succeed(*command)
+    assert len(traffic["jobs"]) == 2 and len(table(tmp_path, "logit_lens"))
+
+
+def test_the_server_chooses_the_precision(llama, own_cases, tmp_path, trusted):
+    start = ("--model", llama, "--cases", own_cases, "--dtype", "bfloat16")
+    assert "are unused" in succeed("logit-lens", *start, "--run", tmp_path / "a", "--remote")
+    assert info_of(tmp_path / "a")["precision"] == "float32"
+    assert set(table(tmp_path / "a", "logit_lens").precision) == {"float32"}
+    succeed("logit-lens", *start, "--run", tmp_path / "b")
+    assert "never mixes precisions" in refused("knockout", "--run", tmp_path / "b", "--remote")
+    assert not (tmp_path / "b/knockout.parquet").exists() and cases_of(tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    ("key", "said"),
+    [("", "needs a key"), ("secret-of-no-form", "rejects"), (str(uuid.UUID(int=7)), "rejects")],
+)
+def test_a_bad_key(llama, own_cases, tmp_path, monkeypatch, key, said):
+    monkeypatch.setenv("NDIF_API_KEY", key)
+    monkeypatch.setattr(CONFIG.API, "APIKEY", None)
+    line = refused("kape", "--model", llama, "--cases", own_cases, "--run", tmp_path, "--remote")
+    assert said in line and "NDIF_API_KEY" in line and not (key and key in line)
+    assert "FAIL key" in invoke("doctor", "--remote").output
+
+
+def test_a_model_that_the_server_cannot_host(own_cases, tmp_path):
+    name = publish("tiny/weightless", "phi-2")
+    Path(os.environ["KNOWSTREAM_TEST_HUB"], name, "model.safetensors").unlink()
+    line = refused("kape", "--model", name, "--cases", own_cases, "--run", tmp_path, "--remote")
+    assert "does not host tiny/weightless" in line and "doctor --remote" in line
+
+
+def test_doctor(llama):
+    output = succeed("doctor", "--remote", "--model", llama)
+    assert "has nnsight 0.8.1" in output and "tiny/llama passes the self-check in float32" in output
+    assert "no gradients for this key" in output
+    assert llama in succeed("doctor", "--remote")
