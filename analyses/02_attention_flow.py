@@ -109,7 +109,7 @@ def lacks_source(case: Tokens, cell: Cell) -> str | None:
     return None if source_positions(case, cell["source"]) else f"no {cell['source']} span"
 
 
-def report_contributions(step: Step, rows: pd.DataFrame) -> pd.DataFrame:
+def report_contributions(step: Step, rows: pd.DataFrame, cuts: list[int]) -> pd.DataFrame:
     title = "Attention contribution to the last prompt token"
     by_layer = stats.summarise(rows, ["source", "layer"])
     overall = stats.summarise(rows, ["source"])
@@ -121,7 +121,8 @@ def report_contributions(step: Step, rows: pd.DataFrame) -> pd.DataFrame:
 
     def plot(shown: pd.DataFrame) -> Any:
         panels = {charts.label(source): shown[shown.source == source] for source in SOURCES}
-        return charts.curves(panels, "Contribution per token (L2 norm)", step.layers, columns=2)
+        y_title = "Contribution per token (L2 norm)"
+        return charts.curves(panels, y_title, step.layers, columns=2, cuts=cuts, same_y=True)
 
     step.outputs.figures(name, title, by_layer, plot)
     return stats.brief(overall, ["condition"], "source")
@@ -139,9 +140,9 @@ def main(step: Step, stages: str | None) -> None:
     cells = [{"source": source} for source in SOURCES]
     step.fill("attention_contribution", cases, cells, measure_contributions, lacks_source)
 
-    results = {}
+    results, cuts = {}, step.borders(stages)
     if len(rows := step.rows("attention_flow")):
-        title, cuts = "Attention flow", step.borders(stages)
+        title = "Attention flow"
         by_stage = report_flows(step, "attention_flow", rows, cuts, title, "Summed attention")
         results["Attention flow, mean over each stage's layers"] = by_stage
         if stages == "fit":
@@ -149,7 +150,7 @@ def main(step: Step, stages: str | None) -> None:
             step.outputs.summary("stage_borders", spread, "Fitted stages, and their spread.")
             results["Fitted stages"] = spread
     if len(rows := step.rows("attention_contribution")):
-        results["Contribution per token, mean over layers"] = report_contributions(step, rows)
+        results["Contribution per token, mean over layers"] = report_contributions(step, rows, cuts)
     step.finish(results)
 
 

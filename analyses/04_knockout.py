@@ -165,7 +165,7 @@ def report_windows(step: Step, rows: pd.DataFrame) -> pd.DataFrame:
             f"{edge}{', control' if control else ''}": own
             for (edge, control), own in shown.groupby(["edge", "control"])
         }
-        return charts.curves(panels, y, step.layers, columns=3, x_title=x)
+        return charts.curves(panels, y, step.layers, columns=3, x_title=x, same_y=True)
 
     usual = {"sweep": f"window {WINDOW}", "target": "external", "seed": 1}
     step.outputs.figures("knockout_windows", caption, summary, plot, usual)

@@ -94,8 +94,15 @@ def report(step: Step, rows: pd.DataFrame, cuts: list[int]) -> pd.DataFrame:
     rows, by = stats.long(rows, [*AXES, "log10_rank"]), ["measure", "component", "target", "layer"]
     summary = stats.summarise(rows, by)
     step.outputs.summary("logit_lens_summary", summary, "The logit lens on each answer.")
-    against_gold = stats.differences(rows[rows.measure == "logit"], by, "condition", "gold")
-    step.outputs.summary("logit_lens_differences", against_gold, "Logits, minus those under gold.")
+    # Where the internal answer is read depends on the external one, and so on the condition.
+    logits = rows[rows.measure == "logit"]
+    gold = logits[(logits.condition == "gold") & (logits.target == "internal")]
+    alike = logits.offset == logits.id.map(gold.groupby("id").offset.first())
+    paired = stats.differences(
+        logits[alike | (logits.target != "internal")], by, "condition", "gold"
+    )
+    caption = "Logits minus gold's; the internal answer's only where both read the same token."
+    step.outputs.summary("logit_lens_differences", paired, caption)
     rivals = rows[rows.differ & (rows.target != "planted") & (rows.measure == "logit")]
     contest = stats.differences(rivals, by, "target", "internal")
     caption = "External minus internal logit, where the two answers differ"

@@ -1,4 +1,5 @@
 import functools
+import os
 import shutil
 import subprocess
 import sys
@@ -57,20 +58,11 @@ def installed_wheel(tmp_path_factory):
     """Runs the `knowstream` command of a built wheel, in an environment without the checkout."""
     folder = tmp_path_factory.mktemp("wheel")
     python, env = folder / "env/bin/python", str(folder / "env")
+    install = ["install", "--no-index", "--no-deps", "--find-links", folder, "knowstream"]
     for command in (
         ["hatchling", "build", "--target", "wheel", "--directory", folder],
         ["venv", "--without-pip", env],
-        [
-            "pip",
-            "--python",
-            python,
-            "install",
-            "--no-index",
-            "--no-deps",
-            "-f",
-            folder,
-            "knowstream",
-        ],
+        ["pip", "--python", python, *install],
     ):
         subprocess.run([sys.executable, "-m", *command], cwd=ROOT, check=True, capture_output=True)
     # The dependencies are borrowed. A folder named in a .pth file has its own .pth files ignored.
@@ -84,3 +76,9 @@ def installed_wheel(tmp_path_factory):
         subprocess.run(command, cwd=folder, check=True)
 
     return run
+
+
+@pytest.fixture
+def trusted(monkeypatch):
+    """For what does not depend on the sandbox, in which every job takes seconds to start."""
+    monkeypatch.setenv("NDIF_API_KEY", os.environ["KNOWSTREAM_TEST_TRUSTED_KEY"])

@@ -40,20 +40,9 @@ SMALL = (
 ABLATION = ("--with", "saliency --method ablation")
 
 
-def publish(name, family, **changes):
-    tiny.save(Path(os.environ["KNOWSTREAM_TEST_HUB"]) / name, family, **changes)
-    return name
-
-
 @pytest.fixture(scope="module")
 def llama():
-    return publish("tiny/llama", "llama-3", num_hidden_layers=4)
-
-
-@pytest.fixture
-def trusted(monkeypatch):
-    """For what does not depend on the sandbox, in which every job takes ten seconds to start."""
-    monkeypatch.setenv("NDIF_API_KEY", os.environ["KNOWSTREAM_TEST_TRUSTED_KEY"])
+    return tiny.publish("tiny/llama", "llama-3", num_hidden_layers=4)
 
 
 @pytest.fixture
@@ -89,7 +78,7 @@ def test_all_eight_scripts_with_an_ordinary_key(llama, tmp_path):
 
 def test_all_eight_scripts_from_a_wheel(installed_wheel, tmp_path):
     """On Gemma 2, whose attention runs eagerly."""
-    start = ("all", "--model", publish("tiny/gemma", "gemma-2"), *SAMPLE, "--limit", 3, *SMALL)
+    start = ("all", "--model", tiny.publish("tiny/gemma", "gemma-2"), *SAMPLE, "--limit", 3, *SMALL)
     installed_wheel(*start, "--run", tmp_path / "there", "--remote", *ABLATION)
     succeed(*start, "--run", tmp_path / "here", *ABLATION)
     assert_same_results(tmp_path / "there", tmp_path / "here")
@@ -98,7 +87,12 @@ def test_all_eight_scripts_from_a_wheel(installed_wheel, tmp_path):
 def test_a_copied_script_fetches_no_weights(own_cases, tmp_path):
     copy = tmp_path / "lens.py"
     copy.write_text((ROOT / SCRIPTS["logit_lens"]).read_text())
-    start = ("--model", publish("tiny/gpt2", "gpt-2", num_hidden_layers=3), "--cases", own_cases)
+    start = (
+        "--model",
+        tiny.publish("tiny/gpt2", "gpt-2", num_hidden_layers=3),
+        "--cases",
+        own_cases,
+    )
     subprocess.run([sys.executable, copy, *start, "--run", tmp_path / "a", "--remote"], check=True)
     fetched = {path.name for path in Path(os.environ["HF_HOME"]).glob("hub/*gpt2/snapshots/*/*")}
     assert "config.json" in fetched and "model.safetensors" not in fetched
@@ -140,7 +134,7 @@ def test_a_job_stops_inside_its_time(llama, own_cases, tmp_path, trusted, traffi
 
 
 def test_results_grow_with_neither_vocabulary_nor_prompt(llama, tmp_path, trusted, traffic):
-    wide = publish("tiny/wide", "llama-3", num_hidden_layers=4, vocab_size=20_000)
+    wide = tiny.publish("tiny/wide", "llama-3", num_hidden_layers=4, vocab_size=20_000)
     sizes = []
     for model, repeats in ((llama, 1), (wide, 30)):
         passage = "It is very old. " * repeats + "Cairo lies on the Nile."
@@ -204,7 +198,7 @@ def test_a_bad_key(llama, own_cases, tmp_path, monkeypatch, key, said):
 
 
 def test_a_model_that_the_server_cannot_host(own_cases, tmp_path):
-    name = publish("tiny/weightless", "phi-2")
+    name = tiny.publish("tiny/weightless", "phi-2")
     Path(os.environ["KNOWSTREAM_TEST_HUB"], name, "model.safetensors").unlink()
     line = refused("kape", "--model", name, "--cases", own_cases, "--run", tmp_path, "--remote")
     assert "does not host tiny/weightless" in line and "doctor --remote" in line

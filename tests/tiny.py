@@ -1,6 +1,8 @@
 """Tiny random models of every supported family, with tokenizers trained on the spot."""
 
 import functools
+import os
+from pathlib import Path
 
 import tokenizers
 import torch
@@ -120,3 +122,9 @@ def save(folder, family, **changes):
 
 def sample_facts():
     return read_sources(["sample"], None)[1].facts
+
+
+def publish(name, family, **changes):
+    """Put a model on the test server's stand-in for the Hub."""
+    save(Path(os.environ["KNOWSTREAM_TEST_HUB"]) / name, family, **changes)
+    return name

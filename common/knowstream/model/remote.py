@@ -29,6 +29,9 @@ PASSING = re.compile(
     r"Too Many Requests|Service Unavailable|evicted",
     re.IGNORECASE,
 )
+NOT_HOSTED = re.compile(
+    r"Could not deploy|Error starting model|not (be )?(deployed|hosted|pinned)|hotswap"
+)
 TIME_LIMIT = re.compile(r"exceeded the execution timeout of ([\d.]+)s")
 KEY_FIX = "Get one at login.ndif.us, then set NDIF_API_KEY or run `nnsight login`."
 
@@ -171,6 +174,12 @@ class Server:
                 if self.answered:
                     warn(f"{last_line(error)}; trying again in {pause} s.")
                 time.sleep(pause)
+            except ValueError as error:
+                if "ResponseModel" not in str(error):  # nnsight could not parse the reply
+                    raise
+                raise UserError(
+                    f"{self.host} does not answer as an NDIF server does. Check --host."
+                ) from None
             else:
                 self.answered = True
                 return result
@@ -191,7 +200,7 @@ class Server:
                 f"The libraries here do not match those of {self.host} ({cause}). "
                 "`knowstream doctor --remote` shows both; install the server's versions."
             )
-        if re.search(r"Could not deploy|not (be )?(deployed|hosted|pinned)|hotswap", text):
+        if NOT_HOSTED.search(text):
             return UserError(
                 f"{self.host} does not host {self.model} ({cause}). Choose a --model that it "
                 "hosts: `knowstream doctor --remote` lists them."

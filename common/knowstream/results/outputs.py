@@ -60,7 +60,7 @@ class Outputs:
                 for column, value in zip(usual, settings, strict=True)
                 if value != usual[column]
             ]
-            notes = [*special, charts.sample_size(rows)]
+            notes = [*(note.replace("_", " ") for note in special), charts.sample_size(rows)]
             if (rows["dataset"] == stats.AVERAGE).any():
                 notes.append("data sets averaged")
             self.figure(" ".join([name, *special, group]), plot(rows), title, *notes)

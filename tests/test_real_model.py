@@ -1,0 +1,63 @@
+"""End to end on SmolLM2-135M, which is downloaded; and from a wheel."""
+
+import numpy as np
+import pytest
+import torch
+
+from helpers import TABLES, cases_of, info_of, per_case, succeed, table
+from reference import Plain
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+
+
+@pytest.fixture(autouse=True)
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
+def test_smollm2(tmp_path, no_figures):
+    succeed(
+        *("all", "--run", tmp_path, "--model", MODEL, "--dataset", "sample", "--limit", 3),
+        *("--conditions", "gold,fake", "--max-new-tokens", 5, "--device", "cpu"),
+        *("--with", "causal-tracing --samples 2 --limit 1 --components residual"),
+        *("--with", "knockout --limit 1"),
+    )
+    assert all(len(table(tmp_path, name)) for name in TABLES)
+    assert len(info_of(tmp_path)["commit"]) == 40
+    cases, plain = cases_of(tmp_path).values(), Plain(MODEL)
+    gold = [case for case in cases if case["condition"] == "gold"]
+    assert np.mean([case["cem"] for case in gold]) > 0.5
+    assert "response" in {case["key_source"] for case in gold}
+    assert gold[0]["response"] == plain.respond(gold[0], 5)
+
+    case, rows = per_case(tmp_path, "attention_flow")[0]
+    flows = plain.flows(case)
+    expected = [flows[row.flow, row.layer][0] for row in rows.itertuples()]
+    assert list(rows.value) == pytest.approx(expected, abs=1e-4)
+
+    case, rows = per_case(tmp_path, "saliency")[0]
+    flows = plain.saliency(case, summed_first=False)
+    expected = [flows[row.flow, row.layer][0] for row in rows.itertuples()]
+    assert list(rows.value) == pytest.approx(expected, abs=1e-4)
+
+    for case, rows in per_case(tmp_path, "causal_tracing"):
+        row = rows.loc[rows.p_restored.sub(rows.p_corrupt).abs().idxmax()]
+        expected = plain.traced(case, row.noise_std, 2, (row.component, row.layer, row.position))
+        assert row.p_restored == pytest.approx(expected, abs=1e-4)
+
+    case, rows = per_case(tmp_path, "knockout")[0]
+    row = rows.loc[rows.logp_cut.idxmin()]
+    layers = range(row.first_layer, row.last_layer + 1)
+    expected = plain.knockout(case, case["target"], plain.span(case, "subject"), "last", layers)
+    assert row.logp_cut == pytest.approx(expected, abs=1e-4)
+
+
+def test_an_installed_wheel_has_the_scripts_the_sample_and_the_report(
+    installed_wheel, model, tmp_path
+):
+    start = ("--run", tmp_path, "--model", model, "--dataset", "sample", "--limit", 1)
+    installed_wheel("build-passages", *start, "--max-new-tokens", 2)
+    installed_wheel("report", tmp_path)
+    assert "sample-questions" in (tmp_path / "report.html").read_text()

@@ -1,0 +1,167 @@
+"""--remote without NDIF: nnsight's simulation, and faults played by a scripted loopback server."""
+
+import io
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from nnsight import CONFIG
+from nnsight.intervention.backends.remote import RemoteBackend
+from nnsight.schema.request import RequestModel
+
+from helpers import assert_same_results, succeed
+from knowstream.errors import UserError
+from knowstream.model import remote
+from knowstream.model.jobs import Runner, Task
+from knowstream.model.load import load
+from knowstream.model.tokens import Tokens
+
+KEY = "a-secret-key"
+RESULT = {"done": [("a", "gold", "")]}
+HANG_UP = (None, None)
+RECEIVED = (200, {"id": "job", "status": "RECEIVED"})
+RUNNING = (200, {"id": "job", "status": "RUNNING"})
+UNKNOWN = (404, {})
+
+
+def test_all_eight_scripts_in_nnsights_simulation(model, tmp_path, no_figures):
+    start = ("all", "--model", model, "--dataset", "sample", "--limit", 3, "--max-new-tokens", 3)
+    start += ("--with", "causal-tracing --samples 2 --limit 1", "--with", "kape --lowest 0.2")
+    succeed(*start, "--run", tmp_path / "there", "--remote", "--host", "local")
+    succeed(*start, "--run", tmp_path / "here")
+    assert_same_results(tmp_path / "there", tmp_path / "here")
+
+
+def test_running_out_of_memory_halves_the_batch_until_it_cannot(model):
+    def measure(model, cases, cells, room):
+        if len(cases) > room:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return [{"batch": len(cases)}]
+
+    runner = Runner(load(str(model), None, "cpu", "float32").model, 512, None)
+    items = [(Tokens((str(n), "gold", ""), [5] * 64), []) for n in range(5)]
+    jobs = runner.map(Task("test", measure, {"room": 2}), items)
+    assert [row["batch"] for _, rows in jobs for row in rows] == [2, 2, 1]
+    with pytest.raises(UserError, match="out of memory even on one case"):
+        list(runner.map(Task("test", measure, {"room": 0}), items))
+
+
+class Scripted(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.asked.append(self.path)
+        status, body = self.server.replies.pop(0)
+        if status is not None:
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
+
+    do_POST = do_GET
+
+    def log_message(self, *arguments):
+        pass
+
+
+class Stage:
+    """A server that gives the replies in order, and a client that has a job for it."""
+
+    def __init__(self, folder):
+        self.http = ThreadingHTTPServer(("127.0.0.1", 0), Scripted)
+        self.http.asked, self.folder, self.pauses = [], folder, []
+        self.host = f"http://127.0.0.1:{self.http.server_port}"
+        saved = io.BytesIO()
+        torch.save({"result": RESULT}, saved)
+        link = {"id": "job", "status": "COMPLETED", "data": f"{self.host}/result"}
+        self.finish = [(200, link), (200, saved.getvalue())]
+
+    def play(self, *replies, asked="this", wait=60):
+        self.http.replies = list(replies)
+        backend = RemoteBackend("", host=self.host, blocking=False)
+        server = remote.Server(self.host, "org/model", self.folder, 60, wait)
+        return server.run("step", asked, lambda: backend._post(RequestModel(model_key=""), b"").id)
+
+    def submissions(self):
+        return self.http.asked.count("/request")
+
+
+@pytest.fixture
+def stage(tmp_path, monkeypatch):
+    stage = Stage(tmp_path)
+    monkeypatch.setenv("NDIF_API_KEY", KEY)
+    monkeypatch.setattr(CONFIG.API, "APIKEY", KEY)
+    monkeypatch.setattr(CONFIG.API, "COMPRESS", False)
+    monkeypatch.setattr(remote.time, "sleep", stage.pauses.append)
+    threading.Thread(target=stage.http.serve_forever, args=[0.01]).start()
+    yield stage
+    stage.http.shutdown()
+    stage.http.server_close()
+
+
+def failed(description):
+    return 200, {"id": "job", "status": "ERROR", "description": description}
+
+
+def test_passing_faults_are_retried_with_back_off(stage):
+    busy = (503, {"detail": "The compute backend is reconnecting."})
+    assert stage.play(busy, busy, (429, {}), RECEIVED, HANG_UP, (502, {}), *stage.finish) == RESULT
+    assert stage.pauses == [1, 2, 4, 1, 2]
+
+
+def test_after_a_lost_connection_the_same_job_is_collected(stage):
+    with pytest.raises(UserError, match="run the same command again"):
+        stage.play(RECEIVED, RUNNING, *[HANG_UP] * 7)
+    assert stage.play(*stage.finish) == RESULT and stage.submissions() == 1
+    assert KEY not in (stage.folder / "step.json").read_text()
+
+
+def test_a_stored_job_that_asked_something_else_is_not_taken(stage):
+    with pytest.raises(UserError, match="--wait-seconds"):
+        stage.play(RECEIVED, RUNNING, wait=0)
+    assert stage.play(RECEIVED, *stage.finish, asked="that") == RESULT
+    assert stage.submissions() == 2
+
+
+def test_a_result_whose_link_has_expired_is_computed_again(stage):
+    assert stage.play(RECEIVED, stage.finish[0], (403, {}), RECEIVED, *stage.finish) == RESULT
+
+
+def test_a_job_that_keeps_vanishing_is_given_up(stage, monkeypatch):
+    monkeypatch.setattr(remote, "UNKNOWN_JOB_SECONDS", 0)
+    with pytest.raises(UserError, match="lost 3 jobs in a row"):
+        stage.play(*[RECEIVED, UNKNOWN] * 3)
+
+
+@pytest.mark.parametrize(
+    ("replies", "said"),
+    [
+        ([(401, {"detail": f"Invalid API key format: {KEY}"})], "set NDIF_API_KEY"),
+        (
+            [(400, {"detail": "Client nnsight version 0.8.1 is below the minimum 0.9"})],
+            "install the server's versions",
+        ),
+        (
+            [RECEIVED, failed("The model architecture on this server doesn't match yours.")],
+            "install the server's versions",
+        ),
+        ([RECEIVED, failed("Could not deploy this model.")], "does not host org/model"),
+        ([RECEIVED, failed("Traceback:\n  File x\nKeyError: 3")], "failed on http"),
+        ([(200, b"<html>A web page</html>")], "Check --host"),
+    ],
+)
+def test_a_failure_is_one_line_with_the_fix(stage, replies, said):
+    with pytest.raises(UserError, match=said) as error:
+        stage.play(*replies)
+    assert not any(part in error.value.message for part in (KEY, "\n", "Traceback"))
+    assert not stage.pauses and not (stage.folder / "step.json").exists()
+
+
+def test_a_server_that_is_down_is_reported_soon(stage):
+    with socket.socket() as closed:  # bound, but not listening
+        closed.bind(("127.0.0.1", 0))
+        stage.host = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        with pytest.raises(UserError, match=r"does not answer .* Check --host"):
+            stage.play()
+    assert sum(stage.pauses) < 5
