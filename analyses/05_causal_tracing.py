@@ -20,6 +20,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import altair as alt
 import click
 import numpy as np
 import pandas as pd
@@ -240,9 +241,10 @@ def report(step: Step, rows: pd.DataFrame) -> pd.DataFrame:
     step.outputs.summary("causal_tracing_differences", paired, f"{caption}, minus gold.")
 
     def plot_grid(shown: pd.DataFrame) -> Any:
+        reach = shown["mean"].abs().groupby(shown.component).max()  # one scale per column
         panels = {
             f"{component}, {condition}": charts.heatmap(
-                own, "layer", "role", "AIE", own["mean"].abs().max(), False
+                own, "layer", "role", "AIE", reach[component], False
             )
             for condition in charts.in_order(shown.condition)
             for component in COMPONENTS
@@ -260,10 +262,10 @@ def report(step: Step, rows: pd.DataFrame) -> pd.DataFrame:
         totals = stats.headline(overall[overall.effect == "total"], [*USUAL])
         totals = totals.merge(shown[["group", "condition", *USUAL]].drop_duplicates())
         total = charts.bars(totals, "condition", "condition", "p(clean) - p(corrupted)")
-        return indirect | charts.grid({"total effect": total.properties(width=190)}, 1)
+        return alt.hconcat(indirect, charts.grid({"total effect": total.properties(width=190)}, 1))
 
     title = "Average indirect effect of restoring one state"
-    step.outputs.figures("causal_tracing", title, by_layer, plot_grid, USUAL)
+    step.outputs.figures("causal_tracing", title, by_layer.assign(low=np.nan), plot_grid, USUAL)
     compared = by_layer[by_layer.role.isin(["last_subject", "last"])]
     title = "Indirect and total effects, with and without context"
     step.outputs.figures("causal_tracing_context", title, compared, plot_ends, USUAL)

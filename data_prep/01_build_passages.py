@@ -9,7 +9,8 @@ Builds one case for each question and condition:
     hard_minus   a result without the answer from the lower half of the ranking
     random       an unrelated passage without the answer
 
-A cloze fact gets closed_book, gold, fake and random, with contexts made of its file's other facts.
+Passages come with the questions, or from --corpus. A cloze fact gets closed_book, gold, fake and
+random, by default with contexts made of its file's other facts. docs/data.md has the formats.
 The model answers every case greedily. Its answer from the passage, wherever that stands there, is
 the key whose flow the analyses follow (Wang et al., 2025; Ghosh et al., 2024).
 
@@ -21,7 +22,7 @@ A copy of this file runs anywhere that the knowstream package can be imported.
 
 from __future__ import annotations
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -29,59 +30,14 @@ import click
 import pandas as pd
 
 from knowstream import building, cli
-from knowstream.answering import Answering
-from knowstream.data.cases import CONDITIONS, KEY_COLUMNS, Case, Unbuildable
-from knowstream.data.conditions import QuestionContexts
-from knowstream.data.facts import FactContexts
+from knowstream.data import entities, retrieval
+from knowstream.data.cases import CONDITIONS, KEY_COLUMNS
+from knowstream.data.rows import Columns
 from knowstream.data.sources import Source, read_sources
-from knowstream.errors import UserError, warn
-from knowstream.hashing import digest
+from knowstream.recipe import Recipe
 from knowstream.results import stats
 from knowstream.step import Step
-
-WITH_ANSWERS = ("gold", "fake", "hard", "hard_minus", "random")
-OF_FACTS = ("gold", "fake", "random")
-
-
-def closed_book(source: Source, origin: str) -> list[Case]:
-    cases = [
-        Case(q.id, source.name, "closed_book", q.question, q.answers, subject=q.subject)
-        for q in source.questions
-    ] + [
-        Case(f.id, source.name, "closed_book", f.prompt, [f.attribute], "fact", subject=f.subject)
-        for f in source.facts
-    ]
-    return [replace(case, origin=origin) for case in cases]
-
-
-def with_passages(
-    source: Source, closed: dict[str, Case], answering: Answering, shape: dict[str, int]
-) -> list[Case]:
-    """Choosing the gold passage and the wrong answer needs the model's closed-book answer."""
-    engine, cases = answering.engine, []
-    seed, count = engine.seed, engine.loaded.encoder.count
-    questions = QuestionContexts(source, seed, shape["top_k"])
-    facts = FactContexts(source.facts, seed, shape["segments"], shape["place"], count)
-    plans: list[tuple[Any, Any, tuple[str, ...]]] = [
-        (questions.build, q, WITH_ANSWERS if q.answers else ("retrieved",))
-        for q in source.questions
-    ]
-    plans += [(facts.build, fact, OF_FACTS) for fact in source.facts]
-    for build, record, conditions in plans:
-        twin = closed.get(record.id)
-        for condition in conditions:
-            if twin is None or condition not in (engine.options.conditions or CONDITIONS):
-                continue
-            try:
-                passage, planted = build(record, condition, twin.response or "")
-            except Unbuildable as reason:
-                answering.skipped[twin.id, condition, ""] = str(reason)
-            else:
-                case = Case(
-                    twin.id, twin.dataset, condition, twin.question, twin.answers, twin.kind
-                )
-                cases.append(replace(case, subject=twin.subject, passage=passage, planted=planted))
-    return cases
+from knowstream.supplying import Supplier
 
 
 def report(step: Step, sources: list[Source]) -> dict[str, pd.DataFrame]:
@@ -89,11 +45,13 @@ def report(step: Step, sources: list[Source]) -> dict[str, pd.DataFrame]:
     skipped = step.run.read(step.run.skipped_file("cases"))
     step.skipped.update((row.condition, row.reason) for row in skipped.itertuples())
 
-    read = {source.name: len(source.questions) + len(source.facts) for source in sources}
+    read = {source.name: source.read for source in sources}
     built = pd.crosstab(cases.dataset, cases.condition).rename_axis(columns=None)
     built = built[[condition for condition in CONDITIONS if condition in built]]
     built.insert(0, "read", built.index.map(read))
-    built = built.reset_index()
+    built["with_subject"] = cases[cases.subject.notna()].groupby("dataset").id.nunique()
+    built["passages_cut"] = (cases.words_cut > 0).groupby(cases.dataset).sum()
+    built = built.fillna(0).astype(int).reset_index()
     step.outputs.summary("cases_built", built, "Rows read, and cases built per condition.")
 
     # A fact's continuation runs on past its attribute, so it has no EM or F1 worth reporting.
@@ -118,14 +76,48 @@ def report(step: Step, sources: list[Source]) -> dict[str, pd.DataFrame]:
 
 
 @cli.script("build_passages", __doc__, analysis=False)
+@cli.dataset(required=True)
+@cli.corpus
 @click.option(
-    "--dataset",
-    multiple=True,
-    required=True,
-    help="A file of questions or facts, or `sample` for the bundled ones. Can be repeated.",
+    "--retriever",
+    type=click.Choice(["bm25", "dense"]),
+    help="Search --corpus for every question. [default: bm25, for those without passages]",
 )
-@click.option("--corpus", type=cli.PATH, help="Passages to search for questions that have none.")
-@click.option("--top-k", type=cli.COUNT, default=20, show_default=True, help="BM25 results.")
+@click.option("--encoder", help=f"For dense retrieval. [default: {retrieval.ENCODER}]")
+@click.option(
+    "--prefixes",
+    nargs=2,
+    metavar="QUESTION PASSAGE",
+    help="What the encoder reads first. [default: its own prompts, or E5's]",
+)
+@click.option("--rerank", metavar="MODEL", help="A cross-encoder that reorders the passages.")
+@click.option("--rerank-depth", type=cli.COUNT, default=50, show_default=True, help="Of a search.")
+@click.option("--top-k", type=cli.COUNT, default=20, show_default=True, help="Kept of a search.")
+@click.option(
+    "--index",
+    type=cli.PATH,
+    envvar="KNOWSTREAM_INDEX",
+    help="Where indexes are kept. [default: ~/.cache/knowstream/index]",
+)
+@click.option(
+    "--ner",
+    default=entities.MODEL,
+    show_default=True,
+    help="Types the names that patterns cannot, for fakes; or `none`.",
+)
+@click.option(
+    "--subjects",
+    type=click.Choice(["titles", "given"]),
+    default="titles",
+    show_default=True,
+    help="Find questions' subjects by their passages' titles, or take only those in the file.",
+)
+@click.option(
+    "--contexts",
+    type=click.Choice(["file", "template", "retrieve", "generate"]),
+    help="Where facts get theirs. [default: file if it has any, else template]",
+)
+@click.option("--writer", metavar="MODEL", help="An instruction-tuned model, to generate them.")
 @click.option(
     "--segments",
     type=cli.COUNT,
@@ -139,31 +131,14 @@ def report(step: Step, sources: list[Source]) -> dict[str, pd.DataFrame]:
     help="Which of them, from 0, states the fact. [default: the middle one]",
 )
 def main(
-    step: Step,
-    dataset: tuple[str, ...],
-    corpus: Path | None,
-    top_k: int,
-    segments: int,
-    attribute_segment: int | None,
+    step: Step, dataset: tuple[str, ...], corpus: str | None, index: Path | None, **choices: Any
 ) -> None:
-    place = segments // 2 if attribute_segment is None else attribute_segment
-    if place >= segments:
-        raise UserError(f"--attribute-segment counts from 0; give one below {segments}.")
-    shape = {"top_k": top_k, "segments": segments, "place": place}
-    sources = read_sources(list(dataset), corpus)
-    if step.options.overwrite:
+    recipe, options = Recipe(**choices), step.options
+    if options.overwrite:
         step.start_anew()
-    closed = []
-    for source in sources:
-        if source.repeated:
-            warn(f"{source.repeated} rows of {source.name} repeat earlier ones, and count once.")
-        origin = digest(source.digest(), shape, step.options.conditions, step.engine.seed)
-        closed += closed_book(source, origin)
-
-    def passages(answered: dict[str, Case], answering: Answering) -> list[Case]:
-        return [case for s in sources for case in with_passages(s, answered, answering, shape)]
-
-    building.update_cases(step, closed, passages)
+    columns, kept = Columns(options.columns), {case.id for case in step.run.cases}
+    sources = read_sources(list(dataset), columns, options.limit, step.engine.seed, kept)
+    building.update_cases(step, Supplier(step, sources, recipe, corpus, index).supply())
     step.finish(report(step, sources))
 
 

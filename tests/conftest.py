@@ -17,6 +17,12 @@ torch.set_num_threads(1)  # a tiny model gains nothing from more
 transformers.logging.disable_progress_bar()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def indexes(tmp_path_factory):
+    """No test leaves an index in the user's cache."""
+    os.environ["KNOWSTREAM_INDEX"] = str(tmp_path_factory.mktemp("indexes"))
+
+
 @pytest.fixture(scope="session")
 def model_of(tmp_path_factory):
     """The folder of a family's tiny model."""

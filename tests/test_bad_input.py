@@ -25,6 +25,14 @@ BUILD = ("build-passages", "--dataset", "sample")
         ((*BUILD, "--model", "no such model", "--overwrite"), "Cannot load the model"),
         ((*BUILD, "--seed", 2), "--overwrite"),
         ((*BUILD, "--attribute-segment", 5), "below 5"),
+        ((*BUILD, "--columns", "answers=gld"), "No row has a column `gld`"),
+        ((*BUILD, "--columns", "answers"), "--columns takes pairs"),
+        ((*BUILD, "--contexts", "generate"), "--writer MODEL"),
+        ((*BUILD, "--contexts", "retrieve"), "Add --corpus"),
+        ((*BUILD, "--contexts", "file"), "no `context` column"),
+        ((*BUILD, "--encoder", "org/name"), "--retriever dense"),
+        ((*BUILD, "--rerank", "./gone", "--overwrite"), "Check --rerank"),
+        ((*BUILD, "--top-k", 3), "--overwrite"),
         (("attention-flow", "--cases", "gone.jsonl"), "There is no file"),
         (("attention-flow", "--template", "gone.txt"), "There is no file"),
         (("attention-flow", "--model", "other/model"), "another model"),
@@ -81,7 +89,7 @@ def test_other_cases_replace_the_runs_only_when_asked(run, own_cases):
 
 
 def test_a_case_that_is_too_long_is_counted_and_the_rest_go_on(model, tmp_path):
-    long = {**OWN_CASES[0], "id": "long", "passage": "The Nile is long. " * 200}
+    long = {**OWN_CASES[0], "id": "long", "question": "Is Cairo on it? " * 200}
     file = write_rows(tmp_path / "cases.jsonl", [long, OWN_CASES[0]])
     output = succeed("logit-lens", "--run", tmp_path / "run", "--model", model, "--cases", file)
     assert "longer than the model's 512 tokens" in output

@@ -29,6 +29,7 @@ def whole(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("whole")
     options = ("--dataset", "sample", "--limit", 6, "--max-new-tokens", 4)
     extras = ("--with", "causal-tracing --samples 2 --limit 2", "--with", "kape --lowest 0.2")
+    extras += ("--with", "build-passages --subjects given")
     output = succeed("all", "--run", folder, "--model", model, *options, *extras)
     assert output.strip().endswith(f"Report: {folder / 'report.html'}")
     return folder

@@ -3,26 +3,31 @@
 import pytest
 import torch
 
-from helpers import cases_of, succeed, write_rows
+from helpers import cases_of, per_case, succeed, table, write_rows
 from knowstream.data.cases import Case, Unbuildable
 from knowstream.data.conditions import QuestionContexts
+from knowstream.data.corpus import Corpus
+from knowstream.data.entities import Entities
 from knowstream.data.facts import FactContexts
-from knowstream.data.fakes import answer_type
-from knowstream.data.sources import Passage, Question, Source, read_sources
+from knowstream.data.records import Passage, Question
+from knowstream.data.retrieval import Retriever
+from knowstream.data.rows import Columns
+from knowstream.data.sources import read_sources
+from knowstream.data.subjects import find_subject
 from knowstream.data.text import contains, mentions
 from knowstream.model.load import load
 from reference import Plain
 
-QUESTIONS, FACTS = read_sources(["sample"], None)
+QUESTIONS, FACTS = read_sources(["sample"])
 
 
 def contexts(*questions):
-    return QuestionContexts(Source("d", list(questions)), seed=1, top_k=20)
+    return QuestionContexts([*questions], Retriever().rankings([*questions], None), seed=1)
 
 
 def asked(*texts, answers=("Oslo",), **more):
     passages = [Passage(f"T{rank}", text) for rank, text in enumerate(texts)]
-    return Question("d/1", "Which city is it?", list(answers), passages=passages, **more)
+    return Question("1", "Which city is it?", list(answers), passages=passages, **more)
 
 
 def test_gold_overlaps_least_with_the_internal_answer_and_then_ranks_best():
@@ -42,7 +47,7 @@ def test_a_fake_replaces_every_alias_and_is_not_the_internal_answer():
     question.passages = [Passage("Oslo", "Oslo was Kristiania. Osloites agree.")]
     others = [Question(c, "Which city?", [c]) for c in ("Rome", "Lima", "1905", "Oslo")]
     fake = contexts(question, *others).build(question, "fake", "It is Rome")
-    assert fake == ("Lima: Lima was Lima. Osloites agree.", "Lima")
+    assert fake == ("Lima: Lima was Lima. Osloites agree.", "Lima", "place")
 
 
 def test_supporting_paragraphs_are_gold_together_and_never_a_negative():
@@ -55,17 +60,88 @@ def test_supporting_paragraphs_are_gold_together_and_never_a_negative():
         built.build(question, "fake", "")
 
 
-def test_every_sample_question_has_every_condition():
-    built = QuestionContexts(QUESTIONS, seed=1, top_k=20)
-    same_type = 0
+def test_supporting_paragraphs_are_gold_even_if_a_search_missed_them():
+    question = asked("The city is near.", "Oslo.", supporting=["T0", "T1"])
+    built = QuestionContexts([question], {"1": [Passage("T9", "Oslo too.")]}, seed=1)
+    assert built.build(question, "gold", "").passage == "T0: The city is near. T1: Oslo."
+
+
+def test_every_sample_question_has_every_condition_with_no_further_model(tmp_path):
+    corpus = Corpus(QUESTIONS.corpus, Columns(), tmp_path)
+    rankings = Retriever().rankings(QUESTIONS.questions, corpus)
+    built = QuestionContexts(QUESTIONS.pool, rankings, 1, corpus, Entities("./not-needed"))
     for question in QUESTIONS.questions:
         gold, fake = (built.build(question, condition, "") for condition in ("gold", "fake"))
         assert contains(gold.passage, question.answers) and contains(fake.passage, [fake.planted])
         for condition in ("fake", "hard", "random"):
             assert not contains(built.build(question, condition, "").passage, question.answers)
-        types = {answer_type(question.question, c.planted)[0] for c in (gold, fake)}
-        same_type += len(types) == 1
-    assert same_type >= 0.9 * len(QUESTIONS.questions)
+
+
+@pytest.mark.parametrize(
+    ("question", "titles", "subject"),
+    [
+        ("who wrote emma", ["Emma (novel)"], "emma"),
+        ("who wrote emma in paris", ["Emma", "Emma in Paris"], "emma in paris"),
+        ("who wrote emma and ulysses", ["Emma", "Ulysses"], None),
+        ("who wrote it", ["It (novel)"], None),
+        ("was it Austen or Eliot", ["Austen"], None),
+        ("who wrote persuasion", ["Emma"], None),
+    ],
+)
+def test_a_subject_is_found_only_where_it_is_clear(question, titles, subject):
+    ranking = [Passage("Wrote", "No answer."), *(Passage(t, "By Austen.") for t in titles)]
+    assert find_subject(Question("1", question, ["Austen"]), ranking) == subject
+
+
+def test_questions_with_a_subject_go_into_04_and_05(model, tmp_path, no_figures):
+    passages = [{"title": "Emma (novel)", "text": "It is by Austen."}]
+    rows = [{"question": "Who wrote Emma?", "answers": ["Austen"], "ctxs": passages}]
+    start = ("--model", model, "--dataset", write_rows(tmp_path / "a.jsonl", rows), "--ner", "none")
+    run, plain = tmp_path / "run", Plain(model)
+    succeed("build-passages", "--run", run, *start, "--max-new-tokens", 3)
+    succeed("knockout", "--run", run)
+    succeed("causal-tracing", "--run", run, "--samples", 2, "--roles", "last_subject")
+    assert set(table(run, "knockout").query("edge == 'subject>last'").condition) == {
+        "closed_book",
+        "gold",
+    }
+    for case, traced in per_case(run, "causal_tracing"):
+        for row in traced.itertuples():
+            restore = row.component, row.layer, row.position
+            expected = plain.traced(case, 3 * plain.sigma(["Emma"]), 2, restore)
+            assert row.p_restored == pytest.approx(expected, rel=1e-4, abs=0)
+
+
+def test_a_long_passage_is_cut_around_its_key_and_counted(model, tmp_path, no_figures):
+    text = "It is old. " * 300 + "Cairo lies on the Nile. " + "It is wet. " * 300
+    question = "Which river flows through Cairo?"
+    rows = [{"question": question, "answers": ["Nile"], "ctxs": [text, "It is dry. " * 400]}]
+    file, run = write_rows(tmp_path / "a.jsonl", rows), tmp_path / "run"
+    output = succeed("build-passages", "--run", run, "--model", model, "--dataset", file)
+    assert "2 passages were too long" in output
+    _, gold, hard = cases_of(run).values()
+    assert abs(gold["passage"].count("old") - gold["passage"].count("wet")) < 3
+    assert gold["words_cut"] == len(text.split()) - len(gold["passage"].split())
+    assert hard["passage"].startswith("It is dry.") and "Nile" in gold["passage"]
+    for case in (gold, hard):
+        assert case["prompt"].endswith(f"{question}\nAnswer:")
+        assert 474 < len(Plain(model).prompt(case)) <= 512 - 32
+    assert "longer than" not in succeed("saliency", "--run", run)
+
+
+def test_01_ends_with_what_it_read_built_and_left_out(model, tmp_path):
+    rows = [
+        {"question": f"Q{n}?", "answers": ["Oslo"], "ctxs": ["Oslo." if n else "No."]}
+        for n in range(3)
+    ]
+    start = ("--model", model, "--dataset", write_rows(tmp_path / "a.jsonl", rows), "--ner", "none")
+    output = succeed("build-passages", "--run", tmp_path / "run", *start)
+    lines = [line.split() for line in output.splitlines()]
+    header = ["dataset", "read", "closed_book", "gold", "hard", "random"]
+    assert lines[lines.index(["Cases"]) + 1][:6] == header
+    assert lines[lines.index(["Cases"]) + 2][:6] == ["a", "3", "3", "2", "1", "2"]
+    assert ["gold", *["no", "passage", "holds", "the", "answer"], "1"] in lines
+    assert {"em", "f1"} <= set(lines[lines.index(["Answers"]) + 1])
 
 
 @pytest.mark.parametrize("place", [0, 2])
@@ -122,6 +198,7 @@ def test_a_constrained_key_is_greedy_among_the_passages_runs(built, model):
 def test_a_larger_limit_changes_no_earlier_case(run, built, model, tmp_path):
     start = ("build-passages", "--dataset", "sample", "--model", model, "--max-new-tokens", 4)
     succeed(*start, "--run", run, "--limit", 6)
+    succeed(*start, "--run", run, "--limit", 2)  # a smaller one takes nothing away
     succeed(*start, "--run", tmp_path / "direct", "--limit", 6)
     assert cases_of(built).items() < cases_of(run).items()
     assert cases_of(run) == cases_of(tmp_path / "direct")

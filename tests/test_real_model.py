@@ -22,7 +22,7 @@ def test_smollm2(tmp_path, no_figures):
         *("all", "--run", tmp_path, "--model", MODEL, "--dataset", "sample", "--limit", 3),
         *("--conditions", "gold,fake", "--max-new-tokens", 5, "--device", "cpu"),
         *("--with", "causal-tracing --samples 2 --limit 1 --components residual"),
-        *("--with", "knockout --limit 1"),
+        *("--with", "knockout --limit 1", "--with", "build-passages --subjects given"),
     )
     assert all(len(table(tmp_path, name)) for name in TABLES)
     assert len(info_of(tmp_path)["commit"]) == 40

@@ -36,7 +36,7 @@ def run_everything(folder, model, *options):
             ("saliency", "--method", "gradient_summed", "--limit", 2),
             ("saliency", "--method", "ablation", "--limit", 2),
             ("knockout", "--limit", 2),
-            ("causal-tracing", "--limit", 1, "--samples", 2),
+            ("causal-tracing", "--limit", 1, "--samples", 2, "--kind", "fact"),
             ("kape", "--lowest", 0.2),
             ("deactivate",),
             ("logit-lens", "--limit", 2),
@@ -118,7 +118,7 @@ def test_knockout(run, plain):
             sources = plain.span(case, source)
             if row.control:
                 others = sorted(set(plain.span(case, "context")) - {0, *sources})
-                draws = np.random.RandomState([1, number(row.id, row.condition, row.variant)])
+                draws = np.random.RandomState([1, number(row.id.split("/")[1], row.condition, "")])
                 sources = draws.permutation(others)[: len(sources)]
             if destination == "last":
                 window = max(row.layer - 4, 0), min(row.layer + 4, last)

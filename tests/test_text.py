@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import tiny
 from knowstream.data import metrics, prompts
 from knowstream.data.cases import Case
-from knowstream.data.fakes import answer_type
+from knowstream.data.cutting import cut
 from knowstream.data.text import contains, mentions, replace
 from knowstream.model.encode import Encoder
 
@@ -74,20 +74,15 @@ def test_em_never_exceeds_cem(response, answer):
         assert scores["em"] <= min(scores["cem"], scores["f1"])
 
 
-@pytest.mark.parametrize(
-    ("question", "answer", "kind"),
-    [
-        ("when did it end", "1945", "year"),
-        ("how many people live there", "1945", "number"),
-        ("when did it end", "8 May 1945", "date"),
-        ("who wrote it", "June Carter", "person"),
-        ("Which river flows through Cairo?", "Nile", "place"),
-        ("who runs it", "Harvard University", "organisation"),
-        ("what do bees make", "honey", "phrase"),
-    ],
-)
-def test_answer_types(question, answer, kind):
-    assert answer_type(question, answer)[0] == kind
+@seeded
+@given(texts, texts, aliases, st.integers(0, 60))
+def test_a_cut_passage_fits_and_keeps_its_key(before, after, key, room):
+    passage = f"{before} Q {key} {after}"
+    shorter = cut(passage, [f"Q {key}"], lambda text: len(text) <= room, 1000)
+    assert (shorter is None) == (room < len(key) + 2)
+    if shorter:
+        assert f" {shorter} " in f" {passage} " and f"Q {key}" in shorter
+        assert min(room, len(passage)) - 7 <= len(shorter) <= room  # no further word would fit
 
 
 @pytest.mark.parametrize("style", ["bytes", "bytes+bos", "pieces"])

@@ -121,7 +121,7 @@ def save(folder, family, **changes):
 
 
 def sample_facts():
-    return read_sources(["sample"], None)[1].facts
+    return read_sources(["sample"])[1].facts
 
 
 def publish(name, family, **changes):

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from knowstream.data import metrics, prompts
 from knowstream.data.cases import Case
+from knowstream.data.cutting import cut
 from knowstream.data.text import contains, has_word, starts_with, stated
 from knowstream.engine import Engine
 
@@ -55,13 +58,30 @@ class Answering:
 
     def respond(self, name: str, cases: list[Case]) -> list[Case]:
         for case in cases:
-            prompts.write_prompt(case, self.engine.forms, self.engine.setup["chat"])
+            self.write_prompt(case)
         responses = self.decode(name, cases, constrained=False)
         for case in cases:
             if case.key in responses:
                 case.response = responses[case.key]
                 vars(case).update(metrics.scores(responses[case.key], case.answers))
         return [case for case in cases if case.key in responses]
+
+    def write_prompt(self, case: Case) -> None:
+        """A passage that is too long for the model is cut around its key. The question never is."""
+        encoder, setup = self.engine.loaded.encoder, self.engine.setup
+
+        def fits(passage: str | None) -> bool:
+            trial = replace(case, passage=passage)
+            prompts.write_prompt(trial, self.engine.forms, setup["chat"])
+            # Tokenised anew as a target, a response can be longer than it was written.
+            return not encoder.too_long(encoder.encode(trial), 2 * setup["max_new_tokens"])
+
+        if case.passage and not fits(case.passage):
+            keep = [*filter(None, [case.external_answer or case.planted])]
+            if shorter := cut(case.passage, keep, fits, encoder.longest):
+                case.words_cut = len(case.passage.split()) - len(shorter.split()) or 1
+                case.passage = shorter
+        prompts.write_prompt(case, self.engine.forms, setup["chat"])
 
     def decode(self, name: str, cases: list[Case], constrained: bool) -> dict[tuple, str]:
         encoder, longest = self.engine.loaded.encoder, self.engine.setup["max_new_tokens"]

@@ -74,6 +74,7 @@ SHARED = [
     option("--seed", type=click.IntRange(0, 2**32 - 1), help="[default: the run's, or 1]"),
     option("--conditions", type=Names(CONDITIONS), help=f"Some of {','.join(CONDITIONS)}."),
     option("--overwrite", is_flag=True, help="Compute again and replace what is there."),
+    option("--columns", help="Your input's names for fields, such as question=q,answers=gold."),
     option("--template", type=PATH, help="A prompt with {passage} and {question}."),
     option("--chat", is_flag=True, help="Put questions in the model's chat template."),
     option("--max-new-tokens", type=COUNT, help="The longest response. [default: 16]"),
@@ -99,6 +100,16 @@ stages = click.option(
     "--stages",
     metavar="RULE",
     help="quarters, fit (to 02's flows), or three borders such as 8,15,23. [default: quarters]",
+)
+dataset = functools.partial(
+    click.option,
+    "--dataset",
+    multiple=True,
+    help="Questions or facts: a file, a saved `datasets` folder, ORG/NAME:CONFIG:SPLIT, or one of "
+    "sample (bundled), nq, triviaqa, hotpotqa, knowns. Can be repeated.",
+)
+corpus = click.option(
+    "--corpus", help="Passages to search: as --dataset, a folder of documents, or `wikipedia`."
 )
 
 

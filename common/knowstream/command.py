@@ -61,8 +61,8 @@ For every position, add --with 'causal-tracing --roles all', or run 05 afterward
     cli.SHARED,
     "all",
 )
-@click.option("--dataset", multiple=True, help="A file of questions or facts, or `sample`.")
-@click.option("--corpus", type=cli.PATH, help="Passages to search for questions that have none.")
+@cli.dataset()
+@cli.corpus
 @click.option("--cases", type=cli.PATH, help="Your own questions and passages, in place of 01.")
 @click.option(
     "--with",
@@ -73,7 +73,7 @@ For every position, add --with 'causal-tracing --roles all', or run 05 afterward
 )
 def run_all(
     dataset: tuple[str, ...],
-    corpus: Path | None,
+    corpus: str | None,
     cases: Path | None,
     extras: tuple[str, ...],
     **shared: Any,

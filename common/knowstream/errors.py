@@ -1,6 +1,11 @@
-"""Errors that the user can put right."""
+"""What the user is told: errors that they can put right, warnings and progress."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
 
 import click
+from tqdm import tqdm
 
 
 class UserError(click.ClickException):
@@ -20,3 +25,14 @@ class NoGradients(UserError):
 
 def warn(message: str) -> None:
     click.echo(f"Warning: {message}", err=True)
+
+
+def gist(error: BaseException) -> str:
+    """The first line of a library's message."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200].rstrip(".")
+
+
+def progress(items: Iterable[Any] | None, name: str, unit: str, total: int | None = None) -> Any:
+    """A bar for work that turns out to be long. In a log file it moves once a minute."""
+    pause = 1 if sys.stderr.isatty() else 60
+    return tqdm(items, name, total, unit=unit, mininterval=pause, delay=2)

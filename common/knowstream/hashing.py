@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -18,7 +18,12 @@ def number(*parts: object) -> int:
     return int(digest(*parts)[:8], 16)
 
 
+def ranker(*seed: object) -> Callable[[object], int]:
+    """Gives any item its place in a seeded order."""
+    salt = digest(*seed)
+    return lambda item: int.from_bytes(hashlib.sha256(f"{salt}{item}".encode()).digest()[:8])
+
+
 def shuffled(items: Iterable[T], *seed: object) -> list[T]:
     """The items in a seeded order that does not depend on the order in which they came."""
-    salt = digest(*seed)
-    return sorted(items, key=lambda item: hashlib.sha256(f"{salt}{item}".encode()).digest())
+    return sorted(items, key=ranker(*seed))

@@ -37,6 +37,7 @@ class Options:
     batch_tokens: int
     job_seconds: float
     wait_seconds: float
+    columns: str | None = None
     cases: Path | None = None
     kind: str | None = None
     key_source: str | None = None

@@ -12,6 +12,7 @@ KEY_COLUMNS = ["id", "condition", "variant"]
 class Context(NamedTuple):
     passage: str
     planted: str | None = None  # the answer that the passage states
+    answer_type: str | None = None  # the type that a fake has kept
 
 
 class Unbuildable(Exception):
@@ -31,7 +32,9 @@ class Case:
     variant: str = ""
     subject: str | None = None
     passage: str | None = None
+    words_cut: int = 0  # from a passage that was too long for the model
     planted: str | None = None
+    answer_type: str | None = None
     prompt: str = ""
     chat: bool = False
     spans: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
@@ -50,6 +53,11 @@ class Case:
     @property
     def key(self) -> tuple[str, str, str]:
         return self.id, self.condition, self.variant
+
+    @property
+    def name(self) -> str:
+        """The id without its data set. Random choices go by this, not by a file's name."""
+        return self.id.removeprefix(f"{self.dataset}/")
 
     def scored_answers(self) -> dict[str, str]:
         """The answers that an analysis can score. A closed-book case borrows its twin's."""

@@ -3,60 +3,55 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Iterator
 from functools import cached_property
 
 from knowstream.data.cases import Context, Unbuildable
-from knowstream.data.fakes import WrongAnswers, clashes
+from knowstream.data.corpus import Corpus
+from knowstream.data.entities import Entities
+from knowstream.data.fakes import Fakes
 from knowstream.data.metrics import normalise
-from knowstream.data.retrieval import Index
-from knowstream.data.sources import Passage, Question, Source
-from knowstream.data.text import contains, replace, stated
+from knowstream.data.records import Passage, Question
+from knowstream.data.text import contains, stated
 from knowstream.hashing import number, shuffled
 
 RANDOM_DRAWS = 200
 
 
 class QuestionContexts:
-    """Everything is drawn from the whole source, by the seed and the question's id alone."""
+    """Everything is drawn from the pool or the corpus, by the seed and the question's id alone."""
 
-    def __init__(self, source: Source, seed: int, top_k: int) -> None:
-        self.source, self.seed, self.top_k = source, seed, top_k
+    def __init__(
+        self,
+        pool: list[Question],
+        rankings: dict[str, list[Passage]],
+        seed: int,
+        corpus: Corpus | None = None,
+        entities: Entities | None = None,
+    ) -> None:
+        self.pool, self.rankings, self.seed, self.entities = pool, rankings, seed, entities
+        self.others = corpus or sorted({p for question in pool for p in question.passages}, key=str)
 
     @cached_property
-    def index(self) -> Index:
-        return Index(self.source.corpus)
-
-    @cached_property
-    def wrong_answers(self) -> WrongAnswers:
-        return WrongAnswers(self.source.questions)
-
-    @cached_property
-    def others(self) -> list[Passage]:
-        passages = self.source.corpus or {p for q in self.source.questions for p in q.passages}
-        return sorted(passages, key=str)
-
-    def ranking(self, question: Question) -> list[Passage]:
-        if not question.passages:
-            return self.index.search(question.question, self.top_k) if self.source.corpus else []
-        if question.ranked:
-            return question.passages
-        return Index(question.passages).rank(question.question)
+    def fakes(self) -> Fakes:
+        return Fakes(self.pool, self.seed, self.entities)
 
     def build(self, question: Question, condition: str, internal: str) -> Context:
         """Raises `Unbuildable`, with the reason, where the condition has no passage."""
-        ranking = self.ranking(question)
+        ranking = self.rankings[question.id]
+        if condition == "random":
+            for passage in draws(self.others, self.seed, question.id):
+                if passage not in ranking and is_negative(passage, question):
+                    return Context(str(passage))
+            raise Unbuildable("no unrelated passage is free of the answer")
+        if not ranking:
+            raise Unbuildable("no passage was retrieved")
         if condition == "retrieved":
-            if not ranking:
-                raise Unbuildable("no passage was retrieved")
             return Context(str(ranking[0]))
-        if not question.answers:
-            raise Unbuildable("the question has no answers")
         if condition == "gold":
             return gold(question, ranking, internal)
         if condition == "fake":
-            return self.fake(question, gold(question, ranking, internal), internal)
-        if condition == "random":
-            return self.random(question, ranking)
+            return self.fakes.build(question, gold(question, ranking, internal), internal)
         negatives = [passage for passage in ranking if is_negative(passage, question)]
         if condition == "hard_minus":
             lower = ranking[(len(ranking) + 1) // 2 :]
@@ -70,26 +65,11 @@ class QuestionContexts:
             )
         return Context(str(negatives[0]))
 
-    def fake(self, question: Question, true: Context, internal: str) -> Context:
-        if true.planted is None:
-            raise Unbuildable("a yes/no question has no fake")
-        for wrong in self.wrong_answers.candidates(question, true.planted, self.seed):
-            if clashes(wrong, [*question.answers, internal]):
-                continue
-            if contains(true.passage, [wrong]) or contains(question.question, [wrong]):
-                continue
-            passage = replace(true.passage, question.answers, wrong)
-            if contains(passage, [wrong]) and not contains(passage, question.answers):
-                return Context(passage, wrong)
-        raise Unbuildable("the data set has no usable wrong answer of this type")
 
-    def random(self, question: Question, ranking: list[Passage]) -> Context:
-        draws = random.Random(number(self.seed, question.id, "random"))
-        for _ in range(RANDOM_DRAWS if self.others else 0):
-            passage = self.others[int(draws.random() * len(self.others))]
-            if passage not in ranking and is_negative(passage, question):
-                return Context(str(passage))
-        raise Unbuildable("no unrelated passage is free of the answer")
+def draws(passages: Corpus | list[Passage], seed: int, name: str) -> Iterator[Passage]:
+    generator = random.Random(number(seed, name, "random"))
+    for _ in range(RANDOM_DRAWS if len(passages) else 0):
+        yield passages[int(generator.random() * len(passages))]
 
 
 def is_negative(passage: Passage, question: Question) -> bool:
@@ -98,7 +78,10 @@ def is_negative(passage: Passage, question: Question) -> bool:
 
 def gold(question: Question, ranking: list[Passage], internal: str) -> Context:
     if question.supporting:  # a multi-hop question needs all of its supporting paragraphs
-        needed = [passage for passage in ranking if passage.title in question.supporting]
+        # The file's own count even if a search has missed them.
+        own = [p for p in question.passages if p.title in question.supporting]
+        titles = set(question.supporting) - {passage.title for passage in own}
+        needed = [p for p in dict.fromkeys(ranking + own) if p in own or p.title in titles]
         if {passage.title for passage in needed} != set(question.supporting):
             raise Unbuildable("a supporting paragraph is missing")
         passage = " ".join(map(str, needed))

@@ -1,17 +1,22 @@
-"""Contexts for cloze facts, put together from the same file's other facts.
+"""Contexts for cloze facts.
 
-One segment states the fact in another wording of its relation. The others state facts of other
-relations, so that no second attribute of the same type competes with it.
+By default one segment states the fact in another wording of its relation, and the others state the
+file's facts of other relations, so that no second attribute of the same type competes with it. A
+context can also be given: from the user's file, a corpus or a writer.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 
 from knowstream.data.cases import Context, Unbuildable
+from knowstream.data.conditions import draws
+from knowstream.data.corpus import Corpus
+from knowstream.data.cutting import cut
 from knowstream.data.fakes import clashes
-from knowstream.data.sources import Fact
-from knowstream.data.text import contains
+from knowstream.data.records import Fact
+from knowstream.data.text import contains, replace, stated
 from knowstream.hashing import shuffled
 
 
@@ -26,16 +31,33 @@ def fits_attribute(fact: Fact) -> bool:
 
 class FactContexts:
     def __init__(
-        self, facts: list[Fact], seed: int, segments: int, place: int, count: Callable[[str], int]
+        self,
+        facts: list[Fact],
+        seed: int,
+        segments: int,
+        place: int,
+        count: Callable[[str], int],
+        given: dict[str, str | Unbuildable] | None = None,
+        corpus: Corpus | None = None,
     ) -> None:
-        """The attribute stands in segment `place`. `count` gives a text's length in tokens."""
+        """`facts` is the pool. The attribute stands in segment `place`, and `count` gives a text's
+        length in tokens. `given` holds by id a context, or why there is none."""
         self.facts, self.seed, self.segments, self.place = facts, seed, segments, place
-        self.count = count
+        self.count, self.given, self.corpus = cache(count), given or {}, corpus
         self.statements = {f"{fact.prompt} {fact.attribute}.": fact for fact in facts}
-        self.lengths = {text: count(f" {text}") for text in self.statements}
 
     def build(self, fact: Fact, condition: str, internal: str) -> Context:
         """Raises `Unbuildable`, with the reason, where the condition has no context."""
+        given = self.given.get(fact.id)
+        if isinstance(given, Unbuildable):
+            raise given
+        build = self.assemble if given is None else self.vary
+        context = build(fact, condition, internal)
+        if condition == "fake" and contains(context.passage, [fact.attribute]):
+            raise Unbuildable("the attribute is part of the subject or of the wording")
+        return context
+
+    def assemble(self, fact: Fact, condition: str, internal: str) -> Context:
         wording = self.wording(fact)
         stating = sentence(wording, fact.subject, fact.attribute)
         *segments, spare = self.fillers(fact, stating)
@@ -46,10 +68,31 @@ class FactContexts:
             planted = self.wrong_attribute(fact, " ".join([*segments, stating]), internal)
         own = spare if planted is None else sentence(wording, fact.subject, planted)
         segments.insert(self.place, own)
-        passage = " ".join(segments)
-        if condition == "fake" and contains(passage, [fact.attribute]):
+        return Context(" ".join(segments), planted)
+
+    def vary(self, fact: Fact, condition: str, internal: str) -> Context:
+        """The conditions of a given context."""
+        context = str(self.given[fact.id])
+        if condition == "random":
+            return Context(self.unrelated(fact, self.count(context)))
+        if condition != "fake":
+            return Context(context, stated(context, [fact.attribute]))
+        if contains(fact.subject, [fact.attribute]):
             raise Unbuildable("the attribute is part of the subject or of the wording")
-        return Context(passage, planted)
+        wrong = self.wrong_attribute(fact, context, internal)
+        return Context(replace(context, [fact.attribute], wrong), wrong)
+
+    def unrelated(self, fact: Fact, length: int) -> str:
+        """As many tokens without the subject or the attribute, from a like source if possible."""
+        others = self.corpus or [passage for other in self.facts for passage in other.passages]
+        texts = [*map(str, draws(others, self.seed, fact.id))]
+        joined = ""
+        for text in dict.fromkeys(texts + shuffled(self.statements, self.seed, fact.id)):
+            if not contains(text, [fact.subject, fact.attribute]):
+                joined = f"{joined} {text}".strip()
+                if self.count(joined) >= length:
+                    return cut(joined, [], lambda part: self.count(part) <= length, length) or text
+        raise Unbuildable("there is too little unrelated text")
 
     def wording(self, fact: Fact) -> str:
         """Another template of the relation; one that an attribute can follow, if there is one."""
@@ -73,7 +116,7 @@ class FactContexts:
         # ROME's lengthened prompts often stop in mid-sentence, so they are the last choice.
         order.sort(
             key=lambda text: (
-                abs(self.lengths[text] - length),
+                abs(self.count(f" {text}") - length),
                 not fits_attribute(self.statements[text]),
             )
         )

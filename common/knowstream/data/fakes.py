@@ -1,94 +1,125 @@
-"""Wrong answers of the right type, from the same data set.
-
-The type comes from patterns in the answer and from the question's wording.
-"""
+"""Fake passages: a wrong answer of the right one's type, from the same data set, in its place."""
 
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 
-from knowstream.data.sources import Question
-from knowstream.data.text import contains, stated
-from knowstream.hashing import shuffled
+from knowstream.data import answer_types, names
+from knowstream.data.cases import Context, Unbuildable
+from knowstream.data.entities import Entities
+from knowstream.data.records import Question
+from knowstream.data.text import Range, contains, mentions
+from knowstream.hashing import ranker
 
-MONTH = "January|February|March|April|May|June|July|August|September|October|November|December"
-NUMBER_WORD = (
-    "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|(thir|four|fif|six|seven"
-    "|eigh|nine)teen|(twen|thir|for|fif|six|seven|eigh|nine)ty|hundred|thousand|million|billion"
-)
-YEAR = re.compile(r"((in|by|since|around) )?(1\d|20)\d\d", re.IGNORECASE)
-DATE = re.compile(rf"\b({MONTH})\b(?! [A-Z])|\b\d{{4}}s?\b|\b(BC|AD|BCE|century)\b")
-BARE_NUMBER = re.compile(rf"[\d.,]+|(({NUMBER_WORD})[ -]?)+", re.IGNORECASE)
-NUMBER = re.compile(rf"^((about|over|around|approximately) )?\W?(\d|({NUMBER_WORD})\b)")
-# "Who did they play?" asks for a team or a country as often as for a person.
-ASKS_WHO = re.compile(r"((to|by|with|for) )?who(m|se)?\b(?! d\w+ .*\b(play|beat|fight|lose)\b)")
-COUNTING = re.compile(r"\bhow (many|much|long|old|far|high|tall|big)\b")
-ORGANISATION_NAME = re.compile(
-    r"\b(Inc|Ltd|Company|Corporation|University|College|Party|Club|FC|Association|Council|Bank|"
-    r"Department|Congress|Senate|Parliament|Court|Army|Navy|Union|League|Committee|Agency)\b"
-)
-NOUNS = {
-    "person": "actor actress singer author writer president player king queen composer artist "
-    "director poet painter minister person scientist character man woman",
-    "place": "country nation city capital town state county province river island continent "
-    "ocean sea lake mountain region",
-    "organisation": "company organisation organization team club band group university party "
-    "network agency airline manufacturer",
-}
-TYPE_OF_NOUN = {noun: kind for kind, nouns in NOUNS.items() for noun in nouns.split()}
-ASKED_NOUN = re.compile(
-    rf"\b(?:which|what)(?: is| was)?(?: the)?(?: name of the)?(?: [\w-]+){{0,2}}? "
-    rf"({'|'.join(TYPE_OF_NOUN)})\b(?!['\u2019]s)"
-)
+ARTICLE = re.compile(r"\b(the|an?) $", re.IGNORECASE)
+NAMES = ("person", "place", "organisation")
 
 
-def answer_type(question: str, answer: str) -> tuple[str, str]:
-    """The type, and a finer sort ("river", "bare") that a replacement shares where one can.
+@dataclass
+class Answer:
+    """An answer as a text states it."""
 
-    The types are year, date, number, person, place and organisation; what is none of them is a
-    name if it has a capital letter, and otherwise a phrase.
-    """
-    asked = question.lower()
-    if not COUNTING.search(asked):
-        if YEAR.fullmatch(answer):
-            return "year", "bare" if answer.isdigit() else ""
-        if DATE.search(answer) and not asked.startswith("who"):
-            return "date", "full" if re.search(rf"({MONTH}).*\d{{4}}", answer) else ""
-    if BARE_NUMBER.fullmatch(answer):
-        return "number", "digits" if answer[0].isdigit() else "words"
-    if NUMBER.search(answer):
-        return "number", re.sub(r".*[\d ]", "", answer)  # its unit: "%", "episodes"
-    if not answer.removeprefix("the ")[:1].isupper():
-        return "phrase", ""
-    if noun := ASKED_NOUN.search(asked):
-        return TYPE_OF_NOUN[noun[1]], noun[1]
-    if ORGANISATION_NAME.search(answer):
-        return "organisation", ""
-    if ASKS_WHO.match(asked) and not re.match("[Tt]he ", answer):
-        return "person", "full" if 2 <= len(answer.split()) <= 3 else ""
-    return ("place" if re.match(r"(from )?where\b", asked) else "name"), ""
+    question: Question
+    source: str
+    mention: Range
+    entities: Entities | None
+
+    def __post_init__(self) -> None:
+        self.mention = names.core(self.source, self.mention)
+        self.text = self.source[slice(*self.mention)].strip(",; ")
+        self.pattern, self.sort = answer_types.answer_type(self.question.question, self.text)
+        self.pattern = self.question.answer_type or self.pattern
+        article = ARTICLE.search(self.source[max(self.mention[0] - 5, 0) : self.mention[0]])
+        self.article = article[1].lower() if article else ""
+
+    @cached_property
+    def type(self) -> str | None:
+        if self.pattern or not answer_types.is_name(self.text):
+            return self.pattern
+        if self.entities is None:
+            return answer_types.guess(self.question.question, self.text)
+        entity = self.entities.at(self.source, self.mention)
+        return entity and entity.type
+
+    def may_be(self, kind: str) -> bool:
+        """Asks the named-entity model only if the patterns leave it open."""
+        return self.pattern == kind if self.pattern or kind not in NAMES else self.type == kind
+
+    def unlike(self, other: Answer) -> tuple[bool, ...]:
+        """How the two differ, what would read worst first."""
+        return (
+            self.sort != other.sort,
+            self.article != other.article,
+            self.text[:1].isupper() != other.text[:1].isupper(),
+            (" " in self.text) != (" " in other.text),
+            self.question.question.split()[0].lower() != other.question.question.split()[0].lower(),
+        )
 
 
-class WrongAnswers:
-    """One answer of every question in the whole data set, so that --limit changes no fake."""
+def locate(question: Question, text: str, entities: Entities | None) -> Answer | None:
+    """The longest alias in the text; of several mentions the last, since the first is a title."""
+    found = mentions(text, question.answers)[::-1]
+    best = max(found, key=lambda mention: mention[1] - mention[0], default=None)
+    return best and Answer(question, text, best, entities)
 
-    def __init__(self, questions: list[Question]) -> None:
-        self.pool: dict[str, dict[str, str]] = defaultdict(dict)  # type -> answer -> sort
-        for question in questions:
+
+class Fakes:
+    def __init__(self, pool: list[Question], seed: int, entities: Entities | None) -> None:
+        """The pool does not depend on --limit, and so no fake does."""
+        self.seed, self.entities, self.answers = seed, entities, []
+        for question in pool:
             if question.answers and not question.yes_or_no:
                 # Lists of aliases are noisy; the one that a passage uses is a natural one.
-                used = (stated(passage.text, question.answers) for passage in question.passages)
-                answer = next(filter(None, used), question.answers[0]).rstrip(",;")
-                kind, sort = answer_type(question.question, answer)
-                self.pool[kind][answer] = max(sort, self.pool[kind].get(answer, ""))
+                texts = [
+                    *(p.text for p in question.passages),
+                    f"{question.question} It is {question.answers[0]}.",
+                ]
+                found = (locate(question, text, entities) for text in texts)
+                self.answers += [answer for answer in found if answer and answer.text][:1]
 
-    def candidates(self, question: Question, right: str, seed: int) -> Iterator[str]:
-        """Answers of the type of `right`, in a seeded order, those of its sort first."""
-        kind, sort = answer_type(question.question, right)
-        pool = self.pool[kind]
-        yield from sorted(shuffled(pool, seed, question.id), key=lambda a: pool[a] != sort)
+    def candidates(self, right: Answer, kind: str) -> Iterator[Answer]:
+        """Answers of this type in a seeded order, those that are most alike first."""
+        rank = ranker(self.seed, right.question.id)
+        for other in sorted(self.answers, key=lambda a: (a.unlike(right), rank(a.question.id))):
+            same_unit = kind != "amount" or other.sort == right.sort
+            if same_unit and names.is_single(other.text, kind) and other.may_be(kind):
+                yield other
+
+    def full_name(self, right: Answer) -> str:
+        """The answer "Dickens" may be "Charles Dickens" somewhere in the passage."""
+        if self.entities is None or right.question.answer_type:
+            return right.text
+        text, found = right.source, [right.text]
+        for start, end in mentions(text, [right.text]):
+            if re.search(r"[A-Z][\w.]* $", text[:start]) or re.match(" [A-Z]", text[end:]):
+                entity = self.entities.at(text, (start, end))
+                found += [entity.text] if entity and entity.type == "person" else []
+        return max(found, key=len)
+
+    def build(self, question: Question, true: Context, internal: str) -> Context:
+        right = true.planted and locate(question, true.passage, self.entities)
+        if not right:
+            raise Unbuildable("a yes/no question has no fake")
+        if not (kind := right.type):
+            raise Unbuildable("the answer's type is not known")
+        name = self.full_name(right) if kind == "person" else right.text
+        for other in self.candidates(right, kind):
+            wrong = other.text
+            if clashes(wrong, [*question.answers, internal]) or names.share_a_part(
+                wrong, name, kind
+            ):
+                continue
+            if contains(true.passage, [wrong]) or contains(question.question, [wrong]):
+                continue
+            passage = names.substitute(true.passage, question, name, wrong, kind)
+            if re.search(rf"{re.escape(wrong)}(,|,? and|,? or) {re.escape(wrong)}\b", passage):
+                raise Unbuildable("the passage lists several answers, and would repeat the fake")
+            if contains(passage, [wrong]) and not contains(passage, question.answers):
+                return Context(passage, wrong, kind)
+        raise Unbuildable("the data set has no usable wrong answer of this type")
 
 
 def clashes(candidate: str, taken: list[str]) -> bool:

@@ -1,153 +1,240 @@
-"""Rows from a JSON, JSONL, CSV or TSV file, gzipped or not. The content decides, not the suffix."""
+"""Records from JSON, JSONL, CSV, TSV and Parquet files, one at a time, in bounded memory.
+
+The content decides the format, the compression and the encoding; the suffix does not.
+"""
 
 from __future__ import annotations
 
-import ast
 import codecs
 import csv
 import gzip
 import io
+import itertools
 import json
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from knowstream.data.text import tidy
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from knowstream.errors import UserError
 
-HEADER_WORDS = {"question", "prompt", "text", "contents"}
-SPACE = re.compile(r"\s*")
+LONGEST_ROW = 16_000_000  # characters
+DEEPEST_ROW = 20  # lists and objects inside each other
+CHUNK = 1 << 18
+TITLE_LINES = 20  # how many lines may stand above a header
+TOO_LONG = f"is longer than {LONGEST_ROW:,} characters; split it, or close its quotes and brackets"
+TOO_DEEP = f"is nested more than {DEEPEST_ROW} deep; give flatter rows"
+# SQuAD and TriviaQA keep their rows in one object, under "data".
+SCALAR = r'"\w+"\s*:\s*(?:"[^"]*"|[\w.]+)'
+WRAPPER = re.compile(r'\{\s*(?:"version"\s*:\s*(?:"[^"]*"|[\d.]+)\s*,\s*)?"data"\s*:\s*\[', re.I)
+WRAPPER_END = re.compile(rf"(?:,\s*{SCALAR}\s*)*\}}")
+LIST_START, LIST_END, COMMA, SPACE = map(re.compile, (r"\[", r"\]", ",", r"\s*"))
+
+Record = tuple[str, Any]  # where in the file it stands, and its fields
 
 
-class Row:
-    """One record of a file. Field names ignore case, and a blank value counts as missing."""
-
-    def __init__(self, fields: Any, where: str) -> None:
-        self.where = where
-        if not isinstance(fields, dict):
-            raise self.error('expected an object with named fields, such as {"question": ...}')
-        self.fields = {str(name).strip().lower(): value for name, value in fields.items()}
-
-    def error(self, cause: str) -> UserError:
-        return UserError(f"{self.where}: {cause}.")
-
-    def get(self, *names: str) -> Any:
-        for name in names:
-            value = self.fields.get(name)
-            blank = not value.strip() if isinstance(value, str) else value in (None, [])
-            if not blank and value == value:  # pandas writes a missing value as NaN
-                return value
-        return None
-
-    def text(self, *names: str) -> str | None:
-        value = self.get(*names)
-        return None if value is None else self.as_text(value, names[0]) or None
-
-    def line(self, *names: str) -> str | None:
-        text = self.text(*names)
-        return text and " ".join(text.split())
-
-    def texts(self, *names: str) -> list[str]:
-        """A list of strings from a list, a single value, or a list written as a string."""
-        value = self.get(*names)
-        if isinstance(value, str) and re.fullmatch(r"\[(['\"\d].*)?\]", value.strip(), re.DOTALL):
-            try:
-                value = ast.literal_eval(value.strip())
-            except (SyntaxError, ValueError):
-                raise self.error(
-                    f'`{names[0]}` looks like a broken list; write it as ["one", "two"]'
-                ) from None
-        values = value if isinstance(value, list) else [value]
-        texts = (" ".join(self.as_text(v, names[0]).split()) for v in values if v is not None)
-        return list(dict.fromkeys(text for text in texts if text))
-
-    def as_text(self, value: Any, name: str) -> str:
-        if isinstance(value, dict | list | tuple):
-            raise self.error(f"`{name}` must be text, not a {type(value).__name__}")
-        whole = isinstance(value, float) and value.is_integer()
-        return tidy(str(int(value) if whole else value))
-
-
-def read_rows(path: Path) -> list[Row]:
-    text = read_text(path)
-    found = json_rows(path, text) if text.lstrip()[:1] in "[{" else table_rows(path, text)
-    rows = [Row(fields, f"{path}, {place}") for place, fields in found]
-    if not rows:
-        raise UserError(f"{path} has no rows. Give a file with at least one.")
-    return rows
+def read_records(path: Path, header_words: set[str]) -> Iterator[Record]:
+    """`header_words` are column names by which a table's header line is known."""
+    with reading(path), open_bytes(path) as file:
+        if file.read(4) == b"PAR1":
+            file.seek(0)
+            batches = pq.ParquetFile(file).iter_batches(256)
+            rows = (fields for batch in batches for fields in batch.to_pylist())
+            yield from ((f"row {count}", fields) for count, fields in enumerate(rows, 1))
+            return
+    with open_text(path) as text:
+        start = text.read(CHUNK).lstrip()
+        text.seek(0)
+        if re.match(r'\[\s*([\[\]{"\d]|$)|\{', start):
+            yield from JsonStream(path, text).records()
+        elif start:
+            yield from table_records(path, text, header_words)
 
 
 def read_text(path: Path) -> str:
+    with open_text(path) as text:
+        return text.read()
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
     try:
-        data = path.read_bytes()
-        if data[:2] == b"\x1f\x8b":
-            data = gzip.decompress(data)
-        if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-            return data.decode("utf-16")
+        yield
     except FileNotFoundError:
         raise UserError(f"There is no file {path}. Check the path.") from None
     except IsADirectoryError:
         raise UserError(f"{path} is a folder. Give the path of a file in it.") from None
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+    except (OSError, EOFError, zlib.error, UnicodeError, pa.ArrowException) as error:
         raise UserError(f"Cannot read {path} ({error}). Check it, or fetch it again.") from None
-    if b"\0" in data:
-        raise UserError(f"{path} is not a text file. Save it as JSON, JSONL, CSV or TSV in UTF-8.")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        pass
-    mixed = re.search(r"[^\x00-\x7f\ufffd]", data.decode("utf-8", "replace"))
-    if mixed or re.search(rb"[\x81\x8d\x8f\x90\x9d]", data):
+
+
+def open_bytes(path: Path) -> Any:
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise UserError(f"{path} is a pipe or a device, and is read twice. Save it as a file.")
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"\x1f\x8b"
+    return gzip.open(path) if zipped else path.open("rb")
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    with reading(path), io.TextIOWrapper(open_bytes(path), encoding(path), newline="") as text:
+        yield text
+
+
+def encoding(path: Path) -> str:
+    decoder, invalid, beyond_ascii = codecs.getincrementaldecoder("utf-8")("surrogateescape"), 0, 0
+    with open_bytes(path) as file:
+        first = file.read(CHUNK)
+        if first[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            return "utf-16"
+        if b"\0" in first:
+            raise UserError(f"{path} is not a text file. Save it as JSONL, CSV or Parquet.")
+        for chunk in itertools.chain([first], iter(lambda: file.read(CHUNK), b""), [b""]):
+            if not (text := decoder.decode(chunk, final=not chunk)).isascii():
+                invalid = invalid or bool(re.search(r"[\udc80-\udcff]", text))
+                beyond_ascii = beyond_ascii or bool(re.search(r"[^\0-\x7f\udc80-\udcff]", text))
+    if invalid and beyond_ascii:
         raise UserError(f"{path} is neither all UTF-8 nor all Windows-1252. Save it as UTF-8.")
-    return data.decode("cp1252")
+    return "cp1252" if invalid else "utf-8-sig"
 
 
-def json_rows(path: Path, text: str) -> Iterator[tuple[str, Any]]:
-    """One list of objects, or objects one after another."""
-    decoder, at, count = json.JSONDecoder(strict=False), 0, 0
-    while (blank := SPACE.match(text, at)) and blank.end() < len(text):
-        try:
-            value, at = decoder.raw_decode(text, blank.end())
-        except json.JSONDecodeError as error:
-            raise UserError(
-                f"{path}, line {error.lineno}, column {error.colno}: not valid JSON "
-                f"({error.msg}). Mend it there."
-            ) from None
-        except RecursionError:
-            raise UserError(f"{path} is nested too deeply. Give a flat list of rows.") from None
-        for fields in value if isinstance(value, list) else [value]:
-            count += 1
-            yield f"row {count}", fields
+class JsonStream:
+    """Objects one after another, or lists of them. Only the row at hand is held."""
+
+    def __init__(self, path: Path, file: TextIO) -> None:
+        self.path, self.file = path, file
+        self.text, self.at = "", 0
+        self.line, self.count = 1, 0  # of the start of `text`; rows so far
+        self.decoder = json.JSONDecoder(strict=False)
+
+    def records(self) -> Iterator[Record]:
+        while self.ahead():
+            wrapped = self.take(WRAPPER)
+            if not (wrapped or self.take(LIST_START)):
+                yield self.record()
+                self.take(COMMA)
+                continue
+            while not self.take(LIST_END):
+                yield self.record()
+                if not self.take(COMMA) and not LIST_END.match(self.text, self.at):
+                    raise self.invalid(self.at, "Expecting ',' or ']'")
+            if wrapped and not self.take(WRAPPER_END):
+                raise self.invalid(self.at, "Expecting the end of the object after its `data`")
+
+    def more(self, size: int) -> bool:
+        self.line += self.text.count("\n", 0, self.at)
+        added = self.file.read(size)
+        self.text, self.at = self.text[self.at :] + added, 0
+        return bool(added)
+
+    def ahead(self) -> bool:
+        """Move on to the next token, with some of what follows it at hand. False at the end."""
+        while True:
+            self.at = SPACE.match(self.text, self.at).end()  # type: ignore[union-attr]
+            if len(self.text) - self.at > 1024 or not self.more(CHUNK):
+                return self.at < len(self.text)
+
+    def take(self, pattern: re.Pattern[str]) -> bool:
+        self.ahead()
+        found = pattern.match(self.text, self.at)
+        self.at = found.end() if found else self.at
+        return bool(found)
+
+    def record(self) -> Record:
+        self.count += 1
+        place = f"row {self.count}"
+        while True:
+            try:
+                fields, end = self.decoder.raw_decode(self.text, self.at)
+                break
+            except RecursionError:
+                raise UserError(f"{self.path}, {place} {TOO_DEEP}.") from None
+            except json.JSONDecodeError as error:
+                fault, held = self.invalid(error.pos, error.msg), len(self.text) - self.at
+                cut_off = error.pos > len(self.text) - 16 or error.msg.startswith("Unterminated")
+                if cut_off and held > LONGEST_ROW:
+                    raise UserError(f"{self.path}, {place} {TOO_LONG}.") from None
+                if not (cut_off and self.more(min(max(held, CHUNK), LONGEST_ROW + 1 - held))):
+                    raise fault from None
+            except ValueError as error:  # a number of thousands of digits
+                raise self.invalid(self.at, str(error).partition(":")[0]) from None
+        if too_deep(fields):
+            raise UserError(f"{self.path}, {place} {TOO_DEEP}.")
+        self.at = end
+        return place, fields
+
+    def invalid(self, at: int, cause: str) -> UserError:
+        line = self.line + self.text.count("\n", 0, at)
+        return UserError(
+            f"{self.path}, line {line} (row {self.count}): not valid JSON ({cause}). Mend it there."
+        )
 
 
-def table_rows(path: Path, text: str) -> Iterator[tuple[str, Any]]:
-    """Rows under the first line that names a column we know. A title may stand above it."""
-    csv.field_size_limit(2**30)
-    lines = io.StringIO(text, newline="").readlines()
-    for skipped, line in enumerate(lines[:20]):
+def too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(DEEPEST_ROW + 1):
+        level = [v.values() if type(v) is dict else v for v in level if type(v) in (dict, list)]
+        if not level:
+            return False
+        level = [*itertools.chain.from_iterable(level)]
+    return True
+
+
+def table_records(path: Path, text: TextIO, header_words: set[str]) -> Iterator[Record]:
+    csv.field_size_limit(LONGEST_ROW)
+    header, delimiter, above = find_header(path, text, header_words)
+    text.seek(0)
+    reader = csv.reader(
+        itertools.islice(lines(path, text), above, None), delimiter=delimiter, strict=True
+    )
+    line = above + 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise csv.Error("more cells than the header has columns")
+            repeats_header = [cell.strip().lower() for cell in cells] == header  # joined files
+            if any(cell.strip() for cell in cells) and not repeats_header:
+                yield f"line {line}", dict(zip(header, cells, strict=False))
+            line = above + 1 + reader.line_num
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {line}: {error}. Put double quotes around a cell that holds "
+            f"{delimiter!r} or a quote, and double the quotes inside it."
+        ) from None
+
+
+def lines(path: Path, text: TextIO) -> Iterator[str]:
+    for count, line in enumerate(iter(lambda: text.readline(LONGEST_ROW + 1), ""), 1):
+        if len(line) > LONGEST_ROW:
+            raise UserError(f"{path}, line {count} {TOO_LONG}.")
+        yield line
+
+
+def find_header(path: Path, text: TextIO, words: set[str]) -> tuple[list[str], str, int]:
+    """The column names, the delimiter, and the number of lines above the first row."""
+    found = []
+    for above, line in enumerate(itertools.islice(lines(path, text), TITLE_LINES + 1)):
         delimiter = max("\t;,", key=line.count)
-        header = [
-            name.strip().lower() for name in next(csv.reader([line], delimiter=delimiter), [])
-        ]
-        if not HEADER_WORDS.intersection(header):
-            continue
-        reader = csv.reader(lines[skipped + 1 :], delimiter=delimiter, strict=True)
-        try:
-            for cells in reader:
-                place = f"line {skipped + 1 + reader.line_num}"
-                if any(cell.strip() for cell in cells[len(header) :]):
-                    raise csv.Error("more cells than the header has columns")
-                if any(cell.strip() for cell in cells):
-                    yield place, dict(zip(header, cells, strict=False))
-        except csv.Error as error:
-            raise UserError(
-                f"{path}, line {skipped + 1 + reader.line_num}: {error}. Put double quotes around "
-                f"a cell that holds {delimiter!r} or a quote, and double the quotes inside it."
-            ) from None
-        return
+        cells = next(csv.reader([line.rstrip("\r\n")], delimiter=delimiter), [])
+        header = [name.strip().lower() for name in cells]
+        named = [name for name in header if name]
+        if words.intersection(header):
+            found.append((header, delimiter, above + 1))
+            if len(set(named)) < len(named):
+                raise UserError(f"{path}, line {above + 1}: two columns have one name. Rename one.")
+            if len(named) > 1:  # a single word may be a title, such as "Question"
+                return found[-1]
+        elif not found and re.fullmatch(r"""[^\t]+\t"?\[.*\]"?\s*""", line):
+            return ["question", "answers"], "\t", above  # DPR's question files have no header
+    if found:
+        return found[0]
     raise UserError(
-        f"{path} is not JSON, and has no header line with a `question`, `prompt` or `text` "
-        "column. Add one; docs/data.md lists the formats."
+        f"{path} is not JSON, and has no header line with a column "
+        f"`{'` or `'.join(sorted(words))}`. Add one, or name yours with --columns."
     )

@@ -6,17 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from knowstream.data.cases import CONDITIONS, Case
-from knowstream.data.files import Row, read_rows
-from knowstream.data.sources import ANSWER_FIELDS, dataset_name
+from knowstream.data.inputs import Input
+from knowstream.data.records import passage_rows, read_answers, read_passage, read_subject
+from knowstream.data.rows import FIELDS, Columns, Row
 from knowstream.data.text import contains, stated
 from knowstream.hashing import digest
 
 
-def read_cases(path: Path) -> dict[str, list[Case]]:
+def read_cases(path: Path, columns: Columns | None = None) -> dict[str, list[Case]]:
     """The cases of each id, closed book first. The model has yet to answer them."""
     by_id: dict[str, list[Case]] = {}
-    for row in read_rows(path):
-        case = read_case(row, dataset_name(path))
+    place, columns = Input(path), columns or Columns()
+    for row in place.rows(columns, "question", "prompt"):
+        case = read_case(row, place.name)
         twin = Case(case.id, case.dataset, "closed_book", case.question, case.answers, case.kind)
         twin.subject = case.subject
         cases = by_id.setdefault(case.id, [twin])
@@ -33,21 +35,19 @@ def read_cases(path: Path) -> dict[str, list[Case]]:
         if any(other.variant == case.variant for other in same):
             raise row.error(f"{case.id} already has a {case.condition} variant {case.variant}")
         cases.append(case)
+    columns.check(*FIELDS)
     return by_id
 
 
 def read_case(row: Row, dataset: str) -> Case:
-    question = row.line("question", "prompt")
+    question = row.line("question") or row.line("prompt")
     if question is None:
-        raise row.error("no `question`, and no cloze `prompt`; add one of them")
-    if row.get("passage") is None and row.get("ctxs", "ctx", "context", "passages") is not None:
         raise row.error(
-            "--cases takes one text per row, in `passage`; rename the field, or give a file of "
-            "retrieval results to step 01 as --dataset"
+            "no `question`, and no cloze `prompt`; add one, or name yours with --columns"
         )
     is_fact = row.get("question") is None or row.line("kind") == "fact"
-    answers = row.texts(*ANSWER_FIELDS, "attribute")
-    passage, key, subject = row.text("passage"), row.line("key"), row.line("subject")
+    answers = read_answers(row) or [*filter(None, [row.line("attribute")])]
+    passage, key, subject = own_passage(row), row.line("key"), read_subject(row, question)
     holds = stated(passage or "", answers)
     implied = "closed_book" if passage is None else "gold" if holds else "retrieved"
     condition = (row.line("condition") or implied).lower()
@@ -57,8 +57,6 @@ def read_case(row: Row, dataset: str) -> Case:
         raise row.error(f"a {condition} row {'takes no' if passage else 'needs a'} `passage`")
     if key and passage and not contains(passage, [key]):
         raise row.error(f"the key {key!r} is not in the passage as whole words; copy it from there")
-    if subject and not contains(question, [subject]):
-        raise row.error(f"the subject {subject!r} is not in the question; copy it from there")
     planted = {"gold": holds or key, "fake": row.line("planted") or key}.get(condition)
     return Case(
         id=row.line("id") or digest(question, answers, subject),
@@ -74,3 +72,16 @@ def read_case(row: Row, dataset: str) -> Case:
         external_answer=key if passage else None,
         key_source="given" if key and passage else None,
     )
+
+
+def own_passage(row: Row) -> str | None:
+    entries = passage_rows(row)
+    if len(entries) > 1:
+        raise row.error(
+            f"--cases takes one passage per row, and this has {len(entries)}; give a file of "
+            "retrieval results to step 01 as --dataset"
+        )
+    if entries and entries[0].get("title") is None and entries[0].names("text"):
+        return entries[0].text("text")  # with its line breaks
+    passage = read_passage(entries[0]) if entries else None
+    return str(passage) if passage else None

@@ -1,37 +1,58 @@
-"""BM25 over titles and texts, with the settings of DPR's baseline (k1 0.9, b 0.4)."""
+"""Each question's ranking: its file's passages or a search of the corpus, then a reranker."""
 
 from __future__ import annotations
 
-import bm25s
-import numpy as np
+from dataclasses import dataclass
+from functools import cached_property
 
-from knowstream.data.sources import Passage
-from knowstream.data.text import fold
+from knowstream.data import bm25, dense
+from knowstream.data.corpus import Corpus
+from knowstream.data.records import Passage, Question
+from knowstream.errors import progress
+
+ENCODER = "intfloat/e5-small-v2"
 
 
-def terms(texts: list[str]) -> list[list[str]]:
-    folded = [fold(text) for text in texts]
-    return bm25s.tokenize(folded, stopwords="en", return_ids=False, show_progress=False)
+@dataclass
+class Retriever:
+    method: str | None = None  # if one is named, the files' own passages are set aside
+    encoder: str = ENCODER
+    prefixes: tuple[str, str] | None = None
+    rerank: str | None = None
+    rerank_depth: int = 50
+    top_k: int = 20
+    device: str | None = None
 
+    @cached_property
+    def embedder(self) -> dense.Encoder:
+        return dense.Encoder(self.encoder, self.prefixes, self.device)
 
-class Index:
-    def __init__(self, passages: list[Passage]) -> None:
-        self.passages = passages
-        self.bm25 = bm25s.BM25(k1=0.9, b=0.4)
-        # A passage of stop words alone gets a term that no question has.
-        indexed = [found or ["-"] for found in terms([str(passage) for passage in passages])]
-        self.bm25.index(indexed, show_progress=False)
+    @cached_property
+    def reranker(self) -> dense.Reranker | None:
+        return dense.Reranker(self.rerank, self.device) if self.rerank else None
 
-    def scores(self, question: str) -> np.ndarray:
-        asked = terms([question])[0]
-        return self.bm25.get_scores(asked) if asked else np.zeros(len(self.passages))
+    def search(self, corpus: Corpus, questions: list[str]) -> list[list[Passage]]:
+        depth = max(self.top_k, self.rerank_depth if self.rerank else 0)
+        search = self.embedder.search if self.method == "dense" else bm25.search
+        found = search(corpus, questions, depth)
+        return [list(dict.fromkeys(corpus[index] for index in own)) for own in found]
 
-    def rank(self, question: str) -> list[Passage]:
-        """Every passage, best first. Ties keep their order."""
-        return [self.passages[i] for i in np.argsort(-self.scores(question), kind="stable")]
-
-    def search(self, question: str, top_k: int) -> list[Passage]:
-        """The best passages that share a term with the question."""
-        scores = self.scores(question)
-        best = np.argsort(-scores, kind="stable")[:top_k]
-        return [self.passages[i] for i in best if scores[i] > 0]
+    def rankings(
+        self, questions: list[Question], corpus: Corpus | None
+    ) -> dict[str, list[Passage]]:
+        """By id, best first."""
+        reranker = self.reranker if questions else None  # a wrong name fails before a long build
+        searching = [q for q in questions if self.method or not q.passages]
+        found = {}
+        if searching and corpus is not None:
+            results = self.search(corpus, [question.question for question in searching])
+            found = {q.id: passages for q, passages in zip(searching, results, strict=True)}
+        rankings = {}
+        for question in progress(questions, "ranking", "question"):
+            passages = found.get(question.id, question.passages)
+            if passages and reranker:
+                passages = reranker.rank(passages, question.question)
+            elif passages and not question.ranked and question.id not in found:
+                passages = bm25.rank(passages, question.question)
+            rankings[question.id] = passages[: self.top_k] if question.id in found else passages
+        return rankings

@@ -49,6 +49,8 @@ def mentions(text: str, aliases: Iterable[str]) -> list[Range]:
     """Where the text holds an alias: in one pass from the left, longest alias first."""
     wanted = {folded(alias) for alias in aliases} - {()}
     firsts = {alias[0] for alias in wanted}
+    if not any(map(fold(text).__contains__, firsts)):  # far cheaper than splitting the text
+        return []
     lengths = sorted({len(alias) for alias in wanted}, reverse=True)
     found, tokens = words(text), folded(text)
     ranges, free = [], 0

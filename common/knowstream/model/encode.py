@@ -43,7 +43,7 @@ class Encoder:
         # A chat template writes its own special tokens, and a user's template may.
         opening = [] if case.chat or ids[: len(self.opening)] == self.opening else self.opening
         tokens = Tokens(case.key, opening + ids)
-        tokens.dataset, tokens.salt = case.dataset, number(*case.key)
+        tokens.dataset, tokens.salt = case.dataset, number(case.name, *case.key[1:])
         tokens.form = f"{case.kind} {case.passage is not None}"
         for name, ranges in case.spans.items():
             positions = [

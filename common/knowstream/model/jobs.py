@@ -7,16 +7,14 @@ that works through batches until its time is nearly up, and returns the rows so 
 from __future__ import annotations
 
 import re
-import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import nnsight
-from tqdm import tqdm
 
-from knowstream.errors import NoGradients, UserError, warn
+from knowstream.errors import NoGradients, UserError, progress, warn
 from knowstream.hashing import digest
 from knowstream.model.check import has_gradients, self_check
 from knowstream.model.remote import JobTimedOut, Server
@@ -108,9 +106,7 @@ class Runner:
     def map(self, task: Task, items: list[Item]) -> Iterator[tuple[list[Any], list[Row]]]:
         """The keys of the cases that each job finished, and their rows."""
         left = sorted(items, key=lambda i: (i[0].form, digest(i[1]), size(i[0]), i[0].key))
-        pause = 1 if sys.stderr.isatty() else 60
-        bar = tqdm(desc=task.name, total=len(left), unit="case", mininterval=pause, delay=2)
-        with bar:
+        with progress(None, task.name, "case", len(left)) as bar:
             while left:
                 result = self.attempt(task, left[:CASES_PER_JOB])
                 done = set(result["done"])

@@ -13,7 +13,7 @@ import transformers
 from nnsight.modeling.transformers import TransformersModel
 from transformers.utils import cached_file
 
-from knowstream.errors import UserError
+from knowstream.errors import UserError, gist
 from knowstream.model.encode import Encoder
 from knowstream.model.parts import find_parts
 from knowstream.model.traced import Model
@@ -144,7 +144,3 @@ def fingerprint(folder: Path) -> str:
                 file.seek(path.stat().st_size * part // 16)
                 total.update(file.read(65536))
     return total.hexdigest()[:16]
-
-
-def gist(error: BaseException) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200].rstrip(".")

@@ -13,7 +13,7 @@ from knowstream.results import stages
 from knowstream.results.stats import span_of
 
 BLUE, RED, GREEN, ORANGE = "#0072B2", "#D55E00", "#009E73", "#E69F00"
-SKY, PINK, GREY, BLACK = "#56B4E9", "#CC79A7", "#999999", "#222222"
+SKY, PINK, GREY, BLACK = "#56B4E9", "#CC79A7", "#999999", "#444444"
 PALETTE = [BLUE, RED, GREEN, ORANGE, SKY, PINK, GREY, BLACK]
 # What a colour stands for stays the same in every figure. Legends keep this order.
 COLOURS = {
@@ -107,7 +107,7 @@ def bars(rows: pd.DataFrame, x: str, series: str, y_title: str) -> Any:
     if series != x:
         base = base.encode(alt.XOffset(f"{series}:N", sort=in_order(rows[series])))
     bar = base.mark_bar().encode(alt.Y("mean:Q", title=y_title), colour(rows, series))
-    rule = base.mark_rule(color=BLACK).encode(alt.Y("low:Q", title=y_title), y2="high:Q")
+    rule = base.mark_rule(color="black").encode(alt.Y("low:Q", title=y_title), y2="high:Q")
     return alt.layer(bar, rule, width=WIDTH + 30, height=HEIGHT)
 
 
@@ -127,7 +127,7 @@ def heatmap(rows: pd.DataFrame, x: str, y: str, legend: str, reach: float, numbe
     marks = [base.mark_rect().encode(alt.Color("mean:Q", title=legend, scale=scale))]
     if numbers:
         dark = alt.when(abs(alt.datum.mean) > 0.65 * reach)
-        ink = dark.then(alt.value("white")).otherwise(alt.value(BLACK))
+        ink = dark.then(alt.value("white")).otherwise(alt.value("black"))
         marks.append(
             base.mark_text(fontSize=9, lineBreak="|", dy=-4).encode(text="text:N", color=ink)
         )
@@ -160,7 +160,8 @@ def sample_size(rows: pd.DataFrame) -> str:
     group = rows["group"].iloc[0]
     if rows["n"].max() == 1:
         return f"{group}: n = 1, so no intervals"
-    return f"n = {span_of(rows['n'])} {group}; means with 95% bootstrap intervals"
+    intervals = " with 95% bootstrap intervals" if rows["low"].notna().any() else ""
+    return f"n = {span_of(rows['n'])} {group}; means{intervals}"
 
 
 def render(chart: Any) -> dict[str, str | bytes]:

@@ -1,0 +1,67 @@
+"""Check every condition's passage over whole data sets, and draw fakes for a reader to judge.
+
+    python benchmarks/passages.py nq.json.gz triviaqa.json.gz hotpotqa.jsonl.gz > fakes.tsv
+
+The checks use a plain regular expression, and not the matching that built the passages. No language
+model is loaded, so the internal answer is taken to be empty.
+"""
+
+import re
+import sys
+import unicodedata
+from collections import Counter
+
+import click
+
+from knowstream.data.cases import Unbuildable
+from knowstream.data.conditions import QuestionContexts
+from knowstream.data.entities import Entities
+from knowstream.data.retrieval import Retriever
+from knowstream.data.sources import read_sources
+from knowstream.data.subjects import find_subject
+from knowstream.hashing import shuffled
+
+
+def spaced(text: str) -> str:
+    bare = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", text)).lower()
+    return " {} ".format(" ".join(re.findall(r"[^\W_]+|\S", bare)))
+
+
+@click.command(help=__doc__)
+@click.argument("datasets", nargs=-1, required=True)
+@click.option("--limit", type=int, help="Questions per data set.")
+@click.option("--draw", default=100, show_default=True, help="Fakes to print.")
+@click.option("--seed", default=1, show_default=True)
+def main(datasets: tuple[str, ...], limit: int | None, draw: int, seed: int) -> None:
+    entities, fakes = Entities(), []
+    for source in read_sources(list(datasets), limit=limit, seed=seed):
+        rankings = Retriever().rankings(source.questions, None)
+        contexts = QuestionContexts(source.pool, rankings, seed, None, entities)
+        counts = Counter(questions=len(source.questions))
+        for question in source.questions:
+            counts["with a subject"] += bool(find_subject(question, rankings[question.id]))
+            right = None
+            for condition in ("gold", "fake", "hard", "hard_minus", "random"):
+                try:
+                    passage, planted, kind = contexts.build(question, condition, "")
+                except Unbuildable as reason:
+                    counts[f"no fake: {reason}"] += condition == "fake"
+                    continue
+                counts[condition] += 1
+                if condition == "gold":
+                    right = planted
+                    continue
+                text = spaced(passage)
+                counts["LEAKS"] += any(spaced(alias) in text for alias in question.answers)
+                if condition == "fake":
+                    at = passage.rfind(str(planted))
+                    around = passage[max(at - 50, 0) : at + 60]
+                    fakes.append((source.name, question.question, right, planted, kind, around))
+        found = ", ".join(f"{name} {n}" for name, n in counts.items() if n or name == "LEAKS")
+        print(f"{source.name}: {found}", file=sys.stderr)
+    for fake in shuffled(fakes, seed)[:draw]:
+        print(*fake, sep="\t")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""BM25 over titles and texts, with the settings of DPR's baseline (k1 0.9, b 0.4)."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import bm25s
+import numpy as np
+
+from knowstream.data.corpus import BATCH, Corpus
+from knowstream.data.records import Passage
+from knowstream.data.text import fold
+from knowstream.errors import progress
+
+
+def terms(texts: Iterable[str]) -> list[list[str]]:
+    folded = [fold(text) for text in texts]
+    return bm25s.tokenize(folded, stopwords="en", return_ids=False, show_progress=False)
+
+
+def build(batches: Iterable[list[Passage]], show_progress: bool = False) -> Any:
+    vocabulary = {"": 0}  # stands in for a passage of stop words alone; no question has it
+    ids = [
+        array("i", [vocabulary.setdefault(term, len(vocabulary)) for term in found or [""]])
+        for batch in batches
+        for found in terms(map(str, batch))
+    ]
+    index = bm25s.BM25(k1=0.9, b=0.4)
+    index.index(bm25s.tokenization.Tokenized(ids, vocabulary), show_progress=show_progress)
+    return index
+
+
+def scores(index: Any, question: str) -> np.ndarray:
+    return index.get_scores_from_ids(index.get_tokens_ids(terms([question])[0]))
+
+
+def rank(passages: list[Passage], question: str) -> list[Passage]:
+    """A question's own passages, best first. Ties keep their order."""
+    return [passages[i] for i in np.argsort(-scores(build([passages]), question), kind="stable")]
+
+
+def search(corpus: Corpus, questions: list[str], depth: int) -> list[list[int]]:
+    """For each question, the best passages that share a term with it."""
+
+    def write(folder: Path) -> None:
+        starts = progress(range(0, len(corpus), BATCH), "indexing for BM25", "batch")
+        batches = (corpus.passages(start, BATCH) for start in starts)
+        build(batches, show_progress=len(corpus) > 100_000).save(folder)
+
+    folder, found = corpus.part("bm25", write), []
+    try:
+        index = bm25s.BM25.load(folder, mmap=True)
+    except (OSError, ValueError, EOFError):
+        raise corpus.damaged() from None
+    for question in progress(questions, "searching", "question"):
+        own = scores(index, question)
+        bar = np.partition(own, -depth)[-depth] if len(own) > depth else 0
+        best = np.flatnonzero((own >= bar) & (own > 0))
+        found.append(best[np.argsort(-own[best], kind="stable")][:depth].tolist())
+    return found

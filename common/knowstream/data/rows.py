@@ -1,0 +1,128 @@
+"""One record of any input, and its fields as text."""
+
+from __future__ import annotations
+
+import ast
+import json
+import re
+from typing import Any
+
+from knowstream.data.text import tidy
+from knowstream.errors import UserError
+
+# What --columns can map, and the names under which files have each field anyway.
+FIELDS = {
+    "id": ("id", "_id", "question_id", "questionid", "known_id"),
+    "question": ("question",),
+    "answers": ("answers", "answer", "golden_answers", "ground_truth", "possible_answers"),
+    "answer_type": ("answer_type",),
+    "passages": ("passages", "passage", "ctxs", "ctx", "context", "contexts"),
+    "subject": ("subject", "subj"),
+    "prompt": ("prompt",),
+    "attribute": ("attribute",),
+    "relation": ("relation", "relation_id"),
+    "template": ("template",),
+    "key": ("key",),
+    "condition": ("condition",),
+    "text": ("text",),
+    "title": ("title",),
+}
+LIST = re.compile(r"\[\s*(['\"{\[\d].*)?\]|\{['\"].*\}", re.DOTALL)
+
+
+class Columns:
+    """The user's names for fields: `question=q,answers=gold`."""
+
+    def __init__(self, mapping: str | None = None) -> None:
+        self.names: dict[str, str] = {}
+        self.used: set[str] = set()
+        for pair in mapping.split(",") if mapping else ():
+            ours, _, theirs = (part.strip().lower() for part in pair.partition("="))
+            field = next((field for field, names in FIELDS.items() if ours in names), None)
+            if not field or not theirs:
+                raise UserError(
+                    f"--columns takes pairs such as question=q,answers=gold, not {pair!r}. On the "
+                    f"left stands one of {', '.join(FIELDS)}."
+                )
+            self.names[field] = theirs
+
+    def check(self, *fields: str) -> None:
+        """A mistyped name must not pass for a field that the rows lack."""
+        for field in fields:
+            if field in self.names and field not in self.used:
+                raise UserError(f"No row has a column `{self.names[field]}`. Correct --columns.")
+
+
+class Row:
+    """Field names ignore case, and a blank value counts as missing."""
+
+    def __init__(self, fields: Any, where: str, columns: Columns | None = None) -> None:
+        self.where, self.columns = where, columns or Columns()
+        if not isinstance(fields, dict):
+            raise self.error('expected an object with named fields, such as {"question": ...}')
+        self.fields = {"_".join(str(name).lower().split()): v for name, v in fields.items()}
+        self.mapped = {
+            field: name
+            for field, theirs in self.columns.names.items()
+            if (name := "_".join(theirs.split())) in self.fields
+        }
+        self.columns.used.update(self.mapped)
+
+    def error(self, cause: str) -> UserError:
+        return UserError(f"{self.where}: {cause}.")
+
+    def within(self, fields: Any) -> Row:
+        return Row(fields, self.where, self.columns)
+
+    def names(self, field: str) -> list[str]:
+        """The columns of this row that hold a field."""
+        if field in self.mapped:
+            return [self.mapped[field]]
+        usual = FIELDS.get(field, (field,))
+        return [name for name in usual if name in self.fields and name not in self.mapped.values()]
+
+    def get(self, field: str) -> Any:
+        found = {name: self.fields[name] for name in self.names(field) if filled(self.fields[name])}
+        if field == "passages" and len(found) > 1:
+            raise self.error(
+                f"both `{'` and `'.join(found)}` could be the passages; choose with --columns "
+                f"passages={next(iter(found))}"
+            )
+        return next(iter(found.values()), None)
+
+    def structure(self, field: str) -> Any:
+        """A value. A list or an object that a spreadsheet holds as text is parsed."""
+        value = self.get(field)
+        if not (isinstance(value, str) and LIST.fullmatch(value.strip())):
+            return value
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                parsed = parse(value.strip())
+            except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+                continue
+            # NumPy prints a list with no commas, and Python would join its strings.
+            if not re.search(r"""^\[(['"])((?!\1).)*\1\s+['"]""", value.strip()):
+                return parsed
+        if field == "passages" and not re.match(r"\[\s*['\"{\[]", value.strip()):
+            return value  # prose between two footnote marks
+        raise self.error(f'`{field}` looks like a broken list; write it as ["one", "two"]')
+
+    def text(self, field: str) -> str | None:
+        value = self.get(field)
+        return None if value is None else self.as_text(value, field) or None
+
+    def line(self, field: str) -> str | None:
+        text = self.text(field)
+        return text and " ".join(text.split())
+
+    def as_text(self, value: Any, field: str) -> str:
+        if isinstance(value, dict | list | tuple | set | bytes):
+            raise self.error(f"`{field}` must be text, not a {type(value).__name__}")
+        whole = isinstance(value, float) and value.is_integer()
+        return tidy(str(int(value) if whole else value))
+
+
+def filled(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(value.strip())
+    return value is not None and value != [] and value == value  # pandas writes a gap as NaN

@@ -1,0 +1,32 @@
+"""A question's subject, where the title of a passage that answers it stands in the question."""
+
+from __future__ import annotations
+
+import regex
+
+from knowstream.data.records import Passage, Question, topic
+from knowstream.data.text import contains, stated
+
+# A title of these words alone, such as "It" or "The Who", is in a question by chance.
+CHANCE = regex.compile(
+    r"((the|an?|it|is|was|of|in|on|to|i|you|we|me|who|what|when|where|which|why|how|name|one|first)"
+    r"\b\W*)+|\W*\w{0,2}",
+    regex.IGNORECASE,
+)
+
+
+def find_subject(question: Question, ranking: list[Passage]) -> str | None:
+    """None if no such title is in the question, or two are and neither holds the other."""
+    found = set()
+    for passage in ranking:
+        named = stated(question.question, [topic(passage.title)])
+        if not named or CHANCE.fullmatch(named) or contains(named, question.answers):
+            continue
+        if question.supporting:
+            answering = passage.title in question.supporting
+        else:
+            answering = contains(passage.text, question.answers)
+        if answering:
+            found.add(named)
+    longest = max(found, key=len, default="")
+    return longest if found and all(contains(longest, [name]) for name in found) else None

@@ -1,0 +1,37 @@
+"""Step 01's choices. All of them shape the cases, so a run never mixes two recipes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from knowstream.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """01_build_passages.py says what each option means."""
+
+    retriever: str | None
+    encoder: str | None
+    prefixes: tuple[str, str] | None
+    rerank: str | None
+    rerank_depth: int
+    top_k: int
+    ner: str
+    subjects: str
+    contexts: str | None
+    writer: str | None
+    segments: int
+    attribute_segment: int | None
+
+    def __post_init__(self) -> None:
+        if self.place >= self.segments:
+            raise UserError(f"--attribute-segment counts from 0; give one below {self.segments}.")
+        if (self.contexts == "generate") != bool(self.writer):
+            raise UserError("--contexts generate and --writer MODEL go together. Give both.")
+        if (self.encoder or self.prefixes) and self.retriever != "dense":
+            raise UserError("--encoder and --prefixes are for --retriever dense. Add that.")
+
+    @property
+    def place(self) -> int:
+        return self.segments // 2 if self.attribute_segment is None else self.attribute_segment

@@ -1,0 +1,188 @@
+"""From data sets to unanswered cases: retrieval, subjects, and each condition's passage."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from knowstream.answering import Answering
+from knowstream.building import Supply
+from knowstream.data.cases import CONDITIONS, Case, Unbuildable
+from knowstream.data.conditions import QuestionContexts
+from knowstream.data.corpus import Corpus
+from knowstream.data.entities import Entities
+from knowstream.data.facts import FactContexts
+from knowstream.data.records import Fact, Passage, Question
+from knowstream.data.retrieval import ENCODER, Retriever
+from knowstream.data.rows import Columns
+from knowstream.data.sources import Source
+from knowstream.data.subjects import find_subject
+from knowstream.data.text import contains
+from knowstream.errors import UserError, progress
+from knowstream.hashing import digest
+from knowstream.recipe import Recipe
+from knowstream.writing import Writer
+
+if TYPE_CHECKING:
+    from knowstream.step import Step
+
+WITH_ANSWERS = ("gold", "fake", "hard", "hard_minus", "random")
+OF_FACTS = ("gold", "fake", "random")
+
+
+class Supplier:
+    def __init__(
+        self,
+        step: Step,
+        sources: list[Source],
+        recipe: Recipe,
+        corpus: str | None,
+        index: Path | None,
+    ) -> None:
+        self.step, self.sources, self.recipe = step, sources, recipe
+        self.entities = None if recipe.ner == "none" else Entities(recipe.ner)
+        self.retriever = Retriever(
+            recipe.retriever,
+            recipe.encoder or ENCODER,
+            recipe.prefixes,
+            recipe.rerank,
+            recipe.rerank_depth,
+            recipe.top_k,
+            step.options.device,
+        )
+        given = Corpus(corpus, Columns(step.options.columns), index) if corpus else None
+        self.corpora: dict[str, Corpus | None] = {}
+        for source in sources:
+            own = Corpus(source.corpus, Columns(), index) if source.corpus else None
+            searched = source.questions or recipe.contexts == "retrieve"
+            self.corpora[source.name] = (own if given is None else given) if searched else None
+            if searched and self.corpora[source.name] is None:
+                self.refuse_to_search(source)
+            if source.facts and recipe.contexts == "file" and not has_passages(source):
+                raise UserError(f"{source.name} has no `context` column. Leave --contexts out.")
+        self.rankings: dict[str, dict[str, list[Passage]]] = {}
+        self.contexts: dict[str, dict[str, str | Unbuildable]] = {}
+
+    def refuse_to_search(self, source: Source) -> None:
+        if self.recipe.retriever or source.facts:
+            raise UserError(f"There is nothing to search for {source.name}. Add --corpus.")
+        if not has_passages(source):
+            raise UserError(
+                f"{source.name} has no passages. Add --corpus to retrieve them, or name their "
+                "column with --columns passages=NAME."
+            )
+
+    def supply(self) -> Supply:
+        closed = [case for source in self.sources for case in self.closed_book(source)]
+        subjects = {
+            source.name: [*filter(None, (self.subject(r, r.passages) for r in source.pool))]
+            for source in self.sources
+        }
+        return Supply(closed, self.passages, subjects, self.prepare)
+
+    def closed_book(self, source: Source) -> Iterator[Case]:
+        corpus, step = self.corpora[source.name], self.step
+        searched = None if corpus is None else corpus.fingerprint
+        shared = digest(
+            source.digest(),
+            searched,
+            asdict(self.recipe),
+            step.options.conditions,
+            step.engine.seed,
+        )
+        records: list[Question | Fact] = [*source.questions, *source.facts]
+        for record in records:
+            about: tuple[Any, ...] = (
+                (record.prompt, [record.attribute], "fact")
+                if isinstance(record, Fact)
+                else (record.question, record.answers)
+            )
+            case = Case(f"{source.name}/{record.id}", source.name, "closed_book", *about)
+            yield replace(case, subject=record.subject, origin=digest(shared, asdict(record)))
+
+    def subject(self, record: Question | Fact, ranking: list[Passage]) -> str | None:
+        if record.subject or isinstance(record, Fact) or self.recipe.subjects == "given":
+            return record.subject
+        return find_subject(record, ranking)
+
+    def prepare(self, closed: list[Case]) -> None:
+        """What needs no answer from the model: rankings, subjects and facts' contexts."""
+        for source in self.sources:
+            wanted = {case.name: case for case in closed if case.dataset == source.name}
+            questions = [question for question in source.questions if question.id in wanted]
+            rankings = self.retriever.rankings(questions, self.corpora[source.name])
+            for question in questions:
+                wanted[question.id].subject = self.subject(question, rankings[question.id])
+            self.rankings[source.name] = rankings
+            facts = [fact for fact in source.facts if fact.id in wanted]
+            self.contexts[source.name] = self.given_contexts(source, facts) if facts else {}
+
+    def given_contexts(self, source: Source, facts: list[Fact]) -> dict[str, str | Unbuildable]:
+        way = self.recipe.contexts or ("file" if has_passages(source) else "template")
+        if way == "template":
+            return {}
+        if way == "generate":
+            return Writer(self.step, self.recipe).contexts(facts)
+        found, lack = {fact.id: fact.passages for fact in facts}, "the row has no context"
+        if way == "retrieve":
+            queries = [Question(fact.id, fact.prompt, []) for fact in facts]
+            ranked = self.retriever.rankings(queries, self.corpora[source.name])
+            found = {fact.id: [p for p in ranked[fact.id] if states(p, fact)] for fact in facts}
+            lack = "no passage holds both the subject and the attribute"
+        return {name: str(own[0]) if own else Unbuildable(lack) for name, own in found.items()}
+
+    def passages(self, closed: dict[str, Case], answering: Answering) -> list[Case]:
+        """Choosing the gold passage and the wrong answer needs the model's closed-book answer."""
+        cases = []
+        plans = [plan for source in self.sources for plan in self.plans(source, closed)]
+        for builder, record, twin, condition in progress(plans, "choosing passages", "case"):
+            try:
+                context = builder.build(record, condition, twin.response or "")
+            except Unbuildable as reason:
+                answering.skipped[twin.id, condition, ""] = str(reason)
+            else:
+                case = Case(twin.id, twin.dataset, condition, twin.question, twin.answers)
+                cases.append(
+                    replace(case, kind=twin.kind, subject=twin.subject, **context._asdict())
+                )
+        return cases
+
+    def plans(
+        self, source: Source, closed: dict[str, Case]
+    ) -> Iterator[tuple[Any, Any, Case, str]]:
+        """Who builds which condition for which record, beside its closed-book twin."""
+        engine, corpus, given = (
+            self.step.engine,
+            self.corpora[source.name],
+            self.contexts[source.name],
+        )
+        builder: QuestionContexts | FactContexts
+        if source.questions:
+            rankings = self.rankings[source.name]
+            builder = QuestionContexts(source.pool, rankings, engine.seed, corpus, self.entities)
+        else:
+            shape = self.recipe.segments, self.recipe.place, engine.loaded.encoder.count
+            builder = FactContexts(source.pool, engine.seed, *shape, given, corpus)
+        records: list[Any] = source.questions or source.facts
+        for record in records:
+            if twin := closed.get(f"{source.name}/{record.id}"):
+                for condition in conditions(twin, given.get(record.id)):
+                    if condition in (engine.options.conditions or CONDITIONS):
+                        yield builder, record, twin, condition
+
+
+def conditions(twin: Case, context: str | Unbuildable | None) -> tuple[str, ...]:
+    if not twin.answers or (isinstance(context, str) and not contains(context, twin.answers)):
+        return ("retrieved",)
+    return OF_FACTS if twin.kind == "fact" else WITH_ANSWERS
+
+
+def has_passages(source: Source) -> bool:
+    return any(record.passages for record in [*source.pool, *source.questions, *source.facts])
+
+
+def states(passage: Passage, fact: Fact) -> bool:
+    subject = fact.subject.removeprefix("The ")
+    return contains(passage.text, [fact.attribute]) and contains(str(passage), [subject])

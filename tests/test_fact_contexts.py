@@ -1,0 +1,102 @@
+"""A fact's context from the user's file, a corpus or a writer."""
+
+import pytest
+import torch
+
+from helpers import cases_of, succeed, write_rows
+from knowstream.data.cases import Unbuildable
+from knowstream.data.records import Fact
+from knowstream.data.sources import SAMPLE
+from knowstream.data.text import contains, mentions
+from knowstream.writing import compose, first_sentence
+from reference import Plain
+
+FACTS = [
+    {"subject": subject, "prompt": f"{subject} stands in", "attribute": city, "relation": "city"}
+    for subject, city in (("The Eiffel Tower", "Paris"), ("The Colosseum", "Rome"), ("Zog", "Oslo"))
+]
+
+
+def build(model, tmp_path, file, *options):
+    start = ("--run", tmp_path / "run", "--model", model, "--max-new-tokens", 2)
+    output = succeed("build-passages", *start, "--dataset", file, *options)
+    return {(c["subject"], c["condition"]): c for c in cases_of(tmp_path / "run").values()}, output
+
+
+def assert_three_conditions(cases, subject, model):
+    gold, fake, random = (cases[subject, name] for name in ("gold", "fake", "random"))
+    (attribute,), tokenizer = gold["answers"], Plain(model).tokenizer
+    assert gold["target"] == attribute != fake["target"] and "key" in gold["spans"]
+    assert fake["passage"] == gold["passage"].replace(attribute, fake["target"])
+    assert not contains(random["passage"], [subject, attribute])
+    lengths = [len(tokenizer(case["passage"])["input_ids"]) for case in (gold, random)]
+    assert 0 <= lengths[0] - lengths[1] <= 5
+
+
+def test_from_the_users_file(model, tmp_path):
+    contexts = [
+        ["It is tall.", "It is in Paris."],
+        "It is old, round and found in Rome.",
+        "It is far.",
+    ]
+    rows = [{**fact, "context": own} for fact, own in zip(FACTS, contexts, strict=True)]
+    cases, _ = build(model, tmp_path, write_rows(tmp_path / "f.jsonl", rows))
+    assert cases["The Eiffel Tower", "gold"]["passage"] == "It is tall. It is in Paris."
+    assert_three_conditions(cases, "The Eiffel Tower", model)
+    assert [name for subject, name in cases if subject == "Zog"] == ["closed_book", "retrieved"]
+
+
+def test_retrieved(model, tmp_path):
+    options = ("--contexts", "retrieve", "--corpus", SAMPLE / "passages.jsonl")
+    cases, output = build(model, tmp_path, write_rows(tmp_path / "f.jsonl", FACTS), *options)
+    assert cases["The Colosseum", "gold"]["passage"].startswith("Colosseum: ")
+    assert_three_conditions(cases, "The Colosseum", model)
+    assert "no passage holds both the subject and the attribute" in output
+
+
+def test_generated(model, tmp_path):
+    torch.set_num_threads(2)
+    options = ("--contexts", "generate", "--writer", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    options += ("--segments", 3, "--attribute-segment", 2, "--limit", 2)
+    cases, _ = build(model, tmp_path, SAMPLE / "facts.json", *options)
+    torch.set_num_threads(1)
+    written = [case for (_, name), case in cases.items() if name == "gold"]
+    assert written
+    for case in written:
+        ((start, _),) = mentions(case["passage"], case["answers"])
+        assert case["passage"][:start].count(". ") >= 2
+        assert_three_conditions(cases, case["subject"], model)
+
+
+def test_a_writer_that_fails_the_checks_gives_a_counted_skip(model, tmp_path):
+    file = write_rows(tmp_path / "f.jsonl", FACTS[:1])
+    cases, output = build(model, tmp_path, file, "--contexts", "generate", "--writer", model)
+    assert len(cases) == 1 and "the writer did not name the subject" in output
+
+
+@pytest.mark.parametrize(
+    ("reply", "sentence"),
+    [
+        ('"It was built by Dr. J. Smith in 1889." It is', "It was built by Dr. J. Smith in 1889."),
+        ("Here is the sentence that you asked for:", ""),
+        ("It is tall and was built in the year", ""),
+        ("Of course!", ""),
+    ],
+)
+def test_only_a_whole_sentence_is_a_segment(reply, sentence):
+    assert first_sentence(reply) == sentence
+
+
+def test_a_context_is_checked_for_count_length_and_one_mention():
+    fact = Fact("1", "Zog is in", "Zog", "Oslo", None, "{} is in")
+    stating, plain = "You find Zog up in Oslo.", ["It is a tall one.", "It is an old one."]
+    others = ["It is loved in Oslo.", "It is " + "very " * 12 + "big.", *plain, plain[0]]
+    twice = "Zog of Oslo is in Oslo."
+    assert compose(fact, [twice, stating], others, 3, 1) == f"{plain[0]} {stating} {plain[1]}"
+    for said, segments, reason in (
+        ([twice], 3, "once"),
+        ([stating], 4, "length"),
+        ([stating], 5, "few"),
+    ):
+        with pytest.raises(Unbuildable, match=reason):
+            compose(fact, said, others, segments, 1)
