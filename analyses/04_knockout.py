@@ -146,7 +146,9 @@ def report_stages(step: Step, rows: pd.DataFrame) -> pd.DataFrame:
     usual = {"edge": "key>query", "sweep": quarters, "target": "external", "seed": 1}
     title = "Fall in the target's probability when a stage is cut"
     step.outputs.figures("knockout_stages", title, summary, plot, usual)
-    step.outputs.figures("knockout_stages", title, by_source, plot, {**usual, "key_source": None})
+    if not step.options.key_source:
+        each = {**usual, "key_source": None}
+        step.outputs.figures("knockout_stages", title, by_source, plot, each)
     return summary[summary.measure == "d"]
 
 

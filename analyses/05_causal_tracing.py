@@ -259,7 +259,7 @@ def report(step: Step, rows: pd.DataFrame) -> pd.DataFrame:
             for component in COMPONENTS
         }
         indirect = charts.curves(panels, "AIE", step.layers, columns=shown.component.nunique())
-        totals = stats.headline(overall[overall.effect == "total"], [*USUAL])
+        totals = stats.headline(overall[overall.effect == "total"])
         totals = totals.merge(shown[["group", "condition", *USUAL]].drop_duplicates())
         total = charts.bars(totals, "condition", "condition", "p(clean) - p(corrupted)")
         return alt.hconcat(indirect, charts.grid({"total effect": total.properties(width=190)}, 1))

@@ -17,6 +17,7 @@ A copy of this file runs anywhere that the knowstream package can be imported.
 
 from __future__ import annotations
 
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -134,8 +135,11 @@ def finding_cases(step: Step, share: float) -> tuple[list[Case], str]:
     wanted = step.options.key_source
     opened = {c.id for c in cases if c.condition == other and wanted in (None, c.key_source)}
     paired = opened & {case.id for case in cases if case.condition == "closed_book"}
+    left_out = (c for c in cases if c.id not in paired or c.condition not in ("closed_book", other))
+    step.skipped.update(
+        (c.condition, f"not in a pair of closed_book and {other}") for c in left_out
+    )
     cases = [c for c in cases if c.condition in ("closed_book", other)]
-    step.skipped.update((c.condition, "its twin is missing") for c in cases if c.id not in paired)
     step.usable = bool(paired)
     step.require_results()
     own = [
@@ -155,7 +159,7 @@ def file_for(
     """kape.parquet if it is free or has these options; otherwise a file named by what differs."""
     file = step.run.path / (f"kape-{slug(name)}.parquet" if name else "kape.parquet")
     theirs = stored[file][1]["options"] if file in stored else options
-    if theirs == options or step.options.overwrite:
+    if theirs == options or (name and step.options.overwrite):
         return file
     if name:
         raise UserError(f"{file} holds another selection. Choose another --name, or --overwrite.")
@@ -231,9 +235,13 @@ def main(step: Step, name: str | None, **options: Any) -> None:
     with step.run.claimed("kape"):
         files = sorted(step.run.path.glob("kape*.parquet"))
         ours = step.run.info.get("steps", {}).get("kape", {}).get("tables", [])
-        replaced = file_for(step, options, {}, name) if step.options.overwrite else None
-        stored = {f: read_neurons(f) for f in files if f.name in ours and f != replaced}
+        stored = {}
+        for path in (path for path in files if path.name in ours):
+            with suppress(UserError) if step.options.overwrite else nullcontext():
+                stored[path] = read_neurons(path)
         file = file_for(step, options, stored, name)
+        if step.options.overwrite:
+            stored.pop(file, None)
         if file not in stored or (stored[file][1]["counted"], stored[file][1]["options"]) != (
             counted,
             options,
@@ -262,7 +270,8 @@ def main(step: Step, name: str | None, **options: Any) -> None:
     if own.n.iloc[0] < FEW_QUESTIONS:
         warn(f"only {own.n.iloc[0]} questions found these neurons; use {FEW_QUESTIONS} or more.")
     for kind in own.kind[own.neurons == 0]:
-        warn(f"no neuron is `{kind}`. Try --order lape, a lower --threshold or more questions.")
+        order = "--order lape, " * (options["order"] != "lape")
+        warn(f"no neuron is `{kind}`. Try {order}a lower --threshold or more questions.")
     step.finish({"Neurons": own.round(3)})
 
 

@@ -255,12 +255,14 @@ def main(step: Step, neurons: Path | None) -> None:
     )
 
     summary = report(step, step.rows("deactivate"))
-    if (tested := len({case.id for case in cases})) < FEW_QUESTIONS:
+    own = summary[summary.neurons == name]
+    unstated = [case for case in cases if case.condition == "fake" and not case.planted]
+    step.skipped.update(("fake", "no `planted` answer to follow") for _ in unstated)
+    if (tested := max(stats.headline(own).n, default=0)) < FEW_QUESTIONS:
         warn(f"only {tested} questions test the neurons; use {FEW_QUESTIONS} or more.")
     for kind in KINDS:
         if not any(sets[f"no_{kind}"]):
             warn(f"{file} has no `{kind}` neuron, so no_{kind} and random_{kind} were not run.")
-    own = summary[summary.neurons == name]
     step.finish(
         {
             f"{title} ({name})": stats.brief(own[own.measure == measure], ["condition"], "setting")

@@ -27,6 +27,8 @@ import numpy as np
 import pandas as pd
 
 from knowstream import cli
+from knowstream.data.cases import KEY_COLUMNS
+from knowstream.data.metrics import normalise
 from knowstream.results import charts, stats
 from knowstream.results import stages as depth
 from knowstream.step import Step
@@ -103,7 +105,14 @@ def report(step: Step, rows: pd.DataFrame, cuts: list[int]) -> pd.DataFrame:
     )
     caption = "Logits minus gold's; the internal answer's only where both read the same token."
     step.outputs.summary("logit_lens_differences", paired, caption)
-    rivals = rows[rows.differ & (rows.target != "planted") & (rows.measure == "logit")]
+    # "Thames" and "The Thames" differ in their tokens, but are no rivals.
+    agreeing = [
+        case.key
+        for case in step.run.cases
+        if normalise(case.internal_answer or "") == normalise(case.external_answer or "")
+    ]
+    agree = pd.MultiIndex.from_frame(logits[KEY_COLUMNS]).isin(agreeing)
+    rivals = logits[logits.differ & ~agree & (logits.target != "planted")]
     contest = stats.differences(rivals, by, "target", "internal")
     caption = "External minus internal logit, where the two answers differ"
     step.outputs.summary("logit_lens_contest", contest, f"{caption}.")

@@ -18,7 +18,7 @@ import click
 import jinja2
 
 from knowstream import cli
-from knowstream.errors import UserError
+from knowstream.errors import UserError, warn
 from knowstream.options import SCRIPTS
 from knowstream.results.run import Run
 from knowstream.results.storage import write_file
@@ -54,7 +54,9 @@ def section(run: Run, name: str) -> dict[str, Any]:
             ]
             tables.append({"file": file, "caption": caption, "header": header, "rows": rows})
     command = f"knowstream {name.replace('_', '-')} --run {shlex.quote(str(run.path))}"
-    return {"run": run, "figures": figures, "tables": tables, "command": command}
+    if stale := step.get("stale", False):
+        warn(f"{name} stopped before its summaries took in its newest rows. Finish it: {command}")
+    return {"run": run, "figures": figures, "tables": tables, "command": command, "stale": stale}
 
 
 def page(runs: list[Run]) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from helpers import OWN_CASES, TABLES, cases_of, info_of, succeed, table, write_rows
+from helpers import OWN_CASES, TABLES, cases_of, info_of, refused, succeed, table, write_rows
 from knowstream.results import charts
 from knowstream.results.storage import write_csv
 
@@ -184,3 +184,37 @@ def test_a_users_text_stays_text(model, tmp_path, no_figures):
     assert set(pd.read_csv(tmp_path / "run/logit_lens_summary.csv").dataset) == {f"'{HOSTILE}"}
     write_csv(tmp_path / "a.csv", pd.DataFrame({"text": ["-1", "@a", "b"], "number": [-1, 0, 1]}))
     assert (tmp_path / "a.csv").read_text() == "text,number\n'-1,-1\n'@a,0\nb,1\n"
+
+
+def test_the_report_says_when_summaries_lack_rows(run, no_figures):
+    succeed("logit-lens", "--run", run, "--limit", 1)
+    refused("logit-lens", "--run", run, "--key-source", "given")  # after it has measured the rest
+    assert (
+        "Finish it" in succeed("report", run) and "Out of date" in (run / "report.html").read_text()
+    )
+    succeed("logit-lens", "--run", run)
+    assert "Finish it" not in succeed("report", run)
+    assert pd.read_csv(run / "logit_lens_summary.csv").n.max() == 4
+
+
+def test_overwriting_one_selection_of_neurons_keeps_another(run, no_figures):
+    succeed("kape", "--run", run)
+    first = (run / "kape.parquet").read_bytes()
+    succeed("kape", "--run", run, "--tokens", "shared", "--overwrite")
+    assert (run / "kape.parquet").read_bytes() == first and (
+        run / "kape-tokens_shared.parquet"
+    ).exists()
+    (run / "kape.parquet").write_text("broken")
+    succeed("kape", "--run", run, "--overwrite")
+    assert (run / "kape.parquet").read_bytes() == first
+
+
+def test_an_article_makes_no_contest(run, no_figures):
+    cases = [*cases_of(run).values()]
+    for case in cases:
+        if case["condition"] == "gold":
+            case["internal_answer"] = f"The {case['external_answer']}"
+    write_rows(run / "cases.jsonl", cases)
+    succeed("logit-lens", "--run", run)
+    assert table(run, "logit_lens").query("condition == 'gold'").differ.all()
+    assert set(pd.read_csv(run / "logit_lens_contest.csv").condition) == {"fake", "random"}

@@ -30,6 +30,7 @@ def test_own_cases_from_a_spreadsheet(tmp_path):
         ({"key": "Os"}, "not in the passage"),
         ({"subject": "Ann"}, "not in the question"),
         ({"passage": ["One.", "Two."]}, "one passage per row"),
+        ({"condition": "fake", "planted": "Rome"}, "'Rome' is not in the passage"),
         ({"condition": "best"}, "no condition is called"),
         ({"condition": "closed_book"}, "takes no `passage`"),
     ],
@@ -48,3 +49,22 @@ def test_own_cases_from_parquet_under_other_names(model, own_cases, tmp_path, no
     columns = ("--columns", "question=q, answers=Gold Answers, passage=doc")
     succeed(*start, tmp_path / "b", "--cases", tmp_path / "mine.parquet", *columns)
     assert cases_of(tmp_path / "a") == cases_of(tmp_path / "b")
+
+
+def test_doubtful_cases_are_run_with_a_warning(model, tmp_path, no_figures):
+    rows = [
+        {**OWN_CASES[0], "condition": "random"},
+        {**OWN_CASES[1], "passage": "Paris has the Eiffel Tower."},
+    ]
+    file = write_rows(tmp_path / "a.jsonl", rows)
+    output = succeed("logit-lens", "--run", tmp_path / "run", "--model", model, "--cases", file)
+    assert "row 1: this random passage holds an answer" in output
+    assert "in 1 cases the key opens the prompt" in output
+
+
+def test_a_file_can_gain_its_first_subject(model, tmp_path, no_figures):
+    start = ("--run", tmp_path / "run", "--model", model, "--cases", tmp_path / "a.jsonl")
+    write_rows(tmp_path / "a.jsonl", OWN_CASES[2:])
+    succeed("logit-lens", *start)
+    write_rows(tmp_path / "a.jsonl", OWN_CASES[1:])
+    assert "total" in succeed("causal-tracing", *start, "--roles", "last", "--samples", 1)

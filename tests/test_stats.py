@@ -104,3 +104,27 @@ def test_the_fit_finds_planted_borders():
     )
     spread = stages.fit_spread(flows)
     assert list(spread.first_layer) == list(spread.low) == list(spread.high) == [2, 7, 10]
+
+
+@pytest.mark.parametrize(("pilot", "drawn", "n"), [(5, "shared", [5, 5]), (4, "all", [10, 4])])
+def test_a_small_pilot_does_not_shrink_the_headline(pilot, drawn, n):
+    summary = stats.summarise(pd.concat([rows([1.0] * 10), rows([2.0] * pilot, "hard")]), [])
+    shown = stats.headline(summary)
+    assert set(shown.questions) == {drawn} and list(shown.n) == n
+    table = stats.brief(summary.assign(measure="m"), ["condition"], "measure").to_string()
+    assert ("conditions differ in their questions" in table) == (drawn == "all")
+
+
+def test_an_average_says_how_many_data_sets_are_in_it():
+    parts = [rows([1.0] * 4), rows([2.0] * 4, "fake"), rows([9.0] * 2, dataset="e")]
+    shown = stats.headline(stats.summarise(pd.concat(parts), []))
+    assert list(shown["mean"]) == [1, 2] and stats.caveats(shown) == ["data sets averaged: 1"]
+
+
+def test_a_closed_book_case_is_compared_only_with_the_twin_whose_target_it_scores():
+    named = [("a", "closed_book"), ("a", "gold"), ("a", "retrieved")]
+    named += [("b", "closed_book"), ("b", "retrieved")]
+    cases = [Case(name, "d", condition, "Q?") for name, condition in named]
+    table = pd.DataFrame([case.key for case in cases], columns=["id", "condition", "variant"])
+    closed = stats.with_groups(table, cases, None).query("condition == 'closed_book'")
+    assert list(closed.group) == ["questions", "questions, retrieved"]

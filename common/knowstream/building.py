@@ -102,6 +102,11 @@ def add_cases(step: Step, kept: list[Case], closed: list[Case], supply: Supply) 
     step.written.append("cases.jsonl")
     if shortened := sum(case.words_cut > 0 for case in built):
         warn(f"{shortened} passages were too long for the model, and were cut around their key.")
+    if opening := sum(case.spans.get("key", [(1, 1)])[0][0] == 0 for case in built):
+        warn(
+            f"in {opening} cases the key opens the prompt. Without a BOS token, heads park their "
+            "attention there, which inflates the key's flows and knockouts. Put a word before it."
+        )
     behind = set(run.info.get("steps", {})) - {step.name, "build_passages"}
     if built and behind:
         warn(f"there are new cases; run {', '.join(sorted(behind))} again to take them in.")

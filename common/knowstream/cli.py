@@ -70,9 +70,13 @@ MODEL = [
 SHARED = [
     option("--run", type=PATH, required=True, help="The run folder."),
     *MODEL,
-    option("--limit", type=COUNT, help="Questions per data set; a larger one extends the sample."),
+    option(
+        "--limit",
+        type=COUNT,
+        help="Questions per data set to compute. Summaries take all rows there are.",
+    ),
     option("--seed", type=click.IntRange(0, 2**32 - 1), help="[default: the run's, or 1]"),
-    option("--conditions", type=Names(CONDITIONS), help=f"Some of {','.join(CONDITIONS)}."),
+    option("--conditions", type=Names(CONDITIONS), help=f"Compute some of {','.join(CONDITIONS)}."),
     option("--overwrite", is_flag=True, help="Compute again and replace what is there."),
     option("--columns", help="Your input's names for fields, such as question=q,answers=gold."),
     option("--template", type=PATH, help="A prompt with {passage} and {question}."),

@@ -17,7 +17,7 @@ import pandas as pd
 from knowstream import building
 from knowstream.data.cases import KEY_COLUMNS, Case
 from knowstream.engine import Engine, versions
-from knowstream.errors import NothingToDo, UserError
+from knowstream.errors import NothingToDo, UserError, warn
 from knowstream.options import SCRIPTS, Options
 from knowstream.results import stages, stats
 from knowstream.results.outputs import Outputs
@@ -185,6 +185,7 @@ class Step:
             with self.run.editing() as info:
                 entry = info.setdefault("steps", {}).setdefault(self.name, {})
                 entry["tables"] = sorted({*entry.get("tables", []), file})
+                entry["stale"] = True  # until its summaries are drawn from the new rows
 
     def rows(self, name: str) -> pd.DataFrame:
         """A whole table, every experiment in it, with the groups that summaries keep apart."""
@@ -201,8 +202,11 @@ class Step:
         if self.usable:
             return
         if self.skipped:
-            (condition, reason), count = self.skipped.most_common(1)[0]
-            cause = f"all were skipped ({count} under {condition}: {reason})"
+            reasons: Counter[str] = Counter()
+            for (_, reason), count in self.skipped.items():
+                reasons[reason] += count
+            listed = "; ".join(f"{count}: {reason}" for reason, count in reasons.most_common(3))
+            cause = f"all were skipped ({listed})"
         else:
             held = Counter(f"{case.condition} {case.kind}s" for case in self.run.cases)
             listed = ", ".join(f"{count} {what}" for what, count in held.items())
@@ -249,9 +253,14 @@ class Step:
             entry = info.setdefault("steps", {}).setdefault(self.name, {})
             if self.changed:
                 entry.setdefault("commands", []).append({**command, "versions": versions()})
-            earlier = entry.get("outputs", {})
-            for name in [*earlier] if self.changed else ():  # made from fewer rows than there are
-                if name not in self.outputs.files:
-                    self.run.discard(name)
-                    del earlier[name]
+            earlier, stale = entry.get("outputs", {}), entry.pop("stale", self.changed)
+            outdated = [name for name in earlier if stale and name not in self.outputs.files]
+            for name in outdated:
+                self.run.discard(name)
+                del earlier[name]
+            if outdated and self.options.key_source:
+                warn(
+                    "summaries of other key sources, or of all, lacked the new rows and are gone. "
+                    "The same command without --key-source draws them again."
+                )
             entry["outputs"] = {**earlier, **self.outputs.files}

@@ -10,6 +10,7 @@ from knowstream.data.inputs import Input
 from knowstream.data.records import passage_rows, read_answers, read_passage, read_subject
 from knowstream.data.rows import FIELDS, Columns, Row
 from knowstream.data.text import contains, stated
+from knowstream.errors import warn
 from knowstream.hashing import digest
 
 
@@ -58,6 +59,14 @@ def read_case(row: Row, dataset: str) -> Case:
     if key and passage and not contains(passage, [key]):
         raise row.error(f"the key {key!r} is not in the passage as whole words; copy it from there")
     planted = {"gold": holds or key, "fake": row.line("planted") or key}.get(condition)
+    if planted and not contains(passage or "", [planted]):
+        raise row.error(f"the planted answer {planted!r} is not in the passage; copy it from there")
+    if (
+        answers
+        and condition not in ("closed_book", "retrieved", implied)
+        and (holds or condition == "gold")
+    ):
+        warn(f"{row.where}: this {condition} passage {'holds an' if holds else 'holds no'} answer.")
     return Case(
         id=row.line("id") or digest(question, answers, subject),
         dataset=row.line("dataset") or dataset,

@@ -25,9 +25,18 @@ def report_flows(
     by_stage = stats.summarise(rows, ["measure", "flow", "stage"])
     against_gold = stats.differences(rows, ["measure", "flow", "stage"], "condition", "gold")
     starts = f"Stages 2 to 4 start at layers {', '.join(map(str, cuts))}."
+    layers = rows.groupby("stage").layer.agg(lambda own: f"{own.min()} to {own.max()}")
+
+    def with_layers(summary: pd.DataFrame) -> pd.DataFrame:
+        return summary.assign(layers=summary.stage.map(layers))
+
     step.outputs.summary(f"{name}_summary", by_layer, f"{title}, by layer.")
-    step.outputs.summary(f"{name}_stages", by_stage, f"{title}: each stage's mean. {starts}")
-    step.outputs.summary(f"{name}_differences", against_gold, f"{title}, minus gold. {starts}")
+    step.outputs.summary(
+        f"{name}_stages", with_layers(by_stage), f"{title}: each stage's mean. {starts}"
+    )
+    step.outputs.summary(
+        f"{name}_differences", with_layers(against_gold), f"{title}, minus gold. {starts}"
+    )
 
     def plot(shown: pd.DataFrame) -> Any:
         measure = shown.measure.iloc[0].replace("_", " ")

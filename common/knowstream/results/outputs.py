@@ -53,7 +53,7 @@ class Outputs:
         and subtitles leave out.
         """
         usual = experiments or {}
-        for values, rows in stats.headline(summary, [*usual]).groupby(["group", *usual]):
+        for values, rows in stats.headline(summary).groupby(["group", *usual]):
             group, *settings = values
             special = [
                 str(value) if column in SELF_EVIDENT else f"{column} {value}"
@@ -61,8 +61,7 @@ class Outputs:
                 if value != usual[column]
             ]
             notes = [*(note.replace("_", " ") for note in special), charts.sample_size(rows)]
-            if (rows["dataset"] == stats.AVERAGE).any():
-                notes.append("data sets averaged")
+            notes += stats.caveats(rows)
             self.figure(" ".join([name, *special, group]), plot(rows), title, *notes)
 
     def listing(self) -> list[str]:

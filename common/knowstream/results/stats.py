@@ -9,7 +9,7 @@ from knowstream.data.cases import CONDITIONS, KEY_COLUMNS, Case
 
 RESAMPLES = 2000
 AVERAGE = "average"
-STATISTICS = ["mean", "low", "high", "n"]
+STATISTICS = ["mean", "low", "high", "n", "datasets"]
 
 
 def with_groups(table: pd.DataFrame, cases: list[Case], key_source: str | None) -> pd.DataFrame:
@@ -29,7 +29,8 @@ def with_groups(table: pd.DataFrame, cases: list[Case], key_source: str | None) 
         if key_source not in (None, source):
             continue
         suffixes = [", retrieved"] if case.condition == "retrieved" else [""]
-        if case.condition == "closed_book" and "retrieved" in others:
+        # Beside a gold twin, a closed-book case scores that one's target and not the other's.
+        if case.condition == "closed_book" and "retrieved" in others and "gold" not in others:
             suffixes = [", retrieved"] if len(others) == 2 else ["", ", retrieved"]
         names = ["questions"] if case.kind == "question" else ["facts"]
         names += ["known facts"] if case.known else []
@@ -54,14 +55,23 @@ def summarise(rows: pd.DataFrame, by: list[str], value: str = "value") -> pd.Dat
 
     `questions` is "shared" for the questions that have every condition of that combination, on
     which conditions can be compared. Where that leaves some out, rows marked "all" follow.
+    `shown` marks the rows to draw: the shared ones, unless they are under half of the questions.
     """
     cell = ["group", *by]
     rows = per_question(rows, [*cell, "condition"], value)
     needed = rows.groupby(cell)["condition"].transform("nunique")
     shared = rows.groupby([*cell, "id"])["condition"].transform("size") == needed
-    partial = ~shared.groupby([rows[column] for column in cell]).transform("all")
-    both = [rows[shared].assign(questions="shared"), rows[partial].assign(questions="all")]
-    return means(pd.concat(both), ["group", "questions", "condition", *by], value)
+    cells = [rows[column] for column in cell]
+    partial = ~shared.groupby(cells).transform("all")
+    most = (
+        rows.groupby([*cell, "condition"])["id"].transform("size").groupby(cells).transform("max")
+    )
+    enough = 2 * shared.groupby(cells).transform("sum") >= needed * most
+    both = [
+        rows.assign(questions="shared", shown=enough)[shared],
+        rows.assign(questions="all", shown=~enough)[partial],
+    ]
+    return means(pd.concat(both), ["group", "questions", "condition", *by, "shown"], value)
 
 
 def differences(
@@ -84,7 +94,8 @@ def per_question(rows: pd.DataFrame, cell: list[str], value: str) -> pd.DataFram
 
 
 def means(rows: pd.DataFrame, cell: list[str], value: str) -> pd.DataFrame:
-    """Each data set's means. With several, also their `average`, in which each weighs the same."""
+    """Each data set's means. With several, also their `average`, in which each that has the cell
+    weighs the same; `datasets` counts those."""
     columns = [cell[0], "dataset", *cell[1:], *STATISTICS]
     parts = []
     for _, members in rows.groupby("group"):
@@ -93,14 +104,15 @@ def means(rows: pd.DataFrame, cell: list[str], value: str) -> pd.DataFrame:
             dataset: bootstrap(matrix.to_numpy(float), stream)
             for stream, (dataset, matrix) in enumerate(wide.groupby("dataset"))
         }
+        counts = np.stack([count for _, count in found.values()])
         if len(found) > 1:
-            counts = np.stack([count for _, count in found.values()])
             draws = np.stack([np.where(count > 0, d, 0) for d, count in found.values()])
             found[AVERAGE] = draws.sum(0) / (counts > 0).sum(0), counts.sum(0)
         for dataset, (draws, count) in found.items():
             low, high = np.percentile(draws[1:], [2.5, 97.5], axis=0)
             part = wide.columns.to_frame(index=False)
-            parts.append(part.assign(dataset=dataset, mean=draws[0], low=low, high=high, n=count))
+            part = part.assign(dataset=dataset, mean=draws[0], low=low, high=high, n=count)
+            parts.append(part.assign(datasets=(counts > 0).sum(0) if dataset == AVERAGE else 1))
     if not parts:
         return pd.DataFrame(columns=columns)
     table = pd.concat(parts).query("n > 0")[columns]
@@ -135,18 +147,28 @@ def reading_order(column: pd.Series) -> pd.Series:
     return column != "shared" if column.name == "questions" else column
 
 
-def headline(summary: pd.DataFrame, by: list[str] | None = None) -> pd.DataFrame:
-    """The rows to draw, for each group and combination of `by`: the average over the data sets,
-    on the shared questions, and on the known facts if there are any."""
+def headline(summary: pd.DataFrame) -> pd.DataFrame:
+    """The rows to draw: the average over the data sets, and the known facts if there are any."""
     for known in summary["group"].unique():
         if known.startswith("known "):
             summary = summary[summary["group"] != known.removeprefix("known ")]
-    for column, best in (("dataset", AVERAGE), ("questions", "shared")):
-        if column in summary:
-            is_best = summary[column] == best
-            keys = [summary[name] for name in ["group", *(by or [])]]
-            summary = summary[is_best | ~is_best.groupby(keys).transform("any")]
-    return summary
+    if "shown" in summary:
+        summary = summary[summary["shown"].astype(bool)]
+    # A summary that was put together from several can have an average for some cells only.
+    cell = [column for column in summary if column not in ("dataset", *STATISTICS)]
+    average = summary["dataset"] == AVERAGE
+    has_average = average.groupby([summary[c] for c in cell], dropna=False).transform("any")
+    return summary[average | ~has_average]
+
+
+def caveats(shown: pd.DataFrame) -> list[str]:
+    """What a reader of these headline rows has to be told."""
+    notes = []
+    if "questions" in shown and (shown["questions"] == "all").any():
+        notes.append("conditions differ in their questions")
+    if (shown["dataset"] == AVERAGE).any():
+        notes.append(f"data sets averaged: {span_of(shown['datasets'])}")
+    return notes
 
 
 def interval(row: pd.Series, digits: int = 3) -> str:
@@ -156,14 +178,17 @@ def interval(row: pd.Series, digits: int = 3) -> str:
 
 def brief(summary: pd.DataFrame, rows: list[str], columns: str) -> pd.DataFrame:
     """A small table of headline means with their intervals, for the terminal."""
-    shown = headline(summary, [name for name in [*rows, columns] if name != "condition"])
+    shown = headline(summary)
     if shown.empty:
         return shown
     index = ["group", *rows]
     shown = shown.assign(text=shown.apply(interval, axis=1))
     table = shown.pivot_table("text", index, columns, aggfunc="first", sort=False).fillna("")
     counts = shown.groupby(index)["n"].agg(span_of)
-    return table.assign(n=counts).rename_axis(columns=None).reset_index()
+    table = table.assign(n=counts)
+    if caveats(shown):
+        table["note"] = shown.groupby(index).apply(lambda own: "; ".join(caveats(own)))
+    return table.rename_axis(columns=None).reset_index()
 
 
 def span_of(counts: pd.Series) -> str:
