@@ -106,6 +106,11 @@ def report(step: Step, sources: list[Source]) -> dict[str, pd.DataFrame]:
     help="Types the names that patterns cannot, for fakes; or `none`.",
 )
 @click.option(
+    "--untyped-fakes",
+    is_flag=True,
+    help="Where an answer's type is not known, take any other name or phrase as its fake.",
+)
+@click.option(
     "--subjects",
     type=click.Choice(["titles", "given"]),
     default="titles",

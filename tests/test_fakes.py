@@ -24,6 +24,8 @@ from knowstream.errors import UserError
         ("what is the rate", "20%", "amount"),
         ("Which long river flows through Cairo?", "Nile", "place"),
         ("What is Ann Lee's occupation?", "singer", "occupation"),
+        ("Which club play at Anfield?", "Liverpool", "organisation"),
+        ("Which country is she from?", "Swiss", "nationality"),
         ("who sang it", "June Carter", None),
         ("who sang in which city", "June Carter", None),
         ("Which country's leader is he?", "Ann Lee", None),
@@ -85,9 +87,9 @@ def asked(answer, text, question="What was it called?"):
     return Question(answer, question, [answer], passages=[Passage("", text)])
 
 
-def fake(question, pool, entities=None):
+def fake(question, pool, entities=None, untyped=False):
     true = Context(question.passages[0].text, question.answers[0])
-    return Fakes([question, *pool], 1, entities).build(question, true, "")
+    return Fakes([question, *pool], 1, entities, untyped).build(question, true, "")
 
 
 def test_a_fake_keeps_the_sort_the_article_and_the_unit():
@@ -109,6 +111,7 @@ def test_no_fake_is_better_than_a_bad_one():
     pool = [asked("Ann Lee", "By Ann Lee.", "Who?"), asked("wax", "It is wax.")]
     with pytest.raises(Unbuildable, match="type is not known"):
         fake(asked("honey", "Bees make honey."), pool)
+    assert fake(asked("honey", "Bees make honey."), pool, untyped=True)[1:] == ("wax", "phrase")
     listed = asked("Bob Day", "It stars Bob Day and Sue May.", "Who is in it?")
     listed.answers.append("Sue May")
     with pytest.raises(Unbuildable, match="lists several answers"):

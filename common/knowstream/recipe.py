@@ -18,6 +18,7 @@ class Recipe:
     rerank_depth: int
     top_k: int
     ner: str
+    untyped_fakes: bool
     subjects: str
     contexts: str | None
     writer: str | None

@@ -161,7 +161,8 @@ class Supplier:
         builder: QuestionContexts | FactContexts
         if source.questions:
             rankings = self.rankings[source.name]
-            builder = QuestionContexts(source.pool, rankings, engine.seed, corpus, self.entities)
+            typing = self.entities, self.recipe.untyped_fakes
+            builder = QuestionContexts(source.pool, rankings, engine.seed, corpus, *typing)
         else:
             shape = self.recipe.segments, self.recipe.place, engine.loaded.encoder.count
             builder = FactContexts(source.pool, engine.seed, *shape, given, corpus)

@@ -27,8 +27,8 @@ NOUNS = {
     "director poet painter president minister person scientist man woman musician politician",
     "place": "country city capital town village state county province river island continent "
     "ocean sea lake mountain desert",
-    "organisation": "company organisation organization team club band university college party "
-    "network agency airline manufacturer",
+    "organisation": "company organisation organization team club band group university college "
+    "party network agency airline manufacturer",
     "work": "film movie song album book novel play musical opera poem series sitcom show magazine "
     "newspaper",
 }
@@ -51,6 +51,7 @@ FEATURE = re.compile(
     r"\b(Airport|Stadium|Field|Park|Street|Road|Studios|Castle|Church|Hall|River|Lake|Sea|Ocean|"
     r"Bay|Harbou?r|Mount|Mountains|Valley|Desert|Islands?|County|University|College|Party)\b"
 )
+DEMONYM = re.compile(r"(\w+ )?(\w+([eicb]an|ish|ese)|French|Dutch|Swiss|German|Greek|Welsh|Czech)")
 ASKS_WHO = re.compile(r"((to|by|with|for) )?who(m|se)?\b(?! (did|does|do|won|wins)\b)")
 
 
@@ -73,6 +74,10 @@ def answer_type(question: str, answer: str) -> tuple[str | None, str]:
         return ("amount", unit) if re.match(r"[^\w-]|$", amount[amount.re.groups]) else (None, "")
     if kind in NOUNS and not (is_name(answer) or (kind == "work" and answer[:1].isdigit())):
         return None, ""
+    if kind == "nationality" or (kind == "place" and noun == "country"):
+        if DEMONYM.fullmatch(answer):  # "which country is she from" can be answered "Swiss"
+            return "nationality", ""
+        kind, noun = "place", "country"
     feature = FEATURE.search(answer)
     return kind, feature[0].lower() if feature and kind in (None, "place") else noun
 
@@ -82,7 +87,9 @@ def asked_for(question: str) -> tuple[str | None, str]:
     found = ASKED.search(question)
     if not found or re.search(r"\b(who|when|where|how)\b", question[: found.start()]):
         return None, ""
-    noun = (found[1] or found[2]).split()[-1]
+    *before, noun = (found[1] or found[2]).split()
+    if before and noun in ("play", "show"):  # a verb: "which club play at ..."
+        noun = before[-1] if before[-1] in TYPE_OF_NOUN else noun
     noun = SYNONYMS.get(noun, noun)
     return TYPE_OF_NOUN[noun], noun
 

@@ -28,13 +28,15 @@ class QuestionContexts:
         seed: int,
         corpus: Corpus | None = None,
         entities: Entities | None = None,
+        untyped_fakes: bool = False,
     ) -> None:
         self.pool, self.rankings, self.seed, self.entities = pool, rankings, seed, entities
+        self.untyped_fakes = untyped_fakes
         self.others = corpus or sorted({p for question in pool for p in question.passages}, key=str)
 
     @cached_property
     def fakes(self) -> Fakes:
-        return Fakes(self.pool, self.seed, self.entities)
+        return Fakes(self.pool, self.seed, self.entities, self.untyped_fakes)
 
     def build(self, question: Question, condition: str, internal: str) -> Context:
         """Raises `Unbuildable`, with the reason, where the condition has no passage."""

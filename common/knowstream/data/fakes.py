@@ -15,7 +15,9 @@ from knowstream.data.text import Range, contains, mentions
 from knowstream.hashing import ranker
 
 ARTICLE = re.compile(r"\b(the|an?) $", re.IGNORECASE)
+QUOTED = re.compile(r'["\u201c].*["\u201d]')
 NAMES = ("person", "place", "organisation")
+UNTYPED = ("name", "phrase")  # all that is known is whether it has a capital letter
 
 
 @dataclass
@@ -34,19 +36,26 @@ class Answer:
         self.pattern = self.question.answer_type or self.pattern
         article = ARTICLE.search(self.source[max(self.mention[0] - 5, 0) : self.mention[0]])
         self.article = article[1].lower() if article else ""
+        start, end = self.mention
+        self.quoted = bool(QUOTED.fullmatch(self.source[max(start - 1, 0) : end + 1]))
 
     @cached_property
-    def type(self) -> str | None:
+    def type(self) -> str:
         if self.pattern or not answer_types.is_name(self.text):
-            return self.pattern
+            return self.pattern or "phrase"
         if self.entities is None:
-            return answer_types.guess(self.question.question, self.text)
+            return answer_types.guess(self.question.question, self.text) or "name"
         entity = self.entities.at(self.source, self.mention)
-        return entity and entity.type
+        if self.quoted:  # a title, unless it is a nickname or a title that looks like a name
+            return "name" if entity else "work"
+        return entity.type if entity else "name"
 
     def may_be(self, kind: str) -> bool:
-        """Asks the named-entity model only if the patterns leave it open."""
-        return self.pattern == kind if self.pattern or kind not in NAMES else self.type == kind
+        """Asks the named-entity model only if its verdict could matter."""
+        if kind == "phrase" and answer_types.is_name(self.text):
+            return False
+        possible = self.pattern or kind in (*NAMES, *UNTYPED) or (kind == "work" and self.quoted)
+        return bool(possible) and self.type == kind
 
     def unlike(self, other: Answer) -> tuple[bool, ...]:
         """How the two differ, what would read worst first."""
@@ -67,8 +76,11 @@ def locate(question: Question, text: str, entities: Entities | None) -> Answer |
 
 
 class Fakes:
-    def __init__(self, pool: list[Question], seed: int, entities: Entities | None) -> None:
+    def __init__(
+        self, pool: list[Question], seed: int, entities: Entities | None, untyped: bool = False
+    ) -> None:
         """The pool does not depend on --limit, and so no fake does."""
+        self.untyped = untyped
         self.seed, self.entities, self.answers = seed, entities, []
         for question in pool:
             if question.answers and not question.yes_or_no:
@@ -103,8 +115,8 @@ class Fakes:
         right = true.planted and locate(question, true.passage, self.entities)
         if not right:
             raise Unbuildable("a yes/no question has no fake")
-        if not (kind := right.type):
-            raise Unbuildable("the answer's type is not known")
+        if (kind := right.type) in UNTYPED and not self.untyped:
+            raise Unbuildable("the answer's type is not known (see --untyped-fakes)")
         name = self.full_name(right) if kind == "person" else right.text
         for other in self.candidates(right, kind):
             wrong = other.text
@@ -115,7 +127,7 @@ class Fakes:
             if contains(true.passage, [wrong]) or contains(question.question, [wrong]):
                 continue
             passage = names.substitute(true.passage, question, name, wrong, kind)
-            if re.search(rf"{re.escape(wrong)}(,|,? and|,? or) {re.escape(wrong)}\b", passage):
+            if re.search(rf"{re.escape(wrong)}(,|,? and|,? or| &) {re.escape(wrong)}\b", passage):
                 raise Unbuildable("the passage lists several answers, and would repeat the fake")
             if contains(passage, [wrong]) and not contains(passage, question.answers):
                 return Context(passage, wrong, kind)
