@@ -229,6 +229,7 @@ BAD = {
     "line 2 (row 2): not valid JSON": LINES[:-9],
     "(row 3): not valid JSON": json.dumps(ROWS)[:-1] + ",",
     "Cannot read": gzip.compress(LINES.encode())[:-20],
+    "JSON starts in line 2": "```json\n" + LINES,
     "not a text file": b"\x00\x01\x02",
     "neither all UTF-8": LINES.encode() + LINES.encode("cp1252"),
     "--columns question=NAME": '{"query": "Why?"}',

@@ -230,6 +230,10 @@ def find_header(path: Path, text: TextIO, words: set[str]) -> tuple[list[str], s
                 raise UserError(f"{path}, line {above + 1}: two columns have one name. Rename one.")
             if len(named) > 1:  # a single word may be a title, such as "Question"
                 return found[-1]
+        elif not found and re.match(r'\s*(\[\s*)?\{\s*("|$)', line):
+            raise UserError(
+                f"{path}: JSON starts in line {above + 1}. Delete what stands above it."
+            )
         elif not found and re.fullmatch(r"""[^\t]+\t"?\[.*\]"?\s*""", line):
             return ["question", "answers"], "\t", above  # DPR's question files have no header
     if found:
