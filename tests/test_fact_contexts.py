@@ -51,7 +51,7 @@ def test_retrieved(model, tmp_path):
     cases, output = build(model, tmp_path, write_rows(tmp_path / "f.jsonl", FACTS), *options)
     assert cases["The Colosseum", "gold"]["passage"].startswith("Colosseum: ")
     assert_three_conditions(cases, "The Colosseum", model)
-    assert "no passage holds both the subject and the attribute" in output
+    assert "no passage ties the attribute to the subject" in output
 
 
 def test_generated(model, tmp_path):
@@ -88,7 +88,7 @@ def test_only_a_whole_sentence_is_a_segment(reply, sentence):
 
 
 def test_a_context_is_checked_for_count_length_and_one_mention():
-    fact = Fact("1", "Zog is in", "Zog", "Oslo", None, "{} is in")
+    fact = Fact("1", "Zog is in", "Zog", "Oslo", "city", "{} is in")
     stating, plain = "You find Zog up in Oslo.", ["It is a tall one.", "It is an old one."]
     others = ["It is loved in Oslo.", "It is " + "very " * 12 + "big.", *plain, plain[0]]
     twice = "Zog of Oslo is in Oslo."
@@ -100,3 +100,15 @@ def test_a_context_is_checked_for_count_length_and_one_mention():
     ):
         with pytest.raises(Unbuildable, match=reason):
             compose(fact, said, others, segments, 1)
+
+
+def test_facts_without_a_relation_swap_attributes_only_within_a_wording(model, tmp_path):
+    rows = [
+        {**fact, "relation": None, "context": f"It is {fact['attribute']}."} for fact in FACTS[:2]
+    ]
+    rows.append(
+        {"subject": "Bo", "prompt": "Bo plays", "attribute": "golf", "context": "It is golf."}
+    )
+    cases, _ = build(model, tmp_path, write_rows(tmp_path / "f.jsonl", rows))
+    fakes = {subject: case["planted"] for (subject, name), case in cases.items() if name == "fake"}
+    assert fakes == {"The Eiffel Tower": "Rome", "The Colosseum": "Paris"}

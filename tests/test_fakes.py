@@ -21,6 +21,7 @@ from knowstream.errors import UserError
         ("how many people live there", "1945", "number"),
         ("which novel is it", "1984", "work"),
         ("when did it end", "8 May 1945", "date"),
+        ("when did it end", "Friday, 16 February", "date"),
         ("what is the rate", "20%", "amount"),
         ("Which long river flows through Cairo?", "Nile", "place"),
         ("What is Ann Lee's occupation?", "singer", "occupation"),
@@ -112,8 +113,14 @@ def test_no_fake_is_better_than_a_bad_one():
     with pytest.raises(Unbuildable, match="type is not known"):
         fake(asked("honey", "Bees make honey."), pool)
     assert fake(asked("honey", "Bees make honey."), pool, untyped=True)[1:] == ("wax", "phrase")
-    listed = asked("Bob Day", "It stars Bob Day and Sue May.", "Who is in it?")
-    listed.answers.append("Sue May")
+    with pytest.raises(Unbuildable, match="itself names the answer"):
+        fake(asked("Bob Day", "It is Bob Day.", "Who is older, Bob Day or Sue Fox?"), pool)
+    mixed = asked("1954", "In 1954 the USSR did.")
+    mixed.answers.append("USSR")
+    with pytest.raises(Unbuildable, match="different types"):
+        fake(mixed, pool)
+    listed = asked("Bob Day", "It stars Bob Day and Sue Fox.", "Who is in it?")
+    listed.answers.append("Sue Fox")
     with pytest.raises(Unbuildable, match="lists several answers"):
         fake(listed, pool)
 

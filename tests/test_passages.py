@@ -42,6 +42,12 @@ def test_hard_is_the_best_negative_and_hard_minus_is_from_the_lower_half():
     assert contexts(question).build(question, "hard_minus", "").passage == "T4: E."
 
 
+def test_a_negative_does_not_name_the_person_in_another_way():
+    question = asked("By Kaley Cuoco.", "By Kaley Smith.", answers=["Kaley Christine Cuoco"])
+    question.question = "Who plays Penny?"
+    assert contexts(question).build(question, "hard", "").passage == "T1: By Kaley Smith."
+
+
 def test_a_fake_replaces_every_alias_and_is_not_the_internal_answer():
     question = asked(answers=["Oslo", "Kristiania"])
     question.passages = [Passage("Oslo", "Oslo was Kristiania. Osloites agree.")]

@@ -62,6 +62,9 @@ SAVED = {
     "twice, reversed": LINES + "".join(LINES.splitlines(keepends=True)[::-1]),
     "parquet": FRAME.to_parquet(),
     "csv with python lists": FRAME.to_csv(),
+    "lists as NumPy prints them": CSV.replace("'Oslo', '1905'", "'Oslo' '1905'"),
+    "a tuple": CSV.replace("['Oslo', '1905']", "('Oslo', '1905')"),
+    "aliases apart": LINES.replace('["Oslo", "1905"]', '"Oslo", "answer_aliases": ["1905"]'),
     "a line per passage": CSV,
     "tsv in utf-16": BY_PASSAGE.to_csv(index=False, sep="\t").encode("utf-16"),
     "a spreadsheet": (
@@ -152,6 +155,9 @@ LAYOUTS = {
         ["Ann"],
         BOTH[1:],
     ),
+    "a year from pandas": ("question,answer\nWho?,1815.0\n", ["1815"], []),
+    "one answer twice": ({**WHO, "answer": "Ann", "answers": ["Bo", "Ann"]}, ["Bo", "Ann"], []),
+    "unspaced sentences": ({**WHO, "context": [["A", ["One.", "Two."]]]}, [], BOTH[:1]),
     "footnote marks": ({**WHO, "passage": "[1] Ann. [2]"}, [], [Passage("", "[1] Ann. [2]")]),
 }
 
@@ -237,7 +243,12 @@ BAD = {
     "line 3: no `question`": "question,answers\nWhy?,So\n,Oslo\n",
     "line 2: more cells than": "question,answers\nWhy, then?,So\n",
     "two columns have one name": "question,answer,Answer\nWhy?,So,No\n",
-    "line 2: `answers` looks like a broken list": "question,answers\nWhy?,['a' 'b']\n",
+    "line 2: `answers` looks like a broken list": "question,answers\nWhy?,[a or b]\n",
+    "line 2: `passages` looks like a broken list": "question,ctxs\nWhy?,[{'text': 'cut of\n",
+    "answers=ground_truth": '{"question": "Why?", "answer": "Mine", "ground_truth": "So"}',
+    "sort the rows": "question,rank,passage\nWhy?,2,So.\nWhy?,1,No.\n",
+    "one of several passage columns": "question,passage,passage_2\nWhy?,So.,No.\n",
+    "orient='records'": FRAME.to_json(),
     "could be the passages": '{"question": "Why?", "ctxs": ["a"], "context": "b"}',
     "a passage needs a `text`": '{"question": "Why?", "ctxs": [{"body": "x"}]}',
     "must be text": '{"question": "Why?", "answers": [{"a": 1}]}',
@@ -261,6 +272,9 @@ def test_what_is_left_out_or_joined_is_counted(tmp_path, capsys):
     read(tmp_path, LINES + LINES.replace("Just so.", ""))
     said = capsys.readouterr().err
     assert "2 rows repeat a question" in said and "1 passages have no text" in said
+    read(tmp_path, "question,gold,passage\nWhy?,So\n")
+    said = capsys.readouterr().err
+    assert "line 2: too few cells" in said and "--columns answers=NAME" in said
 
 
 def numbered(tmp_path, count):

@@ -12,7 +12,7 @@ from knowstream.data.text import contains, mentions, replace
 from knowstream.model.encode import Encoder
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150)
-WORDS = ["US", "Russia", "New", "York", "caf\u00e9", "1969", "19", "\u6771\u4eac", "bus", ",", "("]
+WORDS = ["US", "Russia", "New", "York", "caf\u00e9", "1969", "19", "\u4eac", "bus", ",", "("]
 texts = st.lists(st.sampled_from(WORDS), min_size=1, max_size=12).map(" ".join)
 aliases = st.lists(st.sampled_from(WORDS[:8]), min_size=1, max_size=2).map(" ".join)
 
@@ -27,6 +27,7 @@ aliases = st.lists(st.sampled_from(WORDS[:8]), min_size=1, max_size=2).map(" ".j
         ("on May\u00a018", "May 18", True),
         ("a cafe\u0301 here", "Caf\u00e9", True),
         ("O\u2019Brien said", "O'Brien", True),
+        ("\u9996\u90fd\u662f\u5317\u4eac\u3002", "\u5317\u4eac", True),
         ("anything", " ", False),
     ],
 )

@@ -81,6 +81,7 @@ class Answering:
             if shorter := cut(case.passage, keep, fits, encoder.longest):
                 case.words_cut = len(case.passage.split()) - len(shorter.split()) or 1
                 case.passage = shorter
+                case.planted = case.planted if contains(shorter, [case.planted or ""]) else None
         prompts.write_prompt(case, self.engine.forms, setup["chat"])
 
     def decode(self, name: str, cases: list[Case], constrained: bool) -> dict[tuple, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -14,12 +15,12 @@ from knowstream.data.conditions import QuestionContexts
 from knowstream.data.corpus import Corpus
 from knowstream.data.entities import Entities
 from knowstream.data.facts import FactContexts
-from knowstream.data.records import Fact, Passage, Question
+from knowstream.data.records import Fact, Passage, Question, topic
 from knowstream.data.retrieval import ENCODER, Retriever
 from knowstream.data.rows import Columns
 from knowstream.data.sources import Source
 from knowstream.data.subjects import find_subject
-from knowstream.data.text import contains
+from knowstream.data.text import contains, folded
 from knowstream.errors import UserError, progress
 from knowstream.hashing import digest
 from knowstream.recipe import Recipe
@@ -42,6 +43,10 @@ class Supplier:
         index: Path | None,
     ) -> None:
         self.step, self.sources, self.recipe = step, sources, recipe
+        if recipe.contexts and not any(source.facts for source in sources):
+            raise UserError(
+                "--contexts is for cloze facts, and no --dataset has any. Leave it out."
+            )
         self.entities = None if recipe.ner == "none" else Entities(recipe.ner)
         self.retriever = Retriever(
             recipe.retriever,
@@ -130,7 +135,7 @@ class Supplier:
             queries = [Question(fact.id, fact.prompt, []) for fact in facts]
             ranked = self.retriever.rankings(queries, self.corpora[source.name])
             found = {fact.id: [p for p in ranked[fact.id] if states(p, fact)] for fact in facts}
-            lack = "no passage holds both the subject and the attribute"
+            lack = "no passage ties the attribute to the subject"
         return {name: str(own[0]) if own else Unbuildable(lack) for name, own in found.items()}
 
     def passages(self, closed: dict[str, Case], answering: Answering) -> list[Case]:
@@ -185,5 +190,10 @@ def has_passages(source: Source) -> bool:
 
 
 def states(passage: Passage, fact: Fact) -> bool:
+    """Whether the attribute stands in an article on the subject, or in a sentence that names it."""
     subject = fact.subject.removeprefix("The ")
-    return contains(passage.text, [fact.attribute]) and contains(str(passage), [subject])
+    about = folded(topic(passage.title).removeprefix("The ")) == folded(subject)
+    sentences = re.split(r"(?<=[a-z)][.!?]) ", passage.text)
+    return any(
+        contains(s, [fact.attribute]) and (about or contains(s, [subject])) for s in sentences
+    )

@@ -15,7 +15,6 @@ DATE_WORD = (
     rf"{MONTH}|(Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day|\d+(s|st|nd|rd|th)?|BCE?|AD|CE|century|"
     r"early|mid|late|the|of|on|in|to|and|from|between|around|spring|summer|autumn|fall|winter"
 )
-DATE = re.compile(rf"(({DATE_WORD})\b\W*)++", re.IGNORECASE)
 DATED = re.compile(rf"\b({MONTH})\b|\b\d{{4}}s?\b|\b(BC|AD|BCE|CE|century)\b")
 BARE_NUMBER = re.compile(NUMERAL, re.IGNORECASE)
 AMOUNT = re.compile(rf"((about|over|around|approximately) )?(\W?){NUMERAL}(.*)")
@@ -62,7 +61,8 @@ def answer_type(question: str, answer: str) -> tuple[str | None, str]:
     if not COUNTING.search(asked) and kind != "work":
         if YEAR.fullmatch(answer):
             return "year", ""
-        if DATE.fullmatch(answer) and DATED.search(answer):
+        words = re.findall(r"\w+", answer)
+        if DATED.search(answer) and all(re.fullmatch(DATE_WORD, w, re.IGNORECASE) for w in words):
             parts = (MONTH, r"\b\d\d?(st|nd|rd|th)?\b", r"\d{3}", "century|0s")
             return "date", "".join(str(int(bool(re.search(p, answer)))) for p in parts)
     if BARE_NUMBER.fullmatch(answer) and kind != "work":
@@ -98,8 +98,12 @@ def is_name(answer: str) -> bool:
     return answer[:1].isupper()
 
 
+def asks_for_a_person(question: str) -> bool:
+    return bool(ASKS_WHO.match(question.lower())) or asked_for(question.lower())[0] == "person"
+
+
 def guess(question: str, answer: str) -> str | None:
     """Without a named-entity model, "who" is taken to ask for a person, and "where" for a place."""
-    if ASKS_WHO.match(question.lower()) and is_name(answer):
+    if asks_for_a_person(question) and is_name(answer):
         return "person"
     return "place" if question.lower().startswith("where") and is_name(answer) else None

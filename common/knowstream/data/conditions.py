@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import random
+import re
 from collections.abc import Iterator
 from functools import cached_property
 
+from knowstream.data import names
+from knowstream.data.answer_types import asks_for_a_person
 from knowstream.data.cases import Context, Unbuildable
 from knowstream.data.corpus import Corpus
 from knowstream.data.entities import Entities
@@ -75,7 +78,13 @@ def draws(passages: Corpus | list[Passage], seed: int, name: str) -> Iterator[Pa
 
 
 def is_negative(passage: Passage, question: Question) -> bool:
-    return passage.title not in question.supporting and not contains(str(passage), question.answers)
+    if passage.title in question.supporting or contains(str(passage), question.answers):
+        return False
+    # "Kaley Cuoco" gives away the answer "Kaley Christine Cuoco".
+    people = question.answers if asks_for_a_person(question.question) else []
+    surnames = {part for name in people for part in names.parts(name, "person")[1:]}
+    telling = (re.escape(name) for name in surnames if not contains(question.question, [name]))
+    return not any(re.search(rf"\b{name}\b", str(passage)) for name in telling)
 
 
 def gold(question: Question, ranking: list[Passage], internal: str) -> Context:

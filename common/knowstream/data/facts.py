@@ -99,8 +99,7 @@ class FactContexts:
         others = [
             other
             for other in self.facts
-            if fact.relation is not None
-            and other.relation == fact.relation
+            if other.relation == fact.relation
             and other.template != fact.template
             and other.template.replace("{}", fact.subject, 1) != fact.prompt
         ]

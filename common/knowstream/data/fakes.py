@@ -71,7 +71,9 @@ class Answer:
 def locate(question: Question, text: str, entities: Entities | None) -> Answer | None:
     """The longest alias in the text; of several mentions the last, since the first is a title."""
     found = mentions(text, question.answers)[::-1]
-    best = max(found, key=lambda mention: mention[1] - mention[0], default=None)
+    # "Belgian" is an alias of Belgium, but is the answer only where nothing else is.
+    nouns = [(a, b) for a, b in found if not answer_types.DEMONYM.fullmatch(text[a:b])]
+    best = max(nouns or found, key=lambda mention: mention[1] - mention[0], default=None)
     return best and Answer(question, text, best, entities)
 
 
@@ -115,6 +117,11 @@ class Fakes:
         right = true.planted and locate(question, true.passage, self.entities)
         if not right:
             raise Unbuildable("a yes/no question has no fake")
+        if contains(question.question, question.answers):  # "Who is older, Ann or Bob?"
+            raise Unbuildable("the question itself names the answer")
+        said = (true.passage[a:b] for a, b in mentions(true.passage, question.answers))
+        if len({bool(answer_types.DATED.search(text)) for text in said}) > 1:
+            raise Unbuildable("the passage holds answers of different types")
         if (kind := right.type) in UNTYPED and not self.untyped:
             raise Unbuildable("the answer's type is not known (see --untyped-fakes)")
         name = self.full_name(right) if kind == "person" else right.text

@@ -21,7 +21,7 @@ from typing import Any, TextIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from knowstream.errors import UserError
+from knowstream.errors import UserError, warn
 
 LONGEST_ROW = 16_000_000  # characters
 DEEPEST_ROW = 20  # lists and objects inside each other
@@ -193,13 +193,16 @@ def table_records(path: Path, text: TextIO, header_words: set[str]) -> Iterator[
     reader = csv.reader(
         itertools.islice(lines(path, text), above, None), delimiter=delimiter, strict=True
     )
-    line = above + 1
+    line, short = above + 1, False
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise csv.Error("more cells than the header has columns")
             repeats_header = [cell.strip().lower() for cell in cells] == header  # joined files
             if any(cell.strip() for cell in cells) and not repeats_header:
+                if not short and any(header[len(cells) :]):
+                    warn(f"{path}, line {line}: too few cells; the last columns count as empty.")
+                    short = True
                 yield f"line {line}", dict(zip(header, cells, strict=False))
             line = above + 1 + reader.line_num
     except csv.Error as error:

@@ -11,6 +11,9 @@ from knowstream.data.rows import Row, filled
 from knowstream.data.text import contains, stated
 from knowstream.hashing import digest
 
+TRAINING_LISTS = ("positive_ctxs", "hard_negative_ctxs", "negative_ctxs")  # DPR's, in no order
+NUMBERED = re.compile(r"(passage|ctx|context)_?\d+")
+
 
 @dataclass(frozen=True)
 class Passage:
@@ -34,7 +37,8 @@ class Question:
 
     @property
     def yes_or_no(self) -> bool:
-        return bool({a.lower() for a in self.answers} & {"yes", "no", "true", "false"})
+        said = {answer.lower().rstrip(".") for answer in self.answers}
+        return bool(said) and said <= {"yes", "no", "true", "false"}
 
 
 @dataclass
@@ -43,7 +47,7 @@ class Fact:
     prompt: str
     subject: str
     attribute: str
-    relation: str | None
+    relation: str  # without one, facts of the same wording count as one relation
     template: str  # the relation's wording, with {} for the subject
     passages: list[Passage] = field(default_factory=list)  # a context from the user's file
 
@@ -87,17 +91,25 @@ def read_answers(row: Row) -> list[str]:
             return [answer for part in value for answer in flatten(part)]
         return [value] if filled(value) else []
 
-    texts = (row.as_text(answer, "answers") for answer in flatten(row.structure("answers")))
-    return list(dict.fromkeys(" ".join(text.split()) for text in texts if text))
+    def column(name: str) -> list[str]:
+        value = row.fields.get(name)
+        if isinstance(value, str) and re.fullmatch(r"\s*\d+\.0\s*", value):
+            value = value.strip()[:-2]  # pandas writes 1815 so, in a column that has a gap
+        texts = (row.as_text(answer, "answers") for answer in flatten(row.parsed(value, "answers")))
+        return [" ".join(text.split()) for text in texts if text]
+
+    # In an evaluation file, `answer` can be a model's and `ground_truth` the right one.
+    found = {name: column(name) for name in row.names("answers")}
+    answers = max(found.values(), key=len, default=[])
+    if any(not set(others) <= set(answers) for others in found.values()):
+        raise row.rivals("answers", [name for name, own in found.items() if own])
+    return list(dict.fromkeys(answers + column("answer_aliases") + column("aliases")))
 
 
 def add_passages(question: Question, row: Row) -> int:
     """Give a question its row's passages. Returns how many of them had no text."""
     entries, blank = passage_rows(row), 0
-    if not entries:  # DPR's training files keep their lists apart
-        for name in ("positive_ctxs", "hard_negative_ctxs", "negative_ctxs"):
-            entries += passage_rows(row, name)
-        question.ranked &= not entries
+    question.ranked &= not any(map(row.get, TRAINING_LISTS))
     for entry in entries:
         passage = read_passage(entry)
         blank += passage is None
@@ -110,10 +122,21 @@ def add_passages(question: Question, row: Row) -> int:
     return blank
 
 
-def passage_rows(row: Row, name: str = "passages") -> list[Row]:
+def passage_rows(row: Row) -> list[Row]:
+    numbered = next(filter(NUMBERED.fullmatch, row.fields), None)
+    if numbered and not row.mapped.keys() & {"passages", "text"}:
+        raise row.error(
+            f"`{numbered}` is one of several passage columns; give each passage a line of its own, "
+            "or choose one with --columns passages=NAME"
+        )
+    entries = [entry for name in ("passages", *TRAINING_LISTS) for entry in listed_in(row, name)]
+    return entries or ([row] if row.get("text") else [])
+
+
+def listed_in(row: Row, name: str) -> list[Row]:
     listed = row.structure(name)
     if listed is None:
-        return [row] if name == "passages" and row.get("text") else []
+        return []
     if not isinstance(listed, list | dict):  # one text, whose title is a column of its own
         return [row.within({"title": row.get("title"), "text": listed})]
     if isinstance(listed, dict) and all(isinstance(v, list) for v in listed.values()):
@@ -128,8 +151,9 @@ def passage_rows(row: Row, name: str = "passages") -> list[Row]:
                 raise row.error("a paragraph must be [title, [sentences]]")
             entry = {"title": entry[0], "sentences": entry[1]}
         if isinstance(entry, dict) and isinstance(entry.get("sentences"), list):
-            text = "".join(map(str, entry["sentences"]))  # HotpotQA, in no order
-            entry = {"is_supporting": False, **entry, "text": text}
+            sentences = [*map(str, entry["sentences"])]  # HotpotQA's bring their own space
+            text = ("" if any(s.startswith(" ") for s in sentences[1:]) else " ").join(sentences)
+            entry = {"is_supporting": False, **entry, "text": text}  # which marks them as unranked
         entries.append(row.within(entry if isinstance(entry, dict) else {"text": entry}))
     return entries
 
@@ -169,4 +193,6 @@ def read_fact(row: Row) -> Fact:
         template = prompt.replace(subject, "{}", 1)
     contexts = [passage for entry in passage_rows(row) if (passage := read_passage(entry))]
     joined = [Passage("", " ".join(map(str, contexts)))] if contexts else []  # its segments
-    return Fact(name, prompt, subject, attribute, row.line("relation"), template, joined)
+    return Fact(
+        name, prompt, subject, attribute, row.line("relation") or template, template, joined
+    )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from knowstream.data.text import tidy
@@ -27,7 +28,8 @@ FIELDS = {
     "text": ("text",),
     "title": ("title",),
 }
-LIST = re.compile(r"\[\s*(['\"{\[\d].*)?\]|\{['\"].*\}", re.DOTALL)
+STRUCTURE = re.compile(r"""\[\s*(\]$|[\[(]?\s*['"{])|\{\s*['"]|\(['"].*['"],.*\)$""")
+STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 
 
 class Columns:
@@ -84,28 +86,33 @@ class Row:
     def get(self, field: str) -> Any:
         found = {name: self.fields[name] for name in self.names(field) if filled(self.fields[name])}
         if field == "passages" and len(found) > 1:
-            raise self.error(
-                f"both `{'` and `'.join(found)}` could be the passages; choose with --columns "
-                f"passages={next(iter(found))}"
-            )
+            raise self.rivals(field, [*found])
         return next(iter(found.values()), None)
 
+    def rivals(self, field: str, names: list[str]) -> UserError:
+        return self.error(
+            f"both `{'` and `'.join(names)}` could be the {field}; choose one, as with --columns "
+            f"{field}={names[-1]}"
+        )
+
     def structure(self, field: str) -> Any:
-        """A value. A list or an object that a spreadsheet holds as text is parsed."""
-        value = self.get(field)
-        if not (isinstance(value, str) and LIST.fullmatch(value.strip())):
+        return self.parsed(self.get(field), field)
+
+    def parsed(self, value: Any, field: str) -> Any:
+        """A list or an object that a spreadsheet holds as text is read as one."""
+        text = value.strip() if isinstance(value, str) else ""
+        # A passage may open with a footnote mark, but an answer has no such excuse.
+        if not (STRUCTURE.match(text) or (field == "answers" and text.startswith("["))):
             return value
+        if re.fullmatch(rf"\[({STRING}\s*)+\]", text):  # as NumPy prints it, with no commas
+            text = f"[{','.join(re.findall(STRING, text))}]"
         for parse in (json.loads, ast.literal_eval):
-            try:
-                parsed = parse(value.strip())
-            except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-                continue
-            # NumPy prints a list with no commas, and Python would join its strings.
-            if not re.search(r"""^\[(['"])((?!\1).)*\1\s+['"]""", value.strip()):
-                return parsed
-        if field == "passages" and not re.match(r"\[\s*['\"{\[]", value.strip()):
-            return value  # prose between two footnote marks
-        raise self.error(f'`{field}` looks like a broken list; write it as ["one", "two"]')
+            with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+                return parse(text)
+        raise self.error(
+            f'`{field}` looks like a broken list; write it as ["one", "two"], or save the data as '
+            "JSONL or Parquet"
+        )
 
     def text(self, field: str) -> str | None:
         value = self.get(field)
@@ -117,7 +124,8 @@ class Row:
 
     def as_text(self, value: Any, field: str) -> str:
         if isinstance(value, dict | list | tuple | set | bytes):
-            raise self.error(f"`{field}` must be text, not a {type(value).__name__}")
+            hint = "; from pandas, save with orient='records'" * (field == "question")
+            raise self.error(f"`{field}` must be text, not a {type(value).__name__}{hint}")
         whole = isinstance(value, float) and value.is_integer()
         return tidy(str(int(value) if whole else value))
 

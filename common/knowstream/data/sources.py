@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import re
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -89,6 +90,7 @@ def read_sources(
 def read_source(place: Input, name: str, columns: Columns, sample: Sample) -> Source:
     source, pool, of_facts = Source(name), Sample(POOL, "pool"), None
     repeated = blank = 0
+    ranks: dict[str, float] = {}
     for row in place.rows(columns, "question", "prompt"):
         if of_facts is None:
             of_facts = row.get("question") is None and row.get("prompt") is not None
@@ -97,6 +99,10 @@ def read_source(place: Input, name: str, columns: Columns, sample: Sample) -> So
         if sample.admits(record.id):
             repeated += record.id in sample.records
             blank += take(sample, record, row)
+            if re.fullmatch(r"\d+", rank := row.line("rank") or ""):
+                if int(rank) < ranks.get(record.id, 0):
+                    raise row.error("a better `rank` follows a worse one; sort the rows by it")
+                ranks[record.id] = int(rank)
         if pool.admits(record.id):
             take(pool, record, row)
             if isinstance(record, Question):
@@ -105,6 +111,8 @@ def read_source(place: Input, name: str, columns: Columns, sample: Sample) -> So
         warn(f"{name}: {repeated} rows repeat a question or fact; their passages are joined to it.")
     if blank:
         warn(f"{name}: {blank} passages have no text, and are left out.")
+    if not of_facts and not any(question.answers for question in sample.records.values()):
+        warn(f"{name} has no answers, so nothing is scored. Name them with --columns answers=NAME.")
     setattr(source, "facts" if of_facts else "questions", sample.in_order())
     source.pool = pool.in_order()
     return source

@@ -17,10 +17,12 @@ CHANCE = regex.compile(
 
 def find_subject(question: Question, ranking: list[Passage]) -> str | None:
     """None if no such title is in the question, or two are and neither holds the other."""
+    if contains(question.question, question.answers):  # it offers a choice, and has no one subject
+        return None
     found = set()
     for passage in ranking:
         named = stated(question.question, [topic(passage.title)])
-        if not named or CHANCE.fullmatch(named) or contains(named, question.answers):
+        if not named or CHANCE.fullmatch(named):
             continue
         if question.supporting:
             answering = passage.title in question.supporting

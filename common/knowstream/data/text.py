@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import regex
 
-TOKEN = regex.compile(r"[\p{L}\p{N}\p{M}]+|[^\p{Z}\p{C}]")
+# Chinese and Japanese put no spaces between words, so each of their characters is a token.
+TOKEN = regex.compile(r"(?V1)[[\p{L}\p{N}\p{M}]--[\p{Han}\p{Hiragana}\p{Katakana}]]+|[^\p{Z}\p{C}]")
 # Latin, Greek and Cyrillic accents go; the marks of other scripts tell words apart, and stay.
 FOLD = {**dict.fromkeys(range(0x300, 0x370)), 0x2018: "'", 0x2019: "'", 0x201C: '"', 0x201D: '"'}
 
