@@ -1,6 +1,7 @@
 """Running commands as a user does, and reading what they leave."""
 
 import json
+import re
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -12,6 +13,7 @@ from knowstream.command import main
 from knowstream.results.outputs import Outputs
 
 ROOT = Path(__file__).parent.parent
+CHATTER = re.compile(r"^Warning: |^Job \w+: |\[\d\d:\d\d")  # what a slow machine adds: progress
 TABLES = (
     "attention_flow",
     "attention_contribution",
@@ -61,7 +63,7 @@ def succeed(*arguments):
 def refused(*arguments):
     """The one line with which a command fails."""
     result = invoke(*arguments)
-    errors = [line for line in result.stderr.splitlines() if not line.startswith("Warning:")]
+    errors = [line for line in result.stderr.splitlines() if line and not CHATTER.search(line)]
     assert result.exit_code != 0
     assert len(errors) == 1 and errors[0].startswith("Error: "), result.output
     return errors[0]

@@ -186,6 +186,25 @@ def test_a_users_text_stays_text(model, tmp_path, no_figures):
     assert (tmp_path / "a.csv").read_text() == "text,number\n'-1,-1\n'@a,0\nb,1\n"
 
 
+def test_all_traces_facts_and_leaves_questions_to_the_script(model, tmp_path, no_figures):
+    quick = "--samples 1 --components residual"
+    start = ("--model", model, "--dataset", "sample", "--limit", 4, "--max-new-tokens", 2)
+    succeed(
+        "all",
+        "--run",
+        tmp_path,
+        *start,
+        "--conditions",
+        "gold",
+        "--with",
+        f"causal-tracing {quick}",
+    )
+    kinds = {name: case["kind"] for (name, _), case in cases_of(tmp_path).items()}
+    assert set(table(tmp_path, "causal_tracing").id.map(kinds)) == {"fact"}
+    succeed("causal-tracing", "--run", tmp_path, "--roles", "last", *quick.split())
+    assert set(table(tmp_path, "causal_tracing").id.map(kinds)) == {"fact", "question"}
+
+
 def test_the_report_says_when_summaries_lack_rows(run, no_figures):
     succeed("logit-lens", "--run", run, "--limit", 1)
     refused("logit-lens", "--run", run, "--key-source", "given")  # after it has measured the rest

@@ -16,6 +16,7 @@ from knowstream import __version__, cli
 from knowstream.doctor import doctor
 from knowstream.errors import NoGradients, NothingToDo, UserError, warn
 from knowstream.options import SCRIPTS
+from knowstream.results.run import Run
 
 FILES = {name.replace("_", "-"): file for name, file in SCRIPTS.items()}
 STEPS = tuple(FILES)
@@ -56,8 +57,8 @@ def main() -> None:
     """Run steps 01 to 08, and write the report.
 
 The same command goes on where it stopped. A step that has no usable case is passed over.
-05 traces the two positions that the papers compare, the last subject token and the last token.
-For every position, add --with 'causal-tracing --roles all', or run 05 afterwards.""",
+05 traces what the papers compare: the last subject token and the last token, and of data sets that
+include facts, only those. Run 05 afterwards for every position, and for questions with a subject.""",
     cli.SHARED,
     "all",
 )
@@ -97,9 +98,17 @@ def run_all(
             ) from None
     for name, given in arguments.items():  # a mistyped option fails now, not hours from now
         script(name).main.make_context(name, list(given))
-    outcomes = {name: run_step(name, given) for name, given in arguments.items()}
+    outcomes = {}
+    for name, given in arguments.items():
+        # Questions cost more to trace than facts, which are what Ghosh et al. traced.
+        facts_only = name == "causal-tracing" and dataset and has_facts(shared["run"])
+        outcomes[name] = run_step(name, ["--kind=fact", *given] if facts_only else given)
     click.echo("\n" + "\n".join(f"{name:<16}{outcome}" for name, outcome in outcomes.items()))
     script("report").main([str(shared["run"])], standalone_mode=False)
+
+
+def has_facts(folder: Path) -> bool:
+    return any(case.kind == "fact" for case in Run(folder).cases)
 
 
 def as_arguments(options: dict[str, Any]) -> list[str]:

@@ -8,7 +8,9 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 prefix=$1
-conda_packages=(python=3.12 pip pytorch-cpu=2.13 redis-server=8 seaweedfs=4.18 postgresql=18)
+# The store is MinIO. SeaweedFS delays one of two writes that meet by a second, so a short job's
+# QUEUED can overwrite its COMPLETED, and the client then waits for ever.
+conda_packages=(python=3.12 pip pytorch-cpu=2.13 redis-server=8 minio-server postgresql=18)
 # Ray is pinned because the settings in serve.sh that keep it quiet are specific to its version.
 pip_packages=('ndif[api,ray]==0.1.2' nnsight==0.8.1 transformers==5.22.2 ray==2.61.0 asyncpg)
 

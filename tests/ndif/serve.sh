@@ -62,7 +62,6 @@ server_settings=(
     NDIF_REDIS_URL=redis://127.0.0.1:6379
     NDIF_RAY_ADDRESS=ray://127.0.0.1:10001
     NDIF_RAY_TEMP_DIR="$state/ray"
-    NDIF_RAY_METRICS_PORT=8090 # The default, 8080, is also SeaweedFS's.
     NDIF_OBJECT_STORE_URL="$store_url"
     NDIF_OBJECT_STORE_BUCKET=ndif-results
     NDIF_OBJECT_STORE_ACCESS_KEY=knowstream
@@ -108,9 +107,9 @@ start_hub() {
 }
 
 start_store() {
-    server weed server -dir="$state/store" -ip=127.0.0.1 -master.telemetry=false \
-        -master.volumeSizeLimitMB=256 -volume.max=20 \
-        -s3 -s3.port="$store_port" -s3.port.iceberg=0 >"$logs/store.log" 2>&1 &
+    server MINIO_ROOT_USER=knowstream MINIO_ROOT_PASSWORD=knowstream MINIO_UPDATE=off \
+        MINIO_BROWSER=off minio server --address "127.0.0.1:$store_port" "$state/store" \
+        >"$logs/store.log" 2>&1 &
 }
 
 start_database() {
