@@ -57,8 +57,8 @@ def main() -> None:
     """Run steps 01 to 08, and write the report.
 
 The same command goes on where it stopped. A step that has no usable case is passed over.
-05 traces what the papers compare: the last subject token and the last token, and of data sets that
-include facts, only those. Run 05 afterwards for every position, and for questions with a subject.""",
+05 traces what the papers compare: the last subject token and the last token, and only facts if a
+--dataset has any. Run 05 afterwards for every position, and for questions with a subject.""",
     cli.SHARED,
     "all",
 )
