@@ -1,6 +1,7 @@
 """What makes the scripts fast and small, against the plain way. test_reference.py has the rest."""
 
 import shutil
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,10 @@ import pytest
 import torch
 
 from helpers import assert_same_results, contents, per_case, succeed, table
+from knowstream.command import script
 from knowstream.model import generate, jobs, traced
+from knowstream.model.check import self_check
+from knowstream.model.drafts import Drafts
 from knowstream.model.load import load
 from knowstream.model.tokens import Tokens
 from reference import Plain
@@ -57,24 +61,81 @@ def test_the_examples_are_read_once_for_all_batches(run, passes):
     assert len(passes) > 8 and len(from_the_start) == 1
 
 
-def test_finished_lines_are_dropped(model, monkeypatch):
-    loaded, plain, rows = load(str(model), None, "cpu", "float32").model, Plain(model), []
-    cases = [Tokens((str(n), "", ""), [1, *range(20 + n, 25 + 2 * n)]) for n in range(12)]
-    monkeypatch.setattr(loaded, "line_ends", [*range(0, 900, 4)])
+def greedy(plain, case, ends, longest):
+    written = []
+    while len(written) < longest and not set(written) & set(ends):
+        logits = plain.model(torch.tensor([case.prompt + written])).logits
+        written.append(int(logits[0, -1].argmax()))
+    return written
 
-    def write(model, batch, *rest, write=generate.write):
-        rows.append(len(batch.lengths))
-        return write(model, batch, *rest)
+
+@pytest.fixture
+def writing(monkeypatch):
+    """For each call that generates: how many tokens each of its lines had by then."""
+    seen = []
+
+    def write(model, batch, lines, *rest, write=generate.write):
+        seen.append([len(line.tokens) for line in lines])
+        return write(model, batch, lines, *rest)
 
     monkeypatch.setattr(generate, "write", write)
-    for case, row in zip(cases, generate.respond(loaded, cases, [], 8), strict=True):
-        written = []
-        while len(written) < 8 and not set(written) & set(loaded.line_ends):
-            written.append(
-                int(plain.model(torch.tensor([case.prompt + written])).logits[0, -1].argmax())
-            )
-        assert row["tokens"] == written
+    return seen
+
+
+def prompts(count):
+    draw = np.random.RandomState(0).randint
+    return [Tokens((str(n), "", ""), [1, *draw(20, 800, 5 + n).tolist()]) for n in range(count)]
+
+
+def test_finished_lines_are_dropped(model, monkeypatch, writing):
+    loaded, plain = load(str(model), None, "cpu", "float32").model, Plain(model)
+    monkeypatch.setattr(loaded, "line_ends", [*range(0, 900, 4)])
+    monkeypatch.setattr(loaded, "batch_tokens", 4096)
+    for case, row in zip(prompts(12), generate.respond(loaded, prompts(12), [], 8), strict=True):
+        assert row["tokens"] == greedy(plain, case, loaded.line_ends, 8)
+    rows = [*map(len, writing)]
     assert len(rows) > 2 and rows == sorted(set(rows), reverse=True)
+
+
+@pytest.mark.parametrize("family", ["llama-3", "gpt-2", "gemma-2", "mistral"])
+def test_waiting_cases_take_the_place_of_finished_ones(model_of, family, monkeypatch, writing):
+    loaded, plain = load(str(model_of(family)), None, "cpu", "float32"), Plain(model_of(family))
+    runner, cases = jobs.Runner(loaded.model, 100, "float32"), prompts(24)
+    ends = [greedy(plain, case, [], 1)[0] for index, case in enumerate(cases) if index % 3]
+    monkeypatch.setattr(loaded.model, "line_ends", ends)
+    done = runner.map(jobs.answering_task("test", 5), [(case, []) for case in cases])
+    found = {row["case"]: row["tokens"] for _, rows in done for row in rows}
+    assert found == {case.key: greedy(plain, case, ends, 5) for case in cases}
+    assert any(min(lines) == 0 < max(lines) for lines in writing)
+    cut_off = any(len(own) == 5 and own[-1] not in ends for own in found.values())
+    assert cut_off or family == "gpt-2"  # which knows too few tokens to go on for so long
+    assert max(map(len, writing)) <= 100 // generate.generation_size(cases[0], 5)
+
+
+@pytest.mark.parametrize("family", ["llama-3", "gpt-2", "gemma-2", "mistral"])
+def test_only_responses_that_change_are_generated_again(model_of, family, monkeypatch, writing):
+    loaded, cases = load(str(model_of(family)), None, "cpu", "float32").model, prompts(16)
+    assert self_check(loaded) is None
+    monkeypatch.setattr(loaded, "line_ends", [*range(0, 900, 6)])
+    drafts, changed = Drafts(loaded, cases, 5, rounds=3), []
+    for neurons in ([], [[], [], [], [0, 1]], [[*range(8)]] * 4):
+        during = partial(script("deactivate").silence, loaded, neurons)
+        past = loaded.read([case.prompt[:-1] for case in cases], during)
+        expected = generate.generate(loaded, past, cases, 5, during)
+        writing.clear()
+        assert drafts.responses(past, during) == expected
+        changed.append(sum(a != b for a, b in zip(expected, drafts.drafts, strict=True)))
+        begun = sum(lines.count(0) for lines in writing)
+        assert begun == (changed[-1] if neurons else len(cases))
+    assert any(0 < count < len(cases) for count in changed)
+
+
+def test_a_draft_is_not_confirmed_by_logits_that_are_not_finite(model):
+    loaded, cases = load(str(model), None, "cpu", "float32").model, prompts(2)
+    drafts, past = Drafts(loaded, cases, 1, rounds=2), loaded.read([c.prompt[:-1] for c in cases])
+    drafts.drafts = [[0], [0]]  # the likeliest token of a row of NaN
+    during = partial(script("deactivate").silence, loaded, [[0]], float("nan"))
+    assert drafts.responses(past, during) == [None, None]
 
 
 def test_a_batch_ends_where_padding_costs_more_than_another_pass():

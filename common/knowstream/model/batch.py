@@ -72,6 +72,11 @@ class Past:
         ]
         return Past(layers, lengths)
 
+    def beside(self, other: Past) -> Past:
+        """These rows, and then the other's."""
+        rows = [*range(len(self.lengths) + len(other.lengths))]
+        return joined([self, other], [rows[: len(self.lengths)], rows[len(self.lengths) :]])
+
     def first(self, length: int) -> Past:
         """The first tokens of a past that has one row. Nothing is copied."""
         layers = [(keys[:, :, :length], values[:, :, :length]) for keys, values in self.layers]

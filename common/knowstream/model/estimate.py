@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -45,7 +45,7 @@ class DryRunner(Runner):
             return iter(())
         costs = [
             [task.cost(case, cells) for case in cases]
-            for cases, cells in self.batches(task, in_order(items, task))
+            for cases, cells in self.batches(replace(task, rounds=1), in_order(items, task))
         ]
         passes = sum(max(passes for passes, _ in batch) for batch in costs)
         tokens = sum(tokens for batch in costs for _, tokens in batch)

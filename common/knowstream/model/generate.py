@@ -22,8 +22,13 @@ DROP_SHARE = 0.25  # of a batch's lines. Dropping them copies the cache, so not 
 class Line:
     """One response as it is written."""
 
-    def __init__(self, runs: list[tuple[list[int], list[int]]] | None, ends: list[int]) -> None:
-        self.runs, self.ends = runs, ends
+    def __init__(
+        self,
+        runs: list[tuple[list[int], list[int]]] | None,
+        ends: list[int],
+        longest: int | None = None,
+    ) -> None:
+        self.runs, self.ends, self.longest = runs, ends, longest
         self.tokens: list[int] = []
         self.ended = False
         self.finite = True
@@ -37,6 +42,7 @@ class Line:
         self.ended = token in self.ends or not self.finite
         if self.runs is None or not self.ended:  # a free line's last token can hold text: ".\n"
             self.tokens.append(token)
+        self.ended |= len(self.tokens) == self.longest
         return self.ends[0] if self.ended else token
 
     def follow(self, logits: Tensor, runs: list[tuple[list[int], list[int]]]) -> int:
@@ -60,17 +66,40 @@ def generate(
 
     `past` holds all of each prompt but its last token. `during` is called at every step.
     """
-    lines = [Line(case.runs, model.line_ends) for case in cases]
-    going = list(range(len(cases)))
-    while going:
-        sequences = [cases[row].prompt + lines[row].tokens for row in going]
-        steps = max_new_tokens - len(lines[going[0]].tokens)
-        after = write(model, past.then(sequences), [lines[row] for row in going], steps, during)
-        if after is None:
-            break
-        left = [index for index, row in enumerate(going) if not lines[row].ended]
-        past, going = after.rows(left), [going[index] for index in left]
-    return [line.tokens if line.finite else None for line in lines]
+    lines = Lines(model, cases, max_new_tokens)
+    lines.begin(past)
+    while lines.going:
+        lines.advance(during)
+    return lines.responses()
+
+
+class Lines:
+    """The responses to some cases. Those that are `going` may have begun at different times."""
+
+    def __init__(self, model: Model, cases: list[Tokens], max_new_tokens: int) -> None:
+        self.model, self.cases, self.longest = model, cases, max_new_tokens
+        self.lines = [Line(case.runs, model.line_ends, max_new_tokens) for case in cases]
+        self.going: list[int] = []
+        self.past: Past | None = None  # of those
+        self.begun = 0
+
+    def begin(self, past: Past) -> None:
+        """Take in the next cases, of whose prompts `past` holds all but the last token."""
+        self.past = self.past.beside(past) if self.past else past
+        self.going += range(self.begun, self.begun + len(past.lengths))
+        self.begun += len(past.lengths)
+
+    def advance(self, during: Callable[[], None] | None = None) -> None:
+        """Write until some lines end, and drop those."""
+        lines = [self.lines[row] for row in self.going]
+        sequences = [self.cases[row].prompt + self.lines[row].tokens for row in self.going]
+        steps = self.longest - max(len(line.tokens) for line in lines)
+        self.past = self.past and write(self.model, self.past.then(sequences), lines, steps, during)
+        left = [index for index, line in enumerate(lines) if not line.ended]
+        self.past, self.going = self.past and self.past.rows(left), [self.going[i] for i in left]
+
+    def responses(self) -> list[list[int] | None]:
+        return [line.tokens if line.finite else None for line in self.lines]
 
 
 def write(
@@ -109,7 +138,7 @@ def write(
             logits.fill_(-torch.inf)
             logits[range(len(lines)), -1, model.line_ends[0] if stop else chosen] = 0
             if stop:  # the model stops at this step too
-                if ended < len(lines) and step + 1 < steps:
+                if ended < len(lines):
                     cache = model.net.output.past_key_values
                     found.append(past.then_filled(cache, step + 1))
                 break
@@ -123,10 +152,27 @@ def generation_cost(
     return 1 + max_new_tokens, case.own_length() + max_new_tokens
 
 
+def generation_size(case: Tokens, max_new_tokens: int) -> int:
+    """A case's share of --batch-tokens. Half its tokens, since it holds only keys and values."""
+    return max((len(case.prompt) + max_new_tokens) // 2, 1)
+
+
 def respond(
     model: Model, cases: list[Tokens], cells: list[dict[str, Any]], max_new_tokens: int
 ) -> list[dict[str, Any]]:
-    """The measurement that gives cases their answers."""
-    past = model.read([case.prompt[:-1] for case in cases])
-    lines = generate(model, past, cases, max_new_tokens)
-    return [{"case": case.key, "tokens": line} for case, line in zip(cases, lines, strict=True)]
+    """The measurement that gives cases their answers. It begins as many as fit, and more as those
+    end, so that a few long responses do not keep the model to themselves."""
+    lines, largest = Lines(model, cases, max_new_tokens), 1
+    while lines.going or lines.begun < len(cases):
+        waiting, fitting = cases[lines.begun :], 0
+        for count, case in enumerate(waiting, 1):
+            largest = max(largest, generation_size(case, max_new_tokens))
+            if 0 < model.batch_tokens < (len(lines.going) + count) * largest:
+                break
+            fitting = count
+        # Joining copies the cache, so it waits for as many new cases as there are old ones.
+        if waiting and fitting >= min(len(waiting), len(lines.going)):
+            lines.begin(model.read([case.prompt[:-1] for case in waiting[: fitting or 1]]))
+        lines.advance()
+    found = zip(cases, lines.responses(), strict=True)
+    return [{"case": case.key, "tokens": line} for case, line in found]

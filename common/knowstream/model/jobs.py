@@ -16,7 +16,7 @@ import nnsight
 from knowstream.errors import NoGradients, UserError, progress, warn
 from knowstream.hashing import digest
 from knowstream.model.check import has_gradients, self_check
-from knowstream.model.generate import generation_cost, respond
+from knowstream.model.generate import generation_cost, generation_size, respond
 from knowstream.model.remote import OUT_OF_MEMORY, JobTimedOut, Server
 from knowstream.model.tokens import Tokens
 from knowstream.model.traced import PADDING_PER_PASS, PIECE, Model
@@ -27,6 +27,7 @@ Item = tuple[Tokens, list[Row]]  # a case, and the cells to measure on it
 LOCAL_JOB_SECONDS = 3  # the progress bar moves after each job
 CASES_PER_JOB = 1000  # bounds the size of a request
 SMALLEST_BATCH_TOKENS = 32
+ANSWERING_ROUNDS = 4  # more would keep the model a little busier, but a kill would lose more
 TOO_LARGE_CASES = 3  # after so many that do not fit even alone, the rest are not tried
 
 nnsight.register("knowstream")  # or an installed copy would not be sent to the server
@@ -52,16 +53,17 @@ class Task:
     size: Callable[[Tokens, list[Row]], int] | None = None  # a case's share of --batch-tokens
     # A batch's passes, and the tokens that one case sends through the whole model.
     cost: Callable[[Tokens, list[Row]], tuple[int, float]] = one_pass
+    rounds: int = 1  # a batch is so many times --batch-tokens: the measurement takes it in turns
 
 
 def answering_task(name: str, max_new_tokens: int) -> Task:
-    """Its batches are twice as large: it holds less per token, and takes many small steps."""
     return Task(
         name,
         respond,
         {"max_new_tokens": max_new_tokens},
-        size=lambda case, _: (len(case.prompt) + max_new_tokens) // 2,
+        size=lambda case, _: generation_size(case, max_new_tokens),
         cost=lambda case, cells: generation_cost(case, cells, max_new_tokens),
+        rounds=ANSWERING_ROUNDS,
     )
 
 
@@ -116,11 +118,12 @@ def pack(
     A long case stays alone, to be read in pieces.
     """
     batches: list[tuple[list[Tokens], list[Row]]] = []
-    tokens = padding = 0
+    tokens, padding, rounds = 0, 0, task.rounds if task else 1
     for case, cells in items:
         cases, same = batches[-1] if batches else ([], [])
         share = share_of(case, cells, task)
-        fits = (len(cases) + 1) * share <= batch_tokens and len(cases) * share - tokens <= padding
+        fits = (len(cases) + 1) * share <= batch_tokens * rounds
+        fits &= len(cases) * share - tokens <= padding * rounds**2
         short = fits and max(size(case), size(cases[0]) if cases else 0) <= PIECE
         if cases and short and cases[0].form == case.form and same == cells:
             cases.append(case)
