@@ -189,7 +189,7 @@ def main(step: Step, stages: str | None, per_head: bool = False) -> None:
     step.fill_together(wanted, measure, cost=cost)
 
     results, cuts = {}, step.borders(stages)
-    if len(rows := step.rows("attention_flow")):
+    if len(rows := step.rows("attention_flow", compact=True)):
         title = "Attention flow"
         by_stage = report_flows(step, "attention_flow", rows, cuts, title, "Summed attention")
         results["Attention flow, mean over each stage's layers"] = by_stage
@@ -197,11 +197,11 @@ def main(step: Step, stages: str | None, per_head: bool = False) -> None:
             spread = depth.fit_spread(step.run.table("attention_flow"))
             step.outputs.summary("stage_borders", spread, "Fitted stages, and their spread.")
             results["Fitted stages"] = spread
-    if len(rows := step.rows("attention_contribution")):
+    if len(rows := step.rows("attention_contribution", compact=True)):
         results["Contribution per token, mean over layers"] = report_contributions(step, rows, cuts)
     if len(rows := step.rows("passage_flow")):
         results["Flow from each passage, mean over layers"] = passages.report_flow(step, rows, cuts)
-    if len(rows := step.rows("attention_flow_heads")):
+    if len(rows := step.rows("attention_flow_heads", compact=True)):
         top = report_heads(step, "attention_flow", rows, "Attention flow")
         results["The heads with the most flow from the key to the answer prompt"] = top
     step.finish(results)

@@ -178,12 +178,14 @@ def main(step: Step, method: str, stages: str | None, per_head: bool = False) ->
     )
 
     results = {}
-    for used, rows in step.rows("saliency").groupby("method"):
+    for used, rows in step.rows("saliency", compact=True).groupby("method"):
         name, title, axis = METHODS[used]
         by_stage = report_flows(step, name, rows, cuts, title, axis)
         if used == method:
             results[f"{title}, mean over each stage's layers"] = by_stage
-    for used, rows in each.groupby("method") if len(each := step.rows("saliency_heads")) else ():
+    for used, rows in (
+        each.groupby("method") if len(each := step.rows("saliency_heads", compact=True)) else ()
+    ):
         name, title, _ = METHODS[used]
         top = report_heads(step, name, rows, title)
         if used == method:

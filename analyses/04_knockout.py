@@ -456,7 +456,7 @@ def main(
         )
 
     def with_effects(name: str) -> pd.DataFrame:
-        if len(rows := step.rows(name)):
+        if len(rows := step.rows(name, compact=name != "knockout_passages")):
             rows["p_clean"] = np.exp(rows.logp_clean)
             rows["d_relative"] = -np.expm1(rows.logp_cut - rows.logp_clean)
             rows["d"], rows["loss"] = (

@@ -350,7 +350,7 @@ def main(
         cost=partial(cost, layers=step.layers),
     )
 
-    rows, just_run = step.rows("causal_tracing"), pd.DataFrame([asked])
+    rows, just_run = step.rows("causal_tracing", compact=True), pd.DataFrame([asked])
     shown = stats.brief(report(step, rows).merge(just_run), ["effect"], "condition")
     results = {f"The total effect, and AIE averaged over layers{ESTIMATE * (not exact)}": shown}
     if len(agreed := agreement(step, rows)):

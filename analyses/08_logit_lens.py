@@ -109,7 +109,7 @@ def report(step: Step, rows: pd.DataFrame, cuts: list[int]) -> pd.DataFrame:
     # Where the internal answer is read depends on the external one, and so on the condition.
     logits = rows[rows.measure == "logit"]
     gold = logits[(logits.condition == "gold") & (logits.target == "internal")]
-    alike = logits.offset == logits.id.map(gold.groupby("id").offset.first())
+    alike = logits.offset == logits.id.map(gold.groupby("id").offset.first()).astype(float)
     paired = stats.differences(
         logits[alike | (logits.target != "internal")], by, "condition", "gold"
     )
@@ -161,7 +161,7 @@ def main(step: Step, stages: str | None) -> None:
         lambda case, cell: case.lacks(cell["target"]),
         cost=lambda case, _: (2, case.own_length() + step.layers),  # the lens unembeds every layer
     )
-    shown = report(step, step.rows("logit_lens"), cuts)
+    shown = report(step, step.rows("logit_lens", compact=True), cuts)
     step.finish({"Log-probability in the residual stream, mean over each stage's layers": shown})
 
 

@@ -8,6 +8,8 @@ import pytest
 
 from knowstream.data.cases import Case
 from knowstream.results import stages, stats
+from knowstream.results.compact import categorical, compacted
+from knowstream.results.storage import read_parquet, write_parquet
 
 
 def rows(values, condition="gold", dataset="d", **more):
@@ -128,3 +130,49 @@ def test_a_closed_book_case_is_compared_only_with_the_twin_whose_target_it_score
     table = pd.DataFrame([case.key for case in cases], columns=["id", "condition", "variant"])
     closed = stats.with_groups(table, cases, None).query("condition == 'closed_book'")
     assert list(closed.group) == ["questions", "questions, retrieved"]
+
+
+def ragged_rows():
+    """Two data sets whose questions come in no order and lack some cells, and are not all used."""
+    draws = np.random.RandomState(0)
+    rows = pd.DataFrame(
+        {"group": "questions", "dataset": dataset, "id": f"{dataset}/{n}", "condition": condition}
+        | {"flow": flow, "layer": layer, "value": draws.randn()}
+        for dataset in "ba"
+        for n in draws.permutation(14)
+        for condition in ("hard", "gold")
+        for flow in ("kq", "ka")
+        for layer in range(3)
+    )
+    rows = rows[draws.rand(len(rows)) > 0.2]
+    return rows, rows.id != "a/3"
+
+
+def test_intervals_are_those_of_questions_in_the_order_of_their_ids(monkeypatch):
+    rows, used = ragged_rows()
+    monkeypatch.setattr(stats, "CELLS_AT_ONCE", 5)
+    found = stats.means(compacted(rows)[used], ["group", "condition", "flow", "layer"], "value")
+    found = found.set_index(["dataset", "condition", "flow", "layer"])
+    for name, own in rows[used].groupby(found.index.names):
+        values = own.sort_values("id").value.to_numpy()
+        draws = stats.resampling(len(values), stats.RESAMPLES, "ab".index(name[0])) @ values
+        expected = [values.mean(), *np.percentile(draws, [2.5, 97.5]), len(values)]
+        assert found.loc[name, ["mean", "low", "high", "n"]].tolist() == pytest.approx(expected)
+    assert len(found) == 3 * 12
+
+
+@pytest.mark.parametrize(
+    "summary",
+    [
+        lambda rows: stats.summarise(stats.long(rows, ["value"]), ["measure", "flow", "layer"]),
+        lambda rows: stats.differences(rows, ["flow"], "condition", "gold"),
+    ],
+)
+def test_a_compact_table_gives_the_same_plain_summary(summary, tmp_path):
+    rows, used = ragged_rows()
+    write_parquet(tmp_path / "rows.parquet", compacted(rows))
+    stored = pd.read_parquet(tmp_path / "rows.parquet")
+    pd.testing.assert_frame_equal(stored, rows.reset_index(drop=True))
+    compact, _ = read_parquet(tmp_path / "rows.parquet", compact=True)
+    assert compact.id.dtype == "category" and not categorical(summary(compact))
+    pd.testing.assert_frame_equal(summary(compact[used.to_numpy()]), summary(rows[used]))

@@ -283,11 +283,12 @@ class Step:
             if self.drawn_from is not None:
                 self.drawn_from = entry["stale"]
 
-    def rows(self, name: str) -> pd.DataFrame:
-        """A whole table, every experiment in it, with the groups that summaries keep apart."""
+    def rows(self, name: str, compact: bool = False) -> pd.DataFrame:
+        """A whole table, every experiment in it, with the groups that summaries keep apart.
+        If `compact`, its text comes as categories, which a large table needs."""
         self.settle()
         self.require_results()
-        stored = self.run.table(name)
+        stored = self.run.table(name, compact=compact)
         stored = self.tables[name].own(stored) if name in self.tables else stored
         rows = stats.with_groups(stored, self.run.cases, self.options.key_source)
         if rows.empty and len(stored) and not self.outputs.files:

@@ -13,6 +13,7 @@ import pandas as pd
 
 from knowstream.data.cases import KEY_COLUMNS
 from knowstream.errors import UserError
+from knowstream.results.compact import alike
 from knowstream.results.parts import Parts
 from knowstream.results.run import ADDED_COLUMNS, Run
 from knowstream.results.storage import write_parquet
@@ -43,17 +44,17 @@ class Table:
         """Take in what other commands have measured. Only the names of rows are held."""
         columns = [*self.columns, *self.implied]
         with self.run.locked():
-            found = self.parts.read(columns)
-            stored = [] if self.attempt else [self.read(columns)]
+            found = self.parts.read(columns, compact=True)
+            stored = [] if self.attempt else [self.read(columns, compact=True)]
             self.skips = {} if self.attempt else self.stored_skips()
         self.measured: set[tuple] = set()
         for rows in [*stored, *(rows for rows, _ in found)]:
             self.measured.update(self.names(self.own(rows).drop_duplicates()))
         self.skips.update(skips_in(found))
 
-    def read(self, columns: list[str] | None = None) -> pd.DataFrame:
+    def read(self, columns: list[str] | None = None, compact: bool = False) -> pd.DataFrame:
         try:
-            return self.run.table(self.name, columns)
+            return self.run.table(self.name, columns, compact)
         except UserError:
             if not self.overwrite:
                 raise
@@ -101,25 +102,30 @@ class Table:
             self.parts.add(rows, {"skips": [[*name, why] for name, why in self.new_skips.items()]})
             self.new, self.new_skips = [], {}
 
+    def merged(self, tables: list[pd.DataFrame]) -> pd.DataFrame:
+        """Empties the list, whose oldest table comes first."""
+        rows = pd.concat(
+            [t.assign(_part=i) for i, t in enumerate(alike(tables))], ignore_index=True
+        )
+        tables.clear()
+        newest = rows.groupby([*self.columns, *self.implied], dropna=False)._part.transform("max")
+        order = rows.loc[rows.pop("_part") == newest, KEY_COLUMNS]
+        return rows.take(order.sort_values(KEY_COLUMNS, kind="stable").index)
+
     def save(self) -> None:
         """Merge the parts into the table. Of rows with the same case and cell, the newest stay."""
         self.flush()
         with self.run.locked():
-            if not (found := self.parts.read()):
+            if not (found := self.parts.read(compact=True)):
                 return
-            stored, skips = self.read(), skips_in(found)
+            stored, skips = self.read(compact=True), skips_in(found)
             if self.attempt and skips and len(stored):  # a skip replaces a row too
                 named = stored[self.columns].to_dict("records")
                 gone = [(*map(n.pop, KEY_COLUMNS), self.label(n)) in skips for n in named]
                 stored = stored.drop(self.own(stored[gone]).index)
             if tables := [rows for rows in (stored, *(rows for rows, _ in found)) if len(rows)]:
-                rows = pd.concat(
-                    [t.assign(_part=i) for i, t in enumerate(tables)], ignore_index=True
-                )
-                newest = rows.groupby([*self.columns, *self.implied], dropna=False)._part
-                rows = rows[rows._part == newest.transform("max")].drop(columns="_part")
-                rows = rows.sort_values(KEY_COLUMNS, kind="stable", ignore_index=True)
-                write_parquet(self.run.path / f"{self.name}.parquet", rows)
+                del stored, found
+                write_parquet(self.run.path / f"{self.name}.parquet", self.merged(tables))
             elif self.attempt:
                 self.run.discard(f"{self.name}.parquet")
             listed = [(*name, why) for name, why in {**self.stored_skips(), **skips}.items()]

@@ -38,13 +38,15 @@ class Parts:
         """Plain values, which need not have the same fields."""
         self.add(pd.DataFrame({"json": [json.dumps(record) for record in records]}), about)
 
-    def read(self, columns: list[str] | None = None) -> list[tuple[pd.DataFrame, dict[str, Any]]]:
+    def read(
+        self, columns: list[str] | None = None, compact: bool = False
+    ) -> list[tuple[pd.DataFrame, dict[str, Any]]]:
         """A part that cannot be read is left out, and so its work is done again."""
         found = []
         with self.run.locked():
             for file in self.files():
                 try:
-                    found.append(read_parquet(file, columns))
+                    found.append(read_parquet(file, columns, compact))
                 except UserError:
                     continue
         return found

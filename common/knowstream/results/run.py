@@ -138,16 +138,21 @@ class Run:
         """The subjects of each whole data set, in the run's sample or not."""
         return json.loads((self.path / "subjects.json").read_text(encoding="utf-8"))
 
-    def table(self, name: str, columns: list[str] | None = None) -> pd.DataFrame:
-        """A per-case table, or some of its columns; empty if no step has written it."""
-        rows = self.read(self.path / f"{name}.parquet", columns)
+    def table(
+        self, name: str, columns: list[str] | None = None, compact: bool = False
+    ) -> pd.DataFrame:
+        """A per-case table, or some of its columns; empty if no step has written it.
+        If `compact`, its text comes as categories."""
+        rows = self.read(self.path / f"{name}.parquet", columns, compact)
         added = ADDED_COLUMNS.get(name, {})
         return rows.assign(**{column: v for column, v in added.items() if column not in rows})
 
-    def read(self, file: Path, columns: list[str] | None = None) -> pd.DataFrame:
+    def read(
+        self, file: Path, columns: list[str] | None = None, compact: bool = False
+    ) -> pd.DataFrame:
         if not file.exists():
             return pd.DataFrame(columns=KEY_COLUMNS)
-        return read_parquet(file, columns)[0]
+        return read_parquet(file, columns, compact)[0]
 
     def skipped_file(self, name: str) -> Path:
         return self.state / "skipped" / f"{name}.parquet"

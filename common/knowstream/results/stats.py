@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
 from knowstream.data.cases import CONDITIONS, KEY_COLUMNS, Case
+from knowstream.results.compact import alike, categorical, compacted, expanded
 
 RESAMPLES = 2000
+CELLS_AT_ONCE = 512  # each holds all of its resamples
 AVERAGE = "average"
 STATISTICS = ["mean", "low", "high", "n", "datasets"]
 
@@ -40,14 +45,22 @@ def with_groups(table: pd.DataFrame, cases: list[Case], key_source: str | None) 
             for suffix in suffixes
         ]
     about = pd.DataFrame(members, columns=[*KEY_COLUMNS, "dataset", "key_source", "group"])
+    if "id" in categorical(table):
+        table, about = alike([table, compacted(about)])
     return table.merge(about, on=KEY_COLUMNS)
 
 
 def long(rows: pd.DataFrame, measures: list[str]) -> pd.DataFrame:
     """Several columns of numbers as `measure` and `value`."""
     others = [column for column in rows if column not in measures]
-    melted = rows.melt(others, measures, var_name="measure", value_name="number")
-    return melted.assign(value=melted.pop("number").astype(float))
+    kind = pd.CategoricalDtype(sorted(measures)) if "id" in categorical(rows) else "str"
+    parts = [
+        rows[others].assign(
+            measure=pd.Series(name, rows.index, kind), value=rows[name].astype(float)
+        )
+        for name in measures
+    ]
+    return pd.concat(parts, ignore_index=True)
 
 
 def summarise(rows: pd.DataFrame, by: list[str], value: str = "value") -> pd.DataFrame:
@@ -58,20 +71,24 @@ def summarise(rows: pd.DataFrame, by: list[str], value: str = "value") -> pd.Dat
     `shown` marks the rows to draw: the shared ones, unless they are under half of the questions.
     """
     cell = ["group", *by]
-    rows = per_question(rows, [*cell, "condition"], value)
-    needed = rows.groupby(cell)["condition"].transform("nunique")
-    shared = rows.groupby([*cell, "id"])["condition"].transform("size") == needed
-    cells = [rows[column] for column in cell]
+    rows = per_question(narrowed(rows, [*cell, "condition"], value), [*cell, "condition"], value)
+    cells = rows.groupby(cell).ngroup()
+    needed = rows["condition"].groupby(cells).transform("nunique")
+    shared = cells.groupby([cells, rows["id"]]).transform("size") == needed
     partial = ~shared.groupby(cells).transform("all")
     most = (
-        rows.groupby([*cell, "condition"])["id"].transform("size").groupby(cells).transform("max")
+        cells.groupby([cells, rows["condition"]]).transform("size").groupby(cells).transform("max")
     )
     enough = 2 * shared.groupby(cells).transform("sum") >= needed * most
     both = [
-        rows.assign(questions="shared", shown=enough)[shared],
-        rows.assign(questions="all", shown=~enough)[partial],
+        compacted(rows[shared].assign(questions="shared", shown=enough[shared])),
+        compacted(rows[partial].assign(questions="all", shown=~enough[partial])),
     ]
-    return means(pd.concat(both), ["group", "questions", "condition", *by, "shown"], value)
+    return means(pd.concat(alike(both)), ["group", "questions", "condition", *by, "shown"], value)
+
+
+def narrowed(rows: pd.DataFrame, cell: list[str], value: str) -> pd.DataFrame:
+    return compacted(rows[list(dict.fromkeys([*cell, "dataset", "id", value]))])
 
 
 def differences(
@@ -79,7 +96,7 @@ def differences(
 ) -> pd.DataFrame:
     """The mean of `value` minus its value where `column` is `baseline`, paired by question."""
     cell = list(dict.fromkeys(["group", "condition", *by, column]))
-    rows = per_question(rows, cell, value)
+    rows = per_question(narrowed(rows, cell, value), cell, value)
     same = ["dataset", "id", *(name for name in cell if name != column)]
     base = rows[rows[column] == baseline][[*same, value]].rename(columns={value: "base"})
     pairs = rows[rows[column] != baseline].merge(base, on=same)
@@ -99,24 +116,35 @@ def means(rows: pd.DataFrame, cell: list[str], value: str) -> pd.DataFrame:
     columns = [cell[0], "dataset", *cell[1:], *STATISTICS]
     parts = []
     for _, members in rows.groupby("group"):
-        wide = members.pivot(index=["dataset", "id"], columns=cell, values=value)
-        found = {
-            dataset: bootstrap(matrix.to_numpy(float), stream)
-            for stream, (dataset, matrix) in enumerate(wide.groupby("dataset"))
-        }
-        counts = np.stack([count for _, count in found.values()])
-        if len(found) > 1:
-            draws = np.stack([np.where(count > 0, d, 0) for d, count in found.values()])
-            found[AVERAGE] = draws.sum(0) / (counts > 0).sum(0), counts.sum(0)
-        for dataset, (draws, count) in found.items():
-            low, high = np.percentile(draws[1:], [2.5, 97.5], axis=0)
-            part = wide.columns.to_frame(index=False)
-            part = part.assign(dataset=dataset, mean=draws[0], low=low, high=high, n=count)
-            parts.append(part.assign(datasets=(counts > 0).sum(0) if dataset == AVERAGE else 1))
+        cells, questions = (
+            members.groupby(cell).ngroup(),
+            members.groupby(["dataset", "id"]).ngroup(),
+        )
+        names = expanded(members[cell].iloc[np.unique(cells, return_index=True)[1]])
+        datasets = members["dataset"].iloc[np.unique(questions, return_index=True)[1]].to_numpy(str)
+        wide = np.full((len(datasets), len(names)), np.nan)
+        wide[questions, cells] = members[value]
+        for start in range(0, len(names), CELLS_AT_ONCE):
+            some = slice(start, start + CELLS_AT_ONCE)
+            matrices = {str(name): wide[datasets == name, some] for name in np.unique(datasets)}
+            parts += [names.iloc[some].assign(**found) for found in statistics(matrices)]
     if not parts:
         return pd.DataFrame(columns=columns)
-    table = pd.concat(parts).query("n > 0")[columns]
+    table = pd.concat(parts, ignore_index=True).query("n > 0")[columns]
     return table.sort_values(columns[: -len(STATISTICS)], key=reading_order, ignore_index=True)
+
+
+def statistics(matrices: dict[str, np.ndarray]) -> Iterator[dict[str, Any]]:
+    """Columns of a summary, from each data set's (question, cell) values."""
+    found = {name: bootstrap(own, stream) for stream, (name, own) in enumerate(matrices.items())}
+    counts = np.stack([count for _, count in found.values()])
+    if len(found) > 1:
+        draws = np.stack([np.where(count > 0, d, 0) for d, count in found.values()])
+        found[AVERAGE] = draws.sum(0) / (counts > 0).sum(0), counts.sum(0)
+    for dataset, (draws, count) in found.items():
+        low, high = np.percentile(draws[1:], [2.5, 97.5], axis=0)
+        about = {"dataset": dataset, "datasets": (counts > 0).sum(0) if dataset == AVERAGE else 1}
+        yield {**about, "mean": draws[0], "low": low, "high": high, "n": count}
 
 
 def bootstrap(matrix: np.ndarray, stream: int) -> tuple[np.ndarray, np.ndarray]:

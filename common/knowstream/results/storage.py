@@ -15,8 +15,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from knowstream.errors import UserError, gist
+from knowstream.results.compact import categorical, compacted
 
 METADATA = b"knowstream"
+ROWS_PER_GROUP = 65536  # of a Parquet file; its text is spelled out a group at a time
+TEXT = (pa.string(), pa.large_string())
 # The columns of summaries that are not text. A data set or a response may look like a number.
 NUMBERS = ["mean", "low", "high", "n", "datasets", "layer", "samples", "seed"]
 FLAGS = ["shown", "control", "corrupt_context"]
@@ -79,21 +82,25 @@ def read_csv(path: Path, numbers: bool = True) -> pd.DataFrame:
 
 
 def write_parquet(path: Path, table: pd.DataFrame, about: dict[str, Any] | None = None) -> None:
+    """Categories are stored as plain text."""
     arrow = pa.Table.from_pandas(table, preserve_index=False)
+    schema = arrow.schema
+    if names := categorical(table):
+        schema = pa.schema(f.with_type(pa.large_string()) if f.name in names else f for f in schema)
     if about is not None:
-        arrow = arrow.replace_schema_metadata(
-            {**arrow.schema.metadata, METADATA: json.dumps(about)}
-        )
-    with replacing(path) as scratch:
-        pq.write_table(arrow, scratch)
+        schema = schema.with_metadata({**(schema.metadata or {}), METADATA: json.dumps(about)})
+    with replacing(path) as scratch, pq.ParquetWriter(scratch, schema) as writer:
+        for start in range(0, max(len(arrow), 1), ROWS_PER_GROUP):
+            writer.write_table(arrow.slice(start, ROWS_PER_GROUP).cast(schema))
 
 
 def read_parquet(
-    path: Path, columns: list[str] | None = None
+    path: Path, columns: list[str] | None = None, compact: bool = False
 ) -> tuple[pd.DataFrame, dict[str, Any]]:
     """The table, or those of `columns` that it has; and what `write_parquet` was told about it."""
     try:
-        with pq.ParquetFile(path) as file:
+        texts = [f.name for f in pq.read_schema(path) if f.type in TEXT] if compact else None
+        with pq.ParquetFile(path, read_dictionary=texts) as file:
             arrow = file.read(columns and [c for c in columns if c in file.schema_arrow.names])
             about = (file.schema_arrow.metadata or {}).get(METADATA, "{}")
     except (pa.ArrowException, OSError) as error:
@@ -101,4 +108,9 @@ def read_parquet(
             f"{path} is not a readable Parquet file ({error}). Restore it, or make it again by "
             "running its step with --overwrite."
         ) from None
-    return arrow.to_pandas(), json.loads(about)
+    if not compact:
+        return arrow.to_pandas(), json.loads(about)
+    table = compacted(arrow.to_pandas())
+    del arrow
+    pa.default_memory_pool().release_unused()
+    return table, json.loads(about)

@@ -30,14 +30,15 @@ def report(step: Step, rows: pd.DataFrame) -> pd.DataFrame:
     step.outputs.summary(
         "causal_tracing_summary", by_layer, f"Average indirect effect (AIE).{flag}"
     )
-    ends = rows[rows.role.isin(["last_subject", "last"])]
-    once = rows[rows.layer == rows.layer.min()]  # every layer has the same total effect
-    effects = [
-        once.assign(effect="total", value=once.p_clean - once.p_corrupt),
-        ends.assign(effect=ends.component + " at " + ends.role),
-    ]
     by = [*EXPERIMENT, "effect"]
-    both = pd.concat(own[["group", "dataset", "id", "condition", *by, "value"]] for own in effects)
+    once = rows[rows.layer == rows.layer.min()]  # every layer has the same total effect
+    effects = {"total": once.assign(value=once.p_clean - once.p_corrupt)}
+    ends = rows[rows.role.isin(["last_subject", "last"])].groupby(["component", "role"])
+    effects |= {f"{component} at {role}": own for (component, role), own in ends}
+    both = pd.concat(
+        stats.per_question(own, ["group", "condition", *EXPERIMENT], "value").assign(effect=name)
+        for name, own in effects.items()
+    )
     overall, caption = stats.summarise(both, by), "The total effect, and AIE averaged over layers"
     step.outputs.summary("causal_tracing_overall", overall, f"{caption}.{flag}")
     paired = stats.differences(both, by, "condition", "gold")
