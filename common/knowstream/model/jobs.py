@@ -153,6 +153,7 @@ class Runner:
     server: Server | None = None
     simulate: bool = False  # nnsight's remote="local"
     openings: dict[Any, Any] = field(default_factory=dict)  # that local jobs hand on to the next
+    gives_gradients: bool = False  # once a job has found so, the next need not try
 
     @property
     def place(self) -> str:
@@ -214,7 +215,7 @@ class Runner:
             "measure": task.measure,
             "settings": task.settings,
             "reduce": task.reduce,
-            "gradients": task.gradients,
+            "gradients": task.gradients and not self.gives_gradients,
             "batches": self.batches(task, items),
             "batch_tokens": self.budget(task),
             "openings": {} if self.server or self.simulate else self.openings,
@@ -231,6 +232,7 @@ class Runner:
     def accept(self, task: Task, result: dict[str, Any]) -> dict[str, Any]:
         self.precision = self.precision or result.get("precision")
         if result.get("done"):
+            self.gives_gradients |= task.gradients
             return result
         if self.server:
             self.server.forget(task.name)
