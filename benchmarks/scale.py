@@ -19,6 +19,7 @@ STEPS = (
     "attention-flow",
     "knockout",
     "causal-tracing --method attribution --samples 1",
+    "logit-lens --kind fact --conditions closed_book",
 )
 
 
