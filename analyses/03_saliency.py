@@ -183,9 +183,8 @@ def main(step: Step, method: str, stages: str | None, per_head: bool = False) ->
         by_stage = report_flows(step, name, rows, cuts, title, axis)
         if used == method:
             results[f"{title}, mean over each stage's layers"] = by_stage
-    for used, rows in (
-        each.groupby("method") if len(each := step.rows("saliency_heads", compact=True)) else ()
-    ):
+    by_head = step.rows("saliency_heads", compact=True)
+    for used, rows in by_head.groupby("method") if len(by_head) else ():
         name, title, _ = METHODS[used]
         top = report_heads(step, name, rows, title)
         if used == method:

@@ -456,7 +456,8 @@ def main(
         )
 
     def with_effects(name: str) -> pd.DataFrame:
-        if len(rows := step.rows(name, compact=name != "knockout_passages")):
+        large = name in ("knockout", "knockout_heads")
+        if len(rows := step.rows(name, compact=large)):
             rows["p_clean"] = np.exp(rows.logp_clean)
             rows["d_relative"] = -np.expm1(rows.logp_cut - rows.logp_clean)
             rows["d"], rows["loss"] = (

@@ -41,7 +41,7 @@ from knowstream.errors import NothingToDo, UserError, warn
 from knowstream.hashing import digest, number
 from knowstream.model.drafts import Drafts
 from knowstream.model.fork import Fork, branch, in_rows
-from knowstream.model.generate import generate, generation_cost  # noqa: F401
+from knowstream.model.generate import generate, generation_cost  # noqa: F401  (callers use it)
 from knowstream.neurons import (
     FEW_QUESTIONS,
     KINDS,

@@ -109,7 +109,7 @@ def report(step: Step, rows: pd.DataFrame, cuts: list[int]) -> pd.DataFrame:
     # Where the internal answer is read depends on the external one, and so on the condition.
     logits = rows[rows.measure == "logit"]
     gold = logits[(logits.condition == "gold") & (logits.target == "internal")]
-    alike = logits.offset == logits.id.map(gold.groupby("id").offset.first()).astype(float)
+    alike = logits.offset == np.asarray(logits.id.map(gold.groupby("id").offset.first()))
     paired = stats.differences(
         logits[alike | (logits.target != "internal")], by, "condition", "gold"
     )

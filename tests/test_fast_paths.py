@@ -117,7 +117,7 @@ def test_only_responses_that_change_are_generated_again(model_of, family, monkey
     loaded, cases = load(str(model_of(family)), None, "cpu", "float32").model, prompts(16)
     assert self_check(loaded) is None
     monkeypatch.setattr(loaded, "line_ends", [*range(0, 900, 6)])
-    drafts, changed = Drafts(loaded, cases, 5, rounds=3), []
+    drafts, changed = Drafts(loaded, cases, 5, settings=3), []
     for neurons in ([], [[], [], [], [0, 1]], [[*range(8)]] * 4):
         during = partial(script("deactivate").silence, loaded, neurons)
         past = loaded.read([case.prompt[:-1] for case in cases], during)
@@ -132,7 +132,7 @@ def test_only_responses_that_change_are_generated_again(model_of, family, monkey
 
 def test_a_draft_is_not_confirmed_by_logits_that_are_not_finite(model):
     loaded, cases = load(str(model), None, "cpu", "float32").model, prompts(2)
-    drafts, past = Drafts(loaded, cases, 1, rounds=2), loaded.read([c.prompt[:-1] for c in cases])
+    drafts, past = Drafts(loaded, cases, 1, settings=2), loaded.read([c.prompt[:-1] for c in cases])
     drafts.drafts = [[0], [0]]  # the likeliest token of a row of NaN
     during = partial(script("deactivate").silence, loaded, [[0]], float("nan"))
     assert drafts.responses(past, during) == [None, None]

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from knowstream.data.cases import Case
-from knowstream.results import stages, stats
+from knowstream.results import stages, stats, storage
 from knowstream.results.compact import categorical, compacted
 from knowstream.results.storage import read_parquet, write_parquet
 
@@ -171,8 +171,40 @@ def test_intervals_are_those_of_questions_in_the_order_of_their_ids(monkeypatch)
 def test_a_compact_table_gives_the_same_plain_summary(summary, tmp_path):
     rows, used = ragged_rows()
     write_parquet(tmp_path / "rows.parquet", compacted(rows))
-    stored = pd.read_parquet(tmp_path / "rows.parquet")
-    pd.testing.assert_frame_equal(stored, rows.reset_index(drop=True))
     compact, _ = read_parquet(tmp_path / "rows.parquet", compact=True)
     assert compact.id.dtype == "category" and not categorical(summary(compact))
     pd.testing.assert_frame_equal(summary(compact[used.to_numpy()]), summary(rows[used]))
+
+
+@pytest.mark.parametrize(
+    "bins",
+    [
+        lambda layer: pd.cut(layer, 3),
+        lambda layer: pd.cut(layer, 3, labels=["low", "mid", "high"]),
+        lambda layer: pd.cut(layer, 3, labels=["low", "mid", "high"], ordered=False),
+        lambda layer: layer.astype("category"),
+    ],
+)
+def test_a_users_categories_keep_their_kind_and_order(bins):
+    rows = ragged_rows()[0].assign(bin=lambda own: bins(own.layer))
+    found, expected = stats.summarise(rows, ["bin"]), stats.summarise(rows, ["layer"])
+    assert found.bin.dtype == rows.bin.dtype
+    pd.testing.assert_frame_equal(found.drop(columns="bin"), expected.drop(columns="layer"))
+
+
+def test_means_refuses_several_rows_for_a_question():
+    with pytest.raises(ValueError, match="several rows"):
+        stats.means(ragged_rows()[0], ["group", "condition"], "value")
+
+
+def test_a_compact_table_is_stored_plainly_in_several_groups(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "ROWS_PER_GROUP", 7)
+    rows = ragged_rows()[0].reset_index(drop=True)
+    rows = rows.assign(count=rows.layer.astype("Int64").where(rows.layer > 0))
+    rows = rows.assign(
+        note=rows.flow.where(rows.index > 20), nothing=rows.flow.where(rows.layer < 0)
+    )
+    write_parquet(tmp_path / "rows.parquet", compacted(rows))
+    pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "rows.parquet"), rows)
+    compact, _ = read_parquet(tmp_path / "rows.parquet", compact=True)
+    pd.testing.assert_frame_equal(compact, compacted(rows))

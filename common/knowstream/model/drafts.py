@@ -19,18 +19,21 @@ if TYPE_CHECKING:
 
 
 class Drafts:
-    """For free decoding. `rounds` is how often `responses` will be called."""
+    """For free decoding. `responses` will be called for so many `settings`."""
 
-    def __init__(self, model: Model, cases: list[Tokens], max_new_tokens: int, rounds: int) -> None:
-        self.model, self.cases, self.longest, self.rounds = model, cases, max_new_tokens, rounds
+    def __init__(
+        self, model: Model, cases: list[Tokens], max_new_tokens: int, settings: int
+    ) -> None:
+        self.model, self.cases, self.longest = model, cases, max_new_tokens
+        self.settings = settings
         self.drafts: list[list[int] | None] = []
 
     def responses(self, past: Past, during: Callable[[], None]) -> list[list[int] | None]:
         """What `generate` gives. `during` has to go through the layers with `Model.walk`."""
         self.drafts = self.drafts or generate(self.model, past, self.cases, self.longest, during)
-        if self.rounds == 1:
+        if self.settings == 1:
             return self.drafts
-        # The first round is checked too, so that in 16 bits all rounds round alike.
+        # The first setting is checked too, so that in 16 bits all of them round alike.
         found = self.confirmed(past, during)
         if left := [row for row in range(len(self.cases)) if row not in found]:
             cases = [self.cases[row] for row in left]

@@ -91,12 +91,29 @@ class Lines:
 
     def advance(self, during: Callable[[], None] | None = None) -> None:
         """Write until some lines end, and drop those."""
+        assert self.past is not None
         lines = [self.lines[row] for row in self.going]
         sequences = [self.cases[row].prompt + self.lines[row].tokens for row in self.going]
         steps = self.longest - max(len(line.tokens) for line in lines)
-        self.past = self.past and write(self.model, self.past.then(sequences), lines, steps, during)
+        self.past = write(self.model, self.past.then(sequences), lines, steps, during)
         left = [index for index, line in enumerate(lines) if not line.ended]
-        self.past, self.going = self.past and self.past.rows(left), [self.going[i] for i in left]
+        self.going = [self.going[index] for index in left]
+        if self.past is not None:
+            self.past = self.past.rows(left)
+
+    def next_cases(self, batch_tokens: int) -> list[Tokens]:
+        """The waiting cases that should begin now. With no `batch_tokens`, all of them."""
+        waiting, fitting = self.cases[self.begun :], 0
+        largest = max((generation_size(self.cases[r], self.longest) for r in self.going), default=1)
+        for case in waiting:
+            largest = max(largest, generation_size(case, self.longest))
+            if batch_tokens and (len(self.going) + fitting + 1) * largest > batch_tokens:
+                break
+            fitting += 1
+        if not self.going:
+            return waiting[: max(fitting, 1)]
+        # Joining copies the cache, so it waits for as many new cases as there are old ones.
+        return waiting[:fitting] if fitting >= min(len(waiting), len(self.going)) else []
 
     def responses(self) -> list[list[int] | None]:
         return [line.tokens if line.finite else None for line in self.lines]
@@ -162,17 +179,10 @@ def respond(
 ) -> list[dict[str, Any]]:
     """The measurement that gives cases their answers. It begins as many as fit, and more as those
     end, so that a few long responses do not keep the model to themselves."""
-    lines, largest = Lines(model, cases, max_new_tokens), 1
+    lines = Lines(model, cases, max_new_tokens)
     while lines.going or lines.begun < len(cases):
-        waiting, fitting = cases[lines.begun :], 0
-        for count, case in enumerate(waiting, 1):
-            largest = max(largest, generation_size(case, max_new_tokens))
-            if 0 < model.batch_tokens < (len(lines.going) + count) * largest:
-                break
-            fitting = count
-        # Joining copies the cache, so it waits for as many new cases as there are old ones.
-        if waiting and fitting >= min(len(waiting), len(lines.going)):
-            lines.begin(model.read([case.prompt[:-1] for case in waiting[: fitting or 1]]))
+        if new := lines.next_cases(model.batch_tokens):
+            lines.begin(model.read([case.prompt[:-1] for case in new]))
         lines.advance()
     found = zip(cases, lines.responses(), strict=True)
     return [{"case": case.key, "tokens": line} for case, line in found]

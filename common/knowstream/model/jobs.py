@@ -123,6 +123,7 @@ def pack(
         cases, same = batches[-1] if batches else ([], [])
         share = share_of(case, cells, task)
         fits = (len(cases) + 1) * share <= batch_tokens * rounds
+        # Over that many rounds, the cases and the spread of their lengths both grow so much.
         fits &= len(cases) * share - tokens <= padding * rounds**2
         short = fits and max(size(case), size(cases[0]) if cases else 0) <= PIECE
         if cases and short and cases[0].form == case.form and same == cells:

@@ -1,7 +1,7 @@
 """Tables whose text is held as categories, which takes a quarter of the memory.
 
-Categories are always sorted, so such a table groups and sorts as the plain one does. That matters:
-the bootstrap draws questions by their order.
+These categories are sorted, so such a table groups and sorts as the plain one does. That matters:
+the bootstrap draws questions by their order. Other categories are a user's, and are left alone.
 """
 
 from __future__ import annotations
@@ -10,20 +10,32 @@ import pandas as pd
 
 
 def categorical(table: pd.DataFrame) -> list[str]:
-    return list(table.select_dtypes("category"))
+    """The columns that are compact text."""
+    kinds = table.select_dtypes("category").dtypes.items()
+    return [
+        name
+        for name, kind in kinds
+        if kind.categories.dtype == "str"
+        and kind.categories.is_monotonic_increasing
+        and not kind.ordered
+    ]
+
+
+def is_compact(table: pd.DataFrame) -> bool:
+    return "id" in categorical(table)
 
 
 def compacted(table: pd.DataFrame) -> pd.DataFrame:
-    table = table.astype(dict.fromkeys(table.select_dtypes("str"), "category"))
-    ordered = {
-        name: table[name].cat.reorder_categories(table[name].cat.categories.sort_values())
-        for name in categorical(table)
-    }
-    return table.assign(**ordered)
+    return table.astype({name: "category" for name, kind in table.dtypes.items() if kind == "str"})
+
+
+def in_order(column: pd.Series) -> pd.Series:
+    """Compact text from categories as Parquet lists them."""
+    return column.cat.set_categories(column.cat.categories.astype("str").sort_values())
 
 
 def expanded(table: pd.DataFrame) -> pd.DataFrame:
-    return table.astype({name: table[name].cat.categories.dtype for name in categorical(table)})
+    return table.astype(dict.fromkeys(categorical(table), "str"))
 
 
 def alike(tables: list[pd.DataFrame]) -> list[pd.DataFrame]:

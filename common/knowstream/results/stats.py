@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from knowstream.data.cases import CONDITIONS, KEY_COLUMNS, Case
-from knowstream.results.compact import alike, categorical, compacted, expanded
+from knowstream.results.compact import alike, compacted, expanded, is_compact
 
 RESAMPLES = 2000
 CELLS_AT_ONCE = 512  # each holds all of its resamples
@@ -45,7 +45,7 @@ def with_groups(table: pd.DataFrame, cases: list[Case], key_source: str | None) 
             for suffix in suffixes
         ]
     about = pd.DataFrame(members, columns=[*KEY_COLUMNS, "dataset", "key_source", "group"])
-    if "id" in categorical(table):
+    if is_compact(table):
         table, about = alike([table, compacted(about)])
     return table.merge(about, on=KEY_COLUMNS)
 
@@ -53,7 +53,7 @@ def with_groups(table: pd.DataFrame, cases: list[Case], key_source: str | None) 
 def long(rows: pd.DataFrame, measures: list[str]) -> pd.DataFrame:
     """Several columns of numbers as `measure` and `value`."""
     others = [column for column in rows if column not in measures]
-    kind = pd.CategoricalDtype(sorted(measures)) if "id" in categorical(rows) else "str"
+    kind = pd.CategoricalDtype(sorted(measures)) if is_compact(rows) else "str"
     parts = [
         rows[others].assign(
             measure=pd.Series(name, rows.index, kind), value=rows[name].astype(float)
@@ -116,22 +116,32 @@ def means(rows: pd.DataFrame, cell: list[str], value: str) -> pd.DataFrame:
     columns = [cell[0], "dataset", *cell[1:], *STATISTICS]
     parts = []
     for _, members in rows.groupby("group"):
-        cells, questions = (
-            members.groupby(cell).ngroup(),
-            members.groupby(["dataset", "id"]).ngroup(),
-        )
-        names = expanded(members[cell].iloc[np.unique(cells, return_index=True)[1]])
-        datasets = members["dataset"].iloc[np.unique(questions, return_index=True)[1]].to_numpy(str)
-        wide = np.full((len(datasets), len(names)), np.nan)
-        wide[questions, cells] = members[value]
+        names, datasets, wide = as_matrix(members, cell, value)
         for start in range(0, len(names), CELLS_AT_ONCE):
             some = slice(start, start + CELLS_AT_ONCE)
-            matrices = {str(name): wide[datasets == name, some] for name in np.unique(datasets)}
+            matrices = {name: wide[datasets == name, some] for name in pd.unique(datasets)}
             parts += [names.iloc[some].assign(**found) for found in statistics(matrices)]
     if not parts:
         return pd.DataFrame(columns=columns)
     table = pd.concat(parts, ignore_index=True).query("n > 0")[columns]
     return table.sort_values(columns[: -len(STATISTICS)], key=reading_order, ignore_index=True)
+
+
+def as_matrix(
+    rows: pd.DataFrame, cell: list[str], value: str
+) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
+    """The cells, each question's data set, and (question, cell) values. Both are sorted, which
+    `pivot` does not promise for categories."""
+    cells, questions = rows.groupby(cell).ngroup(), rows.groupby(["dataset", "id"]).ngroup()
+    names = expanded(rows[cell].iloc[np.unique(cells, return_index=True)[1]])
+    datasets = rows["dataset"].iloc[np.unique(questions, return_index=True)[1]].to_numpy(object)
+    filled = np.zeros((len(datasets), len(names)), bool)
+    filled[questions, cells] = True
+    if filled.sum() < len(rows):
+        raise ValueError("A question has several rows in one cell. Take `per_question` first.")
+    wide = np.full(filled.shape, np.nan)
+    wide[questions, cells] = rows[value]
+    return names, datasets, wide
 
 
 def statistics(matrices: dict[str, np.ndarray]) -> Iterator[dict[str, Any]]:

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from knowstream.errors import UserError, gist
-from knowstream.results.compact import categorical, compacted
+from knowstream.results.compact import categorical, expanded, in_order
 
 METADATA = b"knowstream"
 ROWS_PER_GROUP = 65536  # of a Parquet file; its text is spelled out a group at a time
@@ -86,9 +86,11 @@ def write_parquet(path: Path, table: pd.DataFrame, about: dict[str, Any] | None 
     arrow = pa.Table.from_pandas(table, preserve_index=False)
     schema = arrow.schema
     if names := categorical(table):
-        schema = pa.schema(f.with_type(pa.large_string()) if f.name in names else f for f in schema)
+        fields = (f.with_type(pa.large_string()) if f.name in names else f for f in schema)
+        plain = pa.Schema.from_pandas(expanded(table.head(1)), preserve_index=False)
+        schema = pa.schema(fields, plain.metadata)
     if about is not None:
-        schema = schema.with_metadata({**(schema.metadata or {}), METADATA: json.dumps(about)})
+        schema = schema.with_metadata({**schema.metadata, METADATA: json.dumps(about)})
     with replacing(path) as scratch, pq.ParquetWriter(scratch, schema) as writer:
         for start in range(0, max(len(arrow), 1), ROWS_PER_GROUP):
             writer.write_table(arrow.slice(start, ROWS_PER_GROUP).cast(schema))
@@ -99,7 +101,7 @@ def read_parquet(
 ) -> tuple[pd.DataFrame, dict[str, Any]]:
     """The table, or those of `columns` that it has; and what `write_parquet` was told about it."""
     try:
-        texts = [f.name for f in pq.read_schema(path) if f.type in TEXT] if compact else None
+        texts = [f.name for f in pq.read_schema(path) if f.type in TEXT] if compact else []
         with pq.ParquetFile(path, read_dictionary=texts) as file:
             arrow = file.read(columns and [c for c in columns if c in file.schema_arrow.names])
             about = (file.schema_arrow.metadata or {}).get(METADATA, "{}")
@@ -110,7 +112,9 @@ def read_parquet(
         ) from None
     if not compact:
         return arrow.to_pandas(), json.loads(about)
-    table = compacted(arrow.to_pandas())
+    table = arrow.to_pandas()
+    for name in table.columns.intersection(texts):
+        table[name] = in_order(table[name].astype("category"))
     del arrow
     pa.default_memory_pool().release_unused()
     return table, json.loads(about)
