@@ -14,7 +14,7 @@ $(READY): requirements.txt pyproject.toml
 demo: $(READY)
 	$(BIN)/knowstream all --run runs/demo --model HuggingFaceTB/SmolLM2-135M \
 		--dataset sample --limit 22 --with 'build-passages --subjects given' \
-		--with 'causal-tracing --limit 2 --samples 2 --roles all'
+		--with 'causal-tracing --limit 1 --samples 3 --roles all'
 
 test: $(READY)
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile

@@ -39,9 +39,8 @@ from knowstream.data import conflicts, metrics
 from knowstream.data.cases import KEY_COLUMNS, Case
 from knowstream.errors import NothingToDo, UserError, warn
 from knowstream.hashing import digest, number
-from knowstream.model.drafts import Drafts
 from knowstream.model.fork import Fork, branch, in_rows
-from knowstream.model.generate import generate, generation_cost  # noqa: F401  (callers use it)
+from knowstream.model.generate import generate, generation_cost
 from knowstream.neurons import (
     FEW_QUESTIONS,
     KINDS,
@@ -79,12 +78,12 @@ def measure(
     sets: dict[str, list[list[int]]],
     max_new_tokens: int,
 ) -> list[dict[str, Any]]:
-    rows, drafts = [], Drafts(model, cases, max_new_tokens, len(cells))
+    rows = []
     for cell in cells:
         neurons = sets[cell["setting"]]
         during = partial(silence, model, neurons)
         past = model.read([case.prompt[:-1] for case in cases], during, cell["setting"])
-        lines = drafts.responses(past, during)
+        lines = generate(model, past, cases, max_new_tokens, during)
         found = [
             {
                 "case": case.key,
@@ -119,11 +118,13 @@ def measure_dial(
     sets: dict[str, dict[str, list[list[int]]]],
     max_new_tokens: int,
 ) -> list[dict[str, Any]]:
-    rows, drafts = [], Drafts(model, cases, max_new_tokens, len(cells))
+    rows = []
     for cell in cells:
         during = partial(silence, model, sets[cell["neurons"]][cell["setting"]], cell["scale"])
         past = model.read([case.prompt[:-1] for case in cases], during, str(cell))
-        for case, line in zip(cases, drafts.responses(past, during), strict=True):
+        for case, line in zip(
+            cases, generate(model, past, cases, max_new_tokens, during), strict=True
+        ):
             # NaN, for logits that were not finite, makes the case a counted skip.
             found = {"response": line or [], "f1": float("nan") if line is None else None}
             rows.append({"case": case.key, **cell, **found})

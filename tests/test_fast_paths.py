@@ -1,7 +1,6 @@
 """What makes the scripts fast and small, against the plain way. test_reference.py has the rest."""
 
 import shutil
-from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -9,10 +8,7 @@ import pytest
 import torch
 
 from helpers import assert_same_results, contents, per_case, succeed, table
-from knowstream.command import script
 from knowstream.model import generate, jobs, traced
-from knowstream.model.check import self_check
-from knowstream.model.drafts import Drafts
 from knowstream.model.load import load
 from knowstream.model.tokens import Tokens
 from reference import Plain
@@ -110,32 +106,6 @@ def test_waiting_cases_take_the_place_of_finished_ones(model_of, family, monkeyp
     cut_off = any(len(own) == 5 and own[-1] not in ends for own in found.values())
     assert cut_off or family == "gpt-2"  # which knows too few tokens to go on for so long
     assert max(map(len, writing)) <= 100 // generate.generation_size(cases[0], 5)
-
-
-@pytest.mark.parametrize("family", ["llama-3", "gpt-2", "gemma-2", "mistral"])
-def test_only_responses_that_change_are_generated_again(model_of, family, monkeypatch, writing):
-    loaded, cases = load(str(model_of(family)), None, "cpu", "float32").model, prompts(16)
-    assert self_check(loaded) is None
-    monkeypatch.setattr(loaded, "line_ends", [*range(0, 900, 6)])
-    drafts, changed = Drafts(loaded, cases, 5, settings=3), []
-    for neurons in ([], [[], [], [], [0, 1]], [[*range(8)]] * 4):
-        during = partial(script("deactivate").silence, loaded, neurons)
-        past = loaded.read([case.prompt[:-1] for case in cases], during)
-        expected = generate.generate(loaded, past, cases, 5, during)
-        writing.clear()
-        assert drafts.responses(past, during) == expected
-        changed.append(sum(a != b for a, b in zip(expected, drafts.drafts, strict=True)))
-        begun = sum(lines.count(0) for lines in writing)
-        assert begun == (changed[-1] if neurons else len(cases))
-    assert any(0 < count < len(cases) for count in changed)
-
-
-def test_a_draft_is_not_confirmed_by_logits_that_are_not_finite(model):
-    loaded, cases = load(str(model), None, "cpu", "float32").model, prompts(2)
-    drafts, past = Drafts(loaded, cases, 1, settings=2), loaded.read([c.prompt[:-1] for c in cases])
-    drafts.drafts = [[0], [0]]  # the likeliest token of a row of NaN
-    during = partial(script("deactivate").silence, loaded, [[0]], float("nan"))
-    assert drafts.responses(past, during) == [None, None]
 
 
 def test_a_batch_ends_where_padding_costs_more_than_another_pass():

@@ -180,31 +180,18 @@ class Model:
         logprobs = self.unembed(normalised).log_softmax(-1)
         return logprobs.gather(-1, tokens[..., None].to(logprobs.device))[..., 0]
 
-    def predicting(self, batch: Batch | Fork, targets: list[list[int]]) -> tuple[Tensor, ...]:
-        """The final states before each token of the targets, a few at a time. Each row or branch
-        ends with its teacher-forced target."""
-        if self.beyond:
-            raise RuntimeError("A Fork's trace has to go through all layers with model.walk().")
-        rows, columns = torch.tensor(
-            [
-                (row, column)
-                for (row, end), target in zip(batch.ends, targets, strict=True)
-                for column in range(end - len(target), end)
-            ]
-        ).T
-        return self.norm.output[rows, columns].split(SCORED_ROWS)
-
     def score(self, batch: Batch | Fork, targets: list[list[int]]) -> Tensor:
         """log p(target) of each row or branch, which ends with its teacher-forced target."""
-        tokens = torch.tensor([token for target in targets for token in target]).split(SCORED_ROWS)
-        each = torch.cat([*map(self.logprob, self.predicting(batch, targets), tokens)])
+        if self.beyond:
+            raise RuntimeError("A Fork's trace has to go through all layers with model.walk().")
+        rows, columns, tokens = torch.tensor(
+            [
+                (row, end - len(target) + offset, token)
+                for (row, end), target in zip(batch.ends, targets, strict=True)
+                for offset, token in enumerate(target)
+            ]
+        ).T
+        states = self.norm.output[rows, columns].split(SCORED_ROWS)
+        each = torch.cat([*map(self.logprob, states, tokens.split(SCORED_ROWS))])
         by_target = list(each.split([len(target) for target in targets]))
         return torch.nn.utils.rnn.pad_sequence(by_target, batch_first=True).sum(1)
-
-    def likeliest(self, batch: Batch | Fork, targets: list[list[int]]) -> list[list[int]]:
-        """The likeliest token in place of each of a target's; -1 where a logit is not finite."""
-        tokens = [
-            logits.argmax(-1).where(logits.abs().amax(-1).isfinite(), -1)
-            for logits in map(self.unembed, self.predicting(batch, targets))
-        ]
-        return [own.tolist() for own in torch.cat(tokens).split([*map(len, targets)])]
