@@ -18,12 +18,30 @@ from knowstream.model.flows import FLOWS
 from knowstream.model.tokens import Tokens
 
 Numbers = dict[tuple, Any]
+RIVALS = 16
 
 
 def edges(sources: list[int], destinations: list[int], length: int) -> Tensor:
     mask = torch.zeros(length, length, dtype=torch.bool)
     mask[torch.tensor(destinations)[:, None], sources] = True
     return mask.tril(-1)
+
+
+class Response:
+    """Greedy tokens, and at each step the logits of the likeliest few."""
+
+    def __init__(self, tokens: list[int], logits: Tensor) -> None:
+        values, rivals = (own.tolist() for own in logits.float().topk(RIVALS))
+        self.tokens = tokens
+        self.logits = [dict(zip(*step, strict=True)) for step in zip(rivals, values, strict=True)]
+
+    def gap(self, other: list[int]) -> float:
+        """How far from a tie it was where another response parts from this one. Rounding can tip
+        a near tie, and nothing after it is comparable."""
+        for ours, theirs, logits in zip(self.tokens, other, self.logits, strict=False):
+            if ours != theirs:
+                return (logits[ours] - logits.get(theirs, -torch.inf)) / max(abs(logits[ours]), 1)
+        return 0 if len(other) == len(self.tokens) else torch.inf
 
 
 class Plain:
@@ -75,7 +93,7 @@ class Plain:
         logprobs = logits[:, -len(target) :].float().log_softmax(-1)
         return logprobs[:, range(len(target)), target].sum(-1)
 
-    def respond(self, case: Tokens, longest: int) -> list[int]:
+    def respond(self, case: Tokens, longest: int) -> Response:
         ids = torch.tensor([case.prompt], device=self.model.device)
         ends = {"eos_token_id": self.line_ends, "pad_token_id": self.line_ends[0]}
         written = self.model.generate(
@@ -83,9 +101,13 @@ class Plain:
             attention_mask=torch.ones_like(ids),
             max_new_tokens=longest,
             do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
             **ends,
         )
-        return written[0, len(case.prompt) :].tolist()
+        return Response(
+            written.sequences[0, len(case.prompt) :].tolist(), torch.cat(written.logits)
+        )
 
     def deactivate(self, case: Tokens, neurons: list[list[int]], longest: int) -> Numbers:
         silenced = {

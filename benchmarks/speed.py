@@ -24,7 +24,7 @@ import torch
 import transformers
 import works
 from nnsight.modeling.transformers import TransformersModel
-from plain import Numbers, Plain
+from plain import Numbers, Plain, Response
 from torch import Tensor
 
 from knowstream.model.check import self_check
@@ -90,18 +90,18 @@ def gather(found: Numbers, key: Any, numbers: Numbers) -> None:
 
 
 def gap(fast: Numbers, slow: Numbers, whole: bool) -> float:
-    """The largest difference; for responses and counts, the share that differs."""
+    """The largest difference; for counts, the share that differs."""
     if not slow or (whole and fast.keys() != slow.keys()):
         raise click.ClickException("The two methods did not compute the same cells.")
-    gaps, lines = [], []
+    gaps = []
     for name, value in slow.items():
         if isinstance(value, Tensor):
             gaps.append(float((fast[name] - value).abs().sum() / value.sum()))
-        elif isinstance(value, list):
-            lines.append(fast[name] != value)
+        elif isinstance(value, Response):
+            gaps.append(value.gap(fast[name]))
         else:
             gaps.append(abs(fast[name] - value) / max(abs(value), 1))
-    return float(torch.tensor([*gaps, sum(lines) / max(len(lines), 1)]).max())  # NaN wins
+    return float(torch.tensor(gaps).max())  # NaN wins
 
 
 def timed(call: Callable[[], Numbers]) -> tuple[Numbers, float, float | None]:
@@ -181,7 +181,10 @@ def main(
 
         others["TransformerLens"] = Lens(folder.info["model"], device, getattr(torch, dtype))
     plain.run(list(range(256)))  # the first large pass is slow, for whichever side has it
-    click.echo(f"{folder.info['model']}, {device}, {dtype}, {torch.get_num_threads()} threads")
+    shape = f"{llama_8b_layers} random layers of LLaMA-3-8B's shape" if llama_8b_layers else ""
+    click.echo(
+        f"{shape or folder.info['model']}, {device}, {dtype}, {torch.get_num_threads()} threads"
+    )
 
     rows = []
     for name, work in all_works(folder, loaded, share):
