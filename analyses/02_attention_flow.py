@@ -25,16 +25,16 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
+from knowstream.results.flows import report_flows
+from knowstream.results.heads import report_heads
+from knowstream.tables import Cell
 
 from knowstream import cli
 from knowstream.filling import Wanted
 from knowstream.model import flows
 from knowstream.results import charts, passages, stats
 from knowstream.results import stages as depth
-from knowstream.results.flows import report_flows
-from knowstream.results.heads import report_heads
 from knowstream.step import Step
-from knowstream.tables import Cell
 
 if TYPE_CHECKING:
     from torch import Tensor

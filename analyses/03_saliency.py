@@ -24,17 +24,17 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import click
+from knowstream.model.backward import Backward
+from knowstream.results.flows import report_flows
+from knowstream.results.heads import report_heads
+from knowstream.tables import Cell
 
 from knowstream import cli
 from knowstream.errors import UserError
 from knowstream.filling import Wanted
 from knowstream.model import flows
-from knowstream.model.backward import Backward
 from knowstream.model.sweep import BASELINE, Sweep
-from knowstream.results.flows import report_flows
-from knowstream.results.heads import report_heads
 from knowstream.step import Step
-from knowstream.tables import Cell
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -34,6 +34,8 @@ from typing import TYPE_CHECKING, Any
 import click
 import numpy as np
 import pandas as pd
+from knowstream.neurons import half_of
+from knowstream.tables import Cell
 
 from knowstream import cli
 from knowstream.errors import UserError
@@ -41,11 +43,9 @@ from knowstream.filling import Wanted
 from knowstream.model.fork import Fork, branch, in_rows
 from knowstream.model.sweep import BASELINE, Sweep, longest_first, whole_passes
 from knowstream.model.tokens import Tokens, count_edges
-from knowstream.neurons import half_of
 from knowstream.results import charts, heads, passages, stats
 from knowstream.results import stages as depth
 from knowstream.step import Step
-from knowstream.tables import Cell
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -28,17 +28,17 @@ from typing import TYPE_CHECKING, Any
 import click
 import numpy as np
 import pandas as pd
+from knowstream.data.cases import Case
+from knowstream.model.one_case import Branches, in_batches, run  # noqa: F401
+from knowstream.results.tracing import COMPONENTS, ESTIMATE, ROLES, USUAL, agreement, report
+from knowstream.tables import Cell
 
 from knowstream import cli
-from knowstream.data.cases import Case
 from knowstream.model.fork import Fork, branch, in_rows, within
-from knowstream.model.one_case import Branches, in_batches, run  # noqa: F401
 from knowstream.model.sweep import BASELINE, Sweep, longest_first, whole_passes
 from knowstream.model.tokens import Tokens
 from knowstream.results import stats
-from knowstream.results.tracing import COMPONENTS, ESTIMATE, ROLES, USUAL, agreement, report
 from knowstream.step import Step
-from knowstream.tables import Cell
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -34,19 +34,19 @@ import altair as alt
 import click
 import numpy as np
 import pandas as pd
-
-from knowstream import cli
 from knowstream.data.cases import Case
 from knowstream.data.conflicts import NO_CONFLICT, conflicts
-from knowstream.errors import NothingToDo, UserError, warn
-from knowstream.hashing import digest
 from knowstream.model.backward import Backward
 from knowstream.neurons import FEW_QUESTIONS, KINDS, question_hash, read_neurons
+from knowstream.results.storage import write_parquet
+from knowstream.tables import Cell
+
+from knowstream import cli
+from knowstream.errors import NothingToDo, UserError, warn
+from knowstream.hashing import digest
 from knowstream.results import charts
 from knowstream.results.outputs import slug
-from knowstream.results.storage import write_parquet
 from knowstream.step import Step
-from knowstream.tables import Cell
 from knowstream.tallies import HALVES, Tallies
 
 if TYPE_CHECKING:

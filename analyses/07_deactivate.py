@@ -33,14 +33,7 @@ from typing import TYPE_CHECKING, Any
 import click
 import numpy as np
 import pandas as pd
-
-from knowstream import cli
-from knowstream.data import conflicts, metrics
 from knowstream.data.cases import KEY_COLUMNS, Case
-from knowstream.errors import NothingToDo, UserError, warn
-from knowstream.hashing import digest, number
-from knowstream.model.fork import Fork, branch, in_rows
-from knowstream.model.generate import generate, generation_cost
 from knowstream.neurons import (
     FEW_QUESTIONS,
     KINDS,
@@ -49,9 +42,16 @@ from knowstream.neurons import (
     read_neurons,
     stand_in_neurons,
 )
+from knowstream.tables import Cell
+
+from knowstream import cli
+from knowstream.data import conflicts, metrics
+from knowstream.errors import NothingToDo, UserError, warn
+from knowstream.hashing import digest, number
+from knowstream.model.fork import Fork, branch, in_rows
+from knowstream.model.generate import generate, generation_cost
 from knowstream.results import charts, dial, stats
 from knowstream.step import Step
-from knowstream.tables import Cell
 
 if TYPE_CHECKING:
     from knowstream.model.tokens import Tokens

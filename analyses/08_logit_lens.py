@@ -26,14 +26,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from knowstream.data.cases import KEY_COLUMNS
+from knowstream.tables import Cell
 
 from knowstream import cli
-from knowstream.data.cases import KEY_COLUMNS
 from knowstream.data.metrics import normalise
 from knowstream.results import charts, stats
 from knowstream.results import stages as depth
 from knowstream.step import Step
-from knowstream.tables import Cell
 
 if TYPE_CHECKING:
     from knowstream.model.tokens import Tokens

@@ -22,11 +22,11 @@ import speed
 import works
 from plain import Numbers
 
-from knowstream.data import prompts
+from knowstream.cases import prompts
 from knowstream.model.jobs import Runner
 from knowstream.model.load import Loaded
 from knowstream.model.tokens import Tokens
-from knowstream.results.run import Run
+from knowstream.run.folder import Run
 
 
 def status(name: str) -> int:

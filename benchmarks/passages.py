@@ -13,12 +13,12 @@ from collections import Counter
 
 import click
 
-from knowstream.data.cases import Unbuildable
-from knowstream.data.conditions import QuestionContexts
-from knowstream.data.entities import Entities
+from knowstream.cases.case import Unbuildable
+from knowstream.cases.conditions import QuestionContexts
+from knowstream.cases.entities import Entities
+from knowstream.cases.subjects import find_subject
 from knowstream.data.retrieval import Retriever
 from knowstream.data.sources import read_sources
-from knowstream.data.subjects import find_subject
 from knowstream.hashing import shuffled
 
 

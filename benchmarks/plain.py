@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from knowstream.model.flows import FLOWS
+from knowstream.legacy.flows import FLOWS
 from knowstream.model.tokens import Tokens
 
 Numbers = dict[tuple, Any]

@@ -17,7 +17,7 @@ import works
 from plain import Numbers
 
 from knowstream.model.jobs import Row, Runner
-from knowstream.results.run import Run
+from knowstream.run.folder import Run
 
 
 def gaps(together: Numbers, alone: Numbers) -> Row:

@@ -31,7 +31,7 @@ from knowstream.model.check import self_check
 from knowstream.model.jobs import Runner
 from knowstream.model.load import TASK, Loaded, wrap
 from knowstream.model.tokens import Tokens
-from knowstream.results.run import Run
+from knowstream.run.folder import Run
 
 LLAMA_3_8B = {
     "hidden_size": 4096,

@@ -11,8 +11,8 @@ from typing import Any
 import pandas as pd
 from plain import Numbers, Plain
 
-from knowstream.command import script
-from knowstream.model import flows
+from knowstream.cli.main import script
+from knowstream.legacy import flows
 from knowstream.model.jobs import Item, Row, Task, answering_task
 from knowstream.model.tokens import Tokens
 

@@ -31,13 +31,13 @@ from typing import Any
 
 import click
 import pandas as pd
+from knowstream.data.cases import CONDITIONS, KEY_COLUMNS
+from knowstream.recipe import Recipe
 
 from knowstream import building, cli
 from knowstream.data import entities, retrieval
-from knowstream.data.cases import CONDITIONS, KEY_COLUMNS
 from knowstream.data.rows import Columns
 from knowstream.data.sources import Source, read_sources
-from knowstream.recipe import Recipe
 from knowstream.results import stats
 from knowstream.step import Step
 from knowstream.supplying import Supplier

@@ -20,12 +20,12 @@ import pandas as pd
 import vl_convert
 
 from knowstream import cli
+from knowstream.data.storage import as_csv, read_csv, write_file
 from knowstream.errors import UserError, warn
-from knowstream.options import SCRIPTS
 from knowstream.report import exhibits, table2, verdicts, viewer
 from knowstream.results import charts
-from knowstream.results.run import Run
-from knowstream.results.storage import as_csv, read_csv, write_file
+from knowstream.run.folder import Run
+from knowstream.run.options import SCRIPTS
 
 QUESTIONS = {
     "build_passages": "What does the model answer, with and without a passage?",

@@ -14,14 +14,14 @@ from unittest import mock
 import torch
 
 from helpers import without_figures
-from knowstream.command import main
+from knowstream.cli.main import main
 from knowstream.model import jobs
 from knowstream.model.traced import Model
 
 # Children are forked from one process that has imported everything, so they start at once.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
-    ["knowstream.command", "knowstream.model.jobs", "knowstream.model.load", "pytest"]
+    ["knowstream.cli.main", "knowstream.model.jobs", "knowstream.model.load", "pytest"]
 )
 
 

@@ -13,9 +13,9 @@ import pandas as pd
 from click.testing import CliRunner
 
 import tiny
-from knowstream.command import main
+from knowstream.cli.main import main
 from knowstream.results.outputs import Outputs
-from knowstream.results.run import Run
+from knowstream.run.folder import Run
 from reference import Plain
 
 ROOT = Path(__file__).parent.parent

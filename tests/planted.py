@@ -6,8 +6,8 @@ import json
 import numpy as np
 import pandas as pd
 
-from knowstream.data.cases import Case
-from knowstream.results.run import FORMAT, Run
+from knowstream.cases.case import Case
+from knowstream.run.folder import FORMAT, Run
 
 LAYERS = range(8)
 ASKED = ("closed_book", "gold", "fake", "hard", "hard_minus", "random")

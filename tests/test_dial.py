@@ -19,13 +19,13 @@ from helpers import (
     table,
     without_figures,
 )
-from knowstream.command import script
-from knowstream.data import conflicts
-from knowstream.data.cases import Case
-from knowstream.dial import applied
+from knowstream.cases import conflicts
+from knowstream.cases.case import Case
+from knowstream.cli.main import script
 from knowstream.errors import UserError
-from knowstream.neurons import equal_in_size, half_of, question_hash, read_neurons
-from knowstream.results.run import Run
+from knowstream.model.hooks import applied
+from knowstream.run.folder import Run
+from knowstream.run.neurons import equal_in_size, half_of, question_hash, read_neurons
 from reference import Plain
 
 FILES = ("kape", "effect")

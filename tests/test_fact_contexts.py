@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from helpers import cases_of, succeed, write_rows
-from knowstream.data.cases import Unbuildable
+from knowstream.cases.case import Unbuildable
 from knowstream.data.records import Fact
 from knowstream.data.sources import SAMPLE
 from knowstream.data.text import contains, mentions

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from knowstream.data.answer_types import answer_type
-from knowstream.data.cases import Context, Unbuildable
-from knowstream.data.entities import Entities
-from knowstream.data.fakes import Fakes
-from knowstream.data.names import substitute
+from knowstream.cases.answer_types import answer_type
+from knowstream.cases.case import Context, Unbuildable
+from knowstream.cases.entities import Entities
+from knowstream.cases.fakes import Fakes
+from knowstream.cases.names import substitute
 from knowstream.data.records import Passage, Question
 from knowstream.data.text import contains
 from knowstream.errors import UserError

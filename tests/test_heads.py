@@ -8,7 +8,7 @@ import pytest
 
 from helpers import assert_same_results, per_case, refused, succeed, table, without_figures
 from knowstream.hashing import number
-from knowstream.neurons import half_of
+from knowstream.run.neurons import half_of
 from reference import Plain
 
 BUILD = ("--dataset", "sample", "--limit", 5, "--max-new-tokens", 3, "--conditions", "gold")

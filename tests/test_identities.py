@@ -6,7 +6,7 @@ import torch
 
 import tiny
 from helpers import cases_of, per_case, succeed, table, write_rows
-from knowstream.command import script
+from knowstream.cli.main import script
 from knowstream.model.load import load
 from knowstream.model.tokens import Tokens
 from reference import Plain

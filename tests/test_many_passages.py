@@ -18,7 +18,7 @@ from helpers import (
     write_rows,
 )
 from knowstream.data.text import contains
-from knowstream.results.run import Run
+from knowstream.run.folder import Run
 from reference import Plain
 
 BUILD = ("--dataset", "sample", "--limit", 3, "--max-new-tokens", 3, "--ner", "none")

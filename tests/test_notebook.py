@@ -9,8 +9,8 @@ import torch
 from nnsight.modeling.transformers import TransformersModel
 
 from helpers import OWN_CASES, ROOT, succeed, table
+from knowstream.cli.notebook import Results, analyse
 from knowstream.errors import UserError
-from knowstream.notebook import Results, analyse
 
 
 def loaded(folder, **options):

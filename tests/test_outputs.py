@@ -22,8 +22,8 @@ from helpers import (
     table,
     write_rows,
 )
+from knowstream.data.storage import write_csv
 from knowstream.results import charts
-from knowstream.results.storage import write_csv
 from reference import Plain
 
 COLUMNS = {

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from helpers import OWN_CASES, cases_of, succeed, write_rows
-from knowstream.data.own_cases import read_cases
+from knowstream.cases.user_file import read_cases
 from knowstream.errors import UserError
 
 

@@ -4,16 +4,16 @@ import pytest
 import torch
 
 from helpers import cases_of, per_case, succeed, table, write_rows
-from knowstream.data.cases import Case, Unbuildable
-from knowstream.data.conditions import QuestionContexts
+from knowstream.cases.case import Case, Unbuildable
+from knowstream.cases.conditions import QuestionContexts
+from knowstream.cases.entities import Entities
+from knowstream.cases.fact_contexts import FactContexts
+from knowstream.cases.subjects import find_subject
 from knowstream.data.corpus import Corpus
-from knowstream.data.entities import Entities
-from knowstream.data.facts import FactContexts
 from knowstream.data.records import Passage, Question
 from knowstream.data.retrieval import Retriever
 from knowstream.data.rows import Columns
 from knowstream.data.sources import read_sources
-from knowstream.data.subjects import find_subject
 from knowstream.data.text import contains, mentions
 from knowstream.model.load import load
 from reference import Plain

@@ -14,9 +14,9 @@ from helpers import (
     table,
     without_figures,
 )
-from knowstream.command import script
+from knowstream.cli.main import script
 from knowstream.hashing import number
-from knowstream.neurons import question_hash
+from knowstream.run.neurons import question_hash
 from reference import Plain
 
 LONGEST = 4

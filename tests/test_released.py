@@ -10,10 +10,10 @@ import pandas as pd
 import pytest
 
 from helpers import ROOT, TABLES, assert_same_results, contents, info_of, succeed, table
-from knowstream.command import script
-from knowstream.notebook import Results
-from knowstream.options import SCRIPTS
-from knowstream.results.run import FORMAT
+from knowstream.cli.main import script
+from knowstream.cli.notebook import Results
+from knowstream.run.folder import FORMAT
+from knowstream.run.options import SCRIPTS
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 FIXTURES = ROOT / "tests/fixtures"

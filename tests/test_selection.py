@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from knowstream.command import script
-from knowstream.data.cases import Case
+from knowstream.cases.case import Case
+from knowstream.cli.main import script
 from knowstream.model.tokens import Tokens
 
 

@@ -28,7 +28,7 @@ from helpers import (
     write_rows,
 )
 from knowstream.model import remote
-from knowstream.options import SCRIPTS
+from knowstream.run.options import SCRIPTS
 
 pytestmark = [pytest.mark.server, pytest.mark.usefixtures("no_figures")]
 SAMPLE = ("--dataset", "sample", "--max-new-tokens", 3)

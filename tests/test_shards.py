@@ -10,8 +10,8 @@ import pytest
 
 import faults
 from helpers import ROOT, assert_same_results, contents, info_of, refused, succeed, table
-from knowstream.options import SCRIPTS
-from knowstream.shards import Shard, find_shard
+from knowstream.run.options import SCRIPTS
+from knowstream.run.shards import Shard, find_shard
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 SAMPLE = ("--dataset", "sample", "--limit", 4, "--max-new-tokens", 3)

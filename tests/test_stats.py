@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from knowstream.data.cases import Case
-from knowstream.results import stages, stats, storage
-from knowstream.results.compact import categorical, compacted
-from knowstream.results.storage import read_parquet, write_parquet
+from knowstream.cases.case import Case
+from knowstream.data import storage
+from knowstream.data.compact import categorical, compacted
+from knowstream.data.storage import read_parquet, write_parquet
+from knowstream.results import stages, stats
 
 
 def rows(values, condition="gold", dataset="d", **more):

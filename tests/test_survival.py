@@ -28,7 +28,7 @@ from helpers import (
 )
 from knowstream.model import jobs
 from knowstream.model.encode import Encoder
-from knowstream.results.run import Run
+from knowstream.run.folder import Run
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 SAMPLE = ("--dataset", "sample", "--max-new-tokens", 3, "--ner", "none")
@@ -100,7 +100,8 @@ def test_finished_steps_do_not_import_torch(unbroken, model, tmp_path):
     folder = shutil.copytree(unbroken[0], tmp_path / "run")
     commands = [[*map(str, command(step, folder, model))] for step in STEPS]
     program = (
-        "import sys; from knowstream.command import main; from knowstream.options import Caller\n"
+        "import sys; from knowstream.cli.main import main\n"
+        "from knowstream.run.options import Caller\n"
         f"for own in {commands}: main(own, standalone_mode=False, obj=Caller(draws=False))\n"
         "assert 'torch' not in sys.modules"
     )

@@ -5,9 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tiny
-from knowstream.data import metrics, prompts
-from knowstream.data.cases import Case
-from knowstream.data.cutting import cut
+from knowstream.cases import prompts
+from knowstream.cases.case import Case
+from knowstream.cases.cutting import cut
+from knowstream.data import metrics
 from knowstream.data.text import contains, mentions, replace
 from knowstream.model.encode import Encoder
 

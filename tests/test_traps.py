@@ -10,8 +10,8 @@ import transformers
 
 import tiny
 from helpers import OWN_CASES, cases_of, per_case, succeed, table, write_rows
-from knowstream.command import script
-from knowstream.data.cases import Case
+from knowstream.cases.case import Case
+from knowstream.cli.main import script
 from knowstream.model import batch as batching
 from knowstream.model.generate import respond
 from knowstream.model.load import load

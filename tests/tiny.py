@@ -9,7 +9,7 @@ import torch
 import transformers
 from tokenizers import decoders, pre_tokenizers, processors
 
-from knowstream.data.prompts import DEFAULT_TEMPLATE
+from knowstream.cases.prompts import DEFAULT_TEMPLATE
 from knowstream.data.sources import SAMPLE, read_sources
 
 VOCABULARY = 900

@@ -6,12 +6,12 @@ import json
 
 import pandas as pd
 
+from knowstream.data.storage import read_parquet
 from knowstream.filling import Wanted
 from knowstream.hashing import digest
-from knowstream.results.parts import Parts
-from knowstream.results.run import Run
-from knowstream.results.storage import read_parquet
-from knowstream.tables import Table
+from knowstream.run.folder import Run
+from knowstream.run.parts import Parts
+from knowstream.run.tables import Table
 
 
 class Begun:

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from knowstream.answering import Answering
-from knowstream.data.cases import KEY_COLUMNS, Case
-from knowstream.data.own_cases import read_cases
+from knowstream.cases.case import KEY_COLUMNS, Case
+from knowstream.cases.user_file import read_cases
 from knowstream.data.rows import Columns
-from knowstream.engine import SIGNATURE, Engine
+from knowstream.data.storage import write_json, write_parquet
 from knowstream.errors import NothingToDo, UserError, warn
 from knowstream.hashing import digest, shuffled
-from knowstream.results.parts import Parts
-from knowstream.results.run import Run
-from knowstream.results.storage import write_json, write_parquet
+from knowstream.run.answering import Answering
+from knowstream.run.engine import SIGNATURE, Engine
+from knowstream.run.folder import Run
+from knowstream.run.parts import Parts
 
 if TYPE_CHECKING:
     from knowstream.step import Step

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 import click
 import pandas as pd
 
-from knowstream.engine import versions
 from knowstream.errors import warn
 from knowstream.hashing import digest
-from knowstream.options import SCRIPTS
-from knowstream.results.replacement import replace_run
+from knowstream.run.engine import versions
+from knowstream.run.options import SCRIPTS
+from knowstream.run.replacement import replace_run
 
 if TYPE_CHECKING:
     from knowstream.step import Step

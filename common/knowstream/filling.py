@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from knowstream.data.cases import KEY_COLUMNS, Case
-from knowstream.tables import Cell, Key, Table
+from knowstream.cases.case import KEY_COLUMNS, Case
+from knowstream.run.tables import Cell, Key, Table
 
 if TYPE_CHECKING:
     from knowstream.model.tokens import Tokens

@@ -14,19 +14,19 @@ import pandas as pd
 
 from knowstream import building, closing, filling
 from knowstream.begun import Begun
-from knowstream.data.cases import KEY_COLUMNS, Case
-from knowstream.engine import Engine
+from knowstream.cases.case import KEY_COLUMNS, Case
 from knowstream.errors import NothingToDo, Stopped, UserError
 from knowstream.filling import Wanted
 from knowstream.hashing import digest, version_of
-from knowstream.options import Options
-from knowstream.planning import copy_of
 from knowstream.results import stages, stats
 from knowstream.results.outputs import Outputs
-from knowstream.results.parts import Parts
-from knowstream.results.run import FORMAT, Run
-from knowstream.shards import Shard, find_shard
-from knowstream.tables import Cell, Table
+from knowstream.run.dry_run import copy_of
+from knowstream.run.engine import Engine
+from knowstream.run.folder import FORMAT, Run
+from knowstream.run.options import Options
+from knowstream.run.parts import Parts
+from knowstream.run.shards import Shard, find_shard
+from knowstream.run.tables import Cell, Table
 
 if TYPE_CHECKING:
     from knowstream.model.tokens import Tokens

@@ -8,22 +8,22 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from knowstream.answering import Answering
 from knowstream.building import Supply
-from knowstream.data.cases import CONDITIONS, Case, Unbuildable
-from knowstream.data.conditions import QuestionContexts
+from knowstream.cases.case import CONDITIONS, Case, Unbuildable
+from knowstream.cases.conditions import QuestionContexts
+from knowstream.cases.entities import Entities
+from knowstream.cases.fact_contexts import FactContexts
+from knowstream.cases.recipe import Recipe
+from knowstream.cases.subjects import find_subject
 from knowstream.data.corpus import Corpus
-from knowstream.data.entities import Entities
-from knowstream.data.facts import FactContexts
 from knowstream.data.records import Fact, Passage, Question, topic
 from knowstream.data.retrieval import ENCODER, Retriever
 from knowstream.data.rows import Columns
 from knowstream.data.sources import Source
-from knowstream.data.subjects import find_subject
 from knowstream.data.text import contains, folded
 from knowstream.errors import UserError, progress
 from knowstream.hashing import digest
-from knowstream.recipe import Recipe
+from knowstream.run.answering import Answering
 from knowstream.writing import Writer
 
 if TYPE_CHECKING:

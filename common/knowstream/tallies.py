@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from knowstream.data.cases import Case
+from knowstream.cases.case import Case
 from knowstream.errors import NothingToDo
 from knowstream.hashing import digest
-from knowstream.neurons import KINDS, half_of
-from knowstream.results.parts import Parts
+from knowstream.run.neurons import KINDS, half_of
+from knowstream.run.parts import Parts
 
 if TYPE_CHECKING:
     from knowstream.step import Step

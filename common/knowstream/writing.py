@@ -11,13 +11,13 @@ import re
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from knowstream.answering import Answering
-from knowstream.data import prompts
-from knowstream.data.cases import Case, Unbuildable
+from knowstream.cases import prompts
+from knowstream.cases.case import Case, Unbuildable
+from knowstream.cases.recipe import Recipe
 from knowstream.data.records import Fact
 from knowstream.data.text import contains, mentions
-from knowstream.engine import Engine
-from knowstream.recipe import Recipe
+from knowstream.run.answering import Answering
+from knowstream.run.engine import Engine
 
 if TYPE_CHECKING:
     from knowstream.step import Step

@@ -14,10 +14,10 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.utils import cached_file
 
-from knowstream.engine import model_name
 from knowstream.errors import UserError
 from knowstream.hashing import digest
 from knowstream.model.load import Loaded, fingerprint, wrap
+from knowstream.run.engine import model_name
 
 PRECISIONS = ("float32", "bfloat16", "float16")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from knowstream.data.cases import Case
+from knowstream.cases.case import Case
 from knowstream.data.text import words
 from knowstream.errors import UserError
 from knowstream.hashing import number

@@ -15,7 +15,7 @@ from transformers.utils import cached_file
 
 from knowstream.errors import UserError, gist
 from knowstream.model.encode import Encoder
-from knowstream.model.parts import find_parts
+from knowstream.model.families import find_parts
 from knowstream.model.traced import Model
 
 TASK = "text-generation"

@@ -16,8 +16,8 @@ import httpx
 from nnsight import CONFIG
 from nnsight.intervention.backends.remote import RemoteBackend, RemoteError
 
+from knowstream.data.storage import write_json
 from knowstream.errors import UserError, warn
-from knowstream.results.storage import write_json
 
 T = TypeVar("T")
 

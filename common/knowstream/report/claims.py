@@ -15,10 +15,9 @@ import numpy as np
 import pandas as pd
 
 from knowstream.data.metrics import covers
-from knowstream.model.flows import FLOWS
-from knowstream.neurons import KINDS
+from knowstream.report.columns import FLOWS, USUAL
 from knowstream.report.evidence import Evidence, Test, arm, having
-from knowstream.results.tracing import USUAL
+from knowstream.run.neurons import KINDS
 
 FACTS = "known facts"
 

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from knowstream.data.cases import KEY_COLUMNS
+from knowstream.cases.case import KEY_COLUMNS
 from knowstream.data.metrics import covers, normalise
-from knowstream.neurons import FEW_QUESTIONS
 from knowstream.results import stages, stats
-from knowstream.results.run import Run
+from knowstream.run.folder import Run
+from knowstream.run.neurons import FEW_QUESTIONS
 
 SMALLEST_SET = 10  # data sets weigh the same, so a smaller one could decide a verdict by chance
 ARTICLES = (["a"], ["an"], ["the"])

@@ -7,13 +7,12 @@ from typing import Any
 
 import pandas as pd
 
-from knowstream.model.flows import FLOWS
+from knowstream.data.storage import read_csv, read_parquet
+from knowstream.report.columns import COMPONENTS, FLOWS, ROLES, USUAL
 from knowstream.report.evidence import Evidence
 from knowstream.report.verdicts import remedy
 from knowstream.results import charts, stats
-from knowstream.results.run import Run
-from knowstream.results.storage import read_csv, read_parquet
-from knowstream.results.tracing import COMPONENTS, ROLES, USUAL
+from knowstream.run.folder import Run
 
 FLOW_NAMES = {name: f"{name}: {a} \u2192 {b}" for name, (a, b) in FLOWS.items()}
 ORDER = [*FLOWS, "last_subject", "last", *COMPONENTS, "em", "cem", "f1", *charts.COLOURS]

@@ -6,9 +6,9 @@ import re
 
 import pandas as pd
 
+from knowstream.data.storage import read_csv
 from knowstream.results import charts, stats
-from knowstream.results.run import Run
-from knowstream.results.storage import read_csv
+from knowstream.run.folder import Run
 
 SCORES = ("em", "cem", "f1")
 LATEX = {

@@ -8,11 +8,11 @@ from typing import Any
 
 import pandas as pd
 
-from knowstream.neurons import FEW_QUESTIONS
 from knowstream.report.claims import CLAIMS, Claim
 from knowstream.report.evidence import BY_KEY, SMALLEST_SET, Evidence, verdict
 from knowstream.results import stats
-from knowstream.results.run import Run
+from knowstream.run.folder import Run
+from knowstream.run.neurons import FEW_QUESTIONS
 
 LISTED = 8  # of a claim with more tests than this, only those that decide it are written out
 TESTS = ["run", "claim", "test", "claimed", "dataset", "mean", "low", "high", "n", "verdict"]

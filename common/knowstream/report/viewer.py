@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from knowstream import building
-from knowstream.data.cases import KEY_COLUMNS, Case
+from knowstream.cases.case import KEY_COLUMNS, Case
+from knowstream.data.storage import read_csv
 from knowstream.report.evidence import having
-from knowstream.results.run import Run
-from knowstream.results.storage import read_csv
+from knowstream.run.folder import Run
 
 MARKED = ("key", "subject", "answer_prompt", "query", "context")  # where they overlap, the first
 # Title, table, its rows, the columns that tell curves apart, and their value.

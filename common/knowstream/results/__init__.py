@@ -1,1 +1,1 @@
-"""The run folder, intervals and charts."""
+"""Means with intervals, and charts of them."""

@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
+from knowstream.data.storage import write_csv, write_file
 from knowstream.results import charts, stats
-from knowstream.results.run import Run
-from knowstream.results.storage import write_csv, write_file
+from knowstream.run.folder import Run
 
 SELF_EVIDENT = ("measure", "neurons", "edge", "sweep")  # their values need no label
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from knowstream.data.cases import CONDITIONS, KEY_COLUMNS, Case
-from knowstream.results.compact import alike, compacted, expanded, is_compact
+from knowstream.cases.case import CONDITIONS, KEY_COLUMNS, Case
+from knowstream.data.compact import alike, compacted, expanded, is_compact
 
 RESAMPLES = 2000
 CELLS_AT_ONCE = 512  # each holds all of its resamples

@@ -1,0 +1,1 @@
+"""Cases and what they are made of: conditions, prompts, spans and keys."""

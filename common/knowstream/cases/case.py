@@ -1,0 +1,82 @@
+"""A case is one prompt: one question or fact under one condition."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+CONDITIONS = ("closed_book", "gold", "fake", "hard", "hard_minus", "random", "retrieved")
+KEY_COLUMNS = ["id", "condition", "variant"]
+
+
+class Context(NamedTuple):
+    passage: str
+    planted: str | None = None  # the answer that the passage states
+    answer_type: str | None = None  # the type that a fake has kept
+
+
+class Unbuildable(Exception):
+    """A condition cannot be built for a question or fact. The message is the reason."""
+
+
+@dataclass
+class Case:
+    """One line of cases.jsonl. docs/run-folder.md describes every field."""
+
+    id: str
+    dataset: str
+    condition: str
+    question: str  # for a fact, its cloze prompt
+    answers: list[str] = field(default_factory=list)
+    kind: str = "question"  # or "fact"
+    variant: str = ""
+    subject: str | None = None
+    passage: str | None = None
+    words_cut: int = 0  # from a passage that was too long for the model
+    planted: str | None = None
+    answer_type: str | None = None
+    prompt: str = ""
+    chat: bool = False
+    spans: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
+    response: str | None = None
+    internal_answer: str | None = None
+    external_answer: str | None = None
+    key_source: str | None = None
+    target: str | None = None
+    target_source: str | None = None  # "external", "internal" or "attribute"
+    known: bool | None = None
+    em: float | None = None
+    cem: float | None = None
+    f1: float | None = None
+    origin: str = ""  # a hash of the input that the case was built from
+    passages: list[str] = field(default_factory=list)  # if several; `passage` has them as lines
+    gold_position: int | None = None  # which of them states the planted answer
+    columns: dict[str, Any] = field(default_factory=dict)  # the input's further columns, for --by
+
+    def as_row(self) -> dict[str, Any]:
+        """Its fields. Those that a later release added are left out while they are empty, so
+        that the hashes of older runs still match."""
+        unused = [] if self.passages else ["passages", "gold_position"]
+        unused += [] if self.columns else ["columns"]
+        return {name: value for name, value in asdict(self).items() if name not in unused}
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.id, self.condition, self.variant
+
+    @property
+    def name(self) -> str:
+        """The id without its data set. Random choices go by this, not by a file's name."""
+        return self.id.removeprefix(f"{self.dataset}/")
+
+    def scored_answers(self) -> dict[str, str]:
+        """The answers that an analysis can score. A closed-book case borrows its twin's."""
+        borrowed = self.target if self.target_source == "external" else None
+        answers = {
+            "target": self.target,
+            "internal": self.internal_answer,
+            "external": self.external_answer or borrowed,
+            "planted": self.planted,
+            "response": self.response if self.passages else None,
+        }
+        return {name: answer for name, answer in answers.items() if answer}

@@ -1,0 +1,137 @@
+"""Contexts for cloze facts.
+
+By default one segment states the fact in another wording of its relation, and the others state the
+file's facts of other relations, so that no second attribute of the same type competes with it. A
+context can also be given: from the user's file, a corpus or a writer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+
+from knowstream.cases.case import Context, Unbuildable
+from knowstream.cases.conditions import draws
+from knowstream.cases.cutting import cut
+from knowstream.cases.fakes import clashes
+from knowstream.data.corpus import Corpus
+from knowstream.data.records import Fact
+from knowstream.data.text import contains, replace, stated
+from knowstream.hashing import shuffled
+
+
+def sentence(template: str, subject: str, attribute: str) -> str:
+    return f"{template.replace('{}', subject, 1)} {attribute}."
+
+
+def fits_attribute(fact: Fact) -> bool:
+    """Whether the attribute follows the template directly. ROME's prompts often add words."""
+    return fact.template.replace("{}", fact.subject, 1) == fact.prompt
+
+
+class FactContexts:
+    def __init__(
+        self,
+        facts: list[Fact],
+        seed: int,
+        segments: int,
+        place: int,
+        count: Callable[[str], int],
+        given: dict[str, str | Unbuildable] | None = None,
+        corpus: Corpus | None = None,
+    ) -> None:
+        """`facts` is the pool. The attribute stands in segment `place`, and `count` gives a text's
+        length in tokens. `given` holds by id a context, or why there is none."""
+        self.facts, self.seed, self.segments, self.place = facts, seed, segments, place
+        self.count, self.given, self.corpus = cache(count), given or {}, corpus
+        self.statements = {f"{fact.prompt} {fact.attribute}.": fact for fact in facts}
+
+    def build(self, fact: Fact, condition: str, internal: str) -> Context:
+        """Raises `Unbuildable`, with the reason, where the condition has no context."""
+        given = self.given.get(fact.id)
+        if isinstance(given, Unbuildable):
+            raise given
+        build = self.assemble if given is None else self.vary
+        context = build(fact, condition, internal)
+        if condition == "fake" and contains(context.passage, [fact.attribute]):
+            raise Unbuildable("the attribute is part of the subject or of the wording")
+        return context
+
+    def assemble(self, fact: Fact, condition: str, internal: str) -> Context:
+        wording = self.wording(fact)
+        stating = sentence(wording, fact.subject, fact.attribute)
+        *segments, spare = self.fillers(fact, stating)
+        planted = None
+        if condition == "gold":
+            planted = fact.attribute
+        elif condition == "fake":
+            planted = self.wrong_attribute(fact, " ".join([*segments, stating]), internal)
+        own = spare if planted is None else sentence(wording, fact.subject, planted)
+        segments.insert(self.place, own)
+        return Context(" ".join(segments), planted)
+
+    def vary(self, fact: Fact, condition: str, internal: str) -> Context:
+        """The conditions of a given context."""
+        context = str(self.given[fact.id])
+        if condition == "random":
+            return Context(self.unrelated(fact, self.count(context)))
+        if condition != "fake":
+            return Context(context, stated(context, [fact.attribute]))
+        if contains(fact.subject, [fact.attribute]):
+            raise Unbuildable("the attribute is part of the subject or of the wording")
+        wrong = self.wrong_attribute(fact, context, internal)
+        return Context(replace(context, [fact.attribute], wrong), wrong)
+
+    def unrelated(self, fact: Fact, length: int) -> str:
+        """As many tokens without the subject or the attribute, from a like source if possible."""
+        others = self.corpus or [passage for other in self.facts for passage in other.passages]
+        texts = [*map(str, draws(others, self.seed, fact.id))]
+        joined = ""
+        for text in dict.fromkeys(texts + shuffled(self.statements, self.seed, fact.id)):
+            if not contains(text, [fact.subject, fact.attribute]):
+                joined = f"{joined} {text}".strip()
+                if self.count(joined) >= length:
+                    return cut(joined, [], lambda part: self.count(part) <= length, length) or text
+        raise Unbuildable("there is too little unrelated text")
+
+    def wording(self, fact: Fact) -> str:
+        """Another template of the relation; one that an attribute can follow, if there is one."""
+        others = [
+            other
+            for other in self.facts
+            if other.relation == fact.relation
+            and other.template != fact.template
+            and other.template.replace("{}", fact.subject, 1) != fact.prompt
+        ]
+        fitting = [other for other in others if fits_attribute(other)] or others
+        if not fitting:
+            raise Unbuildable("the file has no other wording of this relation")
+        return shuffled({other.template for other in fitting}, self.seed, fact.id)[0]
+
+    def fillers(self, fact: Fact, stating: str) -> list[str]:
+        """Statements as long as `stating`, or nearly. The closest, last, can stand in for it."""
+        length = self.count(f" {stating}")
+        order = shuffled(self.statements, self.seed, fact.id)
+        # ROME's lengthened prompts often stop in mid-sentence, so they are the last choice.
+        order.sort(
+            key=lambda text: (
+                abs(self.count(f" {text}") - length),
+                not fits_attribute(self.statements[text]),
+            )
+        )
+        chosen = []
+        for text in order:
+            related = self.statements[text].relation == fact.relation
+            if not related and not contains(text, [fact.subject, fact.attribute]):
+                chosen.append(text)
+            if len(chosen) == self.segments:
+                return [*chosen[1:], chosen[0]]
+        raise Unbuildable("the file has too few facts of other relations; lower --segments")
+
+    def wrong_attribute(self, fact: Fact, context: str, internal: str) -> str:
+        pool = {other.attribute for other in self.facts if other.relation == fact.relation}
+        for wrong in shuffled(pool, self.seed, fact.id):
+            taken = clashes(wrong, [fact.attribute, internal])
+            if not taken and not contains(f"{context} {fact.prompt}", [wrong]):
+                return wrong
+        raise Unbuildable("the relation has no usable wrong attribute")

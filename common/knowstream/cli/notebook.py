@@ -1,0 +1,146 @@
+"""From Python: run an analysis on a model that is loaded already, and read a run folder.
+
+docs/notebook.md has examples.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext, redirect_stdout
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeAlias
+
+import altair as alt
+import click
+import pandas as pd
+
+from knowstream.cli.main import script
+from knowstream.errors import UserError
+from knowstream.results import stats
+from knowstream.run.folder import Run
+from knowstream.run.options import SCRIPTS, Caller
+
+ANALYSES = {name: name for name in [*SCRIPTS][1:]} | {
+    "attention_contribution": "attention_flow",
+    "passage_flow": "attention_flow",
+    "knockout_passages": "knockout",
+}
+OF_THE_MODEL = ("revision", "device", "dtype", "shard", "dry_run")
+
+Cases: TypeAlias = Iterable[Mapping[str, Any]] | pd.DataFrame | str | Path
+
+
+def analyse(
+    name: str, model: Any, cases: Cases | None = None, run: str | Path | None = None, **options: Any
+) -> pd.DataFrame:
+    """The per-case table `name`, measured on an nnsight model, which is left as it was found.
+
+    `cases` are rows as `--cases` takes them, or a file of them. With `run`, results, summaries and
+    figures are kept in that folder, whose own cases are taken if none are given. `options` are the
+    script's flags, such as `window=5`.
+    """
+    name = name.replace("-", "_")
+    if name not in ANALYSES:
+        raise UserError(f"There is no analysis {name!r}. Choose one of {', '.join(ANALYSES)}.")
+    if cases is None and run is None:
+        raise UserError("Give cases, or a run folder that has some.")
+    command = script(ANALYSES[name].replace("_", "-")).main
+    arguments = as_arguments(command, options)
+    from knowstream.model.borrow import borrowed
+
+    hosted = bool(options.get("remote")) and options.get("host") != "local"
+    with TemporaryDirectory() as scratch, borrowed(model, hosted, run is not None) as (own, dtype):
+        arguments += [f"--run={run or Path(scratch, 'run')}", f"--model={own.name}"]
+        arguments += [] if hosted else [f"--dtype={dtype}"]
+        if cases is not None:
+            arguments.append(f"--cases={as_file(cases, Path(scratch, 'notebook.jsonl'))}")
+        caller = Caller(loaded=own, draws=run is not None)
+        with nullcontext() if run else redirect_stdout(io.StringIO()):
+            command(arguments, standalone_mode=False, obj=caller)
+        assert caller.step is not None
+        name = f"{ANALYSES[name]}_heads" if options.get("per_head") else name
+        name = "dial" if options.get("scale") else name
+        rows = caller.step.run.table(caller.step.selection or name)
+        skipped = [(*what, count) for what, count in sorted(caller.step.skipped.items())]
+    for condition, reason, count in () if run else skipped:
+        click.echo(f"Left out, wholly or in part: {count} {condition} ({reason})", err=True)
+    return rows
+
+
+def as_arguments(command: click.Command, options: dict[str, Any]) -> list[str]:
+    known = {p.name: p for p in command.params if p.name not in (*OF_THE_MODEL, "model")}
+    arguments = []
+    for name, value in options.items():
+        if name not in known:
+            raise UserError(f"{command.name} has no option {name} here. It has {', '.join(known)}.")
+        flag = known[name].opts[0]
+        values = [str(own) for own in (value if isinstance(value, list | tuple) else [value])]
+        if value is True:
+            arguments.append(flag)
+        elif value is not None and value is not False:
+            arguments += [
+                f"{flag}={v}" for v in (values if known[name].multiple else [",".join(values)])
+            ]
+    return arguments
+
+
+def as_file(cases: Cases, file: Path) -> Path:
+    if isinstance(cases, str | Path):
+        return Path(cases)
+    if isinstance(cases, pd.DataFrame):
+        cases.to_json(file, orient="records", lines=True)
+    else:
+        rows = [cases] if isinstance(cases, Mapping) else cases
+        file.write_text("".join(json.dumps(row, default=str) + "\n" for row in rows))
+    return file
+
+
+class Results:
+    """What a run folder holds. Reading it needs no model, and changes nothing."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.run = Run(folder)
+        if not self.run.cases:
+            raise UserError(f"{folder} holds no run. Give a folder that a script has written.")
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """run.json."""
+        return self.run.info
+
+    @property
+    def cases(self) -> pd.DataFrame:
+        return pd.DataFrame(map(vars, self.run.cases))
+
+    def table(self, name: str) -> pd.DataFrame:
+        """A per-case table, such as "knockout"."""
+        self.file("", name, ".parquet")
+        return self.run.table(name)
+
+    def rows(self, name: str) -> pd.DataFrame:
+        """The same with `dataset`, `key_source` and `group`, as `stats.summarise` takes it. A known
+        fact's rows are in two groups, so never average across them."""
+        if "id" not in (table := self.table(name)):
+            raise UserError(f"{name} has a row per neuron, not per case. Use table({name!r}).")
+        return stats.with_groups(table, self.run.cases, None)
+
+    def summary(self, name: str) -> pd.DataFrame:
+        """A summary, such as "knockout_stages"."""
+        return pd.read_csv(self.file("", name, ".csv"), dtype={"dataset": str, "id": str})
+
+    def chart(self, name: str) -> Any:
+        """A figure as an Altair chart, to show, restyle or save."""
+        spec = self.file("figures", name, ".vl.json").read_text(encoding="utf-8")
+        return alt.Chart.from_json(spec)
+
+    def file(self, folder: str, name: str, suffix: str) -> Path:
+        files = {
+            f.name.removesuffix(suffix): f for f in (self.run.path / folder).glob(f"*{suffix}")
+        }
+        if name not in files:
+            held = ", ".join(sorted(files)) or "none; run a step first"
+            raise UserError(f"{self.run.path / folder} has no {name}{suffix}. It has: {held}.")
+        return files[name]

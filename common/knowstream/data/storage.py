@@ -1,0 +1,120 @@
+"""Files that are either whole or not there, and tables that spreadsheets read as written."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from knowstream.data.compact import categorical, expanded, in_order
+from knowstream.errors import UserError, gist
+
+METADATA = b"knowstream"
+ROWS_PER_GROUP = 65536  # of a Parquet file; its text is spelled out a group at a time
+TEXT = (pa.string(), pa.large_string())
+# The columns of summaries that are not text. A data set or a response may look like a number.
+NUMBERS = ["mean", "low", "high", "n", "datasets", "layer", "samples", "seed"]
+FLAGS = ["shown", "control", "corrupt_context"]
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A scratch path that takes the place of `path` once it has been written."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.part")
+    try:
+        yield scratch
+        with scratch.open("r+b") as file:  # a network disk may say only now that it is full
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_file(path: Path, content: str | bytes) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_file(path, json.dumps(value, indent=1, ensure_ascii=False) + "\n")
+
+
+def write_csv(path: Path, table: pd.DataFrame) -> None:
+    write_file(path, as_csv(table))
+
+
+def as_csv(table: pd.DataFrame) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+
+    def as_text(value: Any) -> Any:
+        risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if risky else value
+
+    texts = table.select_dtypes(exclude=["number", "bool"])
+    safe = table.assign(**{name: texts[name].map(as_text) for name in texts})
+    options = {"index": False, "float_format": "%.6g", "lineterminator": "\n"}
+    return str(safe.rename(columns=as_text).to_csv(**options))
+
+
+def read_csv(path: Path, numbers: bool = True) -> pd.DataFrame:
+    """A summary as it was written, or nothing if there is none. Without `numbers`, all is text."""
+    if not path.is_file():
+        return pd.DataFrame()
+    try:
+        table = pd.read_csv(path, dtype=str, keep_default_na=False, encoding_errors="replace")
+        table = table.fillna("").replace(r"^'(?=\s*[=+\-@])", "", regex=True)
+        for column in table.columns.intersection(NUMBERS) if numbers else ():
+            table[column] = pd.to_numeric(table[column])
+    except ValueError as error:
+        raise UserError(f"{path} is damaged ({gist(error)}). Run its step again.") from None
+    for column in table.columns.intersection(FLAGS) if numbers else ():
+        table[column] = table[column].str.lower() == "true"
+    return table
+
+
+def write_parquet(path: Path, table: pd.DataFrame, about: dict[str, Any] | None = None) -> None:
+    """Categories are stored as plain text."""
+    arrow = pa.Table.from_pandas(table, preserve_index=False)
+    schema = arrow.schema
+    if names := categorical(table):
+        fields = (f.with_type(pa.large_string()) if f.name in names else f for f in schema)
+        plain = pa.Schema.from_pandas(expanded(table.head(1)), preserve_index=False)
+        schema = pa.schema(fields, plain.metadata)
+    if about is not None:
+        schema = schema.with_metadata({**schema.metadata, METADATA: json.dumps(about)})
+    with replacing(path) as scratch, pq.ParquetWriter(scratch, schema) as writer:
+        for start in range(0, max(len(arrow), 1), ROWS_PER_GROUP):
+            writer.write_table(arrow.slice(start, ROWS_PER_GROUP).cast(schema))
+
+
+def read_parquet(
+    path: Path, columns: list[str] | None = None, compact: bool = False
+) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """The table, or those of `columns` that it has; and what `write_parquet` was told about it."""
+    try:
+        texts = [f.name for f in pq.read_schema(path) if f.type in TEXT] if compact else []
+        with pq.ParquetFile(path, read_dictionary=texts) as file:
+            arrow = file.read(columns and [c for c in columns if c in file.schema_arrow.names])
+            about = (file.schema_arrow.metadata or {}).get(METADATA, "{}")
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(
+            f"{path} is not a readable Parquet file ({error}). Restore it, or make it again by "
+            "running its step with --overwrite."
+        ) from None
+    if not compact:
+        return arrow.to_pandas(), json.loads(about)
+    table = arrow.to_pandas()
+    for name in table.columns.intersection(texts):
+        table[name] = in_order(table[name].astype("category"))
+    del arrow
+    pa.default_memory_pool().release_unused()
+    return table, json.loads(about)

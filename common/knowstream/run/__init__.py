@@ -1,0 +1,1 @@
+"""The run folder: its cases and tables, resuming, shards and fingerprints."""

@@ -1,0 +1,166 @@
+"""Let the model answer new cases, and work out their keys and targets."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from knowstream.cases import prompts
+from knowstream.cases.case import Case
+from knowstream.cases.cutting import cut
+from knowstream.data import metrics
+from knowstream.data.text import contains, has_word, starts_with, stated
+from knowstream.hashing import digest
+from knowstream.run.dry_run import stand_in_answer
+from knowstream.run.engine import Engine
+from knowstream.run.parts import Parts
+
+if TYPE_CHECKING:
+    from knowstream.model.jobs import Item
+
+ANSWERS = "cases/answers"
+
+
+class Answering:
+    """`skipped` gathers the reason for each case that was left out."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.skipped: dict[tuple[str, str, str], str] = {}
+
+    def closed_book(self, cases: list[Case]) -> dict[str, Case]:
+        """By id, the cases that now have their internal answer."""
+        answered = {case.id: case for case in self.respond("closed-book answers", cases)}
+        for case in answered.values():
+            case.internal_answer = case.response
+            if case.kind == "fact" and case.answers:
+                case.known = starts_with(case.response or "", case.answers)
+        return answered
+
+    def with_passages(self, closed: dict[str, Case], cases: list[Case]) -> list[Case]:
+        """Answer the cases that have a passage, and return all cases, finished."""
+        cases = self.respond("answers with a passage", cases)
+        unanswered = []
+        for case in cases:
+            case.internal_answer, case.known = closed[case.id].response, closed[case.id].known
+            if case.kind == "fact" and case.answers:
+                choose_attribute(case)
+            elif case.key_source is None:
+                response = case.response or ""
+                if has_word(response) and contains(case.passage or "", [response]):
+                    case.external_answer, case.key_source = response, "response"
+                else:
+                    unanswered.append(case)
+        copied = self.decode("constrained answers", unanswered, constrained=True)
+        by_id = {name: [case] for name, case in closed.items()}
+        for case in cases:
+            if copied.get(case.key):
+                case.external_answer, case.key_source = copied[case.key], "constrained"
+            if case.external_answer:
+                if found := prompts.find(case, "context", case.external_answer):
+                    case.spans["key"] = found
+                if case.target is None:
+                    case.target, case.target_source = case.external_answer, "external"
+            by_id[case.id].append(case)
+        for case, *others in by_id.values():
+            borrow_target(case, others)
+        return [case for group in by_id.values() for case in group]
+
+    def respond(self, name: str, cases: list[Case]) -> list[Case]:
+        for case in cases:
+            self.write_prompt(case)
+        responses = self.decode(name, cases, constrained=False)
+        for case in cases:
+            if case.key in responses:
+                case.response = responses[case.key]
+                vars(case).update(metrics.scores(responses[case.key], case.answers))
+        return [case for case in cases if case.key in responses]
+
+    def write_prompt(self, case: Case) -> None:
+        """A passage that is too long for the model is cut around its key. The question never is,
+        nor are several passages: that would move the gold one."""
+        encoder, setup = self.engine.loaded.encoder, self.engine.setup
+
+        def fits(passage: str | None) -> bool:
+            trial = replace(case, passage=passage)
+            prompts.write_prompt(trial, self.engine.forms, setup["chat"])
+            # Tokenised anew as a target, a response can be longer than it was written.
+            return not encoder.too_long(encoder.encode(trial), 2 * setup["max_new_tokens"])
+
+        if case.passage and not case.passages and not fits(case.passage):
+            keep = [*filter(None, [case.external_answer or case.planted])]
+            if shorter := cut(case.passage, keep, fits, encoder.longest):
+                case.words_cut = len(case.passage.split()) - len(shorter.split()) or 1
+                case.passage = shorter
+                case.planted = case.planted if contains(shorter, [case.planted or ""]) else None
+        prompts.write_prompt(
+            case, self.engine.forms, setup["chat"], prompts.lead(setup["template"])
+        )
+
+    def decode(self, name: str, cases: list[Case], constrained: bool) -> dict[tuple, str]:
+        encoder, longest = self.engine.loaded.encoder, self.engine.setup["max_new_tokens"]
+        items: list[Item] = []
+        for case in cases:
+            tokens = encoder.encode(case)
+            if reason := encoder.too_long(tokens, longest):
+                self.skipped[case.key] = reason
+                continue
+            tokens.runs = encoder.runs(case, longest) if constrained else None
+            if tokens.runs != []:  # a passage without a word has no key
+                items.append((tokens, []))
+        written = self.generate(name, items)
+        texts = {}
+        for case in cases:
+            if written.get(case.key) is not None:
+                texts[case.key] = encoder.decode(written[case.key])
+            elif case.key in written and not constrained:
+                self.skipped[case.key] = "the model's logits were not finite"
+            elif self.engine.options.dry_run and case.key not in self.skipped:
+                texts[case.key] = stand_in_answer(case)
+        return texts
+
+    def generate(self, name: str, items: list[Item]) -> dict[tuple, Any]:
+        """Each case's tokens. They are stored as they come, and a later command finds them."""
+        from knowstream.model.jobs import answering_task
+
+        engine = self.engine
+        parts = Parts(engine.run, f"{ANSWERS}/{digest(engine.signature())}")
+        stored = {
+            asked: tokens
+            for records, about in parts.records()
+            if engine.adopts(about["precision"])
+            for asked, tokens in records
+        }
+        asked = {case.key: digest(case.prompt, case.runs) for case, _ in items}
+        left = [item for item in items if asked[item[0].key] not in stored]
+        task = answering_task(name, engine.setup["max_new_tokens"])
+        for _, rows in engine.runner.map(task, left):
+            records = [(asked[row["case"]], row["tokens"]) for row in rows]
+            parts.add_records(records, {"precision": engine.runner.precision})
+            stored.update(records)
+        return {key: stored[own] for key, own in asked.items() if own in stored}
+
+
+def choose_attribute(case: Case) -> None:
+    """A fact scores its attribute, or under `fake` the replacement, and that is also its key."""
+    if case.key_source is None:
+        case.external_answer = case.planted or stated(case.passage or "", case.answers)
+        case.key_source = "given" if case.external_answer else None
+    if case.condition == "fake" and not case.external_answer:
+        return  # the replacement is not known, so there is nothing to score
+    said = (case.external_answer or case.answers[0]).casefold()
+    spelled = (answer for answer in case.answers if answer.casefold() == said)
+    case.target, case.target_source = next(spelled, case.external_answer), "attribute"
+
+
+def borrow_target(closed: Case, others: list[Case]) -> None:
+    """A closed-book case scores what its gold twin scores."""
+    twins = [
+        c for name in ("gold", "retrieved") for c in others if c.condition == name and c.target
+    ]
+    if twins:
+        closed.target, closed.target_source = twins[0].target, twins[0].target_source
+    elif closed.kind == "fact" and closed.answers:
+        closed.target, closed.target_source = closed.answers[0], "attribute"
+    elif closed.response:
+        closed.target, closed.target_source = closed.response, "internal"

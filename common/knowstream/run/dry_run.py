@@ -1,0 +1,61 @@
+"""--dry-run: what a command would compute, and about how long that would take.
+
+The command runs as ever, but on a scratch copy of the run folder, and no measurement is made.
+"""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import click
+import pandas as pd
+
+from knowstream.cases.case import Case
+from knowstream.data.text import words
+from knowstream.run.folder import Run
+
+
+def copy_of(folder: Path, scratch: Path) -> Path:
+    """What a step reads of a run folder, copied once."""
+    copy, run = scratch / "run", Run(folder)
+    if not copy.exists():
+        copy.mkdir()
+        for name in ("run.json", "cases.jsonl", "subjects.json", "*.parquet"):
+            for file in folder.glob(name):
+                shutil.copyfile(file, copy / file.name)
+        if run.state.is_dir():
+            unread = shutil.ignore_patterns("*.lock", "*.part", "jobs")
+            shutil.copytree(
+                run.state, copy / ".state", ignore=unread, copy_function=shutil.copyfile
+            )
+    return copy
+
+
+def stand_in_answer(case: Case) -> str:
+    """For a case that is not answered yet, so that later steps have a key and a target to count."""
+    passage = case.passage or ""
+    first = next((passage[w.start : w.end] for w in words(passage) if w.text.isalnum()), "unknown")
+    return case.planted or first
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def show(estimates: list[dict[str, Any]]) -> None:
+    click.echo("\nDry run: nothing was measured, and the run folder is unchanged.")
+    if not estimates:
+        click.echo("Everything asked for is measured already.")
+        return
+    table = pd.DataFrame(estimates)
+    basis = table.pop("basis").iloc[0]
+    if len(table) > 1:
+        table.loc[len(table)] = ["total", *table.iloc[:, 1:].sum()]
+    table["time"] = table.pop("seconds").map(duration)
+    table = table.astype(dict.fromkeys(table.columns[1:-1], int))
+    click.echo(table.to_string(index=False))
+    click.echo(f"The time is an estimate {basis}. Loading, retrieval and drawing are not in it.")

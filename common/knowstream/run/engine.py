@@ -1,0 +1,171 @@
+"""The model of a run: what the command asks for, what the folder remembers, and loading it.
+
+Nothing here imports torch until a step has something to compute.
+"""
+
+from __future__ import annotations
+
+import uuid
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from knowstream import __version__
+from knowstream.cases import prompts
+from knowstream.errors import UserError, warn
+from knowstream.run.folder import FORMAT, Run
+from knowstream.run.options import Options
+from knowstream.run.shards import find_shard, launched
+
+if TYPE_CHECKING:
+    from knowstream.model.jobs import Runner
+    from knowstream.model.load import Loaded
+
+DEFAULTS = {
+    "revision": None,
+    "precision": None,
+    "template": prompts.DEFAULT_TEMPLATE,
+    "chat": False,
+    "max_new_tokens": 16,
+    "seed": 1,
+}
+SIGNATURE = ("model", "template", "chat", "max_new_tokens", "commit", "seed")
+
+
+def versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("nnsight", "torch", "transformers")}
+    return {"knowstream": __version__, **libraries}
+
+
+def model_name(given: str) -> str:
+    """A Hub id, or a folder's absolute path."""
+    path = Path(given).expanduser()
+    return str(path.resolve()) if path.is_dir() else given
+
+
+class Engine:
+    def __init__(self, options: Options, run: Run, anew: bool = False) -> None:
+        """An engine that starts `anew` takes nothing from the run but the model's name."""
+        if options.host and not options.remote:
+            raise UserError("--host has no effect without --remote. Add it, or leave --host out.")
+        self.options, self.run, self.anew = options, run, anew
+        self.hosted = options.remote and options.host != "local"
+        given = {
+            "model": options.model and model_name(options.model),
+            "revision": options.revision,
+            "precision": None if self.hosted else options.dtype,
+            "template": options.template and prompts.read_template(options.template),
+            "chat": options.chat or None,
+            "max_new_tokens": options.max_new_tokens,
+        }
+        self.given = {name: value for name, value in given.items() if value is not None}
+        self.kept = {} if anew else run.info
+        named = {name: value for name, value in run.info.items() if name in ("model", "revision")}
+        if self.given.get("model", named.get("model")) != named.get("model"):
+            named = {}
+        self.setup: dict[str, Any] = {**DEFAULTS, **named, **self.kept, **self.given}
+        self.seed: int = self.setup["seed"] if options.seed is None else options.seed
+
+    def differences(self) -> list[str]:
+        """How the command departs from the run, in ways that would make its results wrong."""
+        found = []
+        for name, value in self.given.items() if self.kept else ():
+            if value == self.kept[name] or (name, value) == ("revision", self.kept["commit"]):
+                continue
+            values = "" if name == "template" else f" ({self.kept[name]}, not {value})"
+            found.append(f"another {name}{values}")
+        return found
+
+    @cached_property
+    def loaded(self) -> Loaded:
+        name, own = self.setup.get("model"), self.options.caller.loaded
+        if own and name == own.name:
+            return own
+        if not name:
+            raise UserError("No model is chosen. Add --model, such as HuggingFaceTB/SmolLM2-135M.")
+        if self.hosted and Path(name).is_dir():
+            raise UserError(f"NDIF cannot run the folder {name}. Give --model a Hub id.")
+        from knowstream.model import load
+
+        if self.hosted:
+            return load.load(name, self.setup["revision"], None, None)
+        device, ranks = self.options.device, launched()
+        if ranks and device in (None, "cuda"):
+            device = load.device_of_rank(ranks[2], device)
+        self.setup["precision"] = self.setup["precision"] or load.default_precision(device)
+        return load.load(name, self.setup["revision"], device, self.setup["precision"])
+
+    def weights_changed(self) -> bool:
+        return bool(self.kept) and self.kept["commit"] != self.loaded.commit
+
+    @cached_property
+    def runner(self) -> Runner:
+        options, model = self.options, self.loaded.model
+        from knowstream.model.estimate import DryRunner
+        from knowstream.model.jobs import Runner
+        from knowstream.model.remote import Server, resolve_host
+
+        if self.weights_changed():
+            raise UserError(
+                f"{self.setup['model']} has changed since {self.run.path} was made from version "
+                f"{self.kept['commit']}. Get that back (--revision, for a Hub model), or build the "
+                "cases again with --overwrite."
+            )
+        server = None
+        if self.hosted:
+            if options.dtype or options.device:
+                warn(
+                    "the server chooses the precision and device; --dtype and --device are unused."
+                )
+            limits = options.job_seconds, options.wait_seconds
+            folder = self.run.state / f"jobs{find_shard(options.shard).suffix}"
+            server = Server(resolve_host(options.host), self.setup["model"], folder, *limits)
+        about = model, options.batch_tokens, self.setup["precision"], server, options.remote
+        if options.dry_run:
+            return DryRunner(*about, estimates=options.caller.estimates)
+        return Runner(*about)
+
+    @cached_property
+    def forms(self) -> list[str]:
+        """The prompt with a passage and without. A chat template can hold today's date, so the
+        run keeps the forms that it began with."""
+        forms = prompts.forms(self.setup["template"])
+        if self.setup["chat"]:
+            forms = [prompts.as_chat(form, self.loaded.encoder.tokenizer) for form in forms]
+        return self.kept.get("forms", forms)
+
+    def ran(self) -> dict[str, Any]:
+        """Where and in which precision this command has run the model; empty if it has not."""
+        if "runner" not in vars(self):
+            return {}
+        return {"ran_on": self.runner.place, "precision": self.runner.precision}
+
+    def close(self) -> None:
+        if self.ran() and self.runner.server:
+            self.runner.server.close()
+
+    def signature(self) -> list[Any]:
+        """All that an answer depends on beside its case and the precision."""
+        known = {**self.setup, "commit": self.loaded.commit, "seed": self.seed}
+        return [known[name] for name in SIGNATURE]
+
+    def adopts(self, precision: str) -> bool:
+        """Whether work that was stored in this precision is this command's too. A new remote run
+        has none of its own yet."""
+        self.runner.precision = self.runner.precision or precision
+        return self.runner.precision == precision
+
+    def describe(self) -> dict[str, Any]:
+        """The head of a new run.json."""
+        return {
+            "format": FORMAT,
+            "id": uuid.uuid4().hex,
+            **{name: self.setup[name] for name in ("model", *DEFAULTS)},
+            "commit": self.loaded.commit,
+            "precision": self.runner.precision,
+            "seed": self.seed,
+            "forms": self.forms,
+            "layers": self.loaded.model.layers,
+            "versions": versions(),
+        }

@@ -1,0 +1,173 @@
+"""The run folder: run.json, the cases, and where everything else lies."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import click
+import pandas as pd
+from filelock import FileLock, Timeout
+
+from knowstream.cases.case import KEY_COLUMNS, Case
+from knowstream.data.storage import read_parquet, write_file, write_json
+from knowstream.errors import UserError
+from knowstream.run.replacement import COMMITTED, complete_replacement
+
+FORMAT = 2
+# Columns that a table of an earlier format lacks, and what its rows have there.
+ADDED_COLUMNS: dict[str, dict[str, Any]] = {"causal_tracing": {"method": "exact"}}
+REPORT = ("report.html", "claims.csv", "claims_tests.csv", "table2.csv", "table2.md", "table2.tex")
+
+
+class Run:
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+        self.state = self.path / ".state"  # locks, unmerged parts, skips, ids of remote jobs
+        if self.path.is_file():
+            raise UserError(f"{self.path} is a file. Give --run a folder.")
+        self.lock = FileLock(self.state / "run.lock")
+        self.info = self.read_info()
+        if (self.state / COMMITTED).exists():
+            with self.lock:
+                complete_replacement(self)
+
+    def reload(self) -> None:
+        """Take in what other commands have written."""
+        self.info = self.read_info()
+        vars(self).pop("cases", None)
+
+    def read_info(self) -> dict[str, Any]:
+        """run.json; empty for a folder that holds no run yet."""
+        file = self.path / "run.json"
+        if not file.exists():
+            return {}
+        try:
+            info = json.loads(file.read_text(encoding="utf-8-sig"))
+            newer = info["format"] > FORMAT
+        except (ValueError, KeyError, TypeError):
+            raise UserError(
+                f"{file} is damaged, or is not knowstream's. Restore it, or use another --run."
+            ) from None
+        if newer:
+            raise UserError(
+                f"{self.path} has format {info['format']}, and this knowstream reads up to "
+                f"{FORMAT}. Upgrade knowstream."
+            )
+        return info
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """A short turn in which no other command writes, and the run is still the same one."""
+        self.state.mkdir(parents=True, exist_ok=True)
+        with self.lock:
+            if (self.state / COMMITTED).exists() or (
+                self.info and self.read_info().get("id") != self.info.get("id")
+            ):
+                raise UserError(
+                    f"Another command has replaced the run in {self.path} meanwhile, so these "
+                    "results are not added to it. Run this command again."
+                )
+            yield
+
+    @contextmanager
+    def editing(self) -> Iterator[dict[str, Any]]:
+        """run.json as it is now, to change. Other commands wait their turn."""
+        with self.locked():
+            self.info = self.read_info()
+            yield self.info
+            write_json(self.path / "run.json", self.info)
+
+    @contextmanager
+    def awaited(self, name: str) -> Iterator[None]:
+        """As `claimed`, but waits for the other command."""
+        self.state.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.state / f"{name}.lock")
+        try:
+            lock.acquire(timeout=2)
+        except Timeout:
+            click.echo(f"Waiting for another command in {self.path} ({name}).", err=True)
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @contextmanager
+    def claimed(self, name: str) -> Iterator[None]:
+        """Only one command at a time writes a table."""
+        self.state.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.state / f"{name}.lock", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise UserError(
+                f"Another command is writing {name} in {self.path}. Wait for it to end."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @cached_property
+    def cases(self) -> list[Case]:
+        file = self.path / "cases.jsonl"
+        if not self.info or not file.exists():
+            return []
+        names = {field.name for field in fields(Case)}
+        try:
+            with file.open(encoding="utf-8-sig") as lines:
+                rows = [json.loads(line) for line in lines if line.strip()]
+            return [Case(**{name: row[name] for name in names & row.keys()}) for row in rows]
+        except (ValueError, TypeError, AttributeError):
+            raise UserError(
+                f"{file} is damaged. Restore it, or delete it and build the cases with --overwrite."
+            ) from None
+
+    def write_cases(self, cases: list[Case]) -> None:
+        lines = (json.dumps(case.as_row()) + "\n" for case in cases)
+        write_file(self.path / "cases.jsonl", "".join(lines))
+        self.cases = cases
+
+    def subjects(self) -> dict[str, list[str]]:
+        """The subjects of each whole data set, in the run's sample or not."""
+        return json.loads((self.path / "subjects.json").read_text(encoding="utf-8"))
+
+    def table(
+        self, name: str, columns: list[str] | None = None, compact: bool = False
+    ) -> pd.DataFrame:
+        """A per-case table, or some of its columns; empty if no step has written it.
+        If `compact`, its text comes as categories."""
+        rows = self.read(self.path / f"{name}.parquet", columns, compact)
+        added = ADDED_COLUMNS.get(name, {})
+        return rows.assign(**{column: v for column, v in added.items() if column not in rows})
+
+    def read(
+        self, file: Path, columns: list[str] | None = None, compact: bool = False
+    ) -> pd.DataFrame:
+        if not file.exists():
+            return pd.DataFrame(columns=KEY_COLUMNS)
+        return read_parquet(file, columns, compact)[0]
+
+    def skipped_file(self, name: str) -> Path:
+        return self.state / "skipped" / f"{name}.parquet"
+
+    def discard_results(self) -> None:
+        """Delete what the steps made from the cases, and nothing else in the folder."""
+        for step in self.info.get("steps", {}).values():
+            for name in [*step.get("tables", []), *step.get("outputs", {})]:
+                self.discard(name)
+        for name in REPORT:
+            self.discard(name)
+        for file in self.state.glob("skipped/*.parquet"):
+            file.unlink()
+
+    def discard(self, name: str) -> None:
+        file = self.path / name
+        if file.resolve().is_relative_to(self.path.resolve()):
+            file.unlink(missing_ok=True)
