@@ -30,7 +30,6 @@ MOVED = {
     "dial": "model.hooks",
     "doctor": "cli.doctor",
     "engine": "run.engine",
-    "model.backward": "legacy.backward",
     "model.flows": "legacy.flows",
     "model.one_case": "legacy.one_case",
     "model.parts": "model.families",

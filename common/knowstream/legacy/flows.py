@@ -9,7 +9,7 @@ from knowstream.model.tokens import Tokens, count_edges
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from knowstream.model.batch import Batch, Edges
+    from knowstream.model.past import Continuation, Edges
     from knowstream.model.traced import Model
     from knowstream.run.tables import Cell
 
@@ -29,7 +29,7 @@ def lacks(case: Tokens, cell: Cell) -> str | None:
     return None if possible else f"no {source} token comes before a {destination} token"
 
 
-def edges(batch: Batch, cases: list[Tokens], flow: str) -> Edges:
+def edges(batch: Continuation, cases: list[Tokens], flow: str) -> Edges:
     return batch.edges(*([case.spans[span] for case in cases] for span in FLOWS[flow]))
 
 
@@ -42,7 +42,7 @@ def first_query(cases: list[Tokens], cells: list[Cell]) -> list[int]:
 class Sums:
     """Adds up (query, key) matrices over the edges of each cell's flow, in one batch."""
 
-    def __init__(self, batch: Batch, cases: list[Tokens], cells: list[Cell]) -> None:
+    def __init__(self, batch: Continuation, cases: list[Tokens], cells: list[Cell]) -> None:
         import torch
 
         self.blocks: list[tuple[int, slice]] = []  # the rows and queries that have an edge

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from knowstream.model.batch import Past
+    from knowstream.model.past import Past
     from knowstream.model.tokens import Tokens
     from knowstream.model.traced import Model
 

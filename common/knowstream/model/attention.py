@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+CHUNK = 256  # rows of an attention matrix that are held at a time
+
 
 def operation(source: Any, name: str) -> Any:
     """The last operation of a function whose generated name holds `name`."""
@@ -60,7 +62,7 @@ def cut(module: Any, eager: bool, edges: Tensor) -> None:
     kernel.inputs = (queries, keys, values), {**options, "attn_mask": allowed, "is_causal": False}
 
 
-def visible(options: dict[str, Any], queries: Tensor, keys: Tensor, rows: slice) -> Tensor:
+def visible(options: dict[str, Any], queries: Tensor, keys: Tensor, rows: Any) -> Tensor:
     """The kernel's mask as booleans (batch, 1, query, key). It has none where causality will do."""
     if options["attn_mask"] is not None:
         return options["attn_mask"][:, :, rows].to(queries.device)
@@ -91,15 +93,28 @@ class Attention:
     def output(self, value: Tensor) -> None:
         self.kernel.output = value
 
-    def weights(self, row: int, queries: slice) -> Tensor:
+    def weights(self, row: int, queries: slice | Tensor) -> Tensor:
         """A[head, query, key] of one row, in float32."""
         if self.eager:
-            return self.probabilities[row, :, queries].detach().float()
-        keys = self.per_head(self.keys[row]).transpose(1, 2)
-        scores = product(self.queries[row, :, queries].detach(), keys)
-        scores *= self.options["scale"] or keys.shape[1] ** -0.5
+            return self.probabilities[row][:, queries].detach().float()
+        asking, keys = self.queries[row][:, queries].detach(), self.keys[row].detach()
+        # Neighbouring heads share a key head, so their queries go into one product.
+        together = asking.unflatten(0, (len(keys), -1)).flatten(1, 2)
+        scores = product(together, keys.transpose(1, 2)).view(*asking.shape[:2], keys.shape[1])
+        scores *= self.options["scale"] or keys.shape[2] ** -0.5
         allowed = visible(self.options, self.queries, self.keys, queries)[row]
         return scores.add_(torch.where(allowed, 0.0, -torch.inf)).softmax(-1)
+
+    def remove(self, edges: Tensor) -> None:
+        """Set the weights on `edges`, booleans (row, head, query, key), to zero after the softmax.
+        The other weights stay as they are."""
+        gathered = self.output.to(torch.float32, copy=True)
+        for row, of_row in enumerate(edges):
+            for queries in of_row.any(0).any(1).nonzero()[:, 0].split(CHUNK):
+                weights = self.weights(row, queries)
+                removed = weights * of_row[:, queries].to(weights.device)
+                gathered[row, :, queries] -= self.gather(removed, row)
+        self.output = gathered.to(self.value_states.dtype)
 
     def values(self, row: int) -> Tensor:
         """v[head, key, d_head] of one row, in float32."""
@@ -117,3 +132,25 @@ class Attention:
         """Under grouped-query attention, neighbouring heads share a key and value head."""
         states, group = states.detach().float(), self.heads // len(states)
         return states.repeat_interleave(group, dim=0) if group > 1 else states
+
+
+class EdgeWeights:
+    """One layer's attention from a variant's destinations to its sources, in float32."""
+
+    def __init__(
+        self, attention: Attention, row: int, queries: Tensor, keys: Tensor, earlier: Tensor
+    ) -> None:
+        self.attention, self.row, self.queries, self.keys = attention, row, queries, keys
+        pieces = [attention.weights(row, some)[..., keys] for some in queries.split(CHUNK)]
+        self.weights = torch.cat(pieces, 1)  # A[head, destination, source]
+        self.earlier = earlier.to(self.weights.device)  # whether the source comes first
+
+    @property
+    def values(self) -> Tensor:
+        """v[head, source, d_head]."""
+        return self.attention.per_head(self.attention.value_states[self.row][:, self.keys])
+
+    def gradient(self, at_output: Tensor) -> Tensor:
+        """dL/dA[head, destination, source], from the gradient at the attention's `output`. It is
+        the gradient at what a head gathered for the destination, dotted with the source's value."""
+        return product(at_output[self.row][:, self.queries], self.values.transpose(1, 2))

@@ -1,199 +1,125 @@
-"""Tokens that the model has read already, and the tokens of the next trace. Travels to the server.
+"""What a script's trace is given: some variants, laid out for one pass. Travels to the server.
 
-Every row of a batch lies in one piece, so that causal masks and sliding windows need no help:
-
-    padding | past tokens | traced tokens | padding
-    ------- keys -----------------------------------
-                          | ------ queries ---------
+Tensors in a trace are (row, query, ...). Variants can share a row, and a row holds only the tokens
+that have to be computed again. So a script finds its tokens through the batch, never by number.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 
-CHUNK = 256  # rows of an attention matrix that are held at a time
+from knowstream.model.attention import Attention, EdgeWeights
+from knowstream.model.backward import Backward
+from knowstream.model.fork import Fork
+from knowstream.model.past import Continuation
+from knowstream.model.traced import Model
+from knowstream.model.variant import Variant
 
-Layers = list[tuple[Tensor, Tensor]]
-
-
-def taken(layers: Layers, rows: Tensor, slots: Tensor) -> Layers:
-    """Keys and values at `slots` (row, key) of these rows, copied a whole vector at a time."""
-
-    def take(states: Tensor) -> Tensor:
-        _, heads, keys, size = states.shape
-        index = (rows[:, None, None] * heads + torch.arange(heads)[:, None]) * keys + slots[:, None]
-        flat = states.reshape(-1, size).index_select(0, index.flatten().to(states.device))
-        return flat.view(*index.shape, size)
-
-    return [(take(keys), take(values)) for keys, values in layers]
-
-
-def joined(pasts: list[Past], rows: list[list[int]]) -> Past:
-    """One past, in which each of these takes the given rows."""
-    lengths = [0] * sum(map(len, rows))
-    for past, own in zip(pasts, rows, strict=True):
-        for row, length in zip(own, past.lengths, strict=True):
-            lengths[row] = length
-    width, filled = max(lengths), [(p, own) for p, own in zip(pasts, rows, strict=True) if p.width]
-
-    def join(layer: int, part: int) -> Tensor:
-        like = filled[0][0].layers[layer][part]
-        whole = like.new_zeros(len(lengths), like.shape[1], width, like.shape[3])
-        for past, own in filled:
-            whole[own, :, width - past.width :] = past.layers[layer][part]
-        return whole
-
-    return Past([(join(i, 0), join(i, 1)) for i in range(len(filled[0][0].layers))], lengths)
-
-
-class Past:
-    """The keys and values of each row's first `lengths[row]` tokens."""
-
-    def __init__(self, layers: Layers, lengths: list[int]) -> None:
-        self.layers = layers  # per layer, two of (batch, kv head, key, d_head), padded on the left
-        self.lengths = lengths
-        self.width = max(lengths)
-
-    def rows(self, rows: list[int]) -> Past:
-        """The past of these rows, in this order. One row that is repeated is not copied."""
-        if rows == list(range(len(self.lengths))):
-            return self
-        lengths = [self.lengths[row] for row in rows]
-        start = self.width - max(lengths)
-        index = slice(rows[0], rows[0] + 1) if len(set(rows)) == 1 else rows
-        shape = (len(rows), -1, -1, -1)
-        layers = [
-            (keys[index, :, start:].expand(shape), values[index, :, start:].expand(shape))
-            for keys, values in self.layers
-        ]
-        return Past(layers, lengths)
-
-    def beside(self, other: Past) -> Past:
-        """These rows, and then the other's."""
-        rows = [*range(len(self.lengths) + len(other.lengths))]
-        return joined([self, other], [rows[: len(self.lengths)], rows[len(self.lengths) :]])
-
-    def first(self, length: int) -> Past:
-        """The first tokens of a past that has one row. Nothing is copied."""
-        layers = [(keys[:, :, :length], values[:, :, :length]) for keys, values in self.layers]
-        return Past(layers, [length])
-
-    def shortened(self, lengths: list[int]) -> Past:
-        """The first `lengths[row]` tokens of each row."""
-        width, starts = max(lengths), [self.width - length for length in self.lengths]
-        slots = [
-            [0] * (width - n) + [*range(a, a + n)] for a, n in zip(starts, lengths, strict=True)
-        ]
-        return Past(self.gathered([*range(len(lengths))], slots).layers, lengths)
-
-    def gathered(self, rows: list[int], slots: list[list[int]]) -> Past:
-        """These keys of these rows. The padding is on the right, and for the caller to mask."""
-        width = max(map(len, slots))
-        index = torch.tensor([own + [0] * (width - len(own)) for own in slots], dtype=torch.long)
-        layers = taken(self.layers, torch.tensor(rows), index)
-        return Past(layers, [width] * len(rows))
-
-    def then(self, sequences: list[list[int]]) -> Batch:
-        """A batch of what is left of these whole sequences, which begin with this past."""
-        return Batch(self, [ids[n:] for ids, n in zip(sequences, self.lengths, strict=True)])
-
-    def then_filled(self, cache: Any, added: int) -> Past:
-        """The past in a cache of this one, to each row of which `added` tokens were written."""
-        layers = [(layer.keys, layer.values) for layer in cache.layers]
-        return Past(layers, [length + added for length in self.lengths])
-
-    def cache(self) -> Any:
-        """A new transformers cache over the same tensors. Running the model leaves them alone."""
-        cache = DynamicCache()
-        for layer, (keys, values) in enumerate(self.layers if self.width else []):
-            cache.update(keys[:, :, :0], values[:, :, :0], layer)
-            cache.layers[layer].keys, cache.layers[layer].values = keys, values
-        return cache
+Place = tuple[int, Sequence[int]]  # a variant's row, and the key of each of its positions
 
 
 class Batch:
-    """The tokens of one trace. Positions count from the start of a row's whole sequence."""
+    def __init__(
+        self, model: Model, tokens: Fork | Continuation, places: dict[Variant, Place]
+    ) -> None:
+        self.model, self.tokens, self.places, self.variants = model, tokens, places, [*places]
+        self.component = self.variants[0].component
+        # For `Model.trace` and `Model.score`:
+        self.ids, self.inputs, self.beyond = tokens.ids, tokens.inputs, tokens.beyond
+        self.answers: list[list[int]] | None = [variant.answer for variant in places]
+        self.ends = [(row, keys[-1] - tokens.past.width + 1) for row, keys in places.values()]
+        columns = [self.columns(variant, variant.positions) for variant in places]
+        self.counts = [*map(len, columns)]
+        rows = torch.tensor([row for row, _ in self.ends]).repeat_interleave(self.sizes())
+        self.positions = rows, torch.tensor([c for some in columns for c in some], dtype=torch.long)
+        # What a pass does beside the script's own code. passes.py sets these.
+        self.walk: Callable[[], Iterable[int]] = model.walk
+        self.window = range(model.layers)
+        self.after_layer: Callable[[int], None] = lambda layer: None
+        self.backward: Backward | None = None
+        self.donated_states: dict[tuple[str, int], Tensor] = {}
+        self.layer, self.walked = 0, False
+        self.masks: dict[Any, Any] = {}
 
-    def __init__(self, past: Past, rows: list[list[int]]) -> None:
-        self.past = past
-        self.lengths = [len(ids) for ids in rows]
-        self.width = max(self.lengths)
-        self.ids = torch.tensor([ids + [0] * (self.width - len(ids)) for ids in rows])
-        before, steps = torch.tensor(past.lengths)[:, None], torch.arange(self.width)
-        self.real = steps < torch.tensor(self.lengths)[:, None]  # (batch, query)
-        self.positions = (before + steps) * self.real
-        self.mask = (torch.arange(past.width + self.width) >= past.width - before).long()
-        self.ends = list(enumerate(self.lengths))  # each sequence's row, and where it ends there
-        self.followed = False  # by another piece of its sequence, which `Model.keep` gives:
-        self.after: Past | None = None
+    def sizes(self) -> Tensor:
+        return torch.tensor(self.counts)
 
-    def inputs(self) -> dict[str, Any]:
-        return {
-            "input_ids": self.ids,
-            "position_ids": self.positions,
-            "attention_mask": self.mask,
-            "past_key_values": self.past.cache(),
-            "use_cache": True,
-        }
+    def columns(self, variant: Variant, positions: list[int]) -> list[int]:
+        """Where positions lie among the row's queries. Those outside this pass are left out."""
+        keys, before = self.places[variant][1], self.tokens.past.width
+        return [keys[p] - before for p in positions if p < len(keys) and keys[p] >= before]
 
-    def rewire(self, positions: Tensor, visible: Tensor, eager: bool) -> None:
-        """Give every row these positions (query) and this mask (query, key), not the causal one."""
-        mask = torch.where(visible, 0.0, -torch.inf) if eager else visible
-        self.positions = positions.expand(len(self.lengths), -1)
-        self.mask = mask.expand(len(self.lengths), 1, -1, -1)
+    @property
+    def layers(self) -> Iterator[int]:
+        """Inside a trace: the layers to change or to read. It takes the model through the rest."""
+        self.model.corrupt(self.ids)
+        if self.backward:
+            self.model.embedding.output.requires_grad_()  # the weights stay frozen
+        for self.layer in self.walk():
+            if self.layer in self.window:
+                yield self.layer
+            self.after_layer(self.layer)
+        if self.backward and not self.backward.at_end:
+            self.backward.pass_on()
+        elif isinstance(self.tokens, Continuation):
+            self.model.keep(self.tokens)
+        self.walked = True
 
-    def queries(self, row: int, positions: list[int]) -> list[int]:
-        """Where these positions lie among the traced tokens. Others are left out."""
-        before = self.past.lengths[row]
-        return [p - before for p in positions if 0 <= p - before < self.lengths[row]]
+    @property
+    def edges(self) -> Tensor:
+        """The variants' edges in the current layer, as booleans (row, head, query, key). Unless
+        variants name `heads`, one head stands for all. A token's edge to itself is never in it."""
+        if "edges" not in self.masks:
+            rows, width = self.ids.shape
+            edges = torch.zeros(rows, 1, width, self.tokens.past.width + width, dtype=torch.bool)
+            by_head = any(variant.heads is not None for variant in self.variants)
+            shape = self.model.layers, rows, self.model.heads, width, 1
+            heads = torch.zeros(shape if by_head else 0, dtype=torch.bool)
+            for variant in self.variants:
+                row, queries, keys, earlier = self.edge_index(variant)
+                edges[row, 0, queries[:, None], keys] |= earlier
+                if by_head and variant.heads is None:
+                    heads[:, row, :, queries] = True
+                elif variant.heads:
+                    layer, head = torch.tensor(variant.heads).T[..., None]
+                    heads[layer, row, head, queries] = True
+            self.masks["edges"] = edges, heads
+        edges, heads = self.masks["edges"]
+        return edges & heads[self.layer] if len(heads) else edges
 
-    def keys(self, row: int, positions: list[int]) -> list[int]:
-        """Where these positions lie among the past and the traced tokens. Later ones are not."""
-        before = self.past.lengths[row]
-        return [self.past.width - before + p for p in positions if p < before + self.lengths[row]]
+    def edge_index(self, variant: Variant) -> tuple[int, Tensor, Tensor, Tensor]:
+        """The row, the destinations as queries, the sources as keys, and which pairs are edges."""
+        if variant not in self.masks:
+            row, keys = self.places[variant]
+            reached = [p for p in variant.destinations if p >= variant.start]
+            queries = torch.tensor(self.columns(variant, reached), dtype=torch.long)
+            sources = [keys[p] for p in variant.sources if p < len(keys)]
+            at = torch.tensor(sources, dtype=torch.long)
+            self.masks[variant] = row, queries, at, at < queries[:, None] + self.tokens.past.width
+        return self.masks[variant]
 
-    def chunks(self, row: int, first: int = 0) -> list[slice]:
-        """The row's queries from `first` on, a few at a time."""
-        length = self.lengths[row]
-        return [slice(start, min(start + CHUNK, length)) for start in range(first, length, CHUNK)]
+    def on_edges(self, attention: Attention) -> Iterator[tuple[Variant, EdgeWeights]]:
+        """Each variant, with a layer's attention from its destinations to its sources."""
+        for variant in self.variants:
+            yield variant, EdgeWeights(attention, *self.edge_index(variant))
 
-    def edges(self, sources: list[list[int]], destinations: list[list[int]]) -> Edges:
-        """The attention edges between two lists of positions in each row."""
-        edges = Edges(len(self.lengths), self.past.width, self.width)
-        for row in range(len(self.lengths)):
-            edges.sources[row, self.keys(row, sources[row])] = True
-            edges.destinations[row, self.queries(row, destinations[row])] = True
-        return edges
+    def donated(self, layer: int) -> Tensor:
+        """The donors' states of `component` in a layer, one for each of `positions`."""
+        return self.donated_states[self.component, layer]
 
-    def absorbed(self, cache: Any) -> Past:
-        """The past after this batch, from the cache that its trace filled."""
-        lengths = [a + b for a, b in zip(self.past.lengths, self.lengths, strict=True)]
-        layers = [(layer.keys, layer.values) for layer in cache.layers]
-        if min(self.lengths) < self.width:  # move each row's right padding to its left
-            ends = self.past.width + torch.tensor(self.lengths)[:, None]
-            index = (ends + torch.arange(-max(lengths), 0)).clamp(min=0)
-            layers = taken(layers, torch.arange(len(lengths)), index)
-        return Past(layers, lengths)
+    def total(self, values: Tensor) -> Tensor:
+        """From a value for each of `positions`, each variant's sum: (variant, ...)."""
+        return torch.stack([some.sum(0) for some in values.split(self.counts)])
 
-
-class Edges:
-    """Every edge from a source to a later destination. A token's edge to itself is none."""
-
-    def __init__(self, rows: int, past: int, traced: int) -> None:
-        self.sources = torch.zeros(rows, past + traced, dtype=torch.bool)
-        self.destinations = torch.zeros(rows, traced, dtype=torch.bool)
-        self.key_index = torch.arange(past + traced)
-        self.query_index = self.key_index[past:]
-
-    def mask(self, row: int | slice = slice(None), queries: slice = slice(None)) -> Tensor:
-        """Booleans, (batch, query, key); for one row, (query, key)."""
-        earlier = self.key_index < self.query_index[queries, None]
-        return self.destinations[row, queries, None] & self.sources[row, None, :] & earlier
-
-    def total(self, matrix: Tensor, row: int, queries: slice) -> float:
-        """The sum of a (query, key) matrix over these edges."""
-        return float((matrix * self.mask(row, queries).to(matrix.device)).sum())
+    def gradients(self, losses: Tensor, states: list[Tensor]) -> tuple[Tensor, ...]:
+        """After a trace: the gradient of each variant's loss at these states of that trace."""
+        if self.backward is None:
+            raise RuntimeError("Give step.measure the argument gradients=True.")
+        if self.backward.at_end:  # variants that share a row have one loss, which counts once
+            once = {row: index for index, (row, _) in enumerate(self.ends)}
+            self.backward.loss(losses[[*once.values()]].sum())
+        return self.backward.gradients(states)

@@ -16,8 +16,8 @@ from transformers.utils import cached_file
 
 from knowstream.errors import UserError
 from knowstream.hashing import digest
-from knowstream.model.load import Loaded, fingerprint, wrap
-from knowstream.run.engine import model_name
+from knowstream.model.load import Loaded, wrap
+from knowstream.model.weights import fingerprint, model_name
 
 PRECISIONS = ("float32", "bfloat16", "float16")
 

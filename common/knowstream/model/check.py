@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from knowstream.model.batch import Past
+from knowstream.model.past import Past
 from knowstream.model.fork import Fork, branch
 from knowstream.model.traced import Model
 

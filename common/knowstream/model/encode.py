@@ -44,6 +44,7 @@ class Encoder:
         opening = [] if case.chat or ids[: len(self.opening)] == self.opening else self.opening
         tokens = Tokens(case.key, opening + ids)
         tokens.dataset, tokens.salt = case.dataset, number(case.name, *case.key[1:])
+        tokens.text = case
         tokens.form = f"{case.kind} {case.passage is not None}"
         for name, ranges in case.spans.items():
             positions = [

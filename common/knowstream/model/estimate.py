@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from knowstream.model.batch import Past
+from knowstream.model.past import Past
 from knowstream.model.jobs import CASES_PER_JOB, Item, Row, Runner, Task, in_order
 from knowstream.model.traced import Model
 

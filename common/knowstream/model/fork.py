@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from knowstream.model.batch import Past
+    from knowstream.model.past import Past
     from knowstream.model.traced import Model
 
 WIDEST = 128  # tokens in a row, unless one branch is longer

@@ -9,10 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from knowstream.model.fork import Fork, branch, in_rows
+
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from knowstream.model.batch import Batch, Past
+    from knowstream.model.past import Continuation, Past
     from knowstream.model.tokens import Tokens
     from knowstream.model.traced import Model
 
@@ -73,6 +75,36 @@ def generate(
     return lines.responses()
 
 
+class Prompts:
+    """What a script's trace is given if it generates: one experiment's variants."""
+
+    def __init__(self, model: Model, variants: list[Any], max_new_tokens: int) -> None:
+        self.model, self.variants, self.longest = model, variants, max_new_tokens
+
+    def respond(self, change: Callable[[int], None], scored: tuple[str, ...] = ()) -> list[Any]:
+        """Each variant's `response`, and the log-probability of each `scored` answer that its case
+        has. `change(layer)` runs in every trace, at every token of the prompt and the response."""
+        model, cases = self.model, [variant.case for variant in self.variants]
+
+        def during() -> None:
+            for layer in model.walk():
+                change(layer)
+
+        past = model.read([case.prompt[:-1] for case in cases], during, self.variants[0].experiment)
+        lines = generate(model, past, cases, self.longest, during)
+        results: list[dict[str, Any]] = [{"response": line} for line in lines]
+        asked = [(row, a) for row, case in enumerate(cases) for a in scored if a in case.answers]
+        if asked:  # a case's answers are branches off its prompt, and one pass scores them all
+            branches = [branch(past, r, cases[r].forced(a), past.lengths[r]) for r, a in asked]
+            fork = Fork(model, past, in_rows(branches))
+            with model.trace(fork):
+                during()
+                logprobs = model.score(fork, [cases[row].answers[a] for row, a in asked]).tolist()
+                for (row, answer), logprob in zip(asked, logprobs, strict=True):
+                    results[row][answer] = logprob
+        return results
+
+
 class Lines:
     """The responses to some cases. Those that are `going` may have begun at different times."""
 
@@ -120,7 +152,7 @@ class Lines:
 
 
 def write(
-    model: Model, batch: Batch, lines: list[Line], steps: int, during: Callable[[], None] | None
+    model: Model, batch: Continuation, lines: list[Line], steps: int, during: Callable[[], None] | None
 ) -> Past | None:
     """Generate until the lines are done; or until enough have ended that the rest should go on
     without them, from the past that is then returned."""
@@ -166,7 +198,7 @@ def generation_cost(
     case: Tokens, cells: list[dict[str, Any]], max_new_tokens: int
 ) -> tuple[int, float]:
     """At most: a batch's passes, and the tokens that one case sends through the model."""
-    return 1 + max_new_tokens, case.own_length() + max_new_tokens
+    return 1 + max_new_tokens, case.unshared_length() + max_new_tokens
 
 
 def generation_size(case: Tokens, max_new_tokens: int) -> int:

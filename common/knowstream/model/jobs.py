@@ -38,7 +38,7 @@ class TooLarge(UserError):
 
 
 def one_pass(case: Tokens, cells: list[Row]) -> tuple[int, float]:
-    return 1, case.own_length()
+    return 1, case.unshared_length()
 
 
 @dataclass
@@ -54,6 +54,7 @@ class Task:
     # A batch's passes, and the tokens that one case sends through the whole model.
     cost: Callable[[Tokens, list[Row]], tuple[int, float]] = one_pass
     rounds: int = 1  # a batch is so many times --batch-tokens: the measurement takes it in turns
+    code: str = ""  # the fingerprint of the script's code, by which a stored remote job is known
 
 
 def answering_task(name: str, max_new_tokens: int) -> Task:
@@ -226,7 +227,9 @@ class Runner:
         if self.server is None:
             return launch(self.model, job, "local" if self.simulate else False)
         # A stored job is this job if it asks the same, however it was cut into batches.
-        asked = digest(task.settings, self.precision, [(vars(c), cells) for c, cells in items])
+        settings = {name: value for name, value in task.settings.items() if not callable(value)}
+        cases = [(c.key, c.prompt, c.spans, c.answers, c.runs, cells) for c, cells in items]
+        asked = digest(task.code, settings, self.precision, cases)
         host = self.server.host
         return self.server.run(task.name, asked, lambda: launch(self.model, job, host))
 

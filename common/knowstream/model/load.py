@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from transformers.utils import cached_file
 from knowstream.errors import UserError, gist
 from knowstream.model.encode import Encoder
 from knowstream.model.families import find_parts
+from knowstream.model.weights import fingerprint
 from knowstream.model.traced import Model
 
 TASK = "text-generation"
@@ -149,12 +149,3 @@ def eos_tokens(config: Any) -> list[int]:
     return [eos] if isinstance(eos, int) else list(eos or [])
 
 
-def fingerprint(folder: Path) -> str:
-    """Tells checkpoints in one folder apart without reading all of their weights."""
-    total = hashlib.sha256()
-    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
-        with path.open("rb") as file:
-            for part in range(16):
-                file.seek(path.stat().st_size * part // 16)
-                total.update(file.read(65536))
-    return total.hexdigest()[:16]

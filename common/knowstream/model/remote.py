@@ -7,6 +7,7 @@ import os
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -102,8 +103,10 @@ class Server:
         path = self.folder / f"{name}.json"
         self.names.add(name)
         about = {"host": self.host, "model": self.model, "asked": asked}
-        stored = json.loads(path.read_text()) if path.exists() else {}
-        job_id = stored.get("id") if about.items() <= stored.items() else None
+        job_id = None
+        with suppress(OSError, ValueError, AttributeError):  # with no readable note, it is new
+            stored = json.loads(path.read_text())
+            job_id = stored.get("id") if about.items() <= stored.items() else None
         for _ in range(LOST_JOBS):
             if job_id is None:
                 job_id = self.retry(submit)

@@ -35,6 +35,9 @@ class Sweep:
 
         The first pass must be the BASELINE.
         """
+        if not window and self.baseline:  # the baseline again, of which only the end has to run
+            yield from self.above(self.model.layers - 1, self.baseline[self.model.layers - 1])
+            return
         if not window:
             kept, keeping = self.baseline, range(self.model.layers)
         elif window.start > 0:
@@ -52,7 +55,7 @@ class Sweep:
 
     def above(self, layer: int, residual: Tensor) -> Iterator[int]:
         """Inside a trace: the layers above one whose output is given."""
-        self.model.resume(layer, residual)
+        self.model.resume(layer, residual.clone())  # a trace may change it in place
         return self.model.walk(layer + 1)
 
 

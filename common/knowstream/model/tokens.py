@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+ANSWERS = ("target", "internal", "external", "planted", "response")
+
+
+class Skip(Exception):
+    """An experiment is not possible on a case. The message is the reason, which is counted."""
+
 
 class Tokens:
-    """Token ids and span positions of one case.
+    """The token ids of one case's prompt and answers, and the positions of its spans.
 
-    `answers` maps "target", "internal", "external", "planted" and, given several passages,
-    "response" to their tokens as they would follow the prompt, and `blanks` to how many of those
-    are blank before the first that is not.
-    A span or an answer that the case lacks is absent.
+    `answers` holds each answer's tokens as they would follow the prompt, and `blanks` how many of
+    those are only white space at the start. A span or an answer that the case lacks is absent.
     """
 
     def __init__(self, key: tuple[str, str, str], prompt: list[int]) -> None:
@@ -22,37 +31,97 @@ class Tokens:
         self.form = ""  # cases of one form begin alike, so they are batched together
         self.salt = 0  # a hash of the key, to seed the case's random choices
         self.runs: list[tuple[list[int], list[int]]] | None = None  # see generate.py
+        self.variants: list[Any] = []  # what is to be measured on it
+        # Set by `corrupted`:
+        self.corruption: tuple[list[int], Callable | None, dict[str, Any]] | None = None
+        self.clean = self
+        self.copies: dict[str, Tokens] = {}
+        # These stay here when the case is sent to a server:
+        self.text: Any = None  # the `Case`
+        self.twins: Callable[[str], Tokens | None] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "text": None, "twins": None}
+
+    def span(self, name: str, answer: str = "target") -> list[int]:
+        """A span's positions. Skips a case that has none."""
+        if name == "last":
+            self.answer(answer)
+        elif name not in self.spans:
+            raise Skip(f"no {name} span")
+        return self.positions(name, answer)
+
+    def answer(self, name: str = "target") -> list[int]:
+        """An answer's tokens. Skips a case that has none."""
+        if name not in self.answers:
+            raise Skip(f"no {name} answer")
+        return self.answers[name]
+
+    def twin(self, condition: str) -> Tokens:
+        """The same question under another condition. Skips a case that has none."""
+        twin = self.twins and self.twins(condition)
+        if not twin:
+            raise Skip(f"no {condition} twin")
+        return twin
+
+    def control(self, name: str, seed: int) -> list[int]:
+        """As many other tokens as a span has, drawn at random from the context, or from the query
+        for those that lie there. Never the key, nor the prompt's first token, on which heads park
+        their attention."""
+        span, drawn = set(self.span(name)), []
+        draws = np.random.RandomState([seed, self.salt])
+        in_query = len(span & {*self.positions("query")} - {*self.positions("context")})
+        for part, count in (("context", len(span) - in_query), ("query", in_query)):
+            others = sorted({*self.positions(part)} - span - {0, *self.positions("key")})
+            if len(others) < count:
+                raise Skip(f"too few other {part} tokens for a control")
+            drawn += draws.permutation(others)[:count].tolist()
+        return sorted(drawn)
+
+    def corrupted(self, positions: list[int], change: Callable, **arguments: Any) -> Tokens:
+        """A copy whose embeddings at these positions are `change(embeddings, **arguments)`.
+
+        Its `clean` has the true embeddings but is computed in the same way, so rounding cannot
+        differ between the two.
+        """
+        name = repr((positions, change, arguments))
+        if name not in self.copies:  # so that experiments with the same corruption share its pass
+            changed, clean = Tokens(self.key, self.prompt), Tokens(self.key, self.prompt)
+            for copy, function in ((changed, change), (clean, None)):
+                vars(copy).update(vars(self), variants=[], copies={}, clean=clean)
+                copy.corruption = positions, function, arguments
+            self.copies[name] = changed
+        return self.copies[name]
 
     def forced(self, answer: str = "target") -> list[int]:
         """The prompt and the teacher-forced answer, whose last token is predicted, not read."""
         return self.prompt + self.answers[answer][:-1]
 
     def positions(self, span: str, answer: str = "target") -> list[int]:
-        """A span's positions. `last` is the last prompt token and the forced ones after it."""
+        """A span's positions, or none. `last` is the last prompt token and the forced ones."""
         if span == "last":
             return list(range(len(self.prompt) - 1, len(self.forced(answer))))
         return self.spans.get(span, [])
 
     def passages(self) -> list[list[int]]:
         """The positions of each passage, if the case has several."""
-        count = sum(name.startswith("passage_") for name in self.spans)
+        count = sum(name.removeprefix("passage_").isdecimal() for name in self.spans if "_" in name)
         return [self.spans[f"passage_{index}"] for index in range(count)]
 
-    def own_length(self) -> int:
+    def unshared_length(self) -> int:
         """The prompt's tokens after the instruction and the examples, which cases share."""
         return len(self.prompt) - self.spans.get("body", [0])[0]
+
+    own_length = unshared_length  # its name in released scripts
 
     def lacks(self, *names: str) -> str | None:
         """Why these spans and answers cannot be measured, if one of them is missing."""
         for name in names:
-            if name in ("target", "internal", "external", "planted", "response"):
-                if name not in self.answers:
-                    return f"no {name} answer"
-            elif name != "last" and name not in self.spans:
-                return f"no {name} span"
+            if name not in (self.answers if name in ANSWERS else [*self.spans, "last"]):
+                return f"no {name} {'answer' if name in ANSWERS else 'span'}"
         return None
 
 
 def count_edges(sources: list[int], destinations: list[int]) -> int:
     """The token pairs through which information can flow: the source comes first."""
-    return sum(source < destination for source in sources for destination in destinations)
+    return int(np.searchsorted(sorted(sources), destinations).sum())

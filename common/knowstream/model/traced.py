@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from knowstream.model.attention import Attention, cut, share_keys
-from knowstream.model.batch import Batch, Past, joined
-
-if TYPE_CHECKING:
-    from knowstream.model.fork import Fork
+from knowstream.model.past import Continuation, Past, joined
+from knowstream.model.tokens import Tokens
 
 PIECE = 1024  # tokens of one sequence in one pass, at most; its mask grows with their square
 SHORTEST_PIECE = 32
 PADDING_PER_PASS = 64  # tokens that cost about as much as one more pass does
+LENS_ROWS = 160  # states at a time: fewer would wait for the weights, more would take memory
 SCORED_ROWS = 128  # states that are unembedded at a time
 
 
@@ -55,6 +54,7 @@ class Model:
         }
         self.layers = len(parts["blocks"])
         self.heads = net.config.num_attention_heads
+        self.width = net.config.hidden_size
         self.eager = net.attn_implementation == "eager"
         self.cap = getattr(net.config, "final_logit_softcapping", None)
         window = getattr(net.config, "sliding_window", None)
@@ -63,14 +63,17 @@ class Model:
         self.batch_tokens = 0  # set by each job, for measurements that batch within a case
         self.openings: dict[Any, tuple[list[int], Past]] | None = None  # in a job: see `read`
         self.beyond: dict[Any, Tensor] = {}  # of the latest trace: see `Fork`
+        self.corrupted: Tensor | None = None  # embeddings: see `with_corruptions`
         self.precision = ""  # set by the self-check, as are:
         self.blocks_return_tuples = False
         self.shares_keys = False
 
-    def trace(self, batch: Batch | Fork) -> Any:
+    def trace(self, batch: Any) -> Any:
         """An nnsight trace of one forward pass. It makes no logits: `score` unembeds its rows."""
         self.beyond = getattr(batch, "beyond", {})
-        return self.net.trace(**batch.inputs(), logits_to_keep=torch.zeros(0, dtype=torch.long))
+        inputs = batch.inputs()
+        inputs["input_ids"] = inputs["input_ids"].clamp(min=0)
+        return self.net.trace(**inputs, logits_to_keep=torch.zeros(0, dtype=torch.long))
 
     def read(
         self,
@@ -114,7 +117,7 @@ class Model:
             past = self.extend(past, [ids[:stop] for ids in sequences], during)
         return past
 
-    def pieces(self, past: Past, sequences: list[list[int]]) -> Iterator[Batch]:
+    def pieces(self, past: Past, sequences: list[list[int]]) -> Iterator[Continuation]:
         """What is left of these sequences: one batch, or for a long one several. The trace of each
         must end with `keep`."""
         for stop in self.stops(past, sequences):
@@ -123,7 +126,7 @@ class Model:
             yield batch
             past = batch.after or past
 
-    def keep(self, batch: Batch) -> None:
+    def keep(self, batch: Continuation) -> None:
         """Hand on the keys and values of a piece to the next, if there is one."""
         if batch.followed:
             batch.after = batch.absorbed(self.net.output.past_key_values)
@@ -136,10 +139,40 @@ class Model:
             return past
         batch, caches = past.then(sequences), []
         with self.trace(batch):
+            self.corrupt(batch.ids)
             if during is not None:
                 during()
             caches.append(self.net.output.past_key_values)
         return batch.absorbed(caches.pop())
+
+    def with_corruptions(self, cases: list[Tokens]) -> dict[Tokens, list[int]]:
+        """Each case's prompt, in which the n-th corrupted token has the id -n. Its embedding is
+        kept in `corrupted`, from where `corrupt` puts it in."""
+        prompts, states, count = {case: [*case.prompt] for case in cases}, [], 0
+        if corruptions := [(case, *case.corruption) for case in cases if case.corruption]:
+            ids = [case.prompt[p] for case, positions, *_ in corruptions for p in positions]
+            embeddings = self.embed(ids)
+            for case, positions, change, arguments in corruptions:
+                clean = embeddings[count : count + len(positions)]
+                changed = change(clean.clone(), **arguments) if change else clean
+                states.append(changed.to(clean).expand_as(clean))
+                for position in positions:
+                    count += 1
+                    prompts[case][position] = -count
+        self.corrupted = torch.cat(states) if states else None
+        return prompts
+
+    def embed(self, ids: list[int]) -> Tensor:
+        """(token, d_model). A remote job can call a module only inside a trace."""
+        embeddings = []
+        with self.trace(Past([], [0]).then([[0]])):
+            device = self.embedding.output.device
+            embeddings.append(self.embedding(torch.tensor(ids, device=device)))
+        return embeddings[0]
+
+    def corrupt(self, ids: Tensor) -> None:
+        if self.corrupted is not None and (changed := ids < 0).any():
+            self.embedding.output[changed] = self.corrupted[-1 - ids[changed]]
 
     def walk(self, first: int = 0) -> Iterator[int]:
         """The layers from `first` on. Like `range`, but it prepares each one's attention."""
@@ -163,6 +196,26 @@ class Model:
         output = self.components[component][layer].output
         return output[0] if isinstance(output, tuple) else output
 
+    def project(self, layer: int, gathered: Tensor) -> Tensor:
+        """W_O times each (..., head * d_head) vector, without the bias, in float32.
+
+        A remote job cannot read weights, so this calls the projection. A row of zeros gives its
+        bias, and the inputs are scaled up so that in 16 bits they outweigh it.
+        """
+        inputs = gathered.flatten(0, -2)
+        scale = inputs.abs().amax(1, keepdim=True).clamp(min=1e-30) / 16
+        padded = torch.nn.functional.pad(inputs / scale, (0, 0, 0, 1))
+        dtype = getattr(torch, self.precision or "float32")
+        projected = self.projections[layer](padded.to(dtype)).float()
+        projected = (projected[:-1] - projected[-1]) * scale.to(projected.device)
+        return projected.unflatten(0, gathered.shape[:-1])
+
+    def lens(self, states: list[Tensor]) -> Iterator[Tensor]:
+        """For each of these (row, d_model) states, the logits that it gives as the last one."""
+        stacked = torch.stack([state.to(states[-1].device) for state in states])
+        for some in stacked.split(max(LENS_ROWS // stacked.shape[1], 1)):
+            yield from self.unembed(self.norm(some))
+
     def resume(self, layer: int, residual: Tensor) -> None:
         """Skip the blocks up to and including `layer`, whose output is given."""
         unused = residual.new_zeros(0)
@@ -180,8 +233,13 @@ class Model:
         logprobs = self.unembed(normalised).log_softmax(-1)
         return logprobs.gather(-1, tokens[..., None].to(logprobs.device))[..., 0]
 
-    def score(self, batch: Batch | Fork, targets: list[list[int]]) -> Tensor:
-        """log p(target) of each row or branch, which ends with its teacher-forced target."""
+    def score(self, batch: Any, targets: list[list[int]] | None = None) -> Tensor:
+        """log p(answer) of each variant; or log p(target) of each row or branch that ends in it."""
+        targets = targets or batch.answers
+        if targets is None:  # an early piece of a long prompt, which holds no answer
+            return torch.zeros(len(batch.ends))
+        if not all(targets):
+            raise RuntimeError("To score a Variant, give it an `answer`.")
         if self.beyond:
             raise RuntimeError("A Fork's trace has to go through all layers with model.walk().")
         rows, columns, tokens = torch.tensor(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from knowstream import building
+from knowstream.run import building
 from knowstream.cases.case import KEY_COLUMNS, Case
 from knowstream.data.storage import read_csv
 from knowstream.report.evidence import having

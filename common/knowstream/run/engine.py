@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 from knowstream import __version__
 from knowstream.cases import prompts
 from knowstream.errors import UserError, warn
+from knowstream.model.weights import fingerprint, model_name, whole_hash
 from knowstream.run.folder import FORMAT, Run
 from knowstream.run.options import Options
-from knowstream.run.shards import find_shard, launched
+from knowstream.run.shards import Shard, Turns, find_shard, launched
 
 if TYPE_CHECKING:
     from knowstream.model.jobs import Runner
@@ -38,18 +39,16 @@ def versions() -> dict[str, str]:
     return {"knowstream": __version__, **libraries}
 
 
-def model_name(given: str) -> str:
-    """A Hub id, or a folder's absolute path."""
-    path = Path(given).expanduser()
-    return str(path.resolve()) if path.is_dir() else given
-
-
 class Engine:
     def __init__(self, options: Options, run: Run, anew: bool = False) -> None:
         """An engine that starts `anew` takes nothing from the run but the model's name."""
         if options.host and not options.remote:
             raise UserError("--host has no effect without --remote. Add it, or leave --host out.")
         self.options, self.run, self.anew = options, run, anew
+        # No launcher has started a notebook, whatever the environment says.
+        shard = Shard() if options.caller.loaded else find_shard(options.shard)
+        self.turns = Turns(run, shard, options.caller.estimates)
+        self.replaces: Run | None = None  # the user's folder, while `run` is built to replace it
         self.hosted = options.remote and options.host != "local"
         given = {
             "model": options.model and model_name(options.model),
@@ -97,7 +96,30 @@ class Engine:
         return load.load(name, self.setup["revision"], device, self.setup["precision"])
 
     def weights_changed(self) -> bool:
-        return bool(self.kept) and self.kept["commit"] != self.loaded.commit
+        return bool(self.kept) and (self.folder_changed or self.kept["commit"] != self.loaded.commit)
+
+    @cached_property
+    def folder_changed(self) -> bool:
+        """Whether a local model's files are other than the run's. This does not load them."""
+        folder, commit = Path(self.setup.get("model", "")), self.kept.get("commit", "in-memory")
+        if not folder.is_dir() or self.options.caller.loaded or commit.startswith("in-memory"):
+            return False
+        then = self.kept.get("weights")
+        if not then or fingerprint(folder) != commit:
+            return fingerprint(folder) != commit
+        now = whole_hash(folder, then)
+        if now != then and now["hash"] == then["hash"]:  # the files were only copied or touched
+            with self.run.editing() as info:
+                info["weights"] = now
+        return now["hash"] != then["hash"]
+
+    def refuse_other_weights(self, changed: bool) -> None:
+        if changed:
+            raise UserError(
+                f"{self.setup['model']} has changed since {self.run.path} was made from version "
+                f"{self.kept['commit']}. Get that back (--revision, for a Hub model), or build the "
+                "cases again with --overwrite."
+            )
 
     @cached_property
     def runner(self) -> Runner:
@@ -106,12 +128,7 @@ class Engine:
         from knowstream.model.jobs import Runner
         from knowstream.model.remote import Server, resolve_host
 
-        if self.weights_changed():
-            raise UserError(
-                f"{self.setup['model']} has changed since {self.run.path} was made from version "
-                f"{self.kept['commit']}. Get that back (--revision, for a Hub model), or build the "
-                "cases again with --overwrite."
-            )
+        self.refuse_other_weights(self.weights_changed())
         server = None
         if self.hosted:
             if options.dtype or options.device:
@@ -119,7 +136,7 @@ class Engine:
                     "the server chooses the precision and device; --dtype and --device are unused."
                 )
             limits = options.job_seconds, options.wait_seconds
-            folder = self.run.state / f"jobs{find_shard(options.shard).suffix}"
+            folder = self.run.state / f"jobs{self.turns.shard.suffix}"
             server = Server(resolve_host(options.host), self.setup["model"], folder, *limits)
         about = model, options.batch_tokens, self.setup["precision"], server, options.remote
         if options.dry_run:
@@ -158,6 +175,8 @@ class Engine:
 
     def describe(self) -> dict[str, Any]:
         """The head of a new run.json."""
+        folder = Path(self.setup["model"])
+        local = folder.is_dir() and not self.options.caller.loaded and not self.options.dry_run
         return {
             "format": FORMAT,
             "id": uuid.uuid4().hex,
@@ -168,4 +187,5 @@ class Engine:
             "forms": self.forms,
             "layers": self.loaded.model.layers,
             "versions": versions(),
+            **({"weights": whole_hash(folder, {})} if local else {}),
         }

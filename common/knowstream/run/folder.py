@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -16,12 +18,17 @@ from filelock import FileLock, Timeout
 
 from knowstream.cases.case import KEY_COLUMNS, Case
 from knowstream.data.storage import read_parquet, write_file, write_json
-from knowstream.errors import UserError
-from knowstream.run.replacement import COMMITTED, complete_replacement
+from knowstream.errors import UserError, warn
 
-FORMAT = 2
+FORMAT = 3
 # Columns that a table of an earlier format lacks, and what its rows have there.
-ADDED_COLUMNS: dict[str, dict[str, Any]] = {"causal_tracing": {"method": "exact"}}
+ADDED_COLUMNS: dict[str, dict[str, Any]] = {
+    "causal_tracing": {"method": "exact", "corrupted": "subject", "control": False}
+}
+# As STEP:FILE, what a step wrote up to format 2 and scripts 09 to 11 write now.
+MOVED_FILES = re.compile(r"(attention_flow|saliency|knockout|deactivate):.*(_head|passage_|dial)")
+REQUIRED = ("model", "commit", "precision", "template", "chat", "max_new_tokens", "seed", "layers")
+COMMITTED = "incoming"  # in .state: a whole new run that is taking this one's place
 REPORT = ("report.html", "claims.csv", "claims_tests.csv", "table2.csv", "table2.md", "table2.tex")
 
 
@@ -35,7 +42,7 @@ class Run:
         self.info = self.read_info()
         if (self.state / COMMITTED).exists():
             with self.lock:
-                complete_replacement(self)
+                self.complete_replacement()
 
     def reload(self) -> None:
         """Take in what other commands have written."""
@@ -50,6 +57,7 @@ class Run:
         try:
             info = json.loads(file.read_text(encoding="utf-8-sig"))
             newer = info["format"] > FORMAT
+            _ = newer or [info[name] for name in REQUIRED]
         except (ValueError, KeyError, TypeError):
             raise UserError(
                 f"{file} is damaged, or is not knowstream's. Restore it, or use another --run."
@@ -136,7 +144,13 @@ class Run:
 
     def subjects(self) -> dict[str, list[str]]:
         """The subjects of each whole data set, in the run's sample or not."""
-        return json.loads((self.path / "subjects.json").read_text(encoding="utf-8"))
+        try:
+            return dict(json.loads((self.path / "subjects.json").read_bytes()))
+        except (OSError, ValueError, TypeError):
+            raise UserError(
+                f"{self.path / 'subjects.json'} is missing or damaged. Restore it, or build the "
+                "cases in a new --run folder."
+            ) from None
 
     def table(
         self, name: str, columns: list[str] | None = None, compact: bool = False
@@ -156,6 +170,48 @@ class Run:
 
     def skipped_file(self, name: str) -> Path:
         return self.state / "skipped" / f"{name}.parquet"
+
+    def skips(self, name: str) -> tuple[pd.DataFrame, dict[str, Any]]:
+        """Why cases have no row in a table, and what the file says about itself."""
+        if (file := self.skipped_file(name)).exists():
+            try:
+                return read_parquet(file)
+            except UserError:
+                warn(f"{file} is damaged, so the reasons for earlier skips are lost.")
+                file.unlink()
+        return pd.DataFrame(columns=[*KEY_COLUMNS, "reason"]), {}
+
+    def table_files(self) -> list[str]:
+        """The files that the steps have measured."""
+        steps = self.info.get("steps", {}).values()
+        return sorted({name for step in steps for name in step.get("tables", [])})
+
+    def replace_with(self, staged: Path) -> None:
+        """Put a whole new run, which was built under .state/next, in this one's place. One rename
+        commits to it. The moves that follow can be repeated, so after a kill whoever opens the
+        folder next completes them."""
+        with self.locked():
+            staged.rename(self.state / COMMITTED)
+            self.complete_replacement()
+
+    def complete_replacement(self) -> None:
+        """The caller holds the run's lock."""
+        incoming = self.state / COMMITTED
+        if (incoming / "run.json").exists():
+            if not (incoming / ".cleared").exists():
+                self.info = self.read_info()
+                self.discard_results()
+                for name in ("parts", "next"):
+                    shutil.rmtree(self.state / name, ignore_errors=True)
+                (incoming / ".cleared").touch()
+            files = [f for f in incoming.rglob("*") if f.is_file() and f.name != ".cleared"]
+            for file in sorted(files, key=lambda file: file == incoming / "run.json"):
+                if file.suffix not in (".lock", ".part"):
+                    place = self.path / file.relative_to(incoming)
+                    place.parent.mkdir(parents=True, exist_ok=True)
+                    file.replace(place)
+        shutil.rmtree(incoming, ignore_errors=True)
+        self.reload()
 
     def discard_results(self) -> None:
         """Delete what the steps made from the cases, and nothing else in the folder."""

@@ -1,4 +1,4 @@
-"""The values of the options that the scripts share. `cli.py` says what each one means."""
+"""The values of the options that the scripts share. `cli/flags.py` says what each one means."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from knowstream.model.load import Loaded
-    from knowstream.step import Step
 
 # Step names, in order, and their scripts.
 SCRIPTS = {
@@ -21,6 +20,13 @@ SCRIPTS = {
     "deactivate": "analyses/07_deactivate.py",
     "logit_lens": "analyses/08_logit_lens.py",
 }
+# Those that go past the papers, which `knowstream all` leaves out.
+FURTHER_SCRIPTS = {
+    "sources": "analyses/09_sources.py",
+    "heads": "analyses/10_heads.py",
+    "dial": "analyses/11_dial.py",
+    "patching": "analyses/12_patching.py",
+}
 
 
 @dataclass
@@ -32,7 +38,8 @@ class Caller:
     in_all: bool = False  # later steps follow, and the caller ends the command
     scratch: Path | None = None  # where --dry-run works
     estimates: list[dict[str, Any]] = field(default_factory=list)
-    step: Step | None = None  # the latest one
+    step: Any = None  # the latest one
+    in_script: bool = False  # a script is running, and may start another
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,4 +67,6 @@ class Options:
     key_source: str | None = None
     dry_run: bool = False
     shard: str | None = None
+    split: str | None = None  # --by
+    version: str | None = None  # --as
     caller: Caller = field(default_factory=Caller, compare=False, hash=False)

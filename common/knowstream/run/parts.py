@@ -20,6 +20,14 @@ from knowstream.errors import UserError
 from knowstream.run.folder import Run
 
 
+def read_about(file: Path) -> dict[str, Any]:
+    """What a Parquet file says about itself; nothing if it is missing or damaged."""
+    try:
+        return read_parquet(file, ["id"], compact=True)[1]
+    except UserError:
+        return {}
+
+
 class Parts:
     def __init__(self, run: Run, name: str) -> None:
         self.run, self.folder = run, run.state / "parts" / name

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any, NoReturn
 
-from knowstream.errors import UserError
+from knowstream.errors import Stopped, UserError
+from knowstream.run.folder import Run
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,35 @@ class Shard:
 
     def and_others(self) -> list[Shard]:
         return [Shard((self.index + i) % self.count, self.count) for i in range(self.count)]
+
+
+@dataclass
+class Turns:
+    """How one process takes turns with the others that work in a run folder."""
+
+    run: Run
+    shard: Shard
+    estimates: list[dict[str, Any]]  # of --dry-run
+
+    def claimed(self, name: str) -> AbstractContextManager[None]:
+        """Only one command at a time measures a table, unless they are shards."""
+        return self.run.claimed(name) if self.shard.count == 1 else nullcontext()
+
+    def shares(self, name: str, whole: bool = False, wait: bool = False) -> Iterator[Shard]:
+        """The shard to work on, with its lock held. If the `whole` is needed, then each other one:
+        when its process is done with it, or at once if that is not running."""
+        for shard in self.shard.and_others() if whole else [self.shard]:
+            lock, estimated = name + shard.suffix, len(self.estimates)
+            with self.run.awaited(lock) if wait or shard.count > 1 else nullcontext():
+                yield shard
+            if shard != self.shard:  # a dry run counts this shard's work only
+                del self.estimates[estimated:]
+
+    def stop_short(self) -> NoReturn:
+        raise Stopped(
+            f"Shard {self.shard} is done, and others are not. The last to finish merges the "
+            "results; the same command without shards computes whatever is missing."
+        )
 
 
 def launched() -> tuple[int, int, int] | None:

@@ -1,22 +1,24 @@
 """A per-case table that experiments add to.
 
-A cell is a dict of the column values that name one measurement on a case, such as
+A cell is a dict of the column values that name an experiment, such as
 `{"edge": "key>query", "control": False}`. For each case, a cell is measured, skipped or to do.
 """
 
 from __future__ import annotations
 
 import json
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
-from knowstream.cases.case import KEY_COLUMNS
+from knowstream.cases.case import KEY_COLUMNS, Case
 from knowstream.data.compact import alike
 from knowstream.data.storage import write_parquet
-from knowstream.errors import UserError
+from knowstream.errors import UserError, warn
+from knowstream.run.fingerprint import version
 from knowstream.run.folder import ADDED_COLUMNS, Run
-from knowstream.run.parts import Parts
+from knowstream.run.parts import Parts, read_about
 
 Key = tuple[str, str, str]
 Cell = dict[str, Any]
@@ -24,14 +26,17 @@ Cell = dict[str, Any]
 
 class Table:
     def __init__(
-        self, run: Run, name: str, columns: list[str], overwrite: bool, attempt: str = ""
+        self, run: Run, name: str, columns: list[str], overwrite: bool, attempt: str = "", code: tuple[str, str] | None = None
     ) -> None:
         """`columns` are those of the cells. With `overwrite`, an unreadable file counts as none.
 
         An `attempt` names rows that are to replace the stored ones. Only they count as measured.
+        `code` is the value of the column `method` (or "") for the rows to come, and the fingerprint
+        of the code that measures them. Each method's rows all have one fingerprint.
         """
         self.run, self.name, self.overwrite, self.attempt = run, name, overwrite, attempt
         self.columns = [*KEY_COLUMNS, *columns]
+        self.file, self.code = run.path / f"{name}.parquet", dict([code] if code else [])
         self.usual = ADDED_COLUMNS.get(name, {})
         # A script that does not know a column measures at its usual value.
         self.implied = {column: v for column, v in self.usual.items() if column not in columns}
@@ -44,13 +49,26 @@ class Table:
         """Take in what other commands have measured. Only the names of rows are held."""
         columns = [*self.columns, *self.implied]
         with self.run.locked():
-            found = self.parts.read(columns, compact=True)
+            parts = self.parts.read(columns, compact=True)
             stored = [] if self.attempt else [self.read(columns, compact=True)]
             self.skips = {} if self.attempt else self.stored_skips()
+            if not self.attempt:
+                self.refuse_other_code(parts)
         self.measured: set[tuple] = set()
-        for rows in [*stored, *(rows for rows, _ in found)]:
-            self.measured.update(self.names(self.own(rows).drop_duplicates()))
-        self.skips.update(skips_in(found))
+        for rows in [*stored, *(rows for rows, _ in parts)]:
+            self.measured.update(self.names(self.usual_rows(rows).drop_duplicates()))
+        self.skips.update(skips_in(parts))
+
+    def stored_code(self) -> dict[str, str]:
+        """The fingerprint of each method. A table of an older release has none."""
+        return self.run.skips(self.name)[1].get("code", {}) | read_about(self.file).get("code", {})
+
+    def is_other(self, code: dict[str, str]) -> bool:
+        return any(version(code.get(m, ours)) != version(ours) for m, ours in self.code.items())
+
+    def refuse_other_code(self, parts: list[tuple[pd.DataFrame, dict[str, Any]]]) -> None:
+        if any(map(self.is_other, [self.stored_code(), *(a.get("code", {}) for _, a in parts)])):
+            raise other_code(self.file)
 
     def read(self, columns: list[str] | None = None, compact: bool = False) -> pd.DataFrame:
         try:
@@ -65,13 +83,16 @@ class Table:
         return self.read()
 
     def stored_skips(self) -> dict[tuple, str]:
-        skipped = self.run.read(self.run.skipped_file(self.name))
+        skipped, _ = self.run.skips(self.name)
         return {(r.id, r.condition, r.variant, r.cell): r.reason for r in skipped.itertuples()}
 
-    def own(self, rows: pd.DataFrame) -> pd.DataFrame:
+    def usual_rows(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """The rows that a script may take for its own, if it does not know all columns."""
         for column, value in self.implied.items() if len(rows) else ():
             rows = rows[rows[column] == value]
         return rows
+
+    own = usual_rows  # its name in release 89b75f4
 
     def names(self, rows: pd.DataFrame) -> list[tuple]:
         return list(rows[self.columns].itertuples(index=False, name=None)) if len(rows) else []
@@ -99,7 +120,8 @@ class Table:
             rows = pd.DataFrame(self.new)
             # A measure that no row has, such as F1 without answers, is still a column of numbers.
             rows = rows.astype({name: float for name in rows if rows[name].isna().all()})
-            self.parts.add(rows, {"skips": [[*name, why] for name, why in self.new_skips.items()]})
+            skips = [[*name, why] for name, why in self.new_skips.items()]
+            self.parts.add(rows, {"skips": skips, "code": self.code})
             self.new, self.new_skips = [], {}
 
     def merged(self, tables: list[pd.DataFrame]) -> pd.DataFrame:
@@ -116,23 +138,72 @@ class Table:
         """Merge the parts into the table. Of rows with the same case and cell, the newest stay."""
         self.flush()
         with self.run.locked():
-            if not (found := self.parts.read(compact=True)):
+            if not (parts := self.parts.read(compact=True)):
                 return
-            stored, skips = self.read(compact=True), skips_in(found)
+            stored, stored_skips, code = self.read(compact=True), self.stored_skips(), self.stored_code()
+            if self.attempt:
+                stored, stored_skips = self.without_other_code(stored, stored_skips)
+            else:
+                self.refuse_other_code(parts)
+            for _, about in parts:
+                code |= about.get("code", {})
+            skips = skips_in(parts)
             if self.attempt and skips and len(stored):  # a skip replaces a row too
                 named = stored[self.columns].to_dict("records")
                 gone = [(*map(n.pop, KEY_COLUMNS), self.label(n)) in skips for n in named]
-                stored = stored.drop(self.own(stored[gone]).index)
-            if tables := [rows for rows in (stored, *(rows for rows, _ in found)) if len(rows)]:
-                del stored, found
-                write_parquet(self.run.path / f"{self.name}.parquet", self.merged(tables))
-            elif self.attempt:
-                self.run.discard(f"{self.name}.parquet")
-            listed = [(*name, why) for name, why in {**self.stored_skips(), **skips}.items()]
+                stored = stored.drop(self.usual_rows(stored[gone]).index)
+            listed = [(*name, why) for name, why in {**stored_skips, **skips}.items()]
             skipped = pd.DataFrame(listed, columns=[*KEY_COLUMNS, "cell", "reason"])
-            write_parquet(self.run.skipped_file(self.name), skipped)
+            # The table comes last: until it is there, a kill leaves it under its old fingerprint.
+            write_parquet(self.run.skipped_file(self.name), skipped, {"code": code})
+            if tables := [rows for rows in (stored, *(rows for rows, _ in parts)) if len(rows)]:
+                del stored, parts
+                write_parquet(self.file, self.merged(tables), {"code": code})
+            elif self.attempt:
+                self.run.discard(self.file.name)
             if not self.attempt:  # those stay until their command has finished
                 self.parts.clear()
+
+    def without_other_code(self, stored: pd.DataFrame, skips: dict) -> tuple[pd.DataFrame, dict]:
+        """For --overwrite: what is left of the rows and skips if this method's code has changed."""
+        for file in Parts(self.run, self.name).files():
+            if self.is_other(read_about(file).get("code", {})):
+                file.unlink()
+        code = self.stored_code()
+        # Rows without a fingerprint are taken for a released script's.
+        if not self.is_other(code) and (self.code.keys() <= code.keys() or not any(map(version, self.code.values()))):
+            return stored, skips
+        (method,) = self.code
+        old = stored.method == method if method and "method" in stored else pd.Series(True, stored.index)
+        named = self.names(stored[old]) if set(self.columns) <= set(stored) else [()]
+        if old.any() and not self.measured.issuperset(named):
+            copy = self.run.state / "replaced" / f"{self.name}-{code.get(method, 'old')}.parquet"
+            write_parquet(copy, stored[old])
+            warn(f"{self.file.name} loses rows of the old code that were not measured again. They are in {copy}.")
+        kept = {name: why for name, why in skips.items() if json.loads(name[-1]).get("method", self.usual.get("method", "")) != method}
+        return stored[~old], kept
+
+
+@dataclass
+class Request:
+    """These cells of a table, on these cases."""
+
+    table: str
+    cases: list[Case]
+    cells: list[Cell]
+
+    def left(self, table: Table, case: Case) -> list[Cell]:
+        return [c for c in self.cells if not (table.has(case.key, c) or table.reason(case.key, c))]
+
+    def is_in(self, table: Table) -> bool:
+        return not any(self.left(table, case) for case in self.cases)
+
+
+def other_code(file: object) -> UserError:
+    return UserError(
+        f"{file} was measured by other code: the script was edited, or a method was corrected. "
+        "Add --overwrite to replace all of that code's rows, or --as NAME to keep both versions."
+    )
 
 
 def skips_in(parts: list[tuple[pd.DataFrame, dict[str, Any]]]) -> dict[tuple, str]:

@@ -6,32 +6,33 @@ import json
 
 import pandas as pd
 
-from knowstream.data.storage import read_parquet
-from knowstream.filling import Wanted
 from knowstream.hashing import digest
 from knowstream.run.folder import Run
-from knowstream.run.parts import Parts
-from knowstream.run.tables import Table
+from knowstream.run.parts import Parts, read_about
+from knowstream.run.tables import Request, Table
 
 
-class Begun:
+class Unfinished:
     def __init__(self, run: Run, step: str) -> None:
         self.run, self.parts = run, Parts(run, f"begun-{step}")
 
-    def add(self, wanted: list[Wanted]) -> None:
-        for own in wanted:
-            keys = [json.dumps(case.key) for case in own.cases]
-            file = self.parts.folder / f"0{digest(own.table, own.cells, keys)}.parquet"
+    def add(self, requests: list[Request]) -> None:
+        for request in requests:
+            keys = [json.dumps(case.key) for case in request.cases]
+            file = self.parts.folder / f"0{digest(request.table, request.cells, keys)}.parquet"
             self.parts.add(
-                pd.DataFrame({"key": keys}), {"table": own.table, "cells": own.cells}, file
+                pd.DataFrame({"key": keys}), {"table": request.table, "cells": request.cells}, file
             )
 
-    def unfinished(self) -> list[str]:
+    def lines(self) -> list[str]:
         """A line on each experiment that its table holds only in part. The others are forgotten."""
         lines = []
         with self.run.locked():
             for file in self.parts.files():
-                rows, about = read_parquet(file)
+                if not (about := read_about(file)):
+                    file.unlink()
+                    continue
+                rows = self.run.read(file)
                 cells, keys = about["cells"], [tuple(json.loads(key)) for key in rows.key]
                 table = Table(self.run, about["table"], [*cells[0]], overwrite=False)
                 done = sum(all(table.has(k, c) or table.reason(k, c) for c in cells) for k in keys)

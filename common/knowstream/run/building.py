@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import Any
 
 import pandas as pd
 
@@ -18,10 +18,9 @@ from knowstream.hashing import digest, shuffled
 from knowstream.run.answering import Answering
 from knowstream.run.engine import SIGNATURE, Engine
 from knowstream.run.folder import Run
+from knowstream.run.journal import Journal
+from knowstream.run.seal import SEAL, check_cases, seal_cases
 from knowstream.run.parts import Parts
-
-if TYPE_CHECKING:
-    from knowstream.step import Step
 
 
 @dataclass
@@ -32,6 +31,7 @@ class Supply:
     passages: Callable[[dict[str, Case], Answering], list[Case]]  # for those, once answered
     subjects: dict[str, list[str]]  # of each whole data set, for 05's noise level
     prepare: Callable[[list[Case]], None] = lambda cases: None  # before they are answered
+    columns: Callable[[Case], dict[str, Any]] = lambda case: case.columns  # of a stored case, now
 
 
 def sample(cases: Iterable[Case], limit: int | None, seed: int) -> set[str]:
@@ -42,14 +42,15 @@ def sample(cases: Iterable[Case], limit: int | None, seed: int) -> set[str]:
     return {found[name] for found in ids.values() for name in shuffled(found, seed)[:limit]}
 
 
-def update_cases(step: Step, supply: Supply) -> None:
-    run, options, closed = step.run, step.options, supply.closed
+def update_cases(engine: Engine, journal: Journal, supply: Supply) -> Engine:
+    """Returns the engine to go on with, which is another one if the cases replace the run's."""
+    run, options, closed = engine.run, engine.options, supply.closed
     run.reload()
     origins = {case.id: case.origin for case in closed}
-    changes = step.engine.differences()
+    changes = engine.differences()
     changed = next((case for case in run.cases if origins.get(case.id) != case.origin), None)
     if changed is not None:
-        changes.append(f"other rows, options or a seed (first seen at {changed.id})")
+        changes.append(f"other rows, options, code or a seed (first seen at {changed.id})")
     if not run.info and (run.path / "cases.jsonl").exists():
         changes.append("a cases.jsonl that has no run.json")
     if changes and not options.overwrite:
@@ -57,29 +58,60 @@ def update_cases(step: Step, supply: Supply) -> None:
             f"{run.path} was built from {' and '.join(changes)}. Use a new --run folder, or "
             "add --overwrite to replace its cases and results."
         )
-    anew = step.engine.anew or bool(changes) or not run.cases
-    anew = anew or (options.overwrite and step.engine.weights_changed())
+    anew = engine.anew or bool(changes) or not run.cases
+    anew = anew or (options.overwrite and engine.weights_changed())
     if anew and run.info.get("steps") and not options.overwrite:
         raise UserError(f"{run.path} has lost its cases.jsonl. Restore it, or add --overwrite.")
     if anew and options.overwrite and (run.info or changes):
-        step.start_anew()
-        step.stage(digest(origins, options.limit))
-        return update_cases(step, supply)
-    chosen = sample(closed, options.limit, step.engine.seed)
+        return update_cases(staged(engine, digest(origins, options.limit)), journal, supply)
+    engine.refuse_other_weights(engine.folder_changed)
+    check_cases(run, options.overwrite)
+    update_columns(run, supply.columns)
+    chosen = sample(closed, options.limit, engine.seed)
     if wanted := missing(run, [case for case in closed if case.id in chosen]):
-        add_cases(step, run.cases, wanted, supply)
+        if not add_cases(engine, journal, wanted, supply):
+            again = Engine(options, run)
+            again.replaces = engine.replaces
+            return update_cases(again, journal, supply)
+    return engine
+
+
+def staged(engine: Engine, inputs: str) -> Engine:
+    """An engine on a folder that takes the run's place when the command has finished. The same
+    command finds that folder again."""
+    run, anew = engine.run, Engine(engine.options, engine.run, anew=True)
+    if engine.turns.shard.count > 1:
+        raise UserError(
+            f"Shards cannot replace the cases in {run.path}. Use a new --run folder, or run this "
+            "once without --shard or a launcher."
+        )
+    name = digest(inputs, anew.signature(), anew.setup["precision"], anew.hosted)
+    named = {key: anew.setup[key] for key in ("model", "revision")}
+    staging = Engine(replace(engine.options, overwrite=False, **named), Run(run.state / "next" / name))
+    staging.replaces = run
+    return staging
+
+
+def update_columns(run: Run, columns: Callable[[Case], dict[str, Any]]) -> None:
+    """The user's further columns only split summaries, so they follow the input as it changes."""
+    if any(case.columns != columns(case) for case in run.cases):
+        with run.locked():
+            run.reload()
+            run.write_cases([replace(case, columns=columns(case)) for case in run.cases])
+            seal_cases(run)
 
 
 def missing(run: Run, closed: list[Case]) -> list[Case]:
     """The questions that the run has neither built nor left out."""
     tried = {case.id for case in run.cases}
-    tried.update(run.read(run.skipped_file("cases")).query("condition == 'closed_book'").id)
+    tried.update(run.skips("cases")[0].query("condition == 'closed_book'").id)
     return [case for case in closed if case.id not in tried] if run.cases else closed
 
 
-def add_cases(step: Step, kept: list[Case], closed: list[Case], supply: Supply) -> None:
-    """Each shard builds its questions' cases, and the one that finds all of them stores them."""
-    run, engine = step.run, step.engine
+def add_cases(engine: Engine, journal: Journal, closed: list[Case], supply: Supply) -> bool:
+    """Each shard builds its questions' cases, and the one that finds all of them stores them.
+    False if another command stored cases first, which may or may not be the ones asked for."""
+    run, kept = engine.run, engine.run.cases
     _ = engine.runner  # a wrong model fails before an index is built
     origins = {case.id: case.origin for case in closed}
     parts = Parts(run, f"cases/{digest(engine.signature())}")
@@ -102,12 +134,12 @@ def add_cases(step: Step, kept: list[Case], closed: list[Case], supply: Supply) 
         run.reload()
         return len(run.cases) != len(kept)
 
-    whole = step.options.caller.in_all or step.name != "build_passages"  # they need every case
-    for shard in step.shares("cases", whole=whole, wait=True):
+    whole = engine.options.caller.in_all or journal.name != "build_passages"  # they need every case
+    for shard in engine.turns.shares("cases", whole=whole, wait=True):
         with run.locked():
             left = set() if overtaken() else shard.of(origins) - built().keys()
         if left:
-            records = build(step, [case for case in closed if case.id in left], supply)
+            records = build(engine, journal, [case for case in closed if case.id in left], supply)
             with run.locked():
                 if not overtaken():
                     parts.add_records(records, settings())
@@ -116,12 +148,10 @@ def add_cases(step: Step, kept: list[Case], closed: list[Case], supply: Supply) 
             found = built()
             if len(found) < len(closed):
                 warn_of_other_shards(run, settings(), origins)
-                step.stop_short()
-            store(step, kept, [found[case.id] for case in closed], supply)
+                engine.turns.stop_short()
+            store(engine, journal, kept, [found[case.id] for case in closed], supply)
             Parts(run, "cases").clear()
-    if again:  # by another command, whose cases may or may not be the ones that this asks for
-        step.engine = Engine(step.options, run)
-        update_cases(step, supply)
+    return not again
 
 
 def warn_of_other_shards(run: Run, settings: dict[str, Any], origins: dict[str, str]) -> None:
@@ -139,9 +169,9 @@ def warn_of_other_shards(run: Run, settings: dict[str, Any], origins: dict[str, 
         )
 
 
-def build(step: Step, closed: list[Case], supply: Supply) -> list[dict[str, Any]]:
+def build(engine: Engine, journal: Journal, closed: list[Case], supply: Supply) -> list[dict[str, Any]]:
     """For each question: its answered cases, and those that were left out."""
-    answering = Answering(step.engine)
+    answering = Answering(engine)
     supply.prepare(closed)
     answered = answering.closed_book(closed)
     records: dict[str, dict[str, Any]] = {
@@ -153,12 +183,12 @@ def build(step: Step, closed: list[Case], supply: Supply) -> list[dict[str, Any]
         records[case.id]["cases"].append(case.as_row() | {"origin": answered[case.id].origin})
     for key, reason in answering.skipped.items():
         records[key[0]]["skipped"].append([*key, reason])
-    step.changed = True
+    journal.changed = True
     return list(records.values())
 
 
-def store(step: Step, kept: list[Case], records: list[dict[str, Any]], supply: Supply) -> None:
-    run, built = step.run, [Case(**row) for record in records for row in record["cases"]]
+def store(engine: Engine, journal: Journal, kept: list[Case], records: list[dict[str, Any]], supply: Supply) -> None:
+    run, built = engine.run, [Case(**row) for record in records for row in record["cases"]]
     rows = [row for record in records for row in record["skipped"]]
     skipped = pd.DataFrame(rows, columns=[*KEY_COLUMNS, "reason"])
     if not kept and not built:
@@ -172,21 +202,24 @@ def store(step: Step, kept: list[Case], records: list[dict[str, Any]], supply: S
     # cases.jsonl comes last: until it is there, the same command does all of this again.
     with run.editing() as info:
         if kept:
-            skipped = pd.concat([run.read(run.skipped_file("cases")), skipped]).drop_duplicates()
+            skipped = pd.concat([run.skips("cases")[0], skipped]).drop_duplicates()
             subjects.update({name: own for name, own in run.subjects().items() if own})
         else:
             same = {"id": info["id"]} if "id" in info else {}
             info.clear()
-            info.update(step.engine.describe(), **same)
+            info.update(engine.describe(), **same)
         behind = list(info.get("steps", {})) if built else []
         for name in behind:
             info["steps"][name]["behind"] = True
     write_json(run.path / "subjects.json", subjects)
     write_parquet(run.skipped_file("cases"), skipped)
+    if not kept:
+        (run.state / SEAL).unlink(missing_ok=True)
     run.write_cases([*kept, *built])
-    step.changed = True
-    step.written.append("cases.jsonl")
-    if step.options.dry_run:
+    seal_cases(run)
+    journal.changed = True
+    journal.written.append("cases.jsonl")
+    if engine.options.dry_run:
         return
     if shortened := sum(case.words_cut > 0 for case in built):
         warn(f"{shortened} passages were too long for the model, and were cut around their key.")
@@ -195,7 +228,7 @@ def store(step: Step, kept: list[Case], records: list[dict[str, Any]], supply: S
             f"in {opening} cases the key opens the prompt. Without a BOS token, heads park their "
             "attention there, which inflates the key's flows and knockouts. Put a word before it."
         )
-    if others := [name.replace("_", "-") for name in behind if name != step.name]:
+    if others := [name.replace("_", "-") for name in behind if name != journal.name]:
         warn(f"these steps lack the new cases and are out of date: {', '.join(others)}.")
 
 
@@ -206,21 +239,25 @@ def subjects_of(cases: list[Case]) -> dict[str, list[str]]:
     return subjects
 
 
-def use_own_cases(step: Step) -> None:
+def use_cases_file(engine: Engine, journal: Journal) -> Engine:
     """What an analysis does with --cases."""
-    file, own = step.options.cases, step.run.path / "cases.jsonl"
-    if file is None or (step.run.info and own.exists() and file.exists() and file.samefile(own)):
-        return
-    by_id = read_cases(file, Columns(step.options.columns))
-    if own.exists() and file.samefile(own):
+    file, stored = engine.options.cases, engine.run.path / "cases.jsonl"
+    is_stored = file and stored.exists() and file.exists() and file.samefile(stored)
+    if file is None or (engine.run.info and is_stored):
+        return engine
+    by_id = read_cases(file, Columns(engine.options.columns))
+    if is_stored:
         raise UserError(f"{file} is where the run keeps its own cases. Use another --run folder.")
     for cases in by_id.values():
-        cases[0].origin = digest([case.as_row() for case in cases])
+        cases[0].origin = digest([replace(case, columns={}).as_row() for case in cases])
     closed = [cases[0] for cases in by_id.values()]
+    columns = {case.key: case.columns for cases in by_id.values() for case in cases}
 
     def passages(answered: dict[str, Case], _: Answering) -> list[Case]:
         return [case for name in answered for case in by_id[name][1:]]
 
-    update_cases(step, Supply(closed, passages, subjects_of(closed)))
-    skipped = step.run.read(step.run.skipped_file("cases"))
-    step.skipped.update((row.condition, row.reason) for row in skipped.itertuples())
+    supply = Supply(closed, passages, subjects_of(closed), columns=lambda c: columns.get(c.key, {}))
+    engine = update_cases(engine, journal, supply)
+    skipped, _ = engine.run.skips("cases")
+    journal.skipped.update((row.condition, row.reason) for row in skipped.itertuples())
+    return engine

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from knowstream.model.batch import Batch, Past
+    from knowstream.model.past import Continuation, Past
     from knowstream.model.traced import Model
 
 
@@ -29,7 +29,7 @@ class Backward:
         self.owed: list[Tensor] = []  # dL by each of them, from the pieces that are done
         self.objective: list[Tensor] = []
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Continuation]:
         if len(self.stops) > 1:
             read = self.model.extend_by_pieces(self.past, [self.sequences[0][: self.stops[-2]]])
             for start, stop in zip(self.stops[-2::-1], self.stops[:0:-1], strict=True):

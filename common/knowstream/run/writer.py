@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from knowstream.cases import prompts
 from knowstream.cases.case import Case, Unbuildable
@@ -18,9 +17,6 @@ from knowstream.data.records import Fact
 from knowstream.data.text import contains, mentions
 from knowstream.run.answering import Answering
 from knowstream.run.engine import Engine
-
-if TYPE_CHECKING:
-    from knowstream.step import Step
 
 LONGEST = 48  # tokens of one sentence
 FEWEST_WORDS = 5
@@ -36,11 +32,11 @@ SENTENCE = re.compile(r"""[^:]*?(?<!\b[A-Z])(?<!\b(?:Mr|Dr|St|Jr))[.!](?=["\u201
 
 
 class Writer:
-    def __init__(self, step: Step, recipe: Recipe) -> None:
+    def __init__(self, engine: Engine, recipe: Recipe) -> None:
         """The writer runs where the model under study does: here, or with --remote on NDIF."""
         own = {"revision": None, "template": None, "chat": False, "max_new_tokens": LONGEST}
-        options = replace(step.options, model=recipe.writer, **own)  # type: ignore[arg-type]
-        self.engine, self.recipe = Engine(options, step.run, anew=True), recipe
+        options = replace(engine.options, model=recipe.writer, **own)  # type: ignore[arg-type]
+        self.engine, self.recipe = Engine(options, engine.run, anew=True), recipe
 
     def contexts(self, facts: list[Fact]) -> dict[str, str | Unbuildable]:
         requests = {fact.id: self.requests(fact) for fact in facts}

@@ -1,0 +1,284 @@
+"""Turn a script's variants into as few passes as possible. Travels to the server.
+
+The tokens before a variant's `start` are read once for its case. What is left runs in one of two
+layouts. Variants with windows are branches of a `Fork`, which is traced once for each window.
+Variants without windows only read, so those with the same tokens share a row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from knowstream.model.backward import Backward
+from knowstream.model.batch import Batch, Place
+from knowstream.model.fork import Branch, Fork, branch, in_rows, within
+from knowstream.model.generate import Prompts
+from knowstream.model.past import Continuation, Past
+from knowstream.model.sweep import BASELINE, Sweep, longest_first
+from knowstream.model.tokens import Tokens
+from knowstream.model.traced import PIECE, Model
+from knowstream.model.variant import Variant
+
+Results = dict[Variant, dict[Any, Any]]  # by window, and for its donor under "donor"
+
+
+def grouped(items: Iterable[Any], name_of: Callable[[Any], Any]) -> list[list[Any]]:
+    groups: dict[Any, list[Any]] = {}
+    for item in items:
+        groups.setdefault(name_of(item), []).append(item)
+    return [*groups.values()]
+
+
+def plain(value: Any) -> Any:
+    """Tensors as numbers and lists."""
+    if isinstance(value, dict):
+        return {name: plain(part) for name, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(part) for part in value]
+    return value.tolist() if isinstance(value, Tensor) else value
+
+
+def measure(model: Model, cases: list[Tokens], cells: Any, **method: Any) -> list[dict[str, Any]]:
+    """A job's work on one batch of cases: the results of each one's variants."""
+    results = Passes(model, cases, **method).run()
+    return [
+        {"case": case.key, "results": [packed(v, results[v]) for v in case.variants]}
+        for case in cases
+    ]
+
+
+def packed(variant: Variant, results: dict[Any, Any]) -> list[Any]:
+    return plain([results[BASELINE], [results[w] for w in variant.windows], results.get("donor")])
+
+
+def measure_sums(
+    model: Model, cases: list[Tokens], cells: list[dict[str, Any]], summed: str, **method: Any
+) -> list[dict[str, Any]]:
+    """The same for results that are added up over the cases. `tokens` counts their positions, or
+    the cases if they name none; `bad` lists those whose result is not finite."""
+    results = Passes(model, cases, **method).run()
+    each = {case: sum(results[v][BASELINE] for v in case.variants).cpu().double() for case in cases}
+    good = [case for case in cases if each[case].isfinite().all()]
+    total = sum((each[case] for case in good), torch.zeros_like(each[cases[0]]))
+    tokens = sum(sum(len(v.positions) for v in case.variants) or 1 for case in good)
+    bad = [case.key for case in cases if case not in good]
+    return [{**cells[0], "bad": bad, "tokens": tokens, summed: total}]
+
+
+def add_up(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """One row per `tally`, so that a job returns the same few bytes however many cases it had."""
+    return [
+        {name: same[0][name] if name == "tally" else total_of(same, name) for name in same[0]}
+        for same in grouped(rows, lambda row: row["tally"])
+    ]
+
+
+def total_of(rows: list[dict[str, Any]], name: str) -> Any:
+    return sum((row[name] for row in rows[1:]), rows[0][name])
+
+
+class Passes:
+    """docs/api.md explains the arguments after `trace`, under `step.measure`."""
+
+    def __init__(
+        self,
+        model: Model,
+        cases: list[Tokens],
+        trace: Callable[[Model, Any], Any],
+        additive: bool = False,
+        gradients: bool = False,
+        new_tokens: int = 0,
+        first_order: bool = False,
+    ) -> None:
+        self.model, self.trace, self.new_tokens = model, trace, new_tokens
+        self.additive, self.gradients, self.first_order = additive, gradients, first_order
+        self.variants = [variant for case in cases for variant in case.variants]
+        self.results: Results = {variant: {} for variant in self.variants}
+        self.budget = model.batch_tokens or PIECE
+        self.prompts: dict[Tokens, list[int]] = {}
+
+    def run(self) -> Results:
+        if self.new_tokens:
+            for same in grouped(self.variants, lambda variant: variant.experiment):
+                prompts = Prompts(self.model, same, self.new_tokens)
+                self.store(same, BASELINE, self.trace(self.model, prompts))
+            return self.results
+        inputs = [case for v in self.variants for case in (v.case, v.donor) if case]
+        self.prompts = self.model.with_corruptions([*dict.fromkeys(inputs)])
+        for same in grouped(self.variants, lambda v: (bool(v.windows), v.donor is None)):
+            for some in self.within_budget(same):
+                if self.first_order:
+                    self.estimate(some)
+                elif some[0].windows:
+                    self.sweep(some)
+                else:
+                    self.read(some)
+        return self.results
+
+    def within_budget(self, variants: list[Variant]) -> Iterator[list[Variant]]:
+        """A case can have many corrupted copies, and each holds its keys and values."""
+        copies = grouped(variants, lambda variant: variant.case)
+        fitting = max(self.budget // max(variant.length for variant in variants), 1)
+        step = fitting if any(variant.case.corruption for variant in variants) else len(copies)
+        for first in range(0, len(copies), step):
+            yield [variant for same in copies[first : first + step] for variant in same]
+
+    def ids(self, variant: Variant) -> list[int]:
+        return self.prompts[variant.case] + variant.answer[:-1]
+
+    def past(self, variants: list[Variant], choose: Callable) -> tuple[Past, dict[Tokens, int]]:
+        """Each case up to the first (`min`) or last (`max`) of its variants' starts; its row."""
+        by_case = grouped(variants, lambda variant: variant.case)
+        sequences = [self.ids(same[0])[: choose(v.start for v in same)] for same in by_case]
+        # Copies of a case are alike up to their first corrupted token, whose id is negative.
+        openings = [tuple(takewhile(lambda token: token >= 0, ids)) for ids in sequences]
+        distinct = {opening: row for row, opening in enumerate(dict.fromkeys(openings))}
+        past = self.model.read([*map(list, distinct)]).rows([distinct[o] for o in openings])
+        rows = {same[0].case: row for row, same in enumerate(by_case)}
+        return self.model.extend_by_pieces(past, sequences), rows
+
+    def traced(self, batch: Batch) -> Any:
+        batch.walked = False
+        values = self.trace(self.model, batch)
+        if not batch.walked:
+            raise RuntimeError("The trace has to go through `for layer in batch.layers`, whole.")
+        return values
+
+    def store(self, variants: list[Variant], name: Any, values: Any) -> None:
+        if values is None or len(values) != len(variants):
+            raise RuntimeError("The trace has to return one result for each of batch.variants.")
+        if self.additive:
+            for variant, value in zip(variants, values, strict=True):
+                self.results[variant][name] = self.results[variant].get(name, 0) + value
+        else:
+            for variant, value in zip(variants, plain(values), strict=True):
+                self.results[variant][name] = value
+
+    def rows_of(self, variants: list[Variant]) -> list[list[Variant]]:
+        """Variants that only read, by the row that they share. A row has one gradient."""
+        extra = None if self.gradients or self.first_order else -1
+        return grouped(variants, lambda variant: (variant.case, variant.donor, *variant.answer[:extra]))
+
+    def in_rows(self, tokens: Continuation, rows: list[list[Variant]]) -> Batch:
+        places: dict[Variant, Place] = {}
+        for row, same in enumerate(rows):
+            first = tokens.past.width - tokens.past.lengths[row]
+            places |= dict.fromkeys(same, (row, range(first, tokens.past.width + tokens.lengths[row])))
+        return Batch(self.model, tokens, places)
+
+    def read(self, variants: list[Variant]) -> None:
+        """Variants without windows. If results add up, a long prompt is traced piece by piece."""
+        (whole, row_of), rows = self.past(variants, min), self.rows_of(variants)
+        long = self.additive and max(v.length for v in variants) > min(self.budget, PIECE)
+        for some in [[row] for row in rows] if long else [rows]:
+            past = whole.rows([row_of[same[0].case] for same in some])
+            sequences = [self.ids(same[0]) for same in some]
+            pieces: Iterable[Continuation] = [past.then(sequences)]
+            backward = None
+            if self.gradients:
+                scored = len(some[0][0].answer) if self.additive else len(sequences[0])
+                pieces = backward = Backward(self.model, past, sequences, scored)
+            elif self.additive:
+                pieces = self.model.pieces(past, sequences)
+            for piece in pieces:
+                batch = self.in_rows(piece, some)
+                batch.backward = backward
+                if backward and not backward.at_end:
+                    batch.answers = None
+                self.store(batch.variants, BASELINE, self.traced(batch))
+
+    def record(self, batch: Batch, components: set[str], keep: Callable) -> dict[Any, Tensor]:
+        """Make the next pass change nothing. The dict is filled with what `keep` takes of each
+        component's output in each layer."""
+        states: dict[Any, Tensor] = {}
+
+        def after_layer(layer: int) -> None:
+            for name in (name for name in self.model.components if name in components):
+                states[name, layer] = keep(self.model.output(name, layer))
+
+        batch.window, batch.after_layer = BASELINE, after_layer
+        return states
+
+    def sweep(self, variants: list[Variant]) -> None:
+        """Variants with windows. Those that differ only in their component share a layout."""
+        donors = {v: v.in_donor() for v in variants if v.donor}
+        pasts = [self.past(some, max) for some in (variants, [*donors.values()]) if some]
+
+        def as_branch(variant: Variant, side: int, index: int) -> Branch:
+            past, row_of = pasts[side]
+            return branch(past, row_of[variant.case], self.ids(variant), variant.start, index)
+
+        def layout(group: list[Variant]) -> tuple:
+            return tuple(
+                (v.case, v.start, v.donor, *map(tuple, (v.answer, v.positions, v.donor_positions)))
+                for v in group
+            )
+
+        for groups in grouped(grouped(variants, lambda v: (v.windows, v.component)), layout):
+            branches = [as_branch(variant, 0, index) for index, variant in enumerate(groups[0])]
+            for rows in within(in_rows(branches), self.budget):
+                taken = [[group[part.about] for row in rows for part in row] for group in groups]
+                donated: dict[Any, Tensor] = {}
+                if donors:
+                    # Donors lie as their variants do, so that equal tokens round alike.
+                    alike = [[as_branch(donors[groups[0][b.about]], 1, 0) for b in r] for r in rows]
+                    if any(part.row != row[0].row for row in alike for part in row):
+                        alike = in_rows([part for row in alike for part in row])
+                    donated = self.donate(Fork(self.model, pasts[1][0], alike), taken, donors)
+                self.change(Fork(self.model, pasts[0][0], rows), taken, donated)
+
+    def in_fork(self, fork: Fork, variants: list[Variant]) -> Batch:
+        places = zip((row for row, _ in fork.ends), fork.keys, strict=True)
+        return Batch(self.model, fork, dict(zip(variants, places, strict=True)))
+
+    def donate(
+        self, fork: Fork, groups: list[list[Variant]], donors: dict[Variant, Variant]
+    ) -> dict[Any, Tensor]:
+        """Run the donors, and return their states by component and layer."""
+        sweep, components, donated = Sweep(self.model), {g[0].component for g in groups}, {}
+        for group in groups:
+            batch = self.in_fork(fork, [donors[variant] for variant in group])
+            states = self.record(batch, components, lambda output, at=batch.positions: output[at])
+            batch.walk = lambda: sweep.layers(BASELINE)
+            self.store(group, "donor", self.traced(batch))
+            donated |= states
+        return donated
+
+    def change(self, fork: Fork, groups: list[list[Variant]], donated: dict[Any, Tensor]) -> None:
+        sweep = Sweep(self.model)
+        for index, group in enumerate(groups):
+            batch = self.in_fork(fork, group)
+            batch.donated_states = donated
+            for batch.window in longest_first(group[0].windows):
+                batch.walk = lambda b=batch, i=index: sweep.layers(b.window, i)  # type: ignore[misc]
+                self.store(group, batch.window, self.traced(batch))
+
+    def estimate(self, variants: list[Variant]) -> None:
+        """What patching each window would give, to first order: the unchanged result, plus the
+        sum over its layers of (donor's state - own state) . gradient."""
+        rows, sides = self.rows_of(variants), []
+        order, components = [v for row in rows for v in row], {v.component for v in variants}
+        for some in ([[variant.in_donor() for variant in row] for row in rows], rows):
+            past, row_of = self.past([variant for row in some for variant in row], min)
+            past = past.rows([row_of[row[0].case] for row in some])
+            sequences = [self.ids(row[0]) for row in some]
+            batch = self.in_rows(past.then(sequences), some)
+            if some is rows:
+                batch.backward = Backward(self.model, past, sequences, len(sequences[0]))
+            states = self.record(batch, components, lambda output: output)
+            values = self.traced(batch)
+            self.store(order, BASELINE if some is rows else "donor", values)
+            sides.append([state.detach()[batch.positions].float() for state in states.values()])
+        gradients = (g[batch.positions].float() for g in batch.gradients(values, [*states.values()]))
+        terms = zip(*sides, gradients, strict=True)
+        changes = torch.stack([((theirs - ours) * g).sum(-1).cpu() for theirs, ours, g in terms], 1)
+        for variant, sums in zip(order, batch.total(changes.double()).tolist(), strict=True):
+            change, results = dict(zip(states, sums, strict=True)), self.results[variant]
+            for window in variant.windows:
+                added = sum(change[variant.component, layer] for layer in window)
+                results[window] = results[BASELINE] + added

@@ -1,0 +1,201 @@
+"""Tokens that the model has read already, and the tokens of the next trace. Travels to the server.
+
+Every row of a batch lies in one piece, so that causal masks and sliding windows need no help:
+
+    padding | past tokens | traced tokens | padding
+    ------- keys -----------------------------------
+                          | ------ queries ---------
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from knowstream.model.attention import CHUNK
+
+
+Layers = list[tuple[Tensor, Tensor]]
+
+
+def taken(layers: Layers, rows: Tensor, slots: Tensor) -> Layers:
+    """Keys and values at `slots` (row, key) of these rows, copied a whole vector at a time."""
+
+    def take(states: Tensor) -> Tensor:
+        _, heads, keys, size = states.shape
+        index = (rows[:, None, None] * heads + torch.arange(heads)[:, None]) * keys + slots[:, None]
+        flat = states.reshape(-1, size).index_select(0, index.flatten().to(states.device))
+        return flat.view(*index.shape, size)
+
+    return [(take(keys), take(values)) for keys, values in layers]
+
+
+def joined(pasts: list[Past], rows: list[list[int]]) -> Past:
+    """One past, in which each of these takes the given rows."""
+    lengths = [0] * sum(map(len, rows))
+    for past, own in zip(pasts, rows, strict=True):
+        for row, length in zip(own, past.lengths, strict=True):
+            lengths[row] = length
+    width, filled = max(lengths), [(p, own) for p, own in zip(pasts, rows, strict=True) if p.width]
+
+    def join(layer: int, part: int) -> Tensor:
+        like = filled[0][0].layers[layer][part]
+        whole = like.new_zeros(len(lengths), like.shape[1], width, like.shape[3])
+        for past, own in filled:
+            whole[own, :, width - past.width :] = past.layers[layer][part]
+        return whole
+
+    return Past([(join(i, 0), join(i, 1)) for i in range(len(filled[0][0].layers))], lengths)
+
+
+class Past:
+    """The keys and values of each row's first `lengths[row]` tokens."""
+
+    def __init__(self, layers: Layers, lengths: list[int]) -> None:
+        self.layers = layers  # per layer, two of (batch, kv head, key, d_head), padded on the left
+        self.lengths = lengths
+        self.width = max(lengths)
+
+    def rows(self, rows: list[int]) -> Past:
+        """The past of these rows, in this order. One row that is repeated is not copied."""
+        if rows == list(range(len(self.lengths))):
+            return self
+        lengths = [self.lengths[row] for row in rows]
+        start = self.width - max(lengths)
+        index = slice(rows[0], rows[0] + 1) if len(set(rows)) == 1 else rows
+        shape = (len(rows), -1, -1, -1)
+        layers = [
+            (keys[index, :, start:].expand(shape), values[index, :, start:].expand(shape))
+            for keys, values in self.layers
+        ]
+        return Past(layers, lengths)
+
+    def beside(self, other: Past) -> Past:
+        """These rows, and then the other's."""
+        rows = [*range(len(self.lengths) + len(other.lengths))]
+        return joined([self, other], [rows[: len(self.lengths)], rows[len(self.lengths) :]])
+
+    def first(self, length: int) -> Past:
+        """The first tokens of a past that has one row. Nothing is copied."""
+        layers = [(keys[:, :, :length], values[:, :, :length]) for keys, values in self.layers]
+        return Past(layers, [length])
+
+    def shortened(self, lengths: list[int]) -> Past:
+        """The first `lengths[row]` tokens of each row."""
+        width, starts = max(lengths), [self.width - length for length in self.lengths]
+        slots = [
+            [0] * (width - n) + [*range(a, a + n)] for a, n in zip(starts, lengths, strict=True)
+        ]
+        return Past(self.gathered([*range(len(lengths))], slots).layers, lengths)
+
+    def gathered(self, rows: list[int], slots: list[list[int]]) -> Past:
+        """These keys of these rows. The padding is on the right, and for the caller to mask."""
+        width = max(map(len, slots))
+        index = torch.tensor([own + [0] * (width - len(own)) for own in slots], dtype=torch.long)
+        layers = taken(self.layers, torch.tensor(rows), index)
+        return Past(layers, [width] * len(rows))
+
+    def then(self, sequences: list[list[int]]) -> Continuation:
+        """A batch of what is left of these whole sequences, which begin with this past."""
+        return Continuation(self, [ids[n:] for ids, n in zip(sequences, self.lengths, strict=True)])
+
+    def then_filled(self, cache: Any, added: int) -> Past:
+        """The past in a cache of this one, to each row of which `added` tokens were written."""
+        layers = [(layer.keys, layer.values) for layer in cache.layers]
+        return Past(layers, [length + added for length in self.lengths])
+
+    def cache(self) -> Any:
+        """A new transformers cache over the same tensors. Running the model leaves them alone."""
+        cache = DynamicCache()
+        for layer, (keys, values) in enumerate(self.layers if self.width else []):
+            cache.update(keys[:, :, :0], values[:, :, :0], layer)
+            cache.layers[layer].keys, cache.layers[layer].values = keys, values
+        return cache
+
+
+class Continuation:
+    """The tokens of one trace. Positions count from the start of a row's whole sequence."""
+
+    def __init__(self, past: Past, rows: list[list[int]]) -> None:
+        self.past = past
+        self.lengths = [len(ids) for ids in rows]
+        self.width = max(self.lengths)
+        self.ids = torch.tensor([ids + [0] * (self.width - len(ids)) for ids in rows])
+        before, steps = torch.tensor(past.lengths)[:, None], torch.arange(self.width)
+        self.real = steps < torch.tensor(self.lengths)[:, None]  # (batch, query)
+        self.positions = (before + steps) * self.real
+        self.mask = (torch.arange(past.width + self.width) >= past.width - before).long()
+        self.ends = list(enumerate(self.lengths))  # each sequence's row, and where it ends there
+        self.followed = False  # by another piece of its sequence, which `Model.keep` gives:
+        self.after: Past | None = None
+        self.beyond: dict[int, Tensor] = {}  # the model applies sliding windows itself; see `Fork`
+
+    def inputs(self) -> dict[str, Any]:
+        return {
+            "input_ids": self.ids,
+            "position_ids": self.positions,
+            "attention_mask": self.mask,
+            "past_key_values": self.past.cache(),
+            "use_cache": True,
+        }
+
+    def rewire(self, positions: Tensor, visible: Tensor, eager: bool) -> None:
+        """Give every row these positions (query) and this mask (query, key), not the causal one."""
+        mask = torch.where(visible, 0.0, -torch.inf) if eager else visible
+        self.positions = positions.expand(len(self.lengths), -1)
+        self.mask = mask.expand(len(self.lengths), 1, -1, -1)
+
+    def queries(self, row: int, positions: list[int]) -> list[int]:
+        """Where these positions lie among the traced tokens. Others are left out."""
+        before = self.past.lengths[row]
+        return [p - before for p in positions if 0 <= p - before < self.lengths[row]]
+
+    def keys(self, row: int, positions: list[int]) -> list[int]:
+        """Where these positions lie among the past and the traced tokens. Later ones are not."""
+        before = self.past.lengths[row]
+        return [self.past.width - before + p for p in positions if p < before + self.lengths[row]]
+
+    def chunks(self, row: int, first: int = 0) -> list[slice]:
+        """The row's queries from `first` on, a few at a time."""
+        length = self.lengths[row]
+        return [slice(start, min(start + CHUNK, length)) for start in range(first, length, CHUNK)]
+
+    def edges(self, sources: list[list[int]], destinations: list[list[int]]) -> Edges:
+        """The attention edges between two lists of positions in each row."""
+        edges = Edges(len(self.lengths), self.past.width, self.width)
+        for row in range(len(self.lengths)):
+            edges.sources[row, self.keys(row, sources[row])] = True
+            edges.destinations[row, self.queries(row, destinations[row])] = True
+        return edges
+
+    def absorbed(self, cache: Any) -> Past:
+        """The past after this batch, from the cache that its trace filled."""
+        lengths = [a + b for a, b in zip(self.past.lengths, self.lengths, strict=True)]
+        layers = [(layer.keys, layer.values) for layer in cache.layers]
+        if min(self.lengths) < self.width:  # move each row's right padding to its left
+            ends = self.past.width + torch.tensor(self.lengths)[:, None]
+            index = (ends + torch.arange(-max(lengths), 0)).clamp(min=0)
+            layers = taken(layers, torch.arange(len(lengths)), index)
+        return Past(layers, lengths)
+
+
+class Edges:
+    """Every edge from a source to a later destination. A token's edge to itself is none."""
+
+    def __init__(self, rows: int, past: int, traced: int) -> None:
+        self.sources = torch.zeros(rows, past + traced, dtype=torch.bool)
+        self.destinations = torch.zeros(rows, traced, dtype=torch.bool)
+        self.key_index = torch.arange(past + traced)
+        self.query_index = self.key_index[past:]
+
+    def mask(self, row: int | slice = slice(None), queries: slice = slice(None)) -> Tensor:
+        """Booleans, (batch, query, key); for one row, (query, key)."""
+        earlier = self.key_index < self.query_index[queries, None]
+        return self.destinations[row, queries, None] & self.sources[row, None, :] & earlier
+
+    def total(self, matrix: Tensor, row: int, queries: slice) -> float:
+        """The sum of a (query, key) matrix over these edges."""
+        return float((matrix * self.mask(row, queries).to(matrix.device)).sum())

@@ -1,0 +1,143 @@
+"""A script's experiments, and the three functions with which it measures them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property
+from typing import Any
+
+from knowstream.cases.case import KEY_COLUMNS, Case
+from knowstream.model.tokens import Skip, Tokens
+from knowstream.model.variant import Variant
+from knowstream.run.engine import Engine
+from knowstream.run.fingerprint import fingerprint
+from knowstream.run.tables import Cell, Request
+
+
+class Experiment:
+    """One kind of row in a table, to be measured on these cases.
+
+    `columns` tell it from the table's other experiments. `data` holds what they stand for but
+    cannot hold themselves, such as lists of neurons. Both can be read as attributes.
+    """
+
+    def __init__(
+        self, table: str, cases: list[Case], data: dict[str, Any] | None = None, /, **columns: Any
+    ) -> None:
+        if not columns or columns.keys() & {*KEY_COLUMNS, "dataset", "group"}:
+            raise ValueError(
+                "An Experiment needs a column that names it, such as method='mine'. The names id, "
+                "condition, variant, dataset and group are taken."
+            )
+        self.table, self.cases, self.columns, self.data = table, cases, columns, data or {}
+
+    def __getattr__(self, name: str) -> Any:
+        values = vars(self).get("data", {}) | vars(self).get("columns", {})
+        if name not in values:
+            raise AttributeError(f"This Experiment has no `{name}`. It has {', '.join(values)}.")
+        return values[name]
+
+
+class Measurement:
+    """The `measuring.Method` of a script. `how` goes to `model.passes.Passes`."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        variants: Callable[..., Iterable[Variant]],
+        trace: Callable,
+        rows: Callable[..., Iterable[dict[str, Any]]] | None = None,
+        instead: str = "",
+        **how: Any,
+    ) -> None:
+        self.engine, self.variants, self.make_rows = engine, variants, rows
+        self.settings, self.instead = {"trace": trace, **how}, instead
+        self.code, self.new_tokens = fingerprint(variants, trace, rows), how.get("new_tokens", 0)
+        self.experiments: dict[str, Experiment] = {}
+        self.planned: dict[Tokens, list[tuple[str, Experiment, list[Variant]]]] = {}
+
+    def requests(self, experiments: list[Experiment], suffix: str = "") -> list[Request]:
+        """Experiments on the same table and cases make one request, in which a skip counts once."""
+        requests: dict[tuple, Request] = {}
+        for experiment in experiments:
+            table, cases = experiment.table + suffix, experiment.cases
+            name = json.dumps([table, experiment.columns])
+            if self.experiments.setdefault(name, experiment) is experiment:
+                same = table, tuple(case.key for case in cases)
+                requests.setdefault(same, Request(table, cases, [])).cells.append(experiment.columns)
+        return [*requests.values()]
+
+    @cached_property
+    def questions(self) -> dict[str, list[Case]]:
+        by_id: dict[str, list[Case]] = {}
+        for case in self.engine.run.cases:
+            by_id.setdefault(case.id, []).append(case)
+        return by_id
+
+    def encode(self, case: Case) -> Tokens:
+        encoder = self.engine.loaded.encoder
+
+        @cache
+        def twin(condition: str) -> Tokens | None:
+            """Of several, the one with the same `variant`, such as the same gold position."""
+            twins = [other for other in self.questions[case.id] if other.condition == condition]
+            if len(twins) > 1 and not (twins := [t for t in twins if t.variant == case.variant]):
+                raise Skip(f"several {condition} twins, and none with the same `variant`")
+            if twins and (reason := encoder.too_long(tokens := encoder.encode(twins[0]))):
+                raise Skip(f"its twin is {reason}")
+            return tokens if twins else None
+
+        encoded = encoder.encode(case)
+        encoded.twins = twin
+        return encoded
+
+    def plan(self, request: Request, case: Tokens, cell: Cell) -> str | None:
+        name, model = json.dumps([request.table, cell]), self.engine.loaded.model
+        try:
+            variants = list(self.variants(model, case, self.experiments[name]))
+        except Skip as reason:
+            return str(reason)
+        for variant in variants:
+            variant.experiment = name
+            if any(w.start < 0 or w.stop > model.layers for w in variant.windows):
+                raise ValueError(f"A window has to lie within range({model.layers}), the layers.")
+        if variants:
+            case.variants += variants
+            self.planned.setdefault(case, []).append((request.table, self.experiments[name], variants))
+        return None if variants else "nothing to measure"
+
+    def task(self, name: str, **settings: Any) -> Any:
+        from knowstream.model import jobs, passes
+        from knowstream.model.workload import workload
+
+        first_order, layers = self.settings.get("first_order", False), self.engine.loaded.model.layers
+        gradients = first_order or self.settings.get("gradients", False)
+        load = cache(lambda case: workload(case, layers, self.new_tokens, gradients, first_order))
+        return jobs.Task(
+            name,
+            passes.measure_sums if settings else passes.measure,
+            self.settings | settings,
+            gradients=gradients,
+            reduce=passes.add_up if settings else None,
+            instead=self.instead or "another method",
+            size=lambda case, _: load(case)[0],
+            cost=lambda case, _: load(case)[1:],
+            code=self.code,
+        )
+
+    def rows(self, case: Tokens, returned: list[dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
+        assert self.make_rows is not None
+        for variant, results in zip(case.variants, returned[0]["results"], strict=True):
+            variant.result, variant.results, variant.donor_result = results
+            if self.new_tokens:
+                if variant.result["response"] is None:
+                    return [("", {"logits": float("nan")})]
+                variant.result["response"] = self.engine.loaded.encoder.decode(results[0]["response"])
+        rows = [
+            (table, experiment.columns | row | experiment.columns)
+            for table, experiment, variants in self.planned.pop(case)
+            for row in self.make_rows(case, experiment, variants)
+        ]
+        case.variants = []
+        return rows

@@ -1,0 +1,113 @@
+"""A hash of the code that measures, so that rows of an edited script never pass for the old ones.
+
+It covers some functions, and the helpers, classes and constants that they name, also in the user's
+other modules. It leaves out comments, docstrings, annotations, layout and installed libraries, and
+is the same on every Python.
+"""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import linecache
+import re
+import sysconfig
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from knowstream.hashing import digest
+
+PACKAGE = Path(__file__).resolve().parent.parent
+LIBRARIES = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")]
+UNMEASURED = ("annotation", "returns", "ctx", "kind", "type_comment")  # fields of syntax trees
+# Released scripts give the same numbers, so their rows may stand together and an upgrade recomputes
+# nothing. To correct a method, take its old fingerprints out of that file.
+RELEASED = {*re.findall(r"(?m)^\w+", (PACKAGE / "run/released_code.txt").read_text("utf-8"))}
+
+
+def fingerprint(*functions: Callable | None) -> str:
+    return digest(describe(functions, {}))
+
+
+def version(code: str) -> str:
+    """The same for fingerprints whose rows may stand together: empty for all released code."""
+    return "" if code in RELEASED else code
+
+
+def is_library(thing: Any) -> bool:
+    """Whether a function, class or module is installed, and so not part of the user's code."""
+    try:
+        file = Path(inspect.getfile(thing)).resolve()
+    except (OSError, TypeError):  # it is built in, or was defined in a script that is no module
+        return not inspect.isclass(thing) or not any(map(inspect.isfunction, vars(thing).values()))
+    installed = any(map(file.is_relative_to, [PACKAGE, *LIBRARIES])) or "site-packages" in file.parts
+    return installed and not file.is_relative_to(PACKAGE / "scripts")
+
+
+def describe(thing: Any, seen: dict[int, Any]) -> Any:
+    """Plain values that change if what `thing` does or holds changes."""
+    if thing is None or isinstance(thing, bool | int | float | str | bytes | range | re.Pattern):
+        return repr(thing)
+    if isinstance(thing, list | tuple | dict):
+        return [describe(x, seen) for x in (thing.items() if isinstance(thing, dict) else thing)]
+    if isinstance(thing, set | frozenset):
+        return [describe(part, seen) for part in sorted(thing, key=repr)]
+    if id(thing) in seen:
+        return "seen"
+    seen[id(thing)] = thing
+    if isinstance(thing, partial):
+        return describe((thing.func, thing.args, thing.keywords), seen)
+    if isinstance(thing, ModuleType):
+        return "module"  # `describe_function` follows the attributes that are used
+    if inspect.isfunction(function := inspect.unwrap(getattr(thing, "__func__", thing))):
+        return function.__name__ if is_library(function) else describe_function(function, seen)
+    if inspect.isclass(thing):
+        members = {name: v for name, v in vars(thing).items() if callable(v) or name[:2] != "__"}
+        return thing.__name__ if is_library(thing) else describe([thing.__bases__, members], seen)
+    if isinstance(thing, property):
+        return describe(thing.fget, seen)
+    for method in ("to_dict", "tolist", "as_posix"):  # tables, arrays, tensors and paths
+        if hasattr(type(thing), method):
+            return describe(getattr(thing, method)(), seen)
+    if is_library(type(thing)):
+        return getattr(thing, "__name__", type(thing).__name__)
+    return describe([type(thing), getattr(thing, "__dict__", None)], seen)
+
+
+def describe_function(function: Any, seen: dict[int, Any]) -> Any:
+    code = function.__code__
+    linecache.checkcache(code.co_filename)
+    definitions = [
+        node
+        for node in ast.walk(ast.parse("".join(linecache.getlines(code.co_filename))))
+        if isinstance(node, ast.FunctionDef | ast.Lambda)
+        and code.co_firstlineno in [n.lineno for n in [node, *getattr(node, "decorator_list", [])]]
+    ]
+    names = sorted(names_in(code))
+    reached = {name: function.__globals__[name] for name in names if name in function.__globals__}
+    for name, module in [*reached.items()]:
+        if isinstance(module, ModuleType) and not is_library(module):
+            reached[name] = {used: vars(module)[used] for used in names if used in vars(module)}
+    # Of what it takes from an enclosing function, the values are options and data, and not code.
+    enclosed = inspect.getclosurevars(function).nonlocals.values()
+    parts = [reached, function.__defaults__, function.__kwdefaults__, [*filter(callable, enclosed)]]
+    return [syntax(definitions) or code.co_code.hex(), describe(parts, seen)]
+
+
+def names_in(code: Any) -> set[str]:
+    """The globals and attributes that compiled code names."""
+    inner = [names_in(constant) for constant in code.co_consts if inspect.iscode(constant)]
+    return set(code.co_names).union(*inner)
+
+
+def syntax(node: Any) -> Any:
+    if isinstance(node, list):
+        texts = [n for n in node if isinstance(n, ast.Expr) and isinstance(n.value, ast.Constant)]
+        return [syntax(child) for child in node if child not in texts]
+    if not isinstance(node, ast.AST):
+        return repr(node)
+    fields = {name: v for name, v in ast.iter_fields(node) if name not in UNMEASURED and v != []}
+    return [type(node).__name__, {name: syntax(v) for name, v in fields.items() if v is not None}]

@@ -1,0 +1,115 @@
+"""What one command has done, and its entry in run.json."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from collections import Counter
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from knowstream.errors import NothingToDo, warn
+from knowstream.run.engine import versions
+from knowstream.run.folder import FORMAT, MOVED_FILES, Run
+from knowstream.run.parts import Parts
+from knowstream.run.seal import SEAL, seal_cases
+
+ABANDONED_SECONDS = 600
+
+
+class Journal:
+    def __init__(self, name: str) -> None:
+        self.name = name  # of the step
+        self.started = time.monotonic()
+        self.changed = False  # whether this command has computed anything
+        self.usable = False  # whether any case that it asks for has a result
+        self.skipped: Counter[tuple[str, str]] = Counter()  # cases, by condition and reason
+        self.written: list[str] = []
+        self.attempts: list[Parts] = []  # of --overwrite, to clear when the command has finished
+        self.held = ExitStack()  # the lock on this step's summaries
+        self.drawn_from: object = None  # the mark of the rows that they are made from
+        self.redraws_all = True  # so that summaries which it does not write are out of date
+
+    def record_table(self, run: Run, file: str) -> None:
+        """Note in run.json that a file is made from the cases, and goes when they are replaced."""
+        if file not in self.written:
+            self.written.append(file)
+        with run.editing() as info:
+            info["format"] = FORMAT  # its tables may now have columns that an older one ignores
+            entry = info.setdefault("steps", {}).setdefault(self.name, {})
+            entry["tables"] = sorted({*entry.get("tables", []), file})
+            entry["stale"] = uuid.uuid4().hex[:8]  # until summaries are drawn from these very rows
+            if self.drawn_from is not None:
+                self.drawn_from = entry["stale"]
+
+    def begin_summaries(self, run: Run) -> str | None:
+        """Take the lock on the step's summaries. If they hold the newest rows, returns the hash of
+        the options that they were drawn with."""
+        self.held.enter_context(run.awaited(f"{self.name}-summaries"))
+        entry = run.read_info().get("steps", {}).get(self.name, {})
+        self.drawn_from = entry.get("stale", False)
+        return None if self.drawn_from else entry.get("drawn_with")
+
+    def require_results(self, run: Run) -> None:
+        if self.usable:
+            return
+        if self.skipped:
+            reasons: Counter[str] = Counter()
+            for (_, reason), count in self.skipped.items():
+                reasons[reason] += count
+            listed = "; ".join(f"{count}: {reason}" for reason, count in reasons.most_common(3))
+            cause = f"all were skipped ({listed})"
+        else:
+            held = Counter(f"{case.condition} {case.kind}s" for case in run.cases)
+            listed = ", ".join(f"{count} {what}" for what, count in held.items())
+            cause = f"it takes none of the run's ({listed})"
+        raise NothingToDo(
+            f"{self.name} has no usable case: {cause}. --help says what it needs; --conditions and "
+            "--kind choose other cases."
+        )
+
+    def record(
+        self, run: Run, command: dict[str, Any], outputs: dict[str, str], **state: Any
+    ) -> list[str]:
+        """Enter the command and its `outputs` in run.json. Earlier summaries that lack the new rows
+        are deleted, and their names returned."""
+        for line in state["unfinished"]:
+            warn(
+                f"the summaries hold part of another experiment ({line}). Short prompts are "
+                "measured first, so finish its command before you quote it."
+            )
+        seconds = round(time.monotonic() - self.started, 1)
+        with run.editing() as info:
+            entry = info.setdefault("steps", {}).setdefault(self.name, {})
+            if self.changed:
+                command = {**command, "seconds": seconds, "versions": versions()}
+                entry.setdefault("commands", []).append(command)
+            stale = entry.get("stale", self.changed) and self.redraws_all
+            if state.pop("takes_all"):
+                entry.pop("behind", None)
+            if self.drawn_from is None or entry.get("stale") == self.drawn_from:
+                entry.pop("stale", None)  # or else another command has added rows meanwhile
+            for other in info["steps"].values():  # a file belongs to the step that wrote it last
+                for name in other.get("outputs", {}).keys() & outputs.keys():
+                    del other["outputs"][name]
+            earlier = entry.get("outputs", {})
+            outdated = [n for n in earlier if stale and not MOVED_FILES.match(f"{self.name}:{n}")]
+            for name in outdated:
+                run.discard(name)
+                del earlier[name]
+            entry.update(state, outputs={**earlier, **outputs})
+            if self.changed and not (run.state / SEAL).exists():
+                run.reload()
+                seal_cases(run)
+                run.info = info
+        return outdated
+
+
+def delete_abandoned_files(folder: Path) -> None:
+    """The half-written files that killed commands left."""
+    for pattern in ("", "figures/", ".state/**/"):
+        with suppress(OSError):  # another command may be at work there
+            for file in folder.glob(f"{pattern}.*.????????.part"):
+                if time.time() - file.stat().st_mtime > ABANDONED_SECONDS:
+                    file.unlink()

@@ -1,0 +1,155 @@
+"""Find what tables lack, measure it, and store each job's rows as they come."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any, Protocol
+
+from knowstream.cases.case import KEY_COLUMNS, Case
+from knowstream.errors import UserError
+from knowstream.hashing import digest
+from knowstream.model.tokens import Tokens
+from knowstream.run.engine import Engine
+from knowstream.run.journal import Journal
+from knowstream.run.tables import Cell, Key, Request, Table
+from knowstream.run.unfinished import Unfinished
+
+Row = dict[str, Any]
+Item = tuple[Tokens, list[Cell]]  # a case, and the cells to measure on it
+
+
+class Method(Protocol):
+    """How cells are measured."""
+
+    code: str  # its fingerprint
+    new_tokens: int  # how many it generates at most
+
+    def encode(self, case: Case) -> Tokens: ...
+
+    def plan(self, request: Request, case: Tokens, cell: Cell) -> str | None:
+        """Take a cell on, or say why it cannot be measured on this case."""
+
+    def task(self, name: str) -> Any:
+        """The `model.jobs.Task` that runs beside the model."""
+
+    def rows(self, case: Tokens, returned: list[Row]) -> list[tuple[str, Row]]:
+        """From what the task returned for a case: its rows, each with its table's name."""
+
+
+class Measurer:
+    def __init__(self, engine: Engine, journal: Journal) -> None:
+        self.engine, self.run, self.journal = engine, engine.run, journal
+        self.tables: dict[str, Table] = {}
+        self.unmerged: list[tuple[Request, Table]] = []
+
+    def fill(self, requests: list[Request], method: Method, whole: bool = False) -> None:
+        """Add to each table the rows that it lacks. `Turns.shares` says what `whole` means."""
+        requests = [request for request in requests if request.cases and request.cells]
+        if not requests:
+            return
+        options, turns = self.engine.options, self.engine.turns
+        listed = [(r.table, [case.key for case in r.cases], r.cells) for r in requests]
+        attempt = digest(listed, method.code) if options.overwrite else ""
+        with ExitStack() as locks:
+            tables = {}
+            for name, cell in {request.table: request.cells[0] for request in requests}.items():
+                locks.enter_context(turns.claimed(name))
+                code = str(cell.get("method", "")), method.code
+                tables[name] = Table(self.run, name, list(cell), bool(attempt), attempt, code)
+            self.tables |= tables
+            self.journal.attempts += [table.parts for table in tables.values() if attempt]
+            asked = [(request, tables[request.table]) for request in requests]
+            for shard in turns.shares(requests[0].table, whole):
+                for table in tables.values() if shard != turns.shard else ():
+                    table.refresh()
+                ids = shard.of(case.id for request in requests for case in request.cases)
+                try:
+                    items = self.plan(asked, ids, method)
+                    if items and not attempt:
+                        Unfinished(self.run, self.journal.name).add(requests)
+                    self.compute(tables, items, method)
+                except (UserError, KeyboardInterrupt):
+                    for table in () if attempt else tables.values():
+                        self.merge(table)
+                    raise
+                for table in tables.values():
+                    table.flush()
+            self.unmerged += asked
+            if turns.shard.count == 1 and not options.dry_run:
+                self.merge_all()
+
+    def plan(self, asked: list[tuple[Request, Table]], ids: set[str], method: Method) -> list[Item]:
+        """What is left to measure on these ids. If nothing is, the model is not loaded."""
+        items: dict[Key, Item] = {}
+        for request, table in asked:
+            for case in request.cases:
+                if case.id not in ids or not (left := request.left(table, case)):
+                    continue
+                self.journal.changed = True
+                if case.key not in items:
+                    items[case.key] = method.encode(case), []
+                tokens, possible = items[case.key]
+                too_long = self.engine.loaded.encoder.too_long(tokens, method.new_tokens)
+                for cell in left:
+                    if reason := too_long or method.plan(request, tokens, cell):
+                        table.skip(case.key, cell, reason)
+                    else:
+                        possible.append(cell)
+        return [item for item in items.values() if item[1]]
+
+    def compute(self, tables: dict[str, Table], items: list[Item], method: Method) -> None:
+        if not items:
+            return
+        asked = {item[0].key: item for item in items}
+        for done, returned in self.engine.runner.map(method.task(next(iter(tables))), items):
+            by_case: dict[Key, list[Row]] = {key: [] for key in done}
+            for row in returned:
+                by_case[row.pop("case")].append(row)
+            for key, of_case in by_case.items():
+                tokens, cells = asked[key]
+                rows = method.rows(tokens, of_case) if is_finite(of_case) else None
+                if rows is None or not is_finite([row for _, row in rows]):
+                    for cell in cells:
+                        table_of(tables.values(), cell).skip(key, cell, "a value was not finite")
+                    continue
+                about = dict(zip(KEY_COLUMNS, key, strict=True)), self.engine.ran()
+                for name, table in tables.items():  # all at once, so Ctrl-C leaves no half cell
+                    table.add([about[0] | row | about[1] for of, row in rows if of == name])
+            for table in tables.values():
+                table.flush()
+
+    def merge(self, table: Table) -> None:
+        with self.run.locked():
+            if table.parts.files():
+                self.journal.changed = True
+                self.journal.record_table(self.run, f"{table.name}.parquet")
+                table.save()
+
+    def merge_all(self) -> None:
+        """Merge the parts into their tables, and count the cases that were skipped."""
+        asked, self.unmerged, turns = self.unmerged, [], self.engine.turns
+        tables = list({id(table): table for _, table in asked}.values())
+        with self.run.locked():
+            for table in tables if turns.shard.count > 1 else ():
+                table.refresh()
+            if turns.shard.count > 1 and not all(request.is_in(t) for request, t in asked):
+                turns.stop_short()
+            for table in tables:
+                self.merge(table)
+        for request, table in asked:
+            for case in request.cases:
+                self.journal.usable |= any(table.has(case.key, cell) for cell in request.cells)
+                reasons = {table.reason(case.key, cell) for cell in request.cells}
+                self.journal.skipped.update((case.condition, why) for why in reasons if why)
+
+
+def table_of(tables: Iterable[Table], row: Row) -> Table:
+    """The table whose cells have the most of this row's columns, and no others."""
+    fitting = (t for t in tables if row.keys() >= set(t.columns[len(KEY_COLUMNS) :]))
+    return max(fitting, key=lambda table: len(table.columns))
+
+
+def is_finite(rows: list[Row]) -> bool:
+    return all(math.isfinite(v) for row in rows for v in row.values() if isinstance(v, float))

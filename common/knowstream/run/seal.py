@@ -1,0 +1,85 @@
+"""Notice a cases.jsonl that was edited or cut short after results were measured on it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import shutil
+from contextlib import suppress
+
+import pandas as pd
+
+from knowstream.cases.case import KEY_COLUMNS
+from knowstream.data.storage import read_parquet, write_file, write_parquet
+from knowstream.errors import UserError, warn
+from knowstream.hashing import digest
+from knowstream.run.folder import Run
+
+SEAL = "cases.json"  # in the run's .state: a hash of the file, and one of each case
+
+
+def file_hash(run: Run) -> str:
+    with (run.path / "cases.jsonl").open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def case_hashes(run: Run) -> dict[str, str]:
+    """By each case's key. Its `columns` only split summaries, and may be edited."""
+    with (run.path / "cases.jsonl").open(encoding="utf-8-sig") as lines:
+        rows = [json.loads(line) for line in lines if line.strip()]
+    keys = (json.dumps(case.key) for case in run.cases)
+    return {key: digest({**row, "columns": None}) for key, row in zip(keys, rows, strict=True)}
+
+
+def seal_cases(run: Run) -> None:
+    write_file(run.state / SEAL, json.dumps({"file": file_hash(run), "cases": case_hashes(run)}))
+
+
+def altered_cases(run: Run) -> set[tuple[str, ...]]:
+    """The keys of the cases that are edited or gone. Without a seal, as in a folder of an older
+    release, only the tables can tell of cases that are gone."""
+    if not run.cases:
+        return set()
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        sealed = json.loads((run.state / SEAL).read_bytes())
+        now = sealed["cases"] if sealed["file"] == file_hash(run) else case_hashes(run)
+        return {tuple(json.loads(k)) for k, then in sealed["cases"].items() if now.get(k) != then}
+    measured: set[tuple[str, ...]] = set()
+    for file in (run.path / name for name in run.table_files() if name.endswith(".parquet")):
+        with suppress(UserError, KeyError):
+            rows = run.read(file, KEY_COLUMNS, compact=True)[KEY_COLUMNS].drop_duplicates()
+            measured.update(rows.itertuples(index=False, name=None))
+    return measured - {case.key for case in run.cases}
+
+
+def check_cases(run: Run, overwrite: bool = False) -> None:
+    """With `overwrite`, the file is taken as it is, and the altered cases lose their results."""
+    if not altered_cases(run):
+        return
+    with run.locked():
+        run.reload()  # another command may have been adding cases
+        if not (altered := altered_cases(run)):
+            return
+        count = f"{len(altered)} of its cases, such as {' '.join(min(altered)).strip()}"
+        if not overwrite:
+            raise UserError(
+                f"{run.path / 'cases.jsonl'} was edited or cut short: {count}, are changed or "
+                "gone. Restore it; or add --overwrite to 01 to build the cases again, or to an "
+                "analysis to take the file as it is and drop those cases' results."
+            )
+        warn(f"cases.jsonl is taken as it is. {count}, lose their results in every step.")
+        drop_results(run, altered)
+        seal_cases(run)
+
+
+def drop_results(run: Run, keys: set[tuple[str, ...]]) -> None:
+    with run.editing() as info:
+        for name, step in info.get("steps", {}).items():
+            step.update(stale="edited", behind=name != "build_passages")
+    shutil.rmtree(run.state / "parts", ignore_errors=True)
+    for file in [*map(run.path.joinpath, run.table_files()), *run.state.glob("skipped/*.parquet")]:
+        try:
+            rows, about = read_parquet(file, compact=True)
+            write_parquet(file, rows[~pd.MultiIndex.from_frame(rows[KEY_COLUMNS]).isin(keys)], about)
+        except (UserError, KeyError):  # it holds sums over the cases, which cannot be taken apart
+            run.discard(str(file.resolve()))

@@ -1,0 +1,96 @@
+"""Values per neuron that are added up over cases, and kept as parts that add up too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from knowstream.cases.case import Case
+from knowstream.errors import NothingToDo
+from knowstream.hashing import digest
+from knowstream.run.engine import Engine
+from knowstream.run.journal import Journal
+from knowstream.run.parts import Parts
+
+Part = tuple[pd.DataFrame, dict[str, Any]]
+
+
+class Sums:
+    """Each process keeps one part up to date: its sums so far, and the cases that are in them.
+
+    `tallies` names the sums, and gives each one's cases. A sum's column is `SUMMED_TALLY`. Parts
+    are shared by all commands with the same `settings`.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        journal: Journal,
+        summed: str,
+        tallies: dict[str, list[Case]],
+        *settings: Any,
+    ) -> None:
+        self.engine, self.journal, self.summed, self.names = engine, journal, summed, [*tallies]
+        self.tally = {case.key: name for name, cases in tallies.items() for case in cases}
+        self.cases = [case for cases in tallies.values() for case in cases]
+        self.parts = Parts(engine.run, name := f"kape-{digest(summed, *settings)}")
+        if engine.options.overwrite:  # the old sums go too, or a larger --limit would find them
+            journal.attempts.append(self.parts)
+            self.parts = Parts(engine.run, f"{name}-{digest(sorted(self.tally))}")
+            journal.attempts.append(self.parts)
+
+    def usable(self) -> tuple[list[Part], list[Case]]:
+        """Parts that count each wanted case at most once and no other; and the cases left."""
+        left, chosen = {case.key: case for case in self.cases}, []
+        for counts, about in self.parts.read():
+            keys = {tuple(key) for key in about["cases"]}
+            if keys <= left.keys():
+                chosen.append((counts, about))
+                left = {key: case for key, case in left.items() if key not in keys}
+        return chosen, list(left.values())
+
+    def total(self, work: Callable[[list[Case]], tuple[Any, list]]) -> tuple[pd.DataFrame, dict]:
+        """The sums per neuron, with where they were taken as `attrs`; and how many tokens each
+        tally has. `work(cases)` gives the task and the items for cases that are in no part yet."""
+        turns = self.engine.turns
+        for shard in turns.shares("kape", whole=self.engine.options.caller.in_all):
+            ids = shard.of(case.id for case in self.cases)
+            if cases := [case for case in self.usable()[1] if case.id in ids]:
+                self.add(*work(cases))
+        chosen, left = self.usable()
+        if left:
+            turns.stop_short()
+        bad = [key for _, about in chosen for key in about["bad"]]
+        self.journal.skipped.update((key[1], "a value was not finite") for key in bad)
+        tokens = {name: sum(about["tokens"][name] for _, about in chosen) for name in self.names}
+        if {case.condition for case in self.cases} - {k[1] for k in self.tally.keys() - {*map(tuple, bad)}}:
+            raise NothingToDo(
+                "No case of one condition has finite activations. Build the run with --dtype "
+                "float32."
+            )
+        table, sums = chosen[0][0], [f"{self.summed}_{name}" for name in self.names]
+        table[sums] = sum(counts[sums] for counts, _ in chosen)
+        table.attrs = chosen[-1][1]["ran"]
+        return table, tokens
+
+    def add(self, task: Any, items: list[Any]) -> None:
+        self.journal.changed, file = True, None
+        tallies: list[dict[str, Any]] = []
+        counted: list[Any] = []
+        for done, rows in self.engine.runner.map(task, items):
+            tallies, counted = task.reduce(tallies + rows), counted + done
+            layer, neuron = np.indices(tallies[0][self.summed].shape).reshape(2, -1)
+            counts = pd.DataFrame({"layer": layer, "neuron": neuron})
+            tokens = dict.fromkeys(self.names, 0)
+            counts[[f"{self.summed}_{name}" for name in self.names]] = 0
+            for tally in tallies:
+                sums = tally[self.summed].flatten()
+                whole = (sums == sums.long()).all()  # counts are stored as whole numbers
+                counts[f"{self.summed}_{tally['tally']}"] = (sums.long() if whole else sums).numpy()
+                tokens[tally["tally"]] = tally["tokens"]
+            bad = [key for tally in tallies for key in tally["bad"]]
+            about = {"cases": counted, "bad": bad, "tokens": tokens, "ran": self.engine.ran()}
+            file = self.parts.add(counts, about, file)
