@@ -107,6 +107,7 @@ class Supplier:
                 else (record.question, record.answers)
             )
             case = Case(f"{source.name}/{record.id}", source.name, "closed_book", *about)
+            case.columns = source.columns.get(record.id, {})
             yield replace(case, subject=record.subject, origin=digest(shared, asdict(record)))
 
     def subject(self, record: Question | Fact, ranking: list[Passage]) -> str | None:
@@ -148,7 +149,9 @@ class Supplier:
             case = Case(twin.id, twin.dataset, condition, twin.question, twin.answers, twin.kind)
             try:
                 context = builder.build(record, condition, twin.response or "")
-                case = replace(case, subject=twin.subject, **context._asdict())
+                case = replace(
+                    case, subject=twin.subject, columns=twin.columns, **context._asdict()
+                )
                 if self.recipe.passages == 1 or twin.kind == "fact":
                     cases.append(case)
                 else:

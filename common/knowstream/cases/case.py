@@ -52,12 +52,15 @@ class Case:
     passages: list[str] = field(default_factory=list)  # if several; `passage` has them as lines
     gold_position: int | None = None  # which of them states the planted answer
     columns: dict[str, Any] = field(default_factory=dict)  # the input's further columns, for --by
+    # The spans that --cases names, as ranges of `passage` and of `question`.
+    passage_spans: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
+    question_spans: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
 
     def as_row(self) -> dict[str, Any]:
         """Its fields. Those that a later release added are left out while they are empty, so
         that the hashes of older runs still match."""
         unused = [] if self.passages else ["passages", "gold_position"]
-        unused += [] if self.columns else ["columns"]
+        unused += [n for n in ("columns", "passage_spans", "question_spans") if not vars(self)[n]]
         return {name: value for name, value in asdict(self).items() if name not in unused}
 
     @property

@@ -5,23 +5,30 @@ from __future__ import annotations
 import bisect
 from collections.abc import Callable
 
-from knowstream.data.text import mentions, words
+from knowstream.data.text import Range, mentions, words
 
 
 def cut(passage: str, keep: list[str], fits: Callable[[str], bool], most: int) -> str | None:
+    kept = kept_range(passage, keep, fits, most)
+    return passage[slice(*kept)] if kept else None
+
+
+def kept_range(text: str, keep: list[str], fits: Callable[[str], bool], most: int) -> Range | None:
     """The longest stretch that `fits`, of at most `most` words, with the first mention of `keep` in
-    its middle; without a mention, from the passage's start. None if not even that fits."""
-    found = words(passage)
-    if not found:
+    its middle; without a mention, from the text's start. None if not even that fits."""
+    tokens = words(text)
+    if not tokens:
         return None
-    start, end = next(iter(mentions(passage, keep)), (0, found[0].end))
-    first = bisect.bisect_left(found, start, key=lambda word: word.start)
-    length = bisect.bisect_right(found, end, key=lambda word: word.end) - first
+    start, end = next(iter(mentions(text, keep)), (0, tokens[0].end))
+    first = bisect.bisect_left(tokens, start, key=lambda word: word.start)
+    length = bisect.bisect_right(tokens, end, key=lambda word: word.end) - first
 
-    def stretch(size: int) -> str:
-        at = max(min(first - (size - length) // 2, len(found) - size), 0)
-        return passage[found[at].start : found[at + size - 1].end]
+    def stretch(size: int) -> Range:
+        at = max(min(first - (size - length) // 2, len(tokens) - size), 0)
+        return tokens[at].start, tokens[at + size - 1].end
 
-    sizes = range(length, min(len(found), most) + 1)
-    fitting = bisect.bisect_left(sizes, True, key=lambda size: not fits(stretch(size)))
+    sizes = range(length, min(len(tokens), most) + 1)
+    fitting = bisect.bisect_left(
+        sizes, True, key=lambda size: not fits(text[slice(*stretch(size))])
+    )
     return stretch(sizes[fitting - 1]) if fitting else None

@@ -118,6 +118,14 @@ def write_prompt(case: Case, question_forms: list[str], chat: bool, label: str =
         spans["answer_prompt"] = [(len(prompt.rstrip()) - len(closing), len(prompt.rstrip()))]
     first = min(start for ranges in spans.values() for start, _ in ranges)
     spans["body"] = [(prompt.rfind("\n", 0, first) + 1, len(prompt))]
+    for part, named in (("context", case.passage_spans), ("query", case.question_spans)):
+        offset = 0  # of this passage in `case.passage`, where a line break follows each
+        for start, end in spans.get(part, []):
+            for name, ranges in named.items():
+                for a, b in ((start + a - offset, start + b - offset) for a, b in ranges):
+                    if start <= a and b <= end:
+                        spans.setdefault(name, []).append((a, b))
+            offset += end - start + 1
     case.prompt, case.spans = prompt, spans
     if case.subject:
         found = {

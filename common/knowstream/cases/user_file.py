@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 
 from knowstream.cases.case import CONDITIONS, Case
+from knowstream.cases.named_spans import add_named_spans, span_entries
 from knowstream.data.inputs import Input
 from knowstream.data.records import passage_rows, read_answers, read_passage, read_subject
-from knowstream.data.rows import FIELDS, Columns, Row
+from knowstream.data.rows import FIELDS, Columns, Row, shared_columns
 from knowstream.data.text import contains, stated
 from knowstream.errors import warn
 from knowstream.hashing import digest
@@ -17,25 +19,50 @@ from knowstream.hashing import digest
 def read_cases(path: Path, columns: Columns | None = None) -> dict[str, list[Case]]:
     """The cases of each id, closed book first. The model has yet to answer them."""
     by_id: dict[str, list[Case]] = {}
+    rows_by_id: dict[str, list[Case]] = {}  # as read, with repeated and closed-book rows
+    doubts: dict[str, str] = {}  # each warning, and the first row that it is about
     place, columns = Input(path), columns or Columns()
     for row in place.rows(columns, "question", "prompt"):
         case = read_case(row, place.name)
+        if case.condition not in CONDITIONS:
+            for meant in get_close_matches(case.condition, CONDITIONS, 1, 0.75):
+                doubt = f"{case.condition!r} counts as a new condition. Did you mean {meant}?"
+                doubts.setdefault(doubt, row.where)
+        if span_entries(row) is None:
+            doubts.setdefault('`spans` is not like {"name": "words"}, so it names none.', row.where)
         twin = Case(case.id, case.dataset, "closed_book", case.question, case.answers, case.kind)
-        twin.subject = case.subject
-        cases = by_id.setdefault(case.id, [twin])
-        if cases[0] != twin:
+        cases = by_id.setdefault(case.id, [replace(twin, subject=case.subject)])
+        if cases[0] != replace(twin, subject=case.subject, question_spans=cases[0].question_spans):
             raise row.error(
                 f"an earlier row with the id {case.id} has another question, answers or subject; "
                 "give each question its own id"
             )
+        for name, ranges in case.question_spans.items():
+            if cases[0].question_spans.setdefault(name, ranges) != ranges:
+                raise row.error(
+                    f"an earlier row with the id {case.id} has the span {name!r} on other words "
+                    "of the question; give the two spans different names"
+                )
+        rows_by_id.setdefault(case.id, []).append(case)
+        if case.passage is None:
+            continue  # the closed-book twin stands for this row
         same = [other for other in cases if other.condition == case.condition]
-        if case.passage is None or any(replace(o, variant=case.variant) == case for o in same):
-            continue  # the twin, or a row that is there already
+        repeated = [
+            o for o in same if replace(o, variant=case.variant, columns=case.columns) == case
+        ]
+        if repeated:
+            repeated[0].columns = shared_columns(repeated[0].columns, case.columns)
+            continue
         if same and not case.variant:
             case.variant = str(len(same) + 1)
         if any(other.variant == case.variant for other in same):
             raise row.error(f"{case.id} already has a {case.condition} variant {case.variant}")
         cases.append(case)
+    for name, rows in rows_by_id.items():
+        closed_rows = [case for case in rows if case.passage is None]
+        by_id[name][0].columns = shared_columns(*(case.columns for case in closed_rows or rows))
+    for doubt, where in doubts.items():
+        warn(f"{where}: {doubt}")
     columns.check(*FIELDS)
     return by_id
 
@@ -48,30 +75,30 @@ def read_case(row: Row, dataset: str) -> Case:
         )
     is_fact = row.get("question") is None or row.line("kind") == "fact"
     answers = read_answers(row) or [*filter(None, [row.line("attribute")])]
-    passages, key, subject = own_passages(row), row.line("key"), read_subject(row, question)
+    passages, key, subject = passage_texts(row), row.line("key"), read_subject(row, question)
     passage = "\n".join(passages) or None
     holds = stated(passage or "", answers)
     implied = "closed_book" if passage is None else "gold" if holds else "retrieved"
     condition = (row.line("condition") or implied).lower()
-    if condition not in CONDITIONS:
-        raise row.error(f"no condition is called {condition!r}; use one of {', '.join(CONDITIONS)}")
     if (condition == "closed_book") != (passage is None):
-        raise row.error(f"a {condition} row {'takes no' if passage else 'needs a'} `passage`")
+        fix = (
+            "takes no `passage`" if passage else "needs a `passage`; without one it is closed_book"
+        )
+        raise row.error(f"a {condition} row {fix}")
     if key and passage and not contains(passage, [key]):
         raise row.error(f"the key {key!r} is not in the passage as whole words; copy it from there")
-    planted = {"gold": holds or key, "fake": row.line("planted") or key}.get(condition)
+    # A user's condition takes `planted` as `fake` does, or else is like `gold` or `retrieved`.
+    like = condition if condition in CONDITIONS else "fake" if row.get("planted") else implied
+    planted = {"gold": holds or key, "fake": row.line("planted") or key}.get(like)
     if planted and not contains(passage or "", [planted]):
         raise row.error(f"the planted answer {planted!r} is not in the passage; copy it from there")
-    if (
-        answers
-        and condition not in ("closed_book", "retrieved", implied)
-        and (holds or condition == "gold")
-    ):
+    surprising = condition in CONDITIONS and condition not in ("closed_book", "retrieved", implied)
+    if answers and surprising and (holds or condition == "gold"):
         warn(f"{row.where}: this {condition} passage {'holds an' if holds else 'holds no'} answer.")
     several = passages if len(passages) > 1 else []
-    stating = [*filter(None, [planted]), *answers * (condition == "gold")]
-    places = [index for index, own in enumerate(several) if contains(own, stating)]
-    return Case(
+    stating = [*filter(None, [planted]), *answers * (like == "gold")]
+    places = [index for index, text in enumerate(several) if contains(text, stating)]
+    case = Case(
         id=row.line("id") or digest(question, answers, subject),
         dataset=row.line("dataset") or dataset,
         condition=condition,
@@ -87,9 +114,19 @@ def read_case(row: Row, dataset: str) -> Case:
         passages=several,
         gold_position=places[0] if len(places) == 1 else None,
     )
+    spans = span_entries(row)
+    from_run = "origin" in row.fields and "query" in (spans or {})  # a line of a run's cases.jsonl
+    add_named_spans(case, row, from_run)
+    read = ["key", "condition", "variant", "planted", "dataset", *["spans"] * (spans is not None)]
+    read += ["kind"] * (row.line("kind") == case.kind)
+    case.columns = row.further_columns(case.id, *(vars(case) if from_run else read))
+    if from_run:
+        stored = row.structure("columns") or {}
+        case.columns |= {name: value for name, value in stored.items() if value is not None}
+    return case
 
 
-def own_passages(row: Row) -> list[str]:
+def passage_texts(row: Row) -> list[str]:
     texts = []
     for entry in passage_rows(row):
         untitled = entry.get("title") is None and entry.names("text")
@@ -97,7 +134,3 @@ def own_passages(row: Row) -> list[str]:
     if any(texts) and not all(texts[: max(i for i, text in enumerate(texts) if text)]):
         raise row.error("a passage is empty, which would shift the others' numbers; remove it")
     return [str(text) for text in texts if text]
-
-
-def own_passage(row: Row) -> str | None:
-    return "\n".join(own_passages(row)) or None

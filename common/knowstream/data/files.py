@@ -38,6 +38,10 @@ LIST_START, LIST_END, COMMA, SPACE = map(re.compile, (r"\[", r"\]", ",", r"\s*")
 Record = tuple[str, Any]  # where in the file it stands, and its fields
 
 
+class Cells(dict[str, str]):
+    """A row of a CSV or TSV file, where numbers and truth values are text too."""
+
+
 def read_records(path: Path, header_words: set[str]) -> Iterator[Record]:
     """`header_words` are column names by which a table's header line is known."""
     with reading(path), open_bytes(path) as file:
@@ -193,17 +197,17 @@ def table_records(path: Path, text: TextIO, header_words: set[str]) -> Iterator[
     reader = csv.reader(
         itertools.islice(lines(path, text), above, None), delimiter=delimiter, strict=True
     )
-    line, short = above + 1, False
+    line, short, lowered = above + 1, False, [name.lower() for name in header]
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise csv.Error("more cells than the header has columns")
-            repeats_header = [cell.strip().lower() for cell in cells] == header  # joined files
+            repeats_header = [cell.strip().lower() for cell in cells] == lowered  # joined files
             if any(cell.strip() for cell in cells) and not repeats_header:
                 if not short and any(header[len(cells) :]):
                     warn(f"{path}, line {line}: too few cells; the last columns count as empty.")
                     short = True
-                yield f"line {line}", dict(zip(header, cells, strict=False))
+                yield f"line {line}", Cells(zip(header, cells, strict=False))
             line = above + 1 + reader.line_num
     except csv.Error as error:
         raise UserError(
@@ -225,9 +229,9 @@ def find_header(path: Path, text: TextIO, words: set[str]) -> tuple[list[str], s
     for above, line in enumerate(itertools.islice(lines(path, text), TITLE_LINES + 1)):
         delimiter = max("\t;,", key=line.count)
         cells = next(csv.reader([line.rstrip("\r\n")], delimiter=delimiter), [])
-        header = [name.strip().lower() for name in cells]
-        named = [name for name in header if name]
-        if words.intersection(header):
+        header = [name.strip() for name in cells]
+        named = [name.lower() for name in header if name]
+        if words.intersection(named):
             found.append((header, delimiter, above + 1))
             if len(set(named)) < len(named):
                 raise UserError(f"{path}, line {above + 1}: two columns have one name. Rename one.")

@@ -128,4 +128,4 @@ def unfold(row: Row) -> Iterator[Row]:
     for paragraph in map(row.within, paragraphs):
         shared = {"title": row.get("title"), "context": paragraph.get("context")}
         for asked in paragraph.get("qas") or []:
-            yield row.within({**shared, **row.within(asked).fields})
+            yield row.within({**shared, **row.within(asked).written})

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import ast
 import json
+import math
 import re
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
+from knowstream.data.files import Cells
 from knowstream.data.text import tidy
 from knowstream.errors import UserError
 
@@ -25,11 +28,15 @@ FIELDS = {
     "template": ("template",),
     "key": ("key",),
     "condition": ("condition",),
+    "spans": ("spans",),
     "text": ("text",),
     "title": ("title",),
 }
 STRUCTURE = re.compile(r"""\[\s*(\]$|[\[(]?\s*['"{])|\{\s*['"]|\(['"].*['"],.*\)$""")
 STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+# A cell that is a number or a truth value. "007" is not: it would lose its zeros.
+JSON_VALUE = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?(e[-+][0-9]+)?|true|false")
+LONGEST_VALUE = 500  # characters of a text that is kept as a column
 
 
 class Columns:
@@ -62,11 +69,12 @@ class Row:
         self.where, self.columns = where, columns or Columns()
         if not isinstance(fields, dict):
             raise self.error('expected an object with named fields, such as {"question": ...}')
-        self.fields = {"_".join(str(name).lower().split()): v for name, v in fields.items()}
+        self.written = fields  # under the names as the user wrote them
+        self.fields = {field_name(name): value for name, value in fields.items()}
         self.mapped = {
             field: name
             for field, theirs in self.columns.names.items()
-            if (name := "_".join(theirs.split())) in self.fields
+            if (name := field_name(theirs)) in self.fields
         }
         self.columns.used.update(self.mapped)
 
@@ -128,6 +136,45 @@ class Row:
             raise self.error(f"`{field}` must be text, not a {type(value).__name__}{hint}")
         whole = isinstance(value, float) and value.is_integer()
         return tidy(str(int(value) if whole else value))
+
+    def further_columns(self, case_id: str, *skipped: str) -> dict[str, Any]:
+        """The plain values of the columns that a case does not hold anyway, less the `skipped`
+        fields. The row's id is added as `row_id`, unless it is exactly `case_id`."""
+        skipped += ("question", "answers", "answer_aliases", "aliases", "subject")
+        skipped += ("passages", "text", "contents")
+        skipped += () if self.get("question") else ("prompt", "attribute")
+        left_out = {"", *self.names("id")[:1], *(n for field in skipped for n in self.names(field))}
+        values = {
+            str(name): plain_value(value, isinstance(self.written, Cells))
+            for name, value in self.written.items()
+            if field_name(name) not in left_out
+        }
+        if (row_id := self.get("id")) not in (None, case_id):
+            name = "row_id_" if "row_id" in values else "row_id"
+            values[name] = row_id if isinstance(row_id, int | float) else str(row_id)
+        return {name: value for name, value in values.items() if value is not None}
+
+
+def field_name(column: Any) -> str:
+    return "_".join(str(column).lower().split())
+
+
+def plain_value(value: Any, is_cell: bool) -> str | float | None:
+    """A short text, a number or a truth value. None for a gap, a list or a long text."""
+    if is_cell and JSON_VALUE.fullmatch(cell := value.strip().lower()):
+        value = json.loads(cell)
+    if isinstance(value, float | Decimal):
+        return float(value) if math.isfinite(value) else None
+    if value is None or isinstance(value, int | dict | list | tuple | bytes):
+        return value if isinstance(value, int) else None
+    text = tidy(str(value))  # a date becomes text here
+    is_gap_or_list = is_cell and (text.lower() == "nan" or STRUCTURE.match(text))
+    return text if 0 < len(text) <= LONGEST_VALUE and not is_gap_or_list else None
+
+
+def shared_columns(first: dict[str, Any], *others: dict[str, Any]) -> dict[str, Any]:
+    """The columns that have the same value in all of these rows."""
+    return {name: v for name, v in first.items() if all(row.get(name) == v for row in others)}
 
 
 def filled(value: Any) -> bool:

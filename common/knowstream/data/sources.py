@@ -11,7 +11,7 @@ from typing import Any
 
 from knowstream.data.inputs import Input
 from knowstream.data.records import Fact, Question, add_passages, read_fact, read_question
-from knowstream.data.rows import FIELDS, Columns, Row
+from knowstream.data.rows import FIELDS, Columns, Row, shared_columns
 from knowstream.data.text import contains
 from knowstream.errors import UserError, warn
 from knowstream.hashing import digest, ranker
@@ -29,7 +29,8 @@ class Source:
     facts: list[Fact] = field(default_factory=list)
     pool: list[Any] = field(default_factory=list)
     read: int = 0  # rows
-    corpus: Path | None = None  # the bundled questions bring their own
+    corpus: Path | None = None  # the bundled questions come with one
+    columns: dict[str, dict[str, Any]] = field(default_factory=dict)  # by id; in no hash
 
     def digest(self) -> str:
         return digest([asdict(record) for record in self.pool])
@@ -99,6 +100,10 @@ def read_source(place: Input, name: str, columns: Columns, sample: Sample) -> So
         if sample.admits(record.id):
             repeated += record.id in sample.records
             blank += take(sample, record, row)
+            if place.path.parent != SAMPLE:
+                further = row.further_columns(f"{name}/{record.id}")
+                earlier = source.columns.get(record.id, further)
+                source.columns[record.id] = shared_columns(earlier, further)
             if re.fullmatch(r"\d+", rank := row.line("rank") or ""):
                 if int(rank) < ranks.get(record.id, 0):
                     raise row.error("a better `rank` follows a worse one; sort the rows by it")

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from knowstream.cases import prompts
-from knowstream.cases.case import Case
-from knowstream.cases.cutting import cut
+from knowstream.cases.case import CONDITIONS, Case
+from knowstream.cases.cutting import kept_range
 from knowstream.data import metrics
 from knowstream.data.text import contains, has_word, starts_with, stated
 from knowstream.hashing import digest
@@ -89,7 +89,14 @@ class Answering:
 
         if case.passage and not case.passages and not fits(case.passage):
             keep = [*filter(None, [case.external_answer or case.planted])]
-            if shorter := cut(case.passage, keep, fits, encoder.longest):
+            if kept := kept_range(case.passage, keep, fits, encoder.longest):
+                start, end = kept
+                shorter = case.passage[start:end]
+                moved = {
+                    name: [(a - start, b - start) for a, b in ranges if start <= a and b <= end]
+                    for name, ranges in case.passage_spans.items()
+                }
+                case.passage_spans = {name: ranges for name, ranges in moved.items() if ranges}
                 case.words_cut = len(case.passage.split()) - len(shorter.split()) or 1
                 case.passage = shorter
                 case.planted = case.planted if contains(shorter, [case.planted or ""]) else None
@@ -154,11 +161,12 @@ def choose_attribute(case: Case) -> None:
 
 
 def borrow_target(closed: Case, others: list[Case]) -> None:
-    """A closed-book case scores what its gold twin scores."""
-    twins = [
-        c for name in ("gold", "retrieved") for c in others if c.condition == name and c.target
-    ]
-    if twins:
+    """A closed-book case scores the target of the same question with a passage: under `gold`,
+    else under `retrieved`, else under a user's condition that plants no wrong answer."""
+    twins = [c for name in ("gold", "retrieved") for c in others if c.condition == name]
+    truthful = (c for c in others if not c.planted or contains(c.planted, c.answers))
+    twins += [c for c in truthful if c.condition not in CONDITIONS]
+    if twins := [twin for twin in twins if twin.target]:
         closed.target, closed.target_source = twins[0].target, twins[0].target_source
     elif closed.kind == "fact" and closed.answers:
         closed.target, closed.target_source = closed.answers[0], "attribute"
