@@ -62,9 +62,9 @@ class Supplier:
         given = Corpus(corpus, Columns(step.options.columns), index) if corpus else None
         self.corpora: dict[str, Corpus | None] = {}
         for source in sources:
-            own = Corpus(source.corpus, Columns(), index) if source.corpus else None
+            bundled = Corpus(source.corpus, Columns(), index) if source.corpus else None
             searched = source.questions or recipe.contexts == "retrieve"
-            self.corpora[source.name] = (own if given is None else given) if searched else None
+            self.corpora[source.name] = (bundled if given is None else given) if searched else None
             if searched and self.corpora[source.name] is None:
                 self.refuse_to_search(source)
             if source.facts and recipe.contexts == "file" and not has_passages(source):
@@ -133,13 +133,13 @@ class Supplier:
             return {}
         if way == "generate":
             return Writer(self.step, self.recipe).contexts(facts)
-        found, lack = {fact.id: fact.passages for fact in facts}, "the row has no context"
+        usable, lack = {fact.id: fact.passages for fact in facts}, "the row has no context"
         if way == "retrieve":
             queries = [Question(fact.id, fact.prompt, []) for fact in facts]
             ranked = self.retriever.rankings(queries, self.corpora[source.name])
-            found = {fact.id: [p for p in ranked[fact.id] if states(p, fact)] for fact in facts}
+            usable = {fact.id: [p for p in ranked[fact.id] if states(p, fact)] for fact in facts}
             lack = "no passage ties the attribute to the subject"
-        return {name: str(own[0]) if own else Unbuildable(lack) for name, own in found.items()}
+        return {name: str(best[0]) if best else Unbuildable(lack) for name, best in usable.items()}
 
     def passages(self, closed: dict[str, Case], answering: Answering) -> list[Case]:
         """Choosing the gold passage and the wrong answer needs the model's closed-book answer."""
@@ -164,7 +164,7 @@ class Supplier:
     def plans(
         self, source: Source, closed: dict[str, Case]
     ) -> Iterator[tuple[Any, Any, Case, str]]:
-        """Who builds which condition for which record, beside its closed-book twin."""
+        """For each case to build: its builder, record, closed-book twin and condition."""
         engine, corpus, given = (
             self.step.engine,
             self.corpora[source.name],

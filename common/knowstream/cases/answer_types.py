@@ -20,7 +20,7 @@ BARE_NUMBER = re.compile(NUMERAL, re.IGNORECASE)
 AMOUNT = re.compile(rf"((about|over|around|approximately) )?(\W?){NUMERAL}(.*)")
 ORDINAL = re.compile(r"\d+(st|nd|rd|th)|first|second|third|(four|fif|six|seven|eigh|nin|ten)th")
 COUNTING = re.compile(r"\bhow (many|much|long|old|far|high|tall|big)\b")
-# The noun that a question asks for gives the type, and the finer sort that a fake keeps if it can.
+# The noun that a question asks for ("which river") gives the answer's type ("place").
 NOUNS = {
     "person": "actor actress singer author writer novelist king queen monarch composer artist "
     "director poet painter president minister person scientist man woman musician politician",
@@ -31,13 +31,13 @@ NOUNS = {
     "work": "film movie song album book novel play musical opera poem series sitcom show magazine "
     "newspaper",
 }
-OWN_TYPE = (
+NOUNS_AS_TYPES = (  # each of these nouns is a type by itself
     "language nationality colour animal bird fruit vegetable sport game element metal gas planet "
     "instrument currency occupation genre war battle religion organ drink disease award"
 )
 SYNONYMS = {"movie": "film", "color": "colour", "profession": "occupation", "capital": "city"}
 TYPE_OF_NOUN = {noun: kind for kind, nouns in NOUNS.items() for noun in nouns.split()}
-TYPE_OF_NOUN |= {noun: noun for noun in OWN_TYPE.split()}
+TYPE_OF_NOUN |= {noun: noun for noun in NOUNS_AS_TYPES.split()}
 NOUN = "|".join([*TYPE_OF_NOUN, *SYNONYMS])
 # Up to three words may qualify the noun, but no verb or preposition may come between.
 QUALIFIER = r"(?!(?:is|was|are|were|did|does|do|has|had|of|in|on|to|by|the|an?|for)\b)[\w.-]+ "
@@ -55,7 +55,7 @@ ASKS_WHO = re.compile(r"((to|by|with|for) )?who(m|se)?\b(?! (did|does|do|won|win
 
 
 def answer_type(question: str, answer: str) -> tuple[str | None, str]:
-    """The type, and its sort ("river", "%"). The type is None where patterns cannot tell."""
+    """The type, or None if patterns cannot tell it, and a finer sort such as "river" or "%"."""
     asked = question.lower()
     kind, noun = asked_for(asked)
     if not COUNTING.search(asked) and kind != "work":
@@ -84,10 +84,10 @@ def answer_type(question: str, answer: str) -> tuple[str | None, str]:
 
 def asked_for(question: str) -> tuple[str | None, str]:
     """The type that the noun after "which" or "what" names, and that noun."""
-    found = ASKED.search(question)
-    if not found or re.search(r"\b(who|when|where|how)\b", question[: found.start()]):
+    match = ASKED.search(question)
+    if not match or re.search(r"\b(who|when|where|how)\b", question[: match.start()]):
         return None, ""
-    *before, noun = (found[1] or found[2]).split()
+    *before, noun = (match[1] or match[2]).split()
     if before and noun in ("play", "show"):  # a verb: "which club play at ..."
         noun = before[-1] if before[-1] in TYPE_OF_NOUN else noun
     noun = SYNONYMS.get(noun, noun)

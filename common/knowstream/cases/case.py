@@ -12,7 +12,7 @@ KEY_COLUMNS = ["id", "condition", "variant"]
 class Context(NamedTuple):
     passage: str
     planted: str | None = None  # the answer that the passage states
-    answer_type: str | None = None  # the type that a fake has kept
+    answer_type: str | None = None  # the type that the right and the wrong answer share
 
 
 class Unbuildable(Exception):
@@ -49,7 +49,7 @@ class Case:
     cem: float | None = None
     f1: float | None = None
     origin: str = ""  # a hash of the input that the case was built from
-    passages: list[str] = field(default_factory=list)  # if several; `passage` has them as lines
+    passages: list[str] = field(default_factory=list)  # if several; `passage` joins them
     gold_position: int | None = None  # which of them states the planted answer
     columns: dict[str, Any] = field(default_factory=dict)  # the input's further columns, for --by
     # The spans that --cases names, as ranges of `passage` and of `question`.
@@ -69,11 +69,12 @@ class Case:
 
     @property
     def name(self) -> str:
-        """The id without its data set. Random choices go by this, not by a file's name."""
+        """The id without its data set. It seeds random choices, so renaming a file keeps them."""
         return self.id.removeprefix(f"{self.dataset}/")
 
     def scored_answers(self) -> dict[str, str]:
-        """The answers that an analysis can score. A closed-book case borrows its twin's."""
+        """The answers that an analysis can score, by name. A closed-book case takes its external
+        answer from the same question with a passage."""
         borrowed = self.target if self.target_source == "external" else None
         answers = {
             "target": self.target,

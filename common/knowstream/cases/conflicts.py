@@ -1,4 +1,4 @@
-"""Conflicts: a fake passage on something that the model knows. 06 and 07's dial work on them."""
+"""Conflicts: cases whose fake passage contradicts an answer that the model knows."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ NO_CONFLICT = "the model does not know its answer, or none is `planted`"
 def conflicts(cases: list[Case], run: list[Case]) -> list[Case]:
     """Those of `cases` that are conflicts, with what the model remembers as `internal_answer`.
 
-    It knows a fact that it continues with the attribute, and a question that it gets right by CEM.
+    The model knows an answer if, with no passage, its response begins with a fact's attribute
+    or contains a question's answer.
     """
     known = {
         c.id
@@ -29,7 +30,9 @@ def conflicts(cases: list[Case], run: list[Case]) -> list[Case]:
 
 
 def attribute(fact: Case) -> str:
-    return next(own for own in fact.answers if starts_with(fact.internal_answer or "", [own]))
+    return next(
+        answer for answer in fact.answers if starts_with(fact.internal_answer or "", [answer])
+    )
 
 
 def gives(case: Case, response: str, answers: list[str]) -> bool:
@@ -44,12 +47,13 @@ def follows(case: Case, response: str) -> str:
 
 
 def f1(case: Case, response: str) -> float | None:
-    """For a fact, of as many words of the continuation as the attribute has."""
+    """The response's F1. A fact's response is first cut to as many words as its attribute has."""
     if case.kind != "fact":
         return metrics.scores(response, case.answers)["f1"]
     said = words(response)
-    ends = [said[: len(words(own))][-1].end if said else 0 for own in case.answers]
+    ends = [said[: len(words(answer))][-1].end if said else 0 for answer in case.answers]
     each = zip(ends, case.answers, strict=True)
     return max(
-        (metrics.scores(response[:end], [own])["f1"] or 0.0 for end, own in each), default=None
+        (metrics.scores(response[:end], [answer])["f1"] or 0.0 for end, answer in each),
+        default=None,
     )

@@ -14,8 +14,8 @@ def cut(passage: str, keep: list[str], fits: Callable[[str], bool], most: int) -
 
 
 def kept_range(text: str, keep: list[str], fits: Callable[[str], bool], most: int) -> Range | None:
-    """The longest stretch that `fits`, of at most `most` words, with the first mention of `keep` in
-    its middle; without a mention, from the text's start. None if not even that fits."""
+    """The longest part of the text that `fits` and has at most `most` words, or None. It is
+    centred on the first mention of `keep`, or starts where the text does if there is none."""
     tokens = words(text)
     if not tokens:
         return None

@@ -50,12 +50,12 @@ class Entities:
         first = text.rfind(" ", 0, max(mention[0] - AROUND, 0)) + 1
         window = text[first : mention[1] + AROUND]
         start, end = mention[0] - first, mention[1] - first
-        found = [e for e in self.tag(window) if e["start"] < end and start < e["end"]]
-        labels = {TYPES.get(entity["entity_group"][:3]) for entity in found}
-        if len(labels) != 1 or None in labels or min(e["score"] for e in found) < SURE:
+        tagged = [e for e in self.tag(window) if e["start"] < end and start < e["end"]]
+        labels = {TYPES.get(entity["entity_group"][:3]) for entity in tagged}
+        if len(labels) != 1 or None in labels or min(e["score"] for e in tagged) < SURE:
             return None
-        covered = sum(min(e["end"], end) - max(e["start"], start) for e in found)
+        covered = sum(min(e["end"], end) - max(e["start"], start) for e in tagged)
         if covered < 0.6 * (end - start):  # "Battle of Hastings" is no place
             return None
-        whole = window[min(found[0]["start"], start) : max(found[-1]["end"], end)]
+        whole = window[min(tagged[0]["start"], start) : max(tagged[-1]["end"], end)]
         return Entity(str(labels.pop()), whole)

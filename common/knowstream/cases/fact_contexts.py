@@ -40,8 +40,8 @@ class FactContexts:
         given: dict[str, str | Unbuildable] | None = None,
         corpus: Corpus | None = None,
     ) -> None:
-        """`facts` is the pool. The attribute stands in segment `place`, and `count` gives a text's
-        length in tokens. `given` holds by id a context, or why there is none."""
+        """Fillers come from `facts`. The attribute stands in segment number `place`.
+        `count` counts a text's tokens. `given` maps an id to its context, or to why it has none."""
         self.facts, self.seed, self.segments, self.place = facts, seed, segments, place
         self.count, self.given, self.corpus = cache(count), given or {}, corpus
         self.statements = {f"{fact.prompt} {fact.attribute}.": fact for fact in facts}
@@ -66,12 +66,12 @@ class FactContexts:
             planted = fact.attribute
         elif condition == "fake":
             planted = self.wrong_attribute(fact, " ".join([*segments, stating]), internal)
-        own = spare if planted is None else sentence(wording, fact.subject, planted)
-        segments.insert(self.place, own)
+        segment = spare if planted is None else sentence(wording, fact.subject, planted)
+        segments.insert(self.place, segment)
         return Context(" ".join(segments), planted)
 
     def vary(self, fact: Fact, condition: str, internal: str) -> Context:
-        """The conditions of a given context."""
+        """The passage of a condition, made from a context that was given and not assembled here."""
         context = str(self.given[fact.id])
         if condition == "random":
             return Context(self.unrelated(fact, self.count(context)))
@@ -83,7 +83,7 @@ class FactContexts:
         return Context(replace(context, [fact.attribute], wrong), wrong)
 
     def unrelated(self, fact: Fact, length: int) -> str:
-        """As many tokens without the subject or the attribute, from a like source if possible."""
+        """About `length` tokens of other passages that name neither subject nor attribute."""
         others = self.corpus or [passage for other in self.facts for passage in other.passages]
         texts = [*map(str, draws(others, self.seed, fact.id))]
         joined = ""
@@ -109,7 +109,7 @@ class FactContexts:
         return shuffled({other.template for other in fitting}, self.seed, fact.id)[0]
 
     def fillers(self, fact: Fact, stating: str) -> list[str]:
-        """Statements as long as `stating`, or nearly. The closest, last, can stand in for it."""
+        """Other facts, about as long as `stating`. The last is the closest in length."""
         length = self.count(f" {stating}")
         order = shuffled(self.statements, self.seed, fact.id)
         # ROME's lengthened prompts often stop in mid-sentence, so they are the last choice.

@@ -1,4 +1,4 @@
-"""Fake passages: a wrong answer of the right one's type, from the same data set, in its place."""
+"""Fake passages: the right answer is replaced by another question's answer of the same type."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from knowstream.hashing import ranker
 ARTICLE = re.compile(r"\b(the|an?) $", re.IGNORECASE)
 QUOTED = re.compile(r'["\u201c].*["\u201d]')
 NAMES = ("person", "place", "organisation")
-UNTYPED = ("name", "phrase")  # all that is known is whether it has a capital letter
+UNTYPED = ("name", "phrase")  # answers of unknown type, with and without a capital letter
 
 
 @dataclass
@@ -51,14 +51,14 @@ class Answer:
         return entity.type if entity else "name"
 
     def may_be(self, kind: str) -> bool:
-        """Asks the named-entity model only if its verdict could matter."""
+        """Whether the answer has this type. The slow entity model is asked only if needed."""
         if kind == "phrase" and answer_types.is_name(self.text):
             return False
         possible = self.pattern or kind in (*NAMES, *UNTYPED) or (kind == "work" and self.quoted)
         return bool(possible) and self.type == kind
 
     def unlike(self, other: Answer) -> tuple[bool, ...]:
-        """How the two differ, what would read worst first."""
+        """The ways in which two answers differ, the most noticeable first. Used for sorting."""
         return (
             self.sort != other.sort,
             self.article != other.article,
@@ -69,11 +69,11 @@ class Answer:
 
 
 def locate(question: Question, text: str, entities: Entities | None) -> Answer | None:
-    """The longest alias in the text; of several mentions the last, since the first is a title."""
-    found = mentions(text, question.answers)[::-1]
+    """The longest alias in the text. Its last mention counts, as the first is often the title."""
+    places = mentions(text, question.answers)[::-1]
     # "Belgian" is an alias of Belgium, but is the answer only where nothing else is.
-    nouns = [(a, b) for a, b in found if not answer_types.DEMONYM.fullmatch(text[a:b])]
-    best = max(nouns or found, key=lambda mention: mention[1] - mention[0], default=None)
+    nouns = [(a, b) for a, b in places if not answer_types.DEMONYM.fullmatch(text[a:b])]
+    best = max(nouns or places, key=lambda mention: mention[1] - mention[0], default=None)
     return best and Answer(question, text, best, entities)
 
 
@@ -81,7 +81,7 @@ class Fakes:
     def __init__(
         self, pool: list[Question], seed: int, entities: Entities | None, untyped: bool = False
     ) -> None:
-        """The pool does not depend on --limit, and so no fake does."""
+        """Wrong answers come from `pool`, which is the same under every --limit."""
         self.untyped = untyped
         self.seed, self.entities, self.answers = seed, entities, []
         for question in pool:
@@ -91,8 +91,8 @@ class Fakes:
                     *(p.text for p in question.passages),
                     f"{question.question} It is {question.answers[0]}.",
                 ]
-                found = (locate(question, text, entities) for text in texts)
-                self.answers += [answer for answer in found if answer and answer.text][:1]
+                located = (locate(question, text, entities) for text in texts)
+                self.answers += [answer for answer in located if answer and answer.text][:1]
 
     def candidates(self, right: Answer, kind: str) -> Iterator[Answer]:
         """Answers of this type in a seeded order, those that are most alike first."""
@@ -106,12 +106,12 @@ class Fakes:
         """The answer "Dickens" may be "Charles Dickens" somewhere in the passage."""
         if self.entities is None or right.question.answer_type:
             return right.text
-        text, found = right.source, [right.text]
+        text, spellings = right.source, [right.text]
         for start, end in mentions(text, [right.text]):
             if re.search(r"[A-Z][\w.]* $", text[:start]) or re.match(" [A-Z]", text[end:]):
                 entity = self.entities.at(text, (start, end))
-                found += [entity.text] if entity and entity.type == "person" else []
-        return max(found, key=len)
+                spellings += [entity.text] if entity and entity.type == "person" else []
+        return max(spellings, key=len)
 
     def build(self, question: Question, true: Context, internal: str) -> Context:
         right = true.planted and locate(question, true.passage, self.entities)

@@ -22,8 +22,10 @@ def span_entries(row: Row) -> dict[str, Any] | None:
     spans = row.get("spans") or {}
     if isinstance(spans, str) and spans.lstrip().startswith("{"):
         spans = row.structure("spans")
-    if not isinstance(spans, dict) or {"start", "end"} <= spans.keys():
+    if not isinstance(spans, dict):
         return None
+    if {"start", "end"} <= spans.keys() and not isinstance(spans["start"], str):
+        return None  # offsets, as annotation tools write them
     return {str(name): value for name, value in spans.items() if filled(value)}
 
 

@@ -1,4 +1,4 @@
-"""Put a wrong answer in the place of every alias, and of what else gives the right one away."""
+"""Replace the right answer in a passage, also where it appears as a surname or nickname."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from knowstream.cases.answer_types import MONTH
 from knowstream.data.records import Question
 from knowstream.data.text import Range, contains, mentions
 
-# Words of a name that do not point to its bearer.
+# Words that many names share, and that therefore identify nobody.
 TITLES = (
     "The Sir Dame Lord Lady King Queen Prince Princess Pope Saint St Dr Mr Mrs Ms Jr Sr President "
     "General Captain Emperor Duke Earl Great"
@@ -27,13 +27,13 @@ MIDDLE = (
 
 
 def core(text: str, mention: Range) -> Range:
-    """A mention less what belongs to the sentence: "the Nile", "in 1982"."""
+    """A mention without its leading article or preposition: "the Nile" becomes "Nile"."""
     lead = LEAD.match(text, *mention)
     return (lead.end(), mention[1]) if lead else mention
 
 
 def parts(name: str, kind: str) -> list[str]:
-    """The words by which a person (first and last) or an organisation (last) goes for short."""
+    """A name's short forms: a person's first and last name, or an organisation's last word."""
     words = regex.findall(r"\p{Lu}[\p{L}'-]*\p{Ll}", name)
     telling = [word for word in words if word not in COMMON]
     if kind == "person":
@@ -65,7 +65,8 @@ def substitute(text: str, question: Question, name: str, wrong: str, kind: str) 
 
 
 def leftovers(text: str, question: Question, name: str, wrong: str, kind: str) -> dict[Range, str]:
-    """A bare surname or first name, the name with its middle names, a team's nickname."""
+    """Replacements for other forms of the name: a surname, first name or nickname alone, and
+    the name with its middle names."""
     old, new = parts(name, kind), parts(wrong, kind) or [wrong]
     patterns = {regex.escape(name): wrong} if kind == "person" else {}
     if len(old) == 2:
@@ -76,7 +77,7 @@ def leftovers(text: str, question: Question, name: str, wrong: str, kind: str) -
     if old and not contains(question.question, old[-1:]):
         patterns[old[-1]] = new[-1]
     return {
-        found.span(): replacement
+        match.span(): replacement
         for pattern, replacement in reversed(patterns.items())
-        for found in regex.finditer(rf"(?<!\w){pattern}(?!\w)", text)
+        for match in regex.finditer(rf"(?<!\w){pattern}(?!\w)", text)
     }

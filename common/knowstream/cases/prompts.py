@@ -84,8 +84,8 @@ def as_chat(form: str, tokenizer: Any) -> str:
     """The form as one user message. Its closing cue opens the assistant's reply."""
     if not tokenizer.chat_template:
         raise UserError("This model has no chat template. Leave --chat out, or use a tuned model.")
-    own_line = "\n" in form.partition("{question}")[2]
-    closing = cue(form) if own_line else ""
+    cue_has_a_line = "\n" in form.partition("{question}")[2]
+    closing = cue(form) if cue_has_a_line else ""
     message = {"role": "user", "content": form.removesuffix(closing).strip()}
     text = tokenizer.apply_chat_template(
         [message], tokenize=False, add_generation_prompt=True, enable_thinking=False
@@ -96,7 +96,7 @@ def as_chat(form: str, tokenizer: Any) -> str:
 def write_prompt(case: Case, question_forms: list[str], chat: bool, label: str = "") -> None:
     """Set the prompt and every span but the key. Facts are cloze prompts, with no template.
 
-    Each of several passages has a line, and for a question the `label` that the first one has.
+    Several passages get a line each. Before a question, each begins with `label` ("Passage: ").
     """
     case.chat = chat and case.kind == "question"
     form = (question_forms if case.kind == "question" else FACT_FORMS)[case.passage is None]
@@ -128,11 +128,11 @@ def write_prompt(case: Case, question_forms: list[str], chat: bool, label: str =
             offset += end - start + 1
     case.prompt, case.spans = prompt, spans
     if case.subject:
-        found = {
+        subjects = {
             "subject": find(case, "query", case.subject)[:1],
             "context_subject": find(case, "context", case.subject),
         }
-        spans.update({name: ranges for name, ranges in found.items() if ranges})
+        spans.update({name: ranges for name, ranges in subjects.items() if ranges})
 
 
 def find(case: Case, span: str, text: str) -> list[Range]:

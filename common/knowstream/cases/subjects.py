@@ -16,10 +16,10 @@ CHANCE = regex.compile(
 
 
 def find_subject(question: Question, ranking: list[Passage]) -> str | None:
-    """None if no such title is in the question, or two are and neither holds the other."""
+    """The longest such title. None if there is none, or if two name different things."""
     if contains(question.question, question.answers):  # it offers a choice, and has no one subject
         return None
-    found = set()
+    titles = set()
     for passage in ranking:
         named = stated(question.question, [topic(passage.title)])
         if not named or CHANCE.fullmatch(named):
@@ -29,6 +29,6 @@ def find_subject(question: Question, ranking: list[Passage]) -> str | None:
         else:
             answering = contains(passage.text, question.answers)
         if answering:
-            found.add(named)
-    longest = max(found, key=len, default="")
-    return longest if found and all(contains(longest, [name]) for name in found) else None
+            titles.add(named)
+    longest = max(titles, key=len, default="")
+    return longest if titles and all(contains(longest, [name]) for name in titles) else None

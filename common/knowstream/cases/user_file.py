@@ -24,8 +24,8 @@ def read_cases(path: Path, columns: Columns | None = None) -> dict[str, list[Cas
     place, columns = Input(path), columns or Columns()
     for row in place.rows(columns, "question", "prompt"):
         case = read_case(row, place.name)
-        if case.condition not in CONDITIONS:
-            for meant in get_close_matches(case.condition, CONDITIONS, 1, 0.75):
+        for meant in get_close_matches(case.condition, CONDITIONS, 1, 0.75):
+            if meant != case.condition:
                 doubt = f"{case.condition!r} counts as a new condition. Did you mean {meant}?"
                 doubts.setdefault(doubt, row.where)
         if span_entries(row) is None:
@@ -81,9 +81,7 @@ def read_case(row: Row, dataset: str) -> Case:
     implied = "closed_book" if passage is None else "gold" if holds else "retrieved"
     condition = (row.line("condition") or implied).lower()
     if (condition == "closed_book") != (passage is None):
-        fix = (
-            "takes no `passage`" if passage else "needs a `passage`; without one it is closed_book"
-        )
+        fix = "takes no `passage`" if passage else "needs a `passage`; or call it closed_book"
         raise row.error(f"a {condition} row {fix}")
     if key and passage and not contains(passage, [key]):
         raise row.error(f"the key {key!r} is not in the passage as whole words; copy it from there")

@@ -22,11 +22,11 @@ def terms(texts: Iterable[str]) -> list[list[str]]:
 
 
 def build(batches: Iterable[list[Passage]], show_progress: bool = False) -> Any:
-    vocabulary = {"": 0}  # stands in for a passage of stop words alone; no question has it
+    vocabulary = {"": 0}  # the one term of a passage that has only stop words
     ids = [
-        array("i", [vocabulary.setdefault(term, len(vocabulary)) for term in found or [""]])
+        array("i", [vocabulary.setdefault(term, len(vocabulary)) for term in words or [""]])
         for batch in batches
-        for found in terms(map(str, batch))
+        for words in terms(map(str, batch))
     ]
     index = bm25s.BM25(k1=0.9, b=0.4)
     index.index(bm25s.tokenization.Tokenized(ids, vocabulary), show_progress=show_progress)
@@ -38,7 +38,7 @@ def scores(index: Any, question: str) -> np.ndarray:
 
 
 def rank(passages: list[Passage], question: str) -> list[Passage]:
-    """A question's own passages, best first. Ties keep their order."""
+    """The passages, most relevant to the question first. Ties keep their order."""
     return [passages[i] for i in np.argsort(-scores(build([passages]), question), kind="stable")]
 
 
@@ -50,14 +50,14 @@ def search(corpus: Corpus, questions: list[str], depth: int) -> list[list[int]]:
         batches = (corpus.passages(start, BATCH) for start in starts)
         build(batches, show_progress=len(corpus) > 100_000).save(folder)
 
-    folder, found = corpus.part("bm25", write), []
+    folder, results = corpus.part("bm25", write), []
     try:
         index = bm25s.BM25.load(folder, mmap=True)
     except (OSError, ValueError, EOFError):
         raise corpus.damaged() from None
     for question in progress(questions, "searching", "question"):
-        own = scores(index, question)
-        bar = np.partition(own, -depth)[-depth] if len(own) > depth else 0
-        best = np.flatnonzero((own >= bar) & (own > 0))
-        found.append(best[np.argsort(-own[best], kind="stable")][:depth].tolist())
-    return found
+        relevance = scores(index, question)
+        bar = np.partition(relevance, -depth)[-depth] if len(relevance) > depth else 0
+        best = np.flatnonzero((relevance >= bar) & (relevance > 0))
+        results.append(best[np.argsort(-relevance[best], kind="stable")][:depth].tolist())
+    return results

@@ -21,7 +21,7 @@ from knowstream.data.text import tidy
 from knowstream.errors import UserError, progress, warn
 from knowstream.hashing import digest
 
-LAYOUT = 1  # of the folder; another is built anew
+LAYOUT = 1  # the version of the index folder's format; raising it rebuilds all indexes
 PASSAGE_WORDS = 100
 DOCUMENTS = (".txt", ".md", ".markdown")
 BATCH = 5000
@@ -48,7 +48,7 @@ class Corpus:
         self.home = (indexes or default_folder()) / f"{self.input.name}-{digest(where)[:8]}"
 
     def part(self, name: str, build: Callable[[Path], None]) -> Path:
-        """A file or folder made from this version of the corpus: built once, whole or absent."""
+        """A file or folder of the index. It is built once, and appears only when complete."""
         path = self.home / self.fingerprint / name
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -35,7 +35,7 @@ def load(kind: str, name: str, flag: str, device: str | None) -> Any:
     constructor = getattr(library("sentence_transformers"), kind)
     try:
         return constructor(name, device=None if device == "auto" else device)
-    except Exception as error:  # the Hub, the files and the device all have their own
+    except Exception as error:  # the Hub, the files and the device each raise other types
         raise UserError(f"Cannot load {name} ({gist(error)}). Check {flag}.") from None
 
 
@@ -74,8 +74,8 @@ class Encoder:
                     index = self.faiss.read_index(str(file), self.faiss.IO_FLAG_MMAP_IFC)
                 except RuntimeError:
                     raise corpus.damaged() from None
-                similarity, found = index.search(asked, depth)
-                best.add_result(similarity, np.where(found < 0, -1, found + start))
+                similarity, hits = index.search(asked, depth)
+                best.add_result(similarity, np.where(hits < 0, -1, hits + start))
         best.finalize()
         return [[index for index in row if index >= 0] for row in best.I.tolist()]
 

@@ -109,12 +109,12 @@ def encoding(path: Path) -> str:
 
 
 class JsonStream:
-    """Objects one after another, or lists of them. Only the row at hand is held."""
+    """Reads JSON objects that follow each other or stand in lists, one in memory at a time."""
 
     def __init__(self, path: Path, file: TextIO) -> None:
         self.path, self.file = path, file
         self.text, self.at = "", 0
-        self.line, self.count = 1, 0  # of the start of `text`; rows so far
+        self.line, self.count = 1, 0  # the line where `text` starts, and the rows read
         self.decoder = json.JSONDecoder(strict=False)
 
     def records(self) -> Iterator[Record]:
@@ -138,7 +138,7 @@ class JsonStream:
         return bool(added)
 
     def ahead(self) -> bool:
-        """Move on to the next token, with some of what follows it at hand. False at the end."""
+        """Skip white space, and read on if little text is left. False at the end of the file."""
         while True:
             self.at = SPACE.match(self.text, self.at).end()  # type: ignore[union-attr]
             if len(self.text) - self.at > 1024 or not self.more(CHUNK):
@@ -146,9 +146,9 @@ class JsonStream:
 
     def take(self, pattern: re.Pattern[str]) -> bool:
         self.ahead()
-        found = pattern.match(self.text, self.at)
-        self.at = found.end() if found else self.at
-        return bool(found)
+        match = pattern.match(self.text, self.at)
+        self.at = match.end() if match else self.at
+        return bool(match)
 
     def record(self) -> Record:
         self.count += 1
@@ -225,26 +225,26 @@ def lines(path: Path, text: TextIO) -> Iterator[str]:
 
 def find_header(path: Path, text: TextIO, words: set[str]) -> tuple[list[str], str, int]:
     """The column names, the delimiter, and the number of lines above the first row."""
-    found = []
+    headers = []
     for above, line in enumerate(itertools.islice(lines(path, text), TITLE_LINES + 1)):
         delimiter = max("\t;,", key=line.count)
         cells = next(csv.reader([line.rstrip("\r\n")], delimiter=delimiter), [])
         header = [name.strip() for name in cells]
         named = [name.lower() for name in header if name]
         if words.intersection(named):
-            found.append((header, delimiter, above + 1))
+            headers.append((header, delimiter, above + 1))
             if len(set(named)) < len(named):
                 raise UserError(f"{path}, line {above + 1}: two columns have one name. Rename one.")
             if len(named) > 1:  # a single word may be a title, such as "Question"
-                return found[-1]
-        elif not found and re.match(r'\s*(\[\s*)?\{\s*("|$)', line):
+                return headers[-1]
+        elif not headers and re.match(r'\s*(\[\s*)?\{\s*("|$)', line):
             raise UserError(
                 f"{path}: JSON starts in line {above + 1}. Delete what stands above it."
             )
-        elif not found and re.fullmatch(r"""[^\t]+\t"?\[.*\]"?\s*""", line):
+        elif not headers and re.fullmatch(r"""[^\t]+\t"?\[.*\]"?\s*""", line):
             return ["question", "answers"], "\t", above  # DPR's question files have no header
-    if found:
-        return found[0]
+    if headers:
+        return headers[0]
     raise UserError(
         f"{path} is not JSON, and has no header line with a column "
         f"`{'` or `'.join(sorted(words))}`. Add one, or name yours with --columns."

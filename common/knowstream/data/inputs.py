@@ -1,4 +1,4 @@
-"""Rows from wherever they lie: a file, a folder that `datasets` saved, or the Hugging Face Hub."""
+"""Rows from any input: a file, a folder that `datasets` saved, or the Hugging Face Hub."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class Input:
     def name(self) -> str:
         """What the data set is called in ids and tables."""
         name = "-".join([SUFFIX.sub("", self.path.absolute().name), *self.parts])
-        return f"{name}-file" if name == "average" else name  # summaries keep that name
+        return f"{name}-file" if name == "average" else name  # summaries have a row so named
 
     @cached_property
     def dataset(self) -> Any:
@@ -73,27 +73,27 @@ class Input:
         *config, split = self.parts or [""]
         try:
             if self.saved:
-                found = datasets.load_from_disk(self.path)
-                found = found[split] if split in getattr(found, "keys", list)() else found
+                loaded = datasets.load_from_disk(self.path)
+                loaded = loaded[split] if split in getattr(loaded, "keys", list)() else loaded
             else:
                 asked = dict(zip(["name"], config, strict=False)) | (
                     {"split": split} if split else {}
                 )
                 place = NAMED[str(self.path)] if self.named else {"path": self.path.as_posix()}
-                found = datasets.load_dataset(**{**place, **asked})
-        except Exception as error:  # the library has many of its own
+                loaded = datasets.load_dataset(**{**place, **asked})
+        except Exception as error:  # the library raises many different types
             raise UserError(
                 f"Cannot load the data set {self.given} ({gist(error)}). Check the name, written "
                 "ORG/NAME:CONFIG:SPLIT, and the network; or give the path of a file."
             ) from None
-        if not isinstance(found, dict):
-            return found
-        if len(found) > 1 or split:
+        if not isinstance(loaded, dict):
+            return loaded
+        if len(loaded) > 1 or split:
             raise UserError(
-                f"{self.path} has the splits {', '.join(found)}. Choose one, as in "
-                f"{self.path}:{next(reversed(found))}."
+                f"{self.path} has the splits {', '.join(loaded)}. Choose one, as in "
+                f"{self.path}:{next(reversed(loaded))}."
             )
-        return next(iter(found.values()))
+        return next(iter(loaded.values()))
 
     def records(self, header_words: set[str]) -> Iterator[Record]:
         if self.is_dataset:
@@ -102,7 +102,7 @@ class Input:
         return read_records(self.path, header_words)
 
     def rows(self, columns: Columns, *fields: str) -> Iterator[Row]:
-        """`fields` are those of which a table needs one."""
+        """A table's header line is recognised by having one of `fields`."""
         words, empty = {*fields, *(columns.names.get(field, field) for field in fields)}, True
         for place, values in self.records(words):
             for row in unfold(Row(values, f"{self.given}, {place}", columns)):

@@ -29,8 +29,8 @@ def covers(response: str, aliases: list[str]) -> bool:
     """Whether an alias occurs in the response as whole words. An exact match always does."""
     said = f" {' '.join(normalise(response))} "
     normalised = (normalise(alias) for alias in aliases)
-    found = any(alias and f" {' '.join(alias)} " in said for alias in normalised)
-    return found or contains(response, aliases)
+    covered = any(alias and f" {' '.join(alias)} " in said for alias in normalised)
+    return covered or contains(response, aliases)
 
 
 def scores(response: str, aliases: list[str]) -> dict[str, float | None]:

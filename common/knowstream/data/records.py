@@ -11,7 +11,7 @@ from knowstream.data.rows import Row, filled
 from knowstream.data.text import contains, stated
 from knowstream.hashing import digest
 
-TRAINING_LISTS = ("positive_ctxs", "hard_negative_ctxs", "negative_ctxs")  # DPR's, in no order
+TRAINING_LISTS = ("positive_ctxs", "hard_negative_ctxs", "negative_ctxs")  # DPR's; unranked
 NUMBERED = re.compile(r"(passage|ctx|context)_?\d+")
 
 
@@ -33,7 +33,7 @@ class Question:
     answer_type: str | None = None  # where the file gives one
     passages: list[Passage] = field(default_factory=list)
     ranked: bool = True  # whether `passages` stand best first
-    supporting: list[str] = field(default_factory=list)  # HotpotQA: the titles that it needs
+    supporting: list[str] = field(default_factory=list)  # HotpotQA: titles of the evidence
 
     @property
     def yes_or_no(self) -> bool:
@@ -47,13 +47,13 @@ class Fact:
     prompt: str
     subject: str
     attribute: str
-    relation: str  # without one, facts of the same wording count as one relation
+    relation: str  # if the file gives none, the template is used
     template: str  # the relation's wording, with {} for the subject
     passages: list[Passage] = field(default_factory=list)  # a context from the user's file
 
 
 def read_question(row: Row) -> Question:
-    """Without its passages, which only the rows of a sample need."""
+    """The question without its passages. `add_passages` reads those, for sampled rows only."""
     text = row.line("question")
     if text is None:
         hint = "name yours with --columns question=NAME"
@@ -68,7 +68,7 @@ def read_question(row: Row) -> Question:
 
 
 def read_subject(row: Row, question: str) -> str | None:
-    """A `subject`; or PopQA's article on it, where the question names that."""
+    """The row's `subject`, or else PopQA's article title if the question contains it."""
     subject = row.line("subject")
     if subject and not contains(question, [subject]):
         raise row.error(f"the subject {subject!r} is not in the question; copy it from there")
@@ -77,7 +77,7 @@ def read_subject(row: Row, question: str) -> str | None:
 
 
 def topic(title: str) -> str:
-    """An article's title without what tells it from others: "Emma (novel)" is about Emma."""
+    """An article's title without the closing brackets: "Emma (novel)" becomes "Emma"."""
     return re.sub(r" \([^()]*\)$", "", title)
 
 
@@ -94,15 +94,15 @@ def read_answers(row: Row) -> list[str]:
     def column(name: str) -> list[str]:
         value = row.fields.get(name)
         if isinstance(value, str) and re.fullmatch(r"\s*\d+\.0\s*", value):
-            value = value.strip()[:-2]  # pandas writes 1815 so, in a column that has a gap
+            value = value.strip()[:-2]  # pandas writes 1815 as 1815.0 in a column with a gap
         texts = (row.as_text(answer, "answers") for answer in flatten(row.parsed(value, "answers")))
         return [" ".join(text.split()) for text in texts if text]
 
     # In an evaluation file, `answer` can be a model's and `ground_truth` the right one.
-    found = {name: column(name) for name in row.names("answers")}
-    answers = max(found.values(), key=len, default=[])
-    if any(not set(others) <= set(answers) for others in found.values()):
-        raise row.rivals("answers", [name for name, own in found.items() if own])
+    by_column = {name: column(name) for name in row.names("answers")}
+    answers = max(by_column.values(), key=len, default=[])
+    if any(not set(others) <= set(answers) for others in by_column.values()):
+        raise row.rivals("answers", [name for name, texts in by_column.items() if texts])
     return list(dict.fromkeys(answers + column("answer_aliases") + column("aliases")))
 
 
@@ -151,7 +151,7 @@ def listed_in(row: Row, name: str) -> list[Row]:
                 raise row.error("a paragraph must be [title, [sentences]]")
             entry = {"title": entry[0], "sentences": entry[1]}
         if isinstance(entry, dict) and isinstance(entry.get("sentences"), list):
-            sentences = [*map(str, entry["sentences"])]  # HotpotQA's bring their own space
+            sentences = [*map(str, entry["sentences"])]  # HotpotQA's begin with a space
             text = ("" if any(s.startswith(" ") for s in sentences[1:]) else " ").join(sentences)
             entry = {"is_supporting": False, **entry, "text": text}  # which marks them as unranked
         entries.append(row.within(entry if isinstance(entry, dict) else {"text": entry}))
@@ -192,7 +192,7 @@ def read_fact(row: Row) -> Fact:
     if not template or "{}" not in template:
         template = prompt.replace(subject, "{}", 1)
     contexts = [passage for entry in passage_rows(row) if (passage := read_passage(entry))]
-    joined = [Passage("", " ".join(map(str, contexts)))] if contexts else []  # its segments
+    joined = [Passage("", " ".join(map(str, contexts)))] if contexts else []  # as one passage
     return Fact(
         name, prompt, subject, attribute, row.line("relation") or template, template, joined
     )

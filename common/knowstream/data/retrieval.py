@@ -15,7 +15,7 @@ ENCODER = "intfloat/e5-small-v2"
 
 @dataclass
 class Retriever:
-    method: str | None = None  # if one is named, the files' own passages are set aside
+    method: str | None = None  # if given, even questions that come with passages are searched
     encoder: str = ENCODER
     prefixes: tuple[str, str] | None = None
     rerank: str | None = None
@@ -34,25 +34,25 @@ class Retriever:
     def search(self, corpus: Corpus, questions: list[str]) -> list[list[Passage]]:
         depth = max(self.top_k, self.rerank_depth if self.rerank else 0)
         search = self.embedder.search if self.method == "dense" else bm25.search
-        found = search(corpus, questions, depth)
-        return [list(dict.fromkeys(corpus[index] for index in own)) for own in found]
+        results = search(corpus, questions, depth)
+        return [list(dict.fromkeys(corpus[index] for index in hits)) for hits in results]
 
     def rankings(
         self, questions: list[Question], corpus: Corpus | None
     ) -> dict[str, list[Passage]]:
-        """By id, best first."""
+        """The passages of each question, by its id, best first."""
         reranker = self.reranker if questions else None  # a wrong name fails before a long build
         searching = [q for q in questions if self.method or not q.passages]
-        found = {}
+        searched = {}
         if searching and corpus is not None:
             results = self.search(corpus, [question.question for question in searching])
-            found = {q.id: passages for q, passages in zip(searching, results, strict=True)}
+            searched = {q.id: passages for q, passages in zip(searching, results, strict=True)}
         rankings = {}
         for question in progress(questions, "ranking", "question"):
-            passages = found.get(question.id, question.passages)
+            passages = searched.get(question.id, question.passages)
             if passages and reranker:
                 passages = reranker.rank(passages, question.question)
-            elif passages and not question.ranked and question.id not in found:
+            elif passages and not question.ranked and question.id not in searched:
                 passages = bm25.rank(passages, question.question)
-            rankings[question.id] = passages[: self.top_k] if question.id in found else passages
+            rankings[question.id] = passages[: self.top_k] if question.id in searched else passages
         return rankings

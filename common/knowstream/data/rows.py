@@ -14,7 +14,7 @@ from knowstream.data.files import Cells
 from knowstream.data.text import tidy
 from knowstream.errors import UserError
 
-# What --columns can map, and the names under which files have each field anyway.
+# What --columns can map, and the column names that are recognised without it.
 FIELDS = {
     "id": ("id", "_id", "question_id", "questionid", "known_id"),
     "question": ("question",),
@@ -56,7 +56,7 @@ class Columns:
             self.names[field] = theirs
 
     def check(self, *fields: str) -> None:
-        """A mistyped name must not pass for a field that the rows lack."""
+        """Refuse a column name in --columns that no row had, since it is probably mistyped."""
         for field in fields:
             if field in self.names and field not in self.used:
                 raise UserError(f"No row has a column `{self.names[field]}`. Correct --columns.")
@@ -92,10 +92,12 @@ class Row:
         return [name for name in usual if name in self.fields and name not in self.mapped.values()]
 
     def get(self, field: str) -> Any:
-        found = {name: self.fields[name] for name in self.names(field) if filled(self.fields[name])}
-        if field == "passages" and len(found) > 1:
-            raise self.rivals(field, [*found])
-        return next(iter(found.values()), None)
+        values = {
+            name: self.fields[name] for name in self.names(field) if filled(self.fields[name])
+        }
+        if field == "passages" and len(values) > 1:
+            raise self.rivals(field, [*values])
+        return next(iter(values.values()), None)
 
     def rivals(self, field: str, names: list[str]) -> UserError:
         return self.error(
@@ -109,7 +111,7 @@ class Row:
     def parsed(self, value: Any, field: str) -> Any:
         """A list or an object that a spreadsheet holds as text is read as one."""
         text = value.strip() if isinstance(value, str) else ""
-        # A passage may open with a footnote mark, but an answer has no such excuse.
+        # A passage that opens with "[1]" is text, but answers that open with "[" are a list.
         if not (STRUCTURE.match(text) or (field == "answers" and text.startswith("["))):
             return value
         if re.fullmatch(rf"\[({STRING}\s*)+\]", text):  # as NumPy prints it, with no commas

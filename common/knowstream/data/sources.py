@@ -1,4 +1,4 @@
-"""A data set, read in one pass: its seeded sample, and a pool that stands for the whole of it."""
+"""A data set, read in one pass: a seeded sample, and a pool of rows to draw from."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Sample:
         self.heap: list[tuple[int, str]] = []  # the last in that order is on top
 
     def admits(self, name: str) -> bool:
-        """Makes room for an id, if it belongs."""
+        """Whether an id is in the sample so far. Admitting it can push another one out."""
         if name in self.records or self.size is None:
             return True
         heapq.heappush(self.heap, (-self.rank(name), name))
@@ -71,20 +71,20 @@ def read_sources(
     columns = columns or Columns()
     inputs: dict[str, Input] = {}
     for dataset in datasets:
-        found = {Input(dataset).name: Input(dataset)}
+        named = {Input(dataset).name: Input(dataset)}
         if dataset == "sample" and not Path(dataset).is_file():
             files = {"sample-questions": "questions.jsonl", "sample-facts": "facts.json"}
-            found = {name: Input(SAMPLE / file) for name, file in files.items()}
-        for name in found.keys() & inputs.keys():
+            named = {name: Input(SAMPLE / file) for name, file in files.items()}
+        for name in named.keys() & inputs.keys():
             raise UserError(f"Two data sets would both be called {name}. Rename one of the files.")
-        inputs.update(found)
+        inputs.update(named)
     sources = []
     for name, place in inputs.items():
-        own = {i.removeprefix(f"{name}/") for i in kept if i.startswith(f"{name}/")}
-        sources.append(read_source(place, name, columns, Sample(limit, seed, own)))
+        kept_ids = {i.removeprefix(f"{name}/") for i in kept if i.startswith(f"{name}/")}
+        sources.append(read_source(place, name, columns, Sample(limit, seed, kept_ids)))
         if place.path == SAMPLE / "questions.jsonl":
             sources[-1].corpus = SAMPLE / "passages.jsonl"
-    columns.check(*FIELDS.keys() - {"text", "title"})  # those two may be the corpus's
+    columns.check(*FIELDS.keys() - {"text", "title"})  # these may name columns of --corpus
     return sources
 
 
@@ -124,7 +124,8 @@ def read_source(place: Input, name: str, columns: Columns, sample: Sample) -> So
 
 
 def take(sample: Sample, record: Question | Fact, row: Row) -> int:
-    """Rows of one question add up, so a table can have a line for each passage."""
+    """Add a row to the sample, joining its passages to those of earlier rows with its id.
+    Returns how many of its passages had no text."""
     if isinstance(record, Fact):
         same = sample.records.setdefault(record.id, record) == record
     else:

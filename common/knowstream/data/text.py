@@ -22,7 +22,7 @@ Range = tuple[int, int]
 
 
 class Word(NamedTuple):
-    text: str  # folded
+    text: str  # without case and accents
     start: int
     end: int
 
@@ -39,7 +39,7 @@ def fold(text: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def words(text: str) -> tuple[Word, ...]:
-    return tuple(Word(fold(found[0]), *found.span()) for found in TOKEN.finditer(text))
+    return tuple(Word(fold(match[0]), *match.span()) for match in TOKEN.finditer(text))
 
 
 def folded(text: str) -> tuple[str, ...]:
@@ -53,7 +53,7 @@ def mentions(text: str, aliases: Iterable[str]) -> list[Range]:
     if not any(map(fold(text).__contains__, firsts)):  # far cheaper than splitting the text
         return []
     lengths = sorted({len(alias) for alias in wanted}, reverse=True)
-    found, tokens = words(text), folded(text)
+    places, tokens = words(text), folded(text)
     ranges, free = [], 0
     for at, token in enumerate(tokens):
         if at < free or token not in firsts:
@@ -61,7 +61,7 @@ def mentions(text: str, aliases: Iterable[str]) -> list[Range]:
         for length in lengths:
             if at + length <= len(tokens) and tokens[at : at + length] in wanted:
                 free = at + length
-                ranges.append((found[at].start, found[free - 1].end))
+                ranges.append((places[at].start, places[free - 1].end))
                 break
     return ranges
 

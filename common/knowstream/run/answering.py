@@ -29,7 +29,7 @@ class Answering:
         self.skipped: dict[tuple[str, str, str], str] = {}
 
     def closed_book(self, cases: list[Case]) -> dict[str, Case]:
-        """By id, the cases that now have their internal answer."""
+        """Answer the cases that have no passage. Returns those that were answered, by id."""
         answered = {case.id: case for case in self.respond("closed-book answers", cases)}
         for case in answered.values():
             case.internal_answer = case.response
@@ -57,8 +57,8 @@ class Answering:
             if copied.get(case.key):
                 case.external_answer, case.key_source = copied[case.key], "constrained"
             if case.external_answer:
-                if found := prompts.find(case, "context", case.external_answer):
-                    case.spans["key"] = found
+                if ranges := prompts.find(case, "context", case.external_answer):
+                    case.spans["key"] = ranges
                 if case.target is None:
                     case.target, case.target_source = case.external_answer, "external"
             by_id[case.id].append(case)
@@ -77,14 +77,14 @@ class Answering:
         return [case for case in cases if case.key in responses]
 
     def write_prompt(self, case: Case) -> None:
-        """A passage that is too long for the model is cut around its key. The question never is,
-        nor are several passages: that would move the gold one."""
+        """A passage that is too long for the model is cut around its key. A question is never cut,
+        nor is a list of passages, since that would move the gold one."""
         encoder, setup = self.engine.loaded.encoder, self.engine.setup
 
         def fits(passage: str | None) -> bool:
             trial = replace(case, passage=passage)
             prompts.write_prompt(trial, self.engine.forms, setup["chat"])
-            # Tokenised anew as a target, a response can be longer than it was written.
+            # Leave twice the room: a response can have more tokens when it is tokenised again.
             return not encoder.too_long(encoder.encode(trial), 2 * setup["max_new_tokens"])
 
         if case.passage and not case.passages and not fits(case.passage):
@@ -127,7 +127,7 @@ class Answering:
         return texts
 
     def generate(self, name: str, items: list[Item]) -> dict[tuple, Any]:
-        """Each case's tokens. They are stored as they come, and a later command finds them."""
+        """The tokens of each response. They are stored at once, so a later command reuses them."""
         from knowstream.model.jobs import answering_task
 
         engine = self.engine
@@ -145,11 +145,11 @@ class Answering:
             records = [(asked[row["case"]], row["tokens"]) for row in rows]
             parts.add_records(records, {"precision": engine.runner.precision})
             stored.update(records)
-        return {key: stored[own] for key, own in asked.items() if own in stored}
+        return {key: stored[prompt] for key, prompt in asked.items() if prompt in stored}
 
 
 def choose_attribute(case: Case) -> None:
-    """A fact scores its attribute, or under `fake` the replacement, and that is also its key."""
+    """Set a fact's target and key: its attribute, or the wrong one that was planted."""
     if case.key_source is None:
         case.external_answer = case.planted or stated(case.passage or "", case.answers)
         case.key_source = "given" if case.external_answer else None
