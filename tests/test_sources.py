@@ -100,17 +100,29 @@ def test_unusual_names_are_mapped(tmp_path, clean):
 
 
 def test_the_cases_do_not_depend_on_a_files_name_or_order(model, tmp_path):
-    rows = pd.read_json(SAMPLE / "questions.jsonl", lines=True)
+    rows = pd.read_json(SAMPLE / "questions.jsonl", lines=True).assign(Level=2)
     rows.to_json(tmp_path / "a.json", orient="records")
     rows[::-1].to_csv(tmp_path / "b.csv", sep=";", index=False, encoding="utf-16")
-    found = []
+    loaded = []
     for name in ("a.json", "b.csv"):
         start = ("--dataset", tmp_path / name, "--corpus", SAMPLE / "passages.jsonl", "--limit", 3)
         succeed("build-passages", "--run", tmp_path / name[0], "--model", model, *start)
-        found.append(
+        loaded.append(
             [{**c, "id": c["id"][2:], "dataset": ""} for c in cases_of(tmp_path / name[0]).values()]
         )
-    assert len(found[0]) == 18 and found[0] == found[1]
+    assert len(loaded[0]) == 18 and loaded[0] == loaded[1]
+    assert all(case["columns"] == {"Level": 2, "row_id": case["id"]} for case in loaded[0])
+
+
+def test_further_columns_are_kept_beside_the_records(tmp_path):
+    lines = "ID,Question,Answer,Passage,Topic,score\n007,Why?,So,So.,Art,0.9\n"
+    source = read(tmp_path, lines + "007,Why?,So,No.,Art,0.2\n7,Who?,Ann,Ann.,,3\n")
+    assert source.columns == {
+        "007": {"Topic": "Art", "row_id": "007"},
+        "7": {"score": 3, "row_id": "7"},
+    }
+    assert source.digest() == "21bbd5b5ed329e20"  # as computed by 89b75f4
+    assert [source.columns for source in read_sources(["sample"])] == [{}, {}]
 
 
 WHO = {"question": "Who?"}
@@ -218,12 +230,12 @@ def test_hub_data_sets_from_local_copies(tmp_path, monkeypatch):
     monkeypatch.setitem(inputs.NAMED["knowns"], "data_files", str(SAMPLE / "facts.json"))
 
     by_id = "hotpotqa/hotpot_qa:distractor:validation"
-    *found, knowns = read_sources(["nq", "triviaqa", "hotpotqa", by_id, "knowns"])
-    assert [(s.name, s.questions[0].answers) for s in found] == [
+    *loaded, knowns = read_sources(["nq", "triviaqa", "hotpotqa", by_id, "knowns"])
+    assert [(s.name, s.questions[0].answers) for s in loaded] == [
         (name, ["Ann"])
         for name in ("nq", "triviaqa", "hotpotqa", "hotpot_qa-distractor-validation")
     ]
-    (question,) = found[2].questions
+    (question,) = loaded[2].questions
     assert (question.passages, question.supporting, question.ranked) == (BOTH, ["B", "A"], False)
     assert knowns.facts == read_sources(["sample"])[1].facts
     with pytest.raises(UserError, match=r"Cannot load the data set .*fullwiki"):
