@@ -1,10 +1,49 @@
-"""How a language model uses retrieved text: what the scripts share."""
+"""How a language model uses retrieved text. docs/api.md explains each of these names."""
 
 import importlib
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from knowstream.cases import conflicts
+from knowstream.cases.case import KEY_COLUMNS, Case, Context
+from knowstream.cases.conditions import Candidates
+from knowstream.cases.recipe import Recipe
+from knowstream.cli import flags
+from knowstream.cli.notebook import Results, analyse
+from knowstream.cli.start import script
+from knowstream.cli.step import Step
+from knowstream.data import metrics
+from knowstream.data.text import contains, stated
+from knowstream.errors import NothingToDo, UserError, warn
+from knowstream.model.hooks import applied as dial_applied
+from knowstream.model.tokens import Skip, Tokens
+from knowstream.model.variant import Variant
+from knowstream.results import charts, stages, stats
+from knowstream.run.experiment import Experiment
+from knowstream.run.neurons import FEW_QUESTIONS, Neurons, half_of, share_of
+from knowstream.version import __version__
+
+if TYPE_CHECKING:
+    from knowstream.model.batch import Batch
+    from knowstream.model.generate import Prompts
+    from knowstream.model.traced import Model
+
+# fmt: off
+__all__ = [
+    "FEW_QUESTIONS", "KEY_COLUMNS", "Batch", "Candidates", "Case", "Context", "Experiment", "Model",
+    "Neurons", "NothingToDo", "Prompts", "Recipe", "Results", "Skip", "Step", "Tokens", "UserError",
+    "Variant", "__version__", "analyse", "charts", "conflicts", "contains", "dial_applied", "flags",
+    "half_of", "metrics", "script", "share_of", "stages", "stated", "stats", "warn",
+]
+# fmt: on
+# Importing torch takes seconds, which a command with nothing left to measure is spared.
+NEED_TORCH = {"Batch": "batch", "Model": "traced", "Prompts": "generate"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in NEED_TORCH:
+        raise AttributeError(f"knowstream has no `{name}`. docs/api.md lists its names.")
+    return getattr(importlib.import_module(f"knowstream.model.{NEED_TORCH[name]}"), name)
 
 
 class OldPaths:

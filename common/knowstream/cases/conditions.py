@@ -1,10 +1,10 @@
-"""The passage that each condition puts before a question."""
+"""The passages that a question's conditions can take. 01_build_passages.py chooses among them."""
 
 from __future__ import annotations
 
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from knowstream.cases import names
@@ -13,7 +13,6 @@ from knowstream.cases.case import Context, Unbuildable
 from knowstream.cases.entities import Entities
 from knowstream.cases.fakes import Fakes
 from knowstream.data.corpus import Corpus
-from knowstream.data.metrics import normalise
 from knowstream.data.records import Passage, Question
 from knowstream.data.text import contains, stated
 from knowstream.hashing import number, shuffled
@@ -41,45 +40,16 @@ class QuestionContexts:
     def fakes(self) -> Fakes:
         return Fakes(self.pool, self.seed, self.entities, self.untyped_fakes)
 
-    def build(self, question: Question, condition: str, internal: str) -> Context:
-        """Raises `Unbuildable`, with the reason, where the condition has no passage."""
-        ranking = self.rankings[question.id]
-        if condition == "random":
-            for passage in draws(self.others, self.seed, question.id):
-                if passage not in ranking and is_negative(passage, question):
-                    return Context(str(passage))
-            raise Unbuildable("no unrelated passage is free of the answer")
-        if not ranking:
-            raise Unbuildable("no passage was retrieved")
-        if condition == "retrieved":
-            return Context(str(ranking[0]))
-        if condition == "gold":
-            return gold(question, ranking, internal)
-        if condition == "fake":
-            return self.fakes.build(question, gold(question, ranking, internal), internal)
-        negatives = [passage for passage in ranking if is_negative(passage, question)]
-        if condition == "hard_minus":
-            lower = ranking[(len(ranking) + 1) // 2 :]
-            negatives = [passage for passage in negatives[1:] if passage in lower]
-            negatives = shuffled(negatives, self.seed, question.id)
-        if not negatives:
-            raise Unbuildable(
-                "no result is free of the answer"
-                if condition == "hard"
-                else "no further result in the lower half is free of the answer"
-            )
-        return Context(str(negatives[0]))
-
     def beside(self, question: Question, condition: str, first: Context, count: int) -> list[str]:
-        """So many more passages: beside a gold or fake one the best negatives, else of its kind."""
-        ranking = found = self.rankings[question.id]
+        """`count` passages to stand beside the first: the best negatives, or more of its kind."""
+        ranking = choice = self.rankings[question.id]
         if condition == "random":
-            found = [p for p in draws(self.others, self.seed, question.id) if p not in ranking]
+            choice = [p for p in draws(self.others, self.seed, question.id) if p not in ranking]
         elif condition == "hard_minus":
-            found = shuffled(ranking[(len(ranking) + 1) // 2 :], self.seed, question.id)
+            choice = shuffled(ranking[(len(ranking) + 1) // 2 :], self.seed, question.id)
         texts = dict.fromkeys(
             str(passage)
-            for passage in found
+            for passage in choice
             if condition == "retrieved" or is_negative(passage, question)
         )
         planted = [first.planted or ""]
@@ -105,12 +75,41 @@ def is_negative(passage: Passage, question: Question) -> bool:
     return not any(re.search(rf"\b{name}\b", str(passage)) for name in telling)
 
 
-def gold(question: Question, ranking: list[Passage], internal: str) -> Context:
-    if question.supporting:  # a multi-hop question needs all of its supporting paragraphs
-        # The file's own count even if a search has missed them.
-        own = [p for p in question.passages if p.title in question.supporting]
-        titles = set(question.supporting) - {passage.title for passage in own}
-        needed = [p for p in dict.fromkeys(ranking + own) if p in own or p.title in titles]
+class Candidates:
+    """What step 01 chooses one question's passages from."""
+
+    def __init__(self, contexts: QuestionContexts, question: Question, internal: str) -> None:
+        self.contexts, self.question = contexts, question
+        self.internal = internal  # the model's closed-book answer
+
+    @property
+    def ranking(self) -> list[Passage]:
+        """The retrieved passages, best first."""
+        if not (ranking := self.contexts.rankings[self.question.id]):
+            raise Unbuildable("no passage was retrieved")
+        return ranking
+
+    def unrelated(self) -> Iterator[Passage]:
+        """Random passages that were not retrieved for this question."""
+        drawn = draws(self.contexts.others, self.contexts.seed, self.question.id)
+        return (p for p in drawn if p not in self.contexts.rankings[self.question.id])
+
+    def without_answer(self, passages: Iterable[Passage]) -> list[Passage]:
+        return [passage for passage in passages if is_negative(passage, self.question)]
+
+    def shuffled(self, passages: list[Passage]) -> list[Passage]:
+        return shuffled(passages, self.contexts.seed, self.question.id)
+
+    def falsified(self, context: Context) -> Context:
+        """With a wrong answer of the same type wherever the right one stands."""
+        return self.contexts.fakes.build(self.question, context, self.internal)
+
+    def supporting(self) -> Context:
+        """All supporting paragraphs of a multi-hop question: the file's, or else retrieved ones."""
+        question = self.question
+        given = [p for p in question.passages if p.title in question.supporting]
+        titles = set(question.supporting) - {passage.title for passage in given}
+        needed = [p for p in dict.fromkeys(self.ranking + given) if p in given or p.title in titles]
         if {passage.title for passage in needed} != set(question.supporting):
             raise Unbuildable("a supporting paragraph is missing")
         passage = " ".join(map(str, needed))
@@ -118,11 +117,3 @@ def gold(question: Question, ranking: list[Passage], internal: str) -> Context:
         if not (planted or question.yes_or_no):
             raise Unbuildable("the supporting paragraphs do not hold the answer")
         return Context(passage, planted)
-    if question.yes_or_no:
-        raise Unbuildable("a yes/no answer cannot be found in a passage")
-    holding = [passage for passage in ranking if contains(passage.text, question.answers)]
-    if not holding:
-        raise Unbuildable("no passage holds the answer")
-    remembered = set(normalise(internal))
-    best = min(holding, key=lambda passage: len(remembered.intersection(normalise(str(passage)))))
-    return Context(str(best), stated(best.text, question.answers))

@@ -49,7 +49,7 @@ class Recipe:
         return sorted({*(self.gold_position or (0, (self.passages - 1) // 2, self.passages - 1))})
 
     def as_row(self) -> dict[str, Any]:
-        """Its choices. One passage has none of those of several, so stored runs keep their hash."""
+        """Its choices. With one passage, those for several are left out, as in older runs."""
         row = asdict(self) | {"gold_position": self.positions}
         unused = () if self.passages > 1 else ("passages", "gold_position")
         return {name: value for name, value in row.items() if name not in unused}

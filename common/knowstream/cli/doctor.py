@@ -14,9 +14,10 @@ from typing import Any
 
 import click
 
-from knowstream import cli
+from knowstream.cli import flags, start
 from knowstream.errors import NoGradients, UserError
-from knowstream.run.engine import model_name, versions
+from knowstream.run.engine import versions
+from knowstream.model.weights import model_name
 
 GIGABYTE = 1e9
 WAIT_SECONDS = 900
@@ -36,7 +37,7 @@ class Findings:
         return good
 
 
-@cli.command(__doc__, cli.MODEL, "doctor")
+@start.command(__doc__, flags.MODEL, "doctor")
 def doctor(
     model: str | None,
     revision: str | None,

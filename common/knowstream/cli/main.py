@@ -2,42 +2,25 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.util
 import shlex
 import time
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import click
 
-from knowstream import __version__, cli
+from knowstream.cli import flags, start
 from knowstream.cli.doctor import doctor
+from knowstream.cli.scripts import FILES, as_arguments, script
 from knowstream.errors import NoGradients, NothingToDo, Stopped, UserError, warn
 from knowstream.run.folder import Run
 from knowstream.run.options import SCRIPTS, Caller
-from knowstream.run.replacement import replace_run
+from knowstream.version import __version__
 
-FILES = {name.replace("_", "-"): file for name, file in SCRIPTS.items()}
-STEPS = tuple(FILES)
-FILES["report"] = "figures/report.py"
+STEPS = tuple(name.replace("_", "-") for name in SCRIPTS)
 # Tracing every position costs about eight times as much, and more than all other steps together.
 COMPARED_ROLES = "last_subject,last"
 UNFINISHED = "waits for other shards"
-
-
-@functools.cache
-def script(name: str) -> ModuleType:
-    """A script as a module: the checkout's own file, or else the copy in the installed wheel."""
-    package = Path(__file__).resolve().parent.parent
-    for root in (package.parent.parent, package / "scripts"):
-        spec = importlib.util.spec_from_file_location(name.replace("-", "_"), root / FILES[name])
-        if (root / FILES[name]).is_file() and spec and spec.loader:
-            module = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(module)
-            return module
-    raise UserError(f"{FILES[name]} is not installed. Install knowstream with pip.")
 
 
 class Commands(click.Group):
@@ -55,18 +38,18 @@ def main() -> None:
     """See how a language model uses retrieved text."""
 
 
-@cli.command(
+@start.command(
     """Run steps 01 to 08, and write the report.
 
 The same command goes on where it stopped. A step that has no usable case is passed over.
 05 traces what the papers compare: the last subject token and the last token, and only facts if a
 --dataset has any. Run 05 afterwards for every position, and for questions with a subject.""",
-    cli.SHARED,
+    flags.SHARED,
     "all",
 )
-@cli.dataset()
-@cli.corpus
-@click.option("--cases", type=cli.PATH, help="Your own questions and passages, in place of 01.")
+@flags.dataset()
+@flags.corpus
+@click.option("--cases", type=flags.PATH, help="Your own questions and passages, in place of 01.")
 @click.option(
     "--with",
     "extras",
@@ -100,7 +83,7 @@ def run_all(
             ) from None
     for name, given in arguments.items():  # a mistyped option fails now, not hours from now
         script(name).main.make_context(name, list(given))
-    with cli.calling(shared["dry_run"]) as caller:
+    with start.calling(shared["dry_run"]) as caller:
         caller.in_all = True
         run_steps(arguments, caller, facts_first=bool(dataset))
         if not shared["dry_run"]:
@@ -121,8 +104,8 @@ def run_steps(arguments: dict[str, list[str]], caller: Caller, facts_first: bool
         if staged:  # the old run stays whole until every step of the new one is
             given[:] = [a for a in given if a != "--overwrite"] + [f"--run={staged}"]
         outcomes[name] = run_step(name, given, caller)
-        if caller.step and caller.step.replaces:
-            replaced, staged = caller.step.replaces, caller.step.run.path
+        if caller.step and caller.step.engine.replaces:
+            replaced, staged = caller.step.engine.replaces, caller.step.run.path
             caller.scratch = None  # a dry run is in its scratch copy already
     if caller.step and caller.step.options.dry_run:
         return
@@ -131,23 +114,12 @@ def run_steps(arguments: dict[str, list[str]], caller: Caller, facts_first: bool
         if outcomes[name] == UNFINISHED:
             raise Stopped("The last shard to finish writes the report.")
     if replaced and staged:
-        replace_run(replaced, staged)
+        replaced.replace_with(staged)
     click.echo("\n" + "\n".join(f"{name:<16}{outcome}" for name, outcome in outcomes.items()))
 
 
 def has_facts(folder: Path) -> bool:
     return any(case.kind == "fact" for case in Run(folder).cases)
-
-
-def as_arguments(options: dict[str, Any]) -> list[str]:
-    arguments = []
-    for name, value in options.items():
-        flag = "--" + name.replace("_", "-")
-        if value is True:
-            arguments.append(flag)
-        elif value is not None and value is not False:
-            arguments.append(f"{flag}={','.join(value) if isinstance(value, tuple) else value}")
-    return arguments
 
 
 def run_step(name: str, arguments: list[str], caller: Caller | None = None) -> str:

@@ -17,13 +17,14 @@ import altair as alt
 import click
 import pandas as pd
 
-from knowstream.cli.main import script
+from knowstream.cli.scripts import script
 from knowstream.errors import UserError
 from knowstream.results import stats
 from knowstream.run.folder import Run
-from knowstream.run.options import SCRIPTS, Caller
+from knowstream.run.seal import check_cases
+from knowstream.run.options import FURTHER_SCRIPTS, SCRIPTS, Caller
 
-ANALYSES = {name: name for name in [*SCRIPTS][1:]} | {
+ANALYSES = {name: name for name in [*SCRIPTS, *FURTHER_SCRIPTS][1:] if name not in ("sources", "heads")} | {
     "attention_contribution": "attention_flow",
     "passage_flow": "attention_flow",
     "knockout_passages": "knockout",
@@ -63,8 +64,8 @@ def analyse(
         assert caller.step is not None
         name = f"{ANALYSES[name]}_heads" if options.get("per_head") else name
         name = "dial" if options.get("scale") else name
-        rows = caller.step.run.table(caller.step.selection or name)
-        skipped = [(*what, count) for what, count in sorted(caller.step.skipped.items())]
+        rows = caller.step.run.table(caller.step.selection or name + caller.step.suffix)
+        skipped = [(*what, count) for what, count in sorted(caller.step.journal.skipped.items())]
     for condition, reason, count in () if run else skipped:
         click.echo(f"Left out, wholly or in part: {count} {condition} ({reason})", err=True)
     return rows
@@ -72,6 +73,7 @@ def analyse(
 
 def as_arguments(command: click.Command, options: dict[str, Any]) -> list[str]:
     known = {p.name: p for p in command.params if p.name not in (*OF_THE_MODEL, "model")}
+    known = {p.opts[0][2:]: p for p in known.values() if p.name == "split"} | known  # by=
     arguments = []
     for name, value in options.items():
         if name not in known:
@@ -105,6 +107,7 @@ class Results:
         self.run = Run(folder)
         if not self.run.cases:
             raise UserError(f"{folder} holds no run. Give a folder that a script has written.")
+        check_cases(self.run)
 
     @property
     def info(self) -> dict[str, Any]:
@@ -134,7 +137,10 @@ class Results:
     def chart(self, name: str) -> Any:
         """A figure as an Altair chart, to show, restyle or save."""
         spec = self.file("figures", name, ".vl.json").read_text(encoding="utf-8")
-        return alt.Chart.from_json(spec)
+        try:
+            return alt.Chart.from_json(spec)
+        except ValueError:
+            raise UserError(f"The figure {name} is damaged. Run its step again.") from None
 
     def file(self, folder: str, name: str, suffix: str) -> Path:
         files = {

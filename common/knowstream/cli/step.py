@@ -1,65 +1,65 @@
-"""One command on a run folder: choose cases, measure what is missing, write the results."""
+"""What a script's `main` is given. docs/api.md explains it, with examples."""
 
 from __future__ import annotations
 
-import time
-import uuid
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn
+import json
+import shlex
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
+import click
 import pandas as pd
 
-from knowstream import building, closing, filling
-from knowstream.begun import Begun
-from knowstream.cases.case import KEY_COLUMNS, Case
-from knowstream.errors import NothingToDo, Stopped, UserError
-from knowstream.filling import Wanted
-from knowstream.hashing import digest, version_of
-from knowstream.results import stages, stats
+from knowstream.cases.case import CONDITIONS, KEY_COLUMNS, Case
+from knowstream.cases.recipe import Recipe
+from knowstream.data.rows import Columns
+from knowstream.data.sources import Source, read_sources
+from knowstream.errors import NothingToDo, Stopped, UserError, warn
+from knowstream.hashing import digest
+from knowstream.results import groups, selection, stages, stats
 from knowstream.results.outputs import Outputs
+from knowstream.run import building, embeddings, neurons
 from knowstream.run.dry_run import copy_of
 from knowstream.run.engine import Engine
-from knowstream.run.folder import FORMAT, Run
-from knowstream.run.options import Options
-from knowstream.run.parts import Parts
-from knowstream.run.shards import Shard, find_shard
-from knowstream.run.tables import Cell, Table
+from knowstream.run.experiment import Experiment, Measurement
+from knowstream.run.folder import Run
+from knowstream.run.journal import Journal, delete_abandoned_files
+from knowstream.run.measuring import Measurer
+from knowstream.run.options import SCRIPTS, Options
+from knowstream.run.seal import check_cases
+from knowstream.run.selector import Selector
+from knowstream.run.supply import Supplier
+from knowstream.run.unfinished import Unfinished
 
-if TYPE_CHECKING:
-    from knowstream.model.tokens import Tokens
-
-SAVE_EVERY_SECONDS = 0  # every job's rows are stored as they come
+UNRECORDED = ("run", "remote", "host", "dry_run", "caller")
 
 
 class Step:
-    def __init__(self, name: str, options: Options, own_options: dict[str, Any]) -> None:
-        self.name, self.options, self.own_options = name, options, own_options
-        self.shard, scratch = find_shard(options.shard), options.caller.scratch
-        if options.caller.loaded:  # a notebook's model, which no launcher has started
-            self.shard = Shard()
-        self.run = Run(copy_of(options.run, scratch) if scratch else options.run)
-        self.replaces: Run | None = None  # the user's folder, while `run` is its replacement
-        self.engine = Engine(options, self.run)
-        self.outputs = Outputs(self.run, options.key_source, options.caller.draws)
-        self.started = time.monotonic()
+    """One command on a run folder. It hands each request on to the part whose job that is."""
+
+    def __init__(self, name: str, options: Options, script_options: dict[str, Any]) -> None:
+        self.suffix = f"-{options.version}" if options.version else ""  # of its tables, by --as
+        self.name, self.script_options = name + self.suffix, script_options
+        scratch = options.caller.scratch
+        self.engine = Engine(options, Run(copy_of(options.run, scratch) if scratch else options.run))
+        self.journal = Journal(self.name)
         self.opened = False
-        self.changed = False  # whether this command has computed anything
-        self.usable = False  # whether any case that it asks for has a result
-        self.skipped: Counter[tuple[str, str]] = Counter()  # cases, by condition and reason
-        self.written: list[str] = []
-        self.selection: str | None = None  # the table that 06 was asked for, of its several
-        self.unsettled: list[tuple[Wanted, Table]] = []
-        self.tables: dict[str, Table] = {}
-        self.attempts: list[Parts] = []  # of --overwrite, to clear when the command has finished
-        self.held = ExitStack()  # the lock on this step's summaries
-        self.drawn_from: object = None  # which rows they were made from
+        self.selection: str | None = None  # the neuron file that it was asked for, of several
 
     @property
-    def begun(self) -> Begun:
-        return Begun(self.run, self.name)
+    def options(self) -> Options:
+        return self.engine.options
+
+    @property
+    def run(self) -> Run:
+        return self.engine.run
+
+    @property
+    def seed(self) -> int:
+        self.open()
+        return self.engine.seed
 
     @property
     def layers(self) -> int:
@@ -68,53 +68,43 @@ class Step:
     @property
     def heads(self) -> int:
         """Of a layer. Asking loads the model."""
+        self.open()
         return int(self.engine.loaded.model.heads)
 
-    def start_anew(self) -> None:
-        """For cases that will replace the run's: of its settings, only the model still holds."""
-        self.engine = Engine(self.options, self.run, anew=True)
+    @cached_property
+    def measurer(self) -> Measurer:
+        self.open()
+        return Measurer(self.engine, self.journal)
 
-    def stage(self, inputs: str) -> None:
-        """Go on in a folder that takes the run's place when the command has finished. The same
-        command finds that folder again."""
-        if self.shard.count > 1:
-            raise UserError(
-                f"Shards cannot replace the cases in {self.run.path}. Use a new --run folder, or "
-                "run this once without --shard or a launcher."
-            )
-        engine, self.replaces = self.engine, self.run
-        name = digest(inputs, engine.signature(), engine.setup["precision"], engine.hosted)
-        named = {key: engine.setup[key] for key in ("model", "revision")}
-        self.options = replace(self.options, overwrite=False, **named)
-        self.run = Run(self.run.state / "next" / name)
-        self.engine = Engine(self.options, self.run)
-        self.outputs = Outputs(self.run, self.options.key_source)
+    @cached_property
+    def outputs(self) -> Outputs:
+        options = self.options
+        return Outputs(self.run, options.key_source, options.caller.draws, options.split, options.version)
 
-    def claimed(self, name: str) -> AbstractContextManager[None]:
-        """Only one command at a time measures a table, unless they are shards."""
-        return self.run.claimed(name) if self.shard.count == 1 else nullcontext()
-
-    def shares(self, name: str, whole: bool = False, wait: bool = False) -> Iterator[Shard]:
-        """The shard to work on, with its lock held. If the `whole` is needed, then each other one:
-        when its process is done with it, or at once if that is not running."""
-        estimates = self.options.caller.estimates
-        for shard in self.shard.and_others() if whole else [self.shard]:
-            lock, own = name + shard.suffix, len(estimates)
-            with self.run.awaited(lock) if wait or shard.count > 1 else nullcontext():
-                yield shard
-            if shard != self.shard:  # a dry run counts this shard's work only
-                del estimates[own:]
-
-    def stop_short(self) -> NoReturn:
-        raise Stopped(
-            f"Shard {self.shard} is done, and others are not. The last to finish merges the "
-            "results; the same command without shards computes whatever is missing."
-        )
+    def build(
+        self,
+        datasets: Iterable[str],
+        conditions: dict[str, Callable],
+        recipe: Recipe,
+        corpus: str | None,
+        index: Path | None,
+    ) -> list[Source]:
+        """Step 01: build and answer the cases that the run lacks. Returns the data sets as read."""
+        self.check_conditions(["closed_book", *conditions])
+        if self.options.overwrite:
+            self.engine = Engine(self.options, self.run, anew=True)
+        columns, kept = Columns(self.options.columns), {case.id for case in self.run.cases}
+        sources = read_sources([*datasets], columns, self.options.limit, self.engine.seed, kept)
+        supply = Supplier(self.engine, sources, recipe, corpus, index, conditions).supply()
+        self.engine, self.opened = building.update_cases(self.engine, self.journal, supply), True
+        self.settle()
+        self.journal.skipped.update(self.run.skips("cases")[0][["condition", "reason"]].itertuples(False, None))
+        return sources
 
     def open(self) -> Run:
         """The run, with its cases. With --cases, those that are missing are built."""
         if not self.opened:
-            building.use_own_cases(self)
+            self.engine = building.use_cases_file(self.engine, self.journal)
             if not self.run.cases:
                 raise UserError(
                     f"{self.run.path} has no cases. Run 01_build_passages.py with this --run "
@@ -125,8 +115,18 @@ class Step:
                     f"{self.run.path} was built with {' and '.join(changes)}. Leave that option "
                     "out, or build the cases again: in a new --run folder, or with --overwrite."
                 )
+            self.engine.refuse_other_weights(self.engine.folder_changed)
+            check_cases(self.run, self.options.overwrite)
+            self.check_conditions(case.condition for case in self.run.cases)
+            if self.options.split:
+                groups.check(self.run.cases, self.options.split)
             self.opened = True
         return self.run
+
+    def check_conditions(self, further: Iterable[str]) -> None:
+        known = dict.fromkeys([*CONDITIONS, *further])
+        if unknown := set(self.options.conditions or ()) - known.keys():
+            raise UserError(f"--conditions: {min(unknown)!r} is not one of {', '.join(known)}.")
 
     def sample(self) -> set[str]:
         """The ids within --limit."""
@@ -134,166 +134,121 @@ class Step:
 
     def cases(self, questions: tuple[str, ...] = (), subjects: tuple[str, ...] = ()) -> list[Case]:
         """The cases to measure, given the default conditions for all questions and for whatever
-        has a subject: facts, and some questions. `retrieved` goes wherever `gold` does."""
-        options, chosen, found = self.options, self.sample(), []
+        has a subject. `retrieved` and the user's own conditions go wherever `gold` does."""
+        ids, options, chosen = self.sample(), self.options, []
+        further = tuple({case.condition for case in self.run.cases} - {*CONDITIONS})
+        asked = (*CONDITIONS, *further) if options.conditions == CONDITIONS else options.conditions
         for case in self.run.cases:
-            wanted = questions if case.kind == "question" else ()
-            wanted += subjects if case.kind == "fact" or case.subject else ()
+            usual = questions if case.kind == "question" else ()
+            usual += subjects if case.kind == "fact" or case.subject else ()
             if options.kind:
                 taken = case.known if options.kind == "known" else case.kind == options.kind
-                wanted = (wanted or questions + subjects) if taken else ()
-            wanted += ("retrieved",) if "gold" in wanted else ()
-            if wanted and case.condition in (options.conditions or wanted) and case.id in chosen:
-                found.append(case)
-        return found
+                usual = (usual or questions + subjects) if taken else ()
+            usual += ("retrieved", *further) if "gold" in usual else ()
+            if usual and case.condition in (asked or usual) and case.id in ids:
+                chosen.append(case)
+        return chosen
+
+    def spans(self, *names: str) -> list[str]:
+        """Those of these spans that the user has named. Refuses one that no case has."""
+        held = {name for case in self.open().cases for name in case.spans}
+        built_in = {"context", "key", "query", "answer_prompt", "subject", "context_subject", "last", "body"}
+        further = [n for n in names if n not in built_in and not n.startswith("passage_")]
+        if unknown := set(further) - held:
+            raise UserError(
+                f"No case has a span {min(unknown)!r}. Choose one of {', '.join(sorted(held | {'last'}))}, "
+                'or name it under "spans" in --cases.'
+            )
+        return further
+
+    def leave_out(self, cases: Iterable[Case], reason: str) -> None:
+        self.journal.skipped.update((case.condition, reason) for case in cases)
+
+    def require(self, cases: list[Case]) -> None:
+        """Stop if there are none, with the reasons for which cases were left out."""
+        if not cases:
+            self.journal.require_results(self.run)
 
     def borders(self, rule: str | None) -> list[int]:
-        if rule == "fit" and self.unsettled:
-            self.settle()
-        flows = self.open().table("attention_flow") if rule == "fit" else pd.DataFrame()
+        """The first layers of stages 2, 3 and 4, by the value of --stages."""
+        flows = pd.DataFrame()
+        if rule == "fit":
+            if self.measurer.unmerged:
+                self.settle()
+            measured = f"attention_flow{self.suffix}" in self.measurer.tables
+            flows = self.run.table("attention_flow" + self.suffix * measured)
         return stages.borders(rule or "quarters", self.layers, flows)
 
-    def fill(
-        self,
-        name: str,
-        cases: list[Case],
-        cells: list[Cell],
-        measure: Callable[..., list[dict[str, Any]]],
-        lacks: Callable[[Tokens, Cell], str | None],
-        *,
-        annotate: Callable[[Case, dict[str, Any]], None] | None = None,
-        new_tokens: int = 0,
-        **task: Any,
-    ) -> None:
-        """Add to a table the rows that it lacks for these cases and cells.
+    def embedding_std(self, cases: list[Case]) -> dict[str, float]:
+        self.open()
+        return embeddings.spread(self.engine, {case.dataset for case in cases})
 
-        `lacks(tokens, cell)` says why a cell cannot be measured on a case, if so.
-        `measure(model, cases, cells, **settings)` runs beside the model, and returns rows that hold
-        their cell and, under "case", their case's key. `annotate(case, row)` finishes a row here.
-        `task` takes the fields of `model.jobs.Task`.
-        """
-        wanted = [Wanted(name, cases, cells, lacks)]
-        self.fill_together(wanted, measure, annotate=annotate, new_tokens=new_tokens, **task)
-
-    def fill_together(
+    def measure(
         self,
-        wanted: list[Wanted],
-        measure: Callable[..., list[dict[str, Any]]],
+        experiments: list[Experiment],
+        variants: Callable,
+        trace: Callable,
+        rows: Callable,
         *,
-        annotate: Callable[[Case, dict[str, Any]], None] | None = None,
-        new_tokens: int = 0,
+        generates: bool = False,
         whole: bool = False,
-        **task: Any,
+        **how: Any,
     ) -> None:
-        """As `fill`, for several tables or experiments. `measure` gets all cells of a case at once,
-        and so can share passes between them. `shares` says what `whole` means."""
-        wanted = [own for own in wanted if own.cases and own.cells]
-        if not wanted:
-            return
-        listed = [(own.table, [case.key for case in own.cases], own.cells) for own in wanted]
-        attempt = digest(listed, version_of(measure)) if self.options.overwrite else ""
-        with ExitStack() as locks:
-            tables = {}
-            for name, cells in {own.table: own.cells for own in wanted}.items():
-                locks.enter_context(self.claimed(name))
-                tables[name] = Table(self.run, name, list(cells[0]), bool(attempt), attempt)
-            self.tables |= tables
-            self.attempts += [table.parts for table in tables.values() if attempt]
-            asked = [(own, tables[own.table]) for own in wanted]
-            for shard in self.shares(wanted[0].table, whole):
-                for table in tables.values() if shard != self.shard else ():
-                    table.refresh()
-                ids = shard.of(case.id for own in wanted for case in own.cases)
-                try:
-                    items = filling.plan(self, asked, ids, new_tokens)
-                    if items and not attempt:
-                        self.begun.add(wanted)
-                    filling.compute(self, [*tables.values()], items, measure, annotate, task)
-                except (UserError, KeyboardInterrupt):
-                    for table in () if attempt else tables.values():
-                        self.merge(table)
-                    raise
-                for table in tables.values():
-                    table.flush()
-            self.unsettled += asked
-            if self.shard.count == 1 and not self.options.dry_run:
-                self.take_stock()
+        """Add to each experiment's table the rows that it lacks."""
+        how["new_tokens"] = self.open().info["max_new_tokens"] * generates
+        method = Measurement(self.engine, variants, trace, rows, **how)
+        self.measurer.fill(method.requests(experiments, self.suffix), method, whole)
 
-    def plan(
-        self, table: Table, cases: list[Case], cells: list[Cell], lacks: Any, new_tokens: int
-    ) -> list[tuple[Tokens, list[Cell]]]:
-        """The first half of `fill`: what is left to measure."""
-        if self.options.overwrite and not table.attempt:
-            table.measured, table.skips = set(), {}
-        asked = [(Wanted(table.name, cases, cells, lacks), table)]
-        return filling.plan(self, asked, {case.id for case in cases}, new_tokens)
+    def select_neurons(
+        self, experiments: list[Experiment], variants: Callable, trace: Callable, select: Callable, plot: Callable, options: dict[str, Any], name: str | None = None, set_aside: Iterable[Case] = (), **how: Any
+    ) -> neurons.Neurons:
+        """Add a value per neuron up over cases, `select` from the sums, and write the neuron file
+        with its summary and figure."""
+        if self.options.split:
+            raise UserError("Neurons are selected on all cases together. Leave --by out.")
+        limited = len({case.id for case in self.open().cases}) > len(self.sample())
+        options = options | {"limit": self.options.limit if limited else None}
+        options |= {"kind": self.options.kind, "key_source": self.options.key_source}
+        method = Measurement(self.engine, variants, trace, additive=True, **how)
+        name = "-".join(filter(None, [name, self.options.version]))
+        selector = Selector(self.engine, self.journal, method, options)
+        chosen = selector.select(experiments, select, name, set_aside)
+        self.selection, self.journal.redraws_all = chosen.file.stem, False
+        self.settle()
+        selection.summarise(self.outputs, chosen, select)
+        selection.draw(self.outputs, chosen, plot)
+        return chosen
 
-    def compute(
-        self, table: Table, items: list[Any], measure: Any, annotate: Any, task: dict[str, Any]
-    ) -> None:
-        """The second half."""
-        filling.compute(self, [table], items, measure, annotate, task)
-
-    def merge(self, table: Table) -> None:
-        with self.run.locked():
-            if table.parts.files():
-                self.changed = True
-                self.record_table(f"{table.name}.parquet")
-                table.save()
-
-    def take_stock(self) -> None:
-        """Merge the parts, and count what is usable and what was skipped."""
-        asked, self.unsettled = self.unsettled, []
-        tables = list({id(table): table for _, table in asked}.values())
-        with self.run.locked():
-            for table in tables if self.shard.count > 1 else ():
-                table.refresh()
-            if self.shard.count > 1 and not all(own.is_in(table) for own, table in asked):
-                self.stop_short()
-            for table in tables:
-                self.merge(table)
-        for own, table in asked:
-            for case in own.cases:
-                self.usable |= any(table.has(case.key, cell) for cell in own.cells)
-                reasons = {table.reason(case.key, cell) for cell in own.cells}
-                self.skipped.update((case.condition, reason) for reason in reasons if reason)
+    def read_neurons(self, files: list[Path | None], size: int | None = None) -> list[neurons.Neurons]:
+        """Neuron files, cut to one size. None stands for the run's kape.parquet."""
+        if not self.options.cases:
+            self.open()  # a run without cases is told of 01 before it is told of 06
+        planned = self.options.dry_run and self.options.caller.in_all
+        return neurons.read_files(files, size, self.run.path, self.open, planned)
 
     def settle(self) -> None:
         """Between measuring and summarising. A dry run ends here, as do all shards but one."""
         if self.options.dry_run:
             raise Stopped("")
-        self.take_stock()
-        if self.drawn_from is None:
-            self.held.enter_context(self.run.awaited(f"{self.name}-summaries"))
-            entry = self.run.read_info().get("steps", {}).get(self.name, {})
-            self.drawn_from = entry.get("stale", False)
-            drawn = entry.get("drawn_with") == closing.drawn_with(self) and not self.drawn_from
-            if self.shard.count > 1 and drawn:
+        if "measurer" in vars(self):
+            self.measurer.merge_all()
+        if self.journal.drawn_from is None:
+            drawn = self.journal.begin_summaries(self.run) == self.drawn_with()
+            if drawn and self.engine.turns.shard.count > 1:
                 raise Stopped("Everything asked for is measured and summarised already.", True)
 
-    def record_table(self, file: str) -> None:
-        """Note in run.json that a file is made from the cases, and goes when they are replaced."""
-        if file not in self.written:
-            self.written.append(file)
-        with self.run.editing() as info:
-            info["format"] = FORMAT  # its tables may now have columns that an older one ignores
-            entry = info.setdefault("steps", {}).setdefault(self.name, {})
-            entry["tables"] = sorted({*entry.get("tables", []), file})
-            entry["stale"] = uuid.uuid4().hex[:8]  # until summaries are drawn from these very rows
-            if self.drawn_from is not None:
-                self.drawn_from = entry["stale"]
-
-    def rows(self, name: str, compact: bool = False) -> pd.DataFrame:
+    def rows(self, name: str, compact: bool = True) -> pd.DataFrame:
         """A whole table, every experiment in it, with the groups that summaries keep apart.
-        If `compact`, its text comes as categories, which a large table needs."""
+        If `compact`, its text comes as categories, which take a quarter of the memory."""
         self.settle()
-        self.require_results()
-        stored = self.run.table(name, compact=compact)
-        stored = self.tables[name].own(stored) if name in self.tables else stored
-        rows = stats.with_groups(stored, self.run.cases, self.options.key_source)
+        self.journal.require_results(self.run)
+        name, options = name + self.suffix, self.options
+        stored, table = self.run.table(name, compact=compact), self.measurer.tables.get(name)
+        stored = table.usual_rows(stored) if table else stored
+        rows = stats.with_groups(stored, self.run.cases, options.key_source, options.split)
         if rows.empty and len(stored) and not self.outputs.files:
             raise NothingToDo(
-                f"No measured case has the key source {self.options.key_source}. Choose another "
+                f"No measured case has the key source {options.key_source}. Choose another "
                 "--key-source, or leave it out."
             )
         return rows
@@ -302,31 +257,69 @@ class Step:
         """These cases' rows, for a measurement that depends on all of them. Only the last shard
         gets past here. A dry run does, with the rows there are."""
         if not self.options.dry_run:
-            self.take_stock()
+            self.measurer.merge_all()
         keys = pd.DataFrame([case.key for case in cases], columns=KEY_COLUMNS, dtype=str)
-        return self.run.table(name).merge(keys)
+        return self.run.table(name + self.suffix).merge(keys)
 
-    def require_results(self) -> None:
-        if self.usable:
-            return
-        if self.skipped:
-            reasons: Counter[str] = Counter()
-            for (_, reason), count in self.skipped.items():
-                reasons[reason] += count
-            listed = "; ".join(f"{count}: {reason}" for reason, count in reasons.most_common(3))
-            cause = f"all were skipped ({listed})"
-        else:
-            held = Counter(f"{case.condition} {case.kind}s" for case in self.run.cases)
-            listed = ", ".join(f"{count} {what}" for what, count in held.items())
-            cause = f"it takes none of the run's ({listed})"
-        raise NothingToDo(
-            f"{self.name} has no usable case: {cause}. --help says what it needs; --conditions and "
-            "--kind choose other cases."
-        )
+    def summary(self, name: str, table: pd.DataFrame, caption: str) -> None:
+        self.outputs.summary(name, table, caption)
+
+    def figures(self, name: str, title: str, summary: pd.DataFrame, plot: Callable, usual: dict[str, Any] | None = None) -> None:
+        self.outputs.figures(name, title, summary, plot, usual)
+
+    def drawn_with(self) -> str:
+        """What the step's summaries depend on, beside its rows."""
+        split = [self.options.split] if self.options.split else []
+        given = str(sorted(self.script_options.items()))
+        return digest(given, self.options.key_source, len(self.run.cases), *split)
+
+    def record(self) -> None:
+        """Enter the command in run.json."""
+        given = {**vars(self.options), **self.script_options}
+        options = {name: v for name, v in given.items() if v is not None and name not in UNRECORDED}
+        command = {"options": json.loads(json.dumps(options, default=str)), **self.engine.ran()}
+        takes_all = self.name == "build_passages" or self.sample() == {c.id for c in self.run.cases}
+        state = {"drawn_with": self.drawn_with(), "unfinished": Unfinished(self.run, self.name).lines()}
+        gone = self.journal.record(self.run, command, self.outputs.files, takes_all=takes_all, **state)
+        if gone and (self.options.key_source or self.options.split):
+            warn(
+                "other summaries of this step lacked the new rows and are gone. The same command "
+                "without --key-source or --by draws them again."
+            )
 
     def finish(self, results: dict[str, pd.DataFrame]) -> None:
         """Record the command, and print its results, skips, files and the next command."""
-        closing.finish(self, results)
+        journal, replaced = self.journal, self.engine.replaces
+        counts = [(*what, count) for what, count in sorted(journal.skipped.items())]
+        skipped = pd.DataFrame(counts, columns=["condition", "reason", "cases"])
+        self.summary(f"{self.name.removesuffix(self.suffix)}_skipped", skipped, "What was left out, and why.")
+        self.record()
+        self.engine.close()
+        for parts in journal.attempts:
+            parts.clear()
+        journal.held.close()
+        files = [name for name in journal.written if (self.run.path / name).exists()]
+        if replaced and not self.options.caller.in_all:
+            replaced.replace_with(self.run.path)
+            self.engine.run, self.engine.replaces = replaced, None
+        delete_abandoned_files(self.run.path)
+        if not journal.changed:
+            click.echo("Everything asked for was measured already; the summaries are redrawn.")
+        for title, table in {**results, "Left out, wholly or in part": skipped}.items():
+            if len(table):
+                click.echo(f"\n{title}\n{table.to_string(index=False, na_rep='')}")
+        click.echo(f"\nWrote in {self.run.path}: {', '.join(files + self.outputs.listing())}")
+        click.echo(f"Next: knowstream {next_command(self.name, self.selection, (replaced or self.run).path, self.options)}")
 
-    def record(self) -> None:
-        closing.record(self)
+
+def next_command(name: str, selected: str | None, folder: Path, options: Options) -> str:
+    order = [*SCRIPTS]
+    following = dict(zip(order, order[1:], strict=False)).get(name)
+    if selected:
+        following = "deactivate" if name.startswith("kape") else "dial"
+    if not following:
+        return shlex.join(["report", str(folder)])
+    words = [following.replace("_", "-"), "--run", str(folder)]
+    words += ["--neurons", str(folder / f"{selected}.parquet")] * (selected not in (None, "kape"))
+    words += ["--remote"] * options.remote + ["--host", str(options.host)] * bool(options.host)
+    return shlex.join(words)

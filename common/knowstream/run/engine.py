@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from knowstream import __version__
+from knowstream.version import __version__
 from knowstream.cases import prompts
 from knowstream.errors import UserError, warn
 from knowstream.model.weights import fingerprint, model_name, whole_hash

@@ -1,20 +1,24 @@
-"""The neuron file that 06 writes and 07 reads."""
+"""Neuron files: a row per MLP neuron, whose `kind` marks the selected ones."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from knowstream.data.metrics import normalise
 from knowstream.data.storage import read_parquet
 from knowstream.data.text import fold
-from knowstream.errors import UserError
-from knowstream.hashing import digest
+from knowstream.errors import NothingToDo, UserError
+from knowstream.hashing import digest, number
+from knowstream.cases.case import Case
 from knowstream.run.folder import Run
 
 KINDS = ("ik", "ek")
+HALVES = ("a", "b")  # of the questions, as `half_of` numbers them
 FEW_QUESTIONS = 20
 
 
@@ -64,5 +68,74 @@ def stand_in_neurons(run: Run) -> tuple[pd.DataFrame, dict[str, Any]]:
 
 
 def half_of(question: str) -> int:
-    """0 or 1. It goes by the question alone, and is independent of 06's share."""
+    """0 or 1. It goes by the question alone, and is independent of `share_of`."""
     return int(question_hash(question), 16) % 2
+
+
+def share_of(cases: list[Case], share: float) -> list[Case]:
+    """The cases of about this share of the questions. A question keeps its side in any run."""
+    chosen = [case for case in cases if int(question_hash(case.question), 16) < share * 2**64]
+    if not chosen:
+        raise NothingToDo(
+            f"None of the {len({case.id for case in cases})} questions falls into 06's share. Add "
+            "questions, or raise --find-share."
+        )
+    return chosen
+
+
+class Neurons:
+    """A neuron file. `questions` holds a hash of each one that must not test them."""
+
+    def __init__(self, file: Path, table: pd.DataFrame, about: dict[str, Any]) -> None:
+        self.file, self.table, self.about, self.label = file, table, about, file.stem
+        self.questions: list[str] = about.get("set_aside", about["questions"])
+        self.seen = set(self.questions)
+        self.summary = pd.DataFrame()  # of a file that was just selected
+
+    def found_on(self, case: Case) -> bool:
+        return question_hash(case.question) in self.seen
+
+    def of_kind(self, kind: str) -> list[list[int]]:
+        """For each layer, its neurons of this kind."""
+        chosen = self.table[self.table.kind == kind]
+        return [sorted(chosen.neuron[chosen.layer == n].tolist()) for n in range(self.about["layers"])]
+
+    def control(self, kind: str, seed: int) -> list[list[int]]:
+        """For each layer, as many random neurons that are of no kind."""
+        rest, drawn = self.table[~self.table.kind.isin(KINDS)], []
+        for layer, chosen in enumerate(self.of_kind(kind)):
+            others = rest.neuron[rest.layer == layer].sort_values().to_numpy(copy=True)
+            if len(chosen) > len(others):
+                raise UserError(f"Layer {layer} has too few other neurons for a control. Choose fewer.")
+            order = np.random.RandomState(number(seed, kind, layer)).permutation(others)
+            drawn.append(sorted(order[: len(chosen)].tolist()))
+        return drawn
+
+    def name(self, sets: dict[str, Any], others: Iterable[Neurons] = ()) -> str:
+        """For an experiment's column. It changes with the sets and with the questions that are
+        left out, so rows of an earlier selection are never taken for these."""
+        questions = sorted(self.seen.union(*(other.seen for other in others)))
+        return f"{self.label}:{digest(sets, questions)[:6]}"
+
+
+def read_files(
+    files: list[Path | None], size: int | None, folder: Path, opened: Callable[[], Run], planned: bool
+) -> list[Neurons]:
+    """`opened` gives the run. In a `planned` command, a file need not be there yet."""
+    selections = []
+    for given in files:
+        file = given or folder / "kape.parquet"
+        if not file.is_file() and not planned:
+            raise (UserError if given else NothingToDo)(
+                f"There is no {file}. Run 06_kape.py first, or give --neurons a file that it wrote."
+            )
+        table, about = read_neurons(file) if file.is_file() else stand_in_neurons(opened())
+        if about["commit"] != (info := opened().info)["commit"]:
+            raise UserError(
+                f"{file} holds neurons of {about['model']} ({about['commit']}), and this run uses "
+                f"{info['model']} ({info['commit']}). Run 06_kape.py on this model."
+            )
+        selections.append(Neurons(file, table, about | {"layers": info["layers"]}))
+    for neurons, table in zip(selections, equal_in_size([n.table for n in selections], size), strict=True):
+        neurons.table, neurons.label = table, neurons.label + f" (size {size})" * bool(size)
+    return selections

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from knowstream.building import Supply
-from knowstream.cases.case import CONDITIONS, Case, Unbuildable
-from knowstream.cases.conditions import QuestionContexts
+from knowstream.run.building import Supply
+from knowstream.cases.case import Case, Context, Unbuildable
+from knowstream.cases.conditions import Candidates, QuestionContexts
 from knowstream.cases.entities import Entities
 from knowstream.cases.fact_contexts import FactContexts
 from knowstream.cases.recipe import Recipe
@@ -24,25 +24,27 @@ from knowstream.data.text import contains, folded
 from knowstream.errors import UserError, progress
 from knowstream.hashing import digest
 from knowstream.run.answering import Answering
-from knowstream.writing import Writer
+from knowstream.run.writer import Writer
+from knowstream.run.engine import Engine
+from knowstream.run.fingerprint import fingerprint, version
+from knowstream.model.tokens import Skip
 
-if TYPE_CHECKING:
-    from knowstream.step import Step
-
-WITH_ANSWERS = ("gold", "fake", "hard", "hard_minus", "random")
 OF_FACTS = ("gold", "fake", "random")
 
 
 class Supplier:
     def __init__(
         self,
-        step: Step,
+        engine: Engine,
         sources: list[Source],
         recipe: Recipe,
         corpus: str | None,
         index: Path | None,
+        choosers: dict[str, Callable[[Candidates], Context | Passage]],
     ) -> None:
-        self.step, self.sources, self.recipe = step, sources, recipe
+        """`choosers` give the passage of each condition, for questions."""
+        self.engine, self.sources, self.recipe, self.choosers = engine, sources, recipe, choosers
+        self.code = version(fingerprint(*choosers.values()))
         if recipe.contexts and not any(source.facts for source in sources):
             raise UserError(
                 "--contexts is for cloze facts, and no --dataset has any. Leave it out."
@@ -57,9 +59,9 @@ class Supplier:
             recipe.rerank,
             recipe.rerank_depth,
             recipe.top_k,
-            step.options.device,
+            engine.options.device,
         )
-        given = Corpus(corpus, Columns(step.options.columns), index) if corpus else None
+        given = Corpus(corpus, Columns(engine.options.columns), index) if corpus else None
         self.corpora: dict[str, Corpus | None] = {}
         for source in sources:
             bundled = Corpus(source.corpus, Columns(), index) if source.corpus else None
@@ -87,17 +89,19 @@ class Supplier:
             source.name: [*filter(None, (self.subject(r, r.passages) for r in source.pool))]
             for source in self.sources
         }
-        return Supply(closed, self.passages, subjects, self.prepare)
+        columns = {case.id: case.columns for case in closed}
+        return Supply(closed, self.passages, subjects, self.prepare, lambda case: columns[case.id])
 
     def closed_book(self, source: Source) -> Iterator[Case]:
-        corpus, step = self.corpora[source.name], self.step
+        corpus, engine = self.corpora[source.name], self.engine
         searched = None if corpus is None else corpus.fingerprint
         shared = digest(
             source.digest(),
             searched,
             self.recipe.as_row(),
-            step.options.conditions,
-            step.engine.seed,
+            engine.options.conditions,
+            engine.seed,
+            *filter(None, [self.code]),
         )
         records: list[Question | Fact] = [*source.questions, *source.facts]
         for record in records:
@@ -132,7 +136,7 @@ class Supplier:
         if way == "template":
             return {}
         if way == "generate":
-            return Writer(self.step, self.recipe).contexts(facts)
+            return Writer(self.engine, self.recipe).contexts(facts)
         usable, lack = {fact.id: fact.passages for fact in facts}, "the row has no context"
         if way == "retrieve":
             queries = [Question(fact.id, fact.prompt, []) for fact in facts]
@@ -148,7 +152,7 @@ class Supplier:
         for builder, record, twin, condition in progress(plans, "choosing passages", "case"):
             case = Case(twin.id, twin.dataset, condition, twin.question, twin.answers, twin.kind)
             try:
-                context = builder.build(record, condition, twin.response or "")
+                context = self.choose(builder, record, condition, twin.response or "")
                 case = replace(
                     case, subject=twin.subject, columns=twin.columns, **context._asdict()
                 )
@@ -157,16 +161,22 @@ class Supplier:
                 else:
                     others = builder.beside(record, condition, context, self.recipe.passages - 1)
                     cases += among(case, others, self.recipe.positions)
-            except Unbuildable as reason:
+            except (Unbuildable, Skip) as reason:
                 answering.skipped[twin.id, condition, ""] = str(reason)
         return cases
+
+    def choose(self, builder: Any, record: Any, condition: str, internal: str) -> Context:
+        if isinstance(record, Fact):
+            return builder.build(record, condition, internal)
+        chosen = self.choosers[condition](Candidates(builder, record, internal))
+        return chosen if isinstance(chosen, Context) else Context(str(chosen))
 
     def plans(
         self, source: Source, closed: dict[str, Case]
     ) -> Iterator[tuple[Any, Any, Case, str]]:
         """For each case to build: its builder, record, closed-book twin and condition."""
         engine, corpus, given = (
-            self.step.engine,
+            self.engine,
             self.corpora[source.name],
             self.contexts[source.name],
         )
@@ -181,8 +191,8 @@ class Supplier:
         records: list[Any] = source.questions or source.facts
         for record in records:
             if twin := closed.get(f"{source.name}/{record.id}"):
-                for condition in conditions(twin, given.get(record.id)):
-                    if condition in (engine.options.conditions or CONDITIONS):
+                for condition in conditions(twin, given.get(record.id), [*self.choosers]):
+                    if condition in (engine.options.conditions or [condition]):
                         yield builder, record, twin, condition
 
 
@@ -195,10 +205,10 @@ def among(case: Case, others: list[str], positions: list[int]) -> Iterator[Case]
         yield replace(placed, gold_position=position, variant=variant)
 
 
-def conditions(twin: Case, context: str | Unbuildable | None) -> tuple[str, ...]:
+def conditions(twin: Case, context: str | Unbuildable | None, names: list[str]) -> tuple[str, ...]:
     if not twin.answers or (isinstance(context, str) and not contains(context, twin.answers)):
         return ("retrieved",)
-    return OF_FACTS if twin.kind == "fact" else WITH_ANSWERS
+    return OF_FACTS if twin.kind == "fact" else tuple(n for n in names if n != "retrieved")
 
 
 def has_passages(source: Source) -> bool:

@@ -1,0 +1,62 @@
+"""Flags of scripts 02 to 07 whose work has moved to 09, 10 and 11. They start those scripts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from knowstream.cli import flags
+from knowstream.errors import UserError
+
+Call = tuple[str, dict[str, Any]]  # a script's name, and its options
+
+
+def hidden(*names: str, **settings: Any) -> click.Option:
+    return click.Option(names, hidden=True, **settings)
+
+
+PER_HEAD = hidden("--per-head", is_flag=True)
+OPTIONS = {
+    "attention_flow": [PER_HEAD],
+    "saliency": [PER_HEAD],
+    "knockout": [PER_HEAD, hidden("--rank-by"), hidden("--top-heads")],
+    "kape": [hidden("--select", "by", type=click.Choice(["kape", "effect"]))],
+    "deactivate": [
+        hidden("--scale"),
+        hidden("--compare", type=flags.PATH, multiple=True),
+        hidden("--max-f1-drop"),
+    ],
+}
+
+
+def calls(name: str, old: dict[str, Any], given: dict[str, Any]) -> tuple[bool, list[Call]]:
+    """Whether the script itself runs, and which others do after it. `old` holds the values of its
+    moved flags, and `given` of its others. 09 runs only on cases with several passages."""
+    if name == "attention_flow":
+        sources = "sources", {"method": "attention", "stages": given.get("stages")}
+        return True, [sources, *[("heads", {"measure": "flow"})] * old["per_head"]]
+    if name == "saliency" and old["per_head"]:
+        if given.get("method") == "gradient_summed":
+            raise UserError("gradient_summed adds the heads up first. Use --per-head without it.")
+        return True, [("heads", {"measure": "ablation" if given.get("method") == "ablation" else "saliency"})]
+    if name == "knockout":
+        edges, per_head = given.get("edge", []), old.pop("per_head")
+        papers = given.get("window") or given.get("stages") or len(edges) > 1
+        if papers if per_head else any(old.values()):
+            raise UserError(
+                "--per-head takes --rank-by, --top-heads and one --edge, and no --window or "
+                "--stages. Run it as a command of its own."
+            )
+        if per_head:
+            return False, [("heads", {**old, "edge": [*edges], "target": given.get("target")})]
+        return True, [] if edges else [("sources", {"method": "knockout"})]
+    if name == "kape" and old["by"] == "effect":
+        if [given[option] for option in ("tokens", "threshold", "order")] != ["body", 0.1, "kape"]:
+            raise UserError("--tokens, --threshold and --order are for --select kape. Leave them out.")
+        kept = {option: given[option] for option in ("find_share", "lowest", "name")}
+        return False, [("dial", {"select": "effect", **kept})]
+    if name == "deactivate" and (old["scale"] or old["compare"]):
+        kept = {option: given[option] for option in ("neurons", "size")}
+        return False, [("dial", old | kept | {"scale": old["scale"] or "1", "compare": [*old["compare"]]})]
+    return True, []

@@ -1,0 +1,122 @@
+"""How a script becomes a command, and how it starts and fails."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import fields
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import click
+
+from knowstream.cli import flags, moved, scripts
+from knowstream.cli.step import Step
+from knowstream.errors import NothingToDo, Stopped, UserError
+from knowstream.run import dry_run
+from knowstream.run.options import Caller, Options
+
+
+class Command(click.Command):
+    """Every failure that a user can mend is one line."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            brief = UserError(f"{error.format_message()} See --help.")
+            brief.exit_code = error.exit_code  # type: ignore[misc]
+            raise brief from None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise UserError(
+                f"{error}. Check the path, its permissions and the free space, then run the same "
+                "command again."
+            ) from None
+
+
+def command(doc: str | None, params: list[click.Option], name: str | None = None) -> Any:
+    """A click command whose help is `doc`, with its lines as they are written."""
+    text = re.sub(r"\n\n", "\n\n\b\n", doc or "")
+    settings = {"help_option_names": ["-h", "--help"], "max_content_width": 104}
+    return click.command(name, Command, help=text, params=list(params), context_settings=settings)
+
+
+@contextmanager
+def calling(is_dry: bool) -> Iterator[Caller]:
+    """A command's caller, which it shares with the scripts that it starts; and how it stops early."""
+    caller = click.get_current_context().ensure_object(Caller)
+    if caller.in_all or caller.in_script:
+        yield caller
+        return
+    with TemporaryDirectory() if is_dry else nullcontext() as scratch:
+        caller.scratch = Path(scratch) if scratch else None
+        try:
+            yield caller
+        except Stopped as stop:
+            if not is_dry:
+                click.echo(stop)
+                if caller.step:
+                    caller.step.engine.close()
+    if is_dry:
+        dry_run.show(caller.estimates)
+
+
+def script(
+    name: str, doc: str | None, analysis: bool = True, step_class: type[Step] = Step
+) -> Callable[[Any], click.Command]:
+    """Make `main(step, **its own options)` a command with the shared options."""
+
+    def decorate(main: Any) -> click.Command:
+        taken = {option.name for option in getattr(main, "__click_params__", [])}
+        old_flags = moved.OPTIONS.get(name, []) if step_class is Step else []
+        old_flags *= not taken & {option.name for option in old_flags}
+        # A script's own option of the same name goes before a shared one that came later.
+        options = [o for o in flags.SHARED + flags.ANALYSIS * analysis if o.name not in taken]
+
+        @functools.wraps(main)
+        def start(**given: Any) -> None:
+            shared = {f.name: given.pop(f.name) for f in fields(Options) if f.name in given.keys() - taken}
+            old = {str(option.name): given.pop(str(option.name)) for option in old_flags}
+            itself, others = moved.calls(name, old, given) if old else (True, [])
+            with calling(shared["dry_run"]) as caller:
+                step, stop = step_class(name, Options(**shared, caller=caller), given), None
+                caller.step = step
+                try:
+                    with step.journal.held:
+                        if itself:
+                            main(step, **given)
+                except Stopped as stopped:  # the others still have to plan, or to do this shard
+                    stop = stopped
+                for other, its_options in others:
+                    follow(step, other, shared | its_options)
+                if stop:
+                    raise stop
+
+        return command(doc, options + old_flags, name.replace("_", "-"))(start)
+
+    return decorate
+
+
+def follow(step: Step, name: str, options: dict[str, Any]) -> None:
+    """Run another script on the step's run, as part of the same command."""
+    caller, unasked = step.options.caller, name == "sources"
+    if unasked and (step.suffix or not any(case.passages for case in step.run.cases)):
+        return
+    if step.engine.replaces:  # the new cases are not in the user's folder yet
+        options, caller.scratch = options | {"run": step.run.path, "overwrite": False}, None
+    caller.in_script = True
+    try:
+        with suppress(NothingToDo) if unasked else nullcontext():
+            scripts.script(name).main(scripts.as_arguments(options), standalone_mode=False, obj=caller)
+    finally:
+        caller.in_script = False
+        caller.step = step if unasked else caller.step

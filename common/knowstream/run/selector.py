@@ -1,0 +1,104 @@
+"""Make a neuron file: add up what is missing, let the script select, and name the file."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from knowstream.cases.case import Case
+from knowstream.data.storage import write_parquet
+from knowstream.errors import UserError
+from knowstream.hashing import digest
+from knowstream.run.engine import Engine
+from knowstream.run.experiment import Experiment, Measurement
+from knowstream.run.fingerprint import version
+from knowstream.run.journal import Journal
+from knowstream.run.neurons import HALVES, Neurons, question_hash, read_neurons
+from knowstream.run.sums import Sums
+from knowstream.run.tables import other_code
+
+
+class Selector:
+    def __init__(self, engine: Engine, journal: Journal, method: Measurement, options: dict[str, Any]) -> None:
+        self.engine, self.run, self.journal = engine, engine.run, journal
+        self.method, self.options, self.overwrite = method, options, engine.options.overwrite
+        self.stem = options.get("select", "kape")
+
+    def select(self, experiments: list[Experiment], select: Callable, name: str, set_aside: Iterable[Case]) -> Neurons:
+        keys = {case.key for experiment in experiments for case in experiment.cases}
+        cases = [case for case in self.run.cases if case.key in keys]
+        aside = sorted({question_hash(case.question) for case in set_aside})
+        counted = digest([case.key for case in cases], self.options.get("tokens"), *aside)
+        with self.engine.turns.claimed("kape"):
+            stored = self.stored()
+            file = self.file_for(stored, name)
+            if self.overwrite:
+                stored = {}
+            elif file in stored and not self.same_code(stored[file][1]):
+                raise other_code(file)
+            # Another selection from the same sums needs no model.
+            pairs = [*filter(None, [stored.get(file)]), *stored.values()]
+            same = [pair for pair in pairs if pair[1]["counted"] == counted and self.same_code(pair[1])]
+            if same:
+                sums, about = same[0]
+            else:
+                sums, tokens = self.add_up(experiments)
+                about = {field: self.run.info[field] for field in ("model", "commit")}
+                about |= {"counted": counted, "tokens": tokens, "code": self.method.code, **sums.attrs}
+                about["questions"] = sorted({question_hash(case.question) for case in cases})
+                about, sums.attrs = about | ({"set_aside": aside} if aside else {}), {}
+            table, about = select(sums, about["tokens"], HALVES, self.options), about | {"options": self.options}
+            if file not in stored or stored[file][1] != about or not stored[file][0].kind.equals(table.kind):
+                self.journal.changed = True
+                with self.run.locked():
+                    self.journal.record_table(self.run, file.name)
+                    write_parquet(file, table, about)
+        return Neurons(file, table, about | {"layers": self.run.info["layers"]})
+
+    def same_code(self, about: dict[str, Any]) -> bool:
+        return version(about.get("code", self.method.code)) == version(self.method.code)
+
+    def stored(self) -> dict[Path, tuple[pd.DataFrame, dict[str, Any]]]:
+        stored = {}
+        for file in sorted(self.run.path.glob(f"{self.stem}*.parquet")):
+            with suppress(UserError) if self.overwrite else nullcontext():
+                if file.name in self.run.table_files():
+                    stored[file] = read_neurons(file)
+        return stored
+
+    def file_for(self, stored: dict[Path, Any], name: str) -> Path:
+        """STEM.parquet if it is free or has these options; or else a file named by what differs."""
+
+        def named(text: str) -> Path:
+            plain = re.sub(r"[^a-z0-9]+", "_", text.lower()).strip("_")
+            return self.run.path / f"{self.stem}{f'-{plain}' * bool(text)}.parquet"
+
+        theirs = stored[named(name)][1]["options"] if named(name) in stored else self.options
+        if theirs == self.options or (name and self.overwrite):
+            return named(name)
+        if name:
+            raise UserError(f"{named(name)} holds another selection. Choose another name, or --overwrite.")
+        return named(" ".join(f"{o} {v}" for o, v in self.options.items() if theirs.get(o) != v))
+
+    def add_up(self, experiments: list[Experiment]) -> tuple[pd.DataFrame, dict[str, int]]:
+        """Each experiment is one tally, and its table's name says what is added up."""
+        summed, method, items = experiments[0].table, self.method, {}
+        for request in method.requests(experiments):
+            for case in request.cases:
+                tokens = method.encode(case)
+                reason = self.engine.loaded.encoder.too_long(tokens)
+                if reason := reason or method.plan(request, tokens, request.cells[0]):
+                    self.journal.skipped[case.condition, reason] += 1
+                else:
+                    items[case.key] = tokens, request.cells
+        self.journal.usable = bool(items)
+        self.journal.require_results(self.run)
+        tallies = {e.tally: [case for case in e.cases if case.key in items] for e in experiments}
+        settings = experiments[0].data or None, *filter(None, [version(method.code)])
+        sums = Sums(self.engine, self.journal, summed, tallies, *settings)
+        return sums.total(lambda left: (method.task("kape", summed=summed), [items[c.key] for c in left]))
