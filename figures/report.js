@@ -21,9 +21,17 @@ function fill(select, names) {
 
 // Charts
 
+// The same rule as `colour` in results/charts.py: no two series of a chart share a colour.
+function coloursOf(names, areConditions) {
+  const known = areConditions ? data.conditions : Object.keys(data.colours);
+  const fixed = names.map((name) => known.includes(name) && data.colours[name]);
+  const free = [...(areConditions ? [] : data.palette), ...data.more_colours].filter((shade) => !fixed.includes(shade));
+  return fixed.map((shade, i) => shade || (free.shift() ?? `hsl(${(i * 137.5) % 360}, 65%, 55%)`));
+}
+
 function encodings(exhibit, values) {
   const names = [...new Set(values.map((point) => point.series))];
-  const range = names.map((name, i) => data.colours[name] ?? data.palette[i % data.palette.length]);
+  const range = coloursOf(names, exhibit.series === "condition");
   const legend = { orient: "top", title: null, columns: 3, symbolType: "square", symbolOpacity: 1 };
   const depth = {
     type: "quantitative",
@@ -102,7 +110,7 @@ function clear(panels) {
 
 // Heatmaps of one run share a colour scale if they show the same component or measure.
 function reachOf(part, title) {
-  const kind = (name) => name.split(", ").find((word) => word !== "control" && !data.colours[word]);
+  const kind = (name) => name.split(", ").findLast((word) => word !== "control");
   const alike = Object.entries(part.panels).filter(([name]) => kind(name) === kind(title));
   return Math.max(...alike.flatMap(([, points]) => points.map((point) => Math.abs(point[2])))) || 1;
 }
@@ -130,15 +138,16 @@ for (const section of document.querySelectorAll(".exhibit:has(select)")) {
 
 // The viewer
 
+const BUILT_IN = ["context", "key", "query", "subject", "answer_prompt"]; // the user's spans are plain yellow marks
 let listed = [];
 const question = () => listed[byId("question").selectedIndex];
 
 function listQuestions() {
   const wanted = byId("search").value.toLowerCase();
   listed = data.questions[byId("run").selectedIndex].filter(
-    (own) => `${own.id} ${own.question}`.toLowerCase().includes(wanted) && (own.flips.length || !byId("flipped").checked),
+    (entry) => `${entry.id} ${entry.question}`.toLowerCase().includes(wanted) && (entry.flips.length || !byId("flipped").checked),
   );
-  fill(byId("question"), listed.map((own) => own.question.slice(0, 100)));
+  fill(byId("question"), listed.map((entry) => entry.question.slice(0, 100)));
   byId("case").hidden = !listed.length;
   byId("nothing").hidden = listed.length > 0;
   if (listed.length) showQuestion();
@@ -148,21 +157,23 @@ function showQuestion() {
   const { id, question: text, answers, cases, flips } = question();
   const known = answers.length ? `Right answers: ${answers.slice(0, 8).join("; ")}. ` : "";
   byId("about").replaceChildren(element("strong", "", text), element("span", "note", ` ${known}${id}`));
-  const rows = cases.map((own) => [own.name, own.response, { true: "yes", false: "no" }[own.right], own.key]);
+  const rows = cases.map((entry) => [entry.name, entry.response, { true: "yes", false: "no" }[entry.right], entry.key]);
   byId("answers").replaceChildren(table(["Condition", "Response", "Holds a right answer", "Key"], rows));
   const header = ["Condition", "Neurons", "Setting", "Before", "After"];
   const none = element("p", "note", "None, or 07 did not test this question.");
   byId("flips").replaceChildren(flips.length ? table(header, flips) : none);
   const before = byId("condition").value || "gold";
-  fill(byId("condition"), cases.map((own) => own.name));
-  const kept = cases.findIndex((own) => own.name.startsWith(before));
+  fill(byId("condition"), cases.map((entry) => entry.name));
+  const exact = cases.findIndex((entry) => entry.name === before);
+  const kept = exact < 0 ? cases.findIndex((entry) => entry.name.startsWith(`${before} `)) : exact;
   byId("condition").selectedIndex = kept < 0 ? cases.length - 1 : kept;
   showCase();
 }
 
 function showCase() {
+  const mark = (text, span) => Object.assign(element("mark", BUILT_IN.includes(span) ? span : "", text), { title: span });
   const { prompt, curves } = question().cases[byId("condition").selectedIndex];
-  byId("prompt").replaceChildren(...prompt.map(([text, span]) => (span ? element("mark", span, text) : text)));
+  byId("prompt").replaceChildren(...prompt.map(([text, span]) => (span ? mark(text, span) : text)));
   clear(byId("curves"));
   if (!Object.keys(curves).length) byId("curves").append(element("p", "note", "No analysis has measured this case."));
   for (const [title, lines] of Object.entries(curves)) {

@@ -11,6 +11,7 @@ claims_tests.csv, and table2 as .csv, .md and .tex.
 from __future__ import annotations
 
 import base64
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ import pandas as pd
 import vl_convert
 
 from knowstream import cli
+from knowstream.cases.case import CONDITIONS
 from knowstream.data.storage import as_csv, read_csv, write_file
 from knowstream.errors import UserError, warn
 from knowstream.report import exhibits, table2, verdicts, viewer
@@ -27,7 +29,7 @@ from knowstream.results import charts
 from knowstream.run.folder import Run
 from knowstream.run.options import SCRIPTS
 
-QUESTIONS = {
+QUESTIONS = {  # in the order of the scripts' numbers
     "build_passages": "What does the model answer, with and without a passage?",
     "attention_flow": "Where does attention carry the answer in the passage?",
     "saliency": "Which of those flows does the answer depend on?",
@@ -36,10 +38,29 @@ QUESTIONS = {
     "kape": "Which neurons fire only without a passage, or only with one?",
     "deactivate": "What does the model answer without those neurons?",
     "logit_lens": "In which layers does each answer come to the fore?",
+    "sources": "Which of several passages does the answer come from?",
+    "heads": "Which attention heads carry the answer?",
+    "dial": "Does scaling neurons move the answer between the passage and memory?",
+    "patching": "Which activations carry the difference between two conditions?",
 }
 OPEN_ROWS = 24  # a longer table starts folded
-SHOWN_ROWS = 200  # of a table
+SHOWN_ROWS = 200  # the page cuts a longer table short
 VIEWED = 200  # questions per data set
+
+
+def step_command(run: Run, name: str) -> str:
+    """The command that runs a step. A name such as logit_lens-NAME was written by --as NAME."""
+    if name in QUESTIONS:
+        return verdicts.command(run, name.replace("_", "-"))
+    script = run.info.get("steps", {}).get(name, {}).get("script", "YOUR_SCRIPT.py")
+    version = ["--as", name.partition("-")[2]] if "-" in name else []
+    return shlex.join(["python", script, "--run", str(run.path), *version])
+
+
+def step_title(name: str) -> str:
+    step, _, version = name.partition("-")
+    number = f"{[*QUESTIONS].index(step) + 1:02} " if step in QUESTIONS else ""
+    return number + step.replace("_", " ") + (f", as {version}" if version else "")
 
 
 def section(run: Run, name: str) -> dict[str, Any]:
@@ -55,11 +76,11 @@ def section(run: Run, name: str) -> dict[str, Any]:
             table = read_csv(path, numbers=False)
             rows = table.to_numpy().tolist()
             tables.append({"file": file, "caption": caption, "header": [*table], "rows": rows})
-    command = verdicts.command(run, name.replace("_", "-"))
+    command = step_command(run, name)
     if stale := step.get("stale", False):
-        warn(f"{name} stopped before its summaries took in its newest rows. Finish it: {command}")
+        warn(f"{name} stopped early, so its summaries lack its newest rows. Finish it: {command}")
     if behind := step.get("behind", False):
-        warn(f"{name} lacks the run's newest cases. Take them in: {command}")
+        warn(f"{name} lacks the run's newest cases. Measure them: {command}")
     about = {"command": command, "stale": stale, "behind": behind}
     about["unfinished"] = step.get("unfinished", [])
     return {"run": run, "figures": figures, "tables": tables, **about}
@@ -71,15 +92,15 @@ def page(runs: list[Run]) -> str:
 
 def compose(runs: list[Run], viewed: int) -> tuple[str, dict[str, str], list[pd.DataFrame]]:
     """The page, the files that go beside it, and each run's claims."""
-    names = dict.fromkeys([*SCRIPTS, *(name for run in runs for name in run.info.get("steps", {}))])
+    names = {*SCRIPTS, *(name for run in runs for name in run.info.get("steps", {}))}
     steps = [
         {
             "name": name,
-            "title": Path(SCRIPTS.get(name, name)).stem.replace("_", " "),
-            "question": QUESTIONS.get(name, ""),
+            "title": step_title(name),
+            "question": QUESTIONS.get(name.partition("-")[0], ""),
             "columns": [section(run, name) for run in runs],
         }
-        for name in names
+        for name in sorted(names, key=step_title)
     ]
     claims, tests = zip(*map(verdicts.judge, runs), strict=True)
     files = {"claims.csv": as_csv(pd.concat(claims)), "claims_tests.csv": as_csv(pd.concat(tests))}
@@ -93,12 +114,14 @@ def compose(runs: list[Run], viewed: int) -> tuple[str, dict[str, str], list[pd.
             for r in runs
         ],
         "exhibits": {
-            paper: [exhibits.for_the_page(exhibit, runs) for exhibit in own]
-            for paper, own in papers.items()
+            paper: [exhibits.for_the_page(exhibit, runs) for exhibit in figures]
+            for paper, figures in papers.items()
         },
         "questions": [viewer.questions(run, viewed) for run in runs],
         "colours": charts.COLOURS,
         "palette": charts.PALETTE,
+        "more_colours": charts.MORE_COLOURS,
+        "conditions": CONDITIONS,
     }
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -110,7 +133,7 @@ def compose(runs: list[Run], viewed: int) -> tuple[str, dict[str, str], list[pd.
     text = environment.get_template("report.html.j2").render(
         runs=runs,
         steps=steps,
-        claims=[*zip(*(own.to_dict("records") for own in claims), strict=True)],
+        claims=[*zip(*(of_run.to_dict("records") for of_run in claims), strict=True)],
         tests=tests,
         table2=table2.cells(table) if len(table) else [],
         table2_command=verdicts.remedy(runs[0], False, "kape", "deactivate"),
@@ -129,7 +152,7 @@ def compose(runs: list[Run], viewed: int) -> tuple[str, dict[str, str], list[pd.
 @click.option(
     "--out",
     type=cli.PATH,
-    help="Under another name than report.html, the files beside it begin with that name. "
+    help="The page to write. With NAME.html, the files beside it begin with NAME_. "
     "[default: report.html in the first run folder]",
 )
 @click.option(
@@ -140,7 +163,7 @@ def compose(runs: list[Run], viewed: int) -> tuple[str, dict[str, str], list[pd.
     help="Questions per data set in the viewer, which holds their passages.",
 )
 def main(folders: tuple[Path, ...], out: Path | None, viewed: int = VIEWED) -> None:
-    runs = [Run(folder) for folder in {own.resolve(): own for own in folders}.values()]
+    runs = [Run(folder) for folder in {path.resolve(): path for path in folders}.values()]
     for run in runs:
         if not run.cases:
             raise UserError(f"{run.path} holds no run. Give a folder that a script has written.")
@@ -158,8 +181,8 @@ def main(folders: tuple[Path, ...], out: Path | None, viewed: int = VIEWED) -> N
         warn(f"this report has no Table 2, so {old} and its .md and .tex are another report's.")
     width = claims[0].words.str.len().max()
     table = claims[0][["claim"]].assign(words=claims[0].words.str.ljust(width))
-    for index, own in enumerate(claims):
-        table[index] = (own.verdict + own.n.map(lambda n: n and f" (n = {n})")).str.ljust(24)
+    for index, of_run in enumerate(claims):
+        table[index] = (of_run.verdict + of_run.n.map(lambda n: n and f" (n = {n})")).str.ljust(24)
     click.echo(
         "\n" + "\n".join(" ".join([f"{a:<4}", *rest]).rstrip() for a, *rest in table.to_numpy())
     )

@@ -1,14 +1,16 @@
 """The verdicts, on made-up tables."""
 
 import math
+import re
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import planted
-from helpers import table
-from knowstream.report import evidence
+from helpers import succeed, table
+from knowstream.data.storage import write_csv
+from knowstream.report import evidence, exhibits, table2, viewer
 from knowstream.report.verdicts import judge
 from knowstream.results import stats
 
@@ -25,9 +27,9 @@ def change(run, name, edit):
 
 @pytest.mark.parametrize(("sign", "expected"), [(1, "holds"), (-1, "fails"), (0, "undecided")])
 def test_a_planted_effect_its_opposite_and_none(tmp_path, sign, expected):
-    found, tests = judge(planted.run(tmp_path, sign))
-    assert dict(zip(found.claim, found.verdict, strict=True)) == dict.fromkeys(NAMES, expected)
-    assert set(found.n) == {"40"} and set(tests.verdict) == {expected, ""}
+    result, tests = judge(planted.run(tmp_path, sign))
+    assert dict(zip(result.claim, result.verdict, strict=True)) == dict.fromkeys(NAMES, expected)
+    assert set(result.n) == {"40"} and set(tests.verdict) == {expected, ""}
 
 
 def test_the_figures_are_the_planted_ones(tmp_path):
@@ -69,13 +71,13 @@ def test_gaps_name_their_command(tmp_path):
     change(run, "saliency", lambda t: t.assign(method="ablation"))
     change(run, "causal_tracing", lambda t: t.assign(method="attribution"))
     change(run, "deactivate", lambda t: t[~t.setting.str.endswith("ik")])
-    found = claims(run)
-    assert found.query("verdict != 'holds'").verdict.to_dict() == {
+    result = claims(run)
+    assert result.query("verdict != 'holds'").verdict.to_dict() == {
         **dict.fromkeys(["W5", "W10", "W12", "G1"], "not run"),
         **dict.fromkeys(["W8", "W9", "W11"], "undecided"),
     }
-    assert found.command["W10"] == f"knowstream logit-lens --run '{run.path}'"
-    assert "gradients" in found.note["W5"] and "no `ik` neuron" in found.note["W8"]
+    assert result.command["W10"] == f"knowstream logit-lens --run '{run.path}'"
+    assert "gradients" in result.note["W5"] and "no `ik` neuron" in result.note["W8"]
     run.write_cases([case for case in run.cases if case.kind == "question"])
     assert "--dataset knowns" in claims(run).command["G2"]
 
@@ -99,8 +101,8 @@ def test_data_sets_weigh_the_same_as_in_every_summary():
     test = evidence.Test("", [evidence.arm(rows)], np.positive, (0, math.inf))
     columns = ["dataset", "mean", "low", "high", "n"]
     expected = stats.summarise(rows.assign(condition="gold"), [])[columns]
-    found = pd.DataFrame(test.results())[columns].sort_values("dataset", ignore_index=True)
-    pd.testing.assert_frame_equal(found, expected)
+    result = pd.DataFrame(test.results())[columns].sort_values("dataset", ignore_index=True)
+    pd.testing.assert_frame_equal(result, expected)
 
 
 @pytest.mark.parametrize(("sizes", "expected"), [((30, 2), "fails"), ((9, 9, 9), "undecided")])
@@ -120,9 +122,9 @@ def test_an_article_is_no_key(tmp_path):
         "attention_flow",
         lambda t: t.eval("value = value + 900 * (condition == 'random' and id < 'q/10')"),
     )
-    found = claims(run).loc["W6"]
-    assert (found.verdict, found.n) == ("holds", "30-40") and "10 random" in found.note
-    assert "with articles as keys too, hard \u2212 random: -73.5" in found.ours
+    result = claims(run).loc["W6"]
+    assert (result.verdict, result.n) == ("holds", "30-40") and "10 random" in result.note
+    assert "with articles as keys too, hard \u2212 random: -73.5" in result.ours
 
 
 def test_figures_beside_a_claim_are_on_its_facts(tmp_path):
@@ -131,6 +133,65 @@ def test_figures_beside_a_claim_are_on_its_facts(tmp_path):
         case.subject, case.prompt = "Oslo", "Oslo is" if case.id < "f/10" else "In Oslo"
     run.write_cases(run.cases)
     change(run, "attention_contribution", lambda t: t[(t.condition != "gold") | (t.id >= "f/04")])
-    found, tests = judge(run)
+    result, tests = judge(run)
     assert tests.n[tests.claim == "G2"].tolist() == [36] * 6 + [30]
-    assert "opens 6 of 36" in found.set_index("claim").note["G2"]
+    assert "opens 6 of 36" in result.set_index("claim").note["G2"]
+
+
+def test_the_users_spans_and_flows_change_no_claim(tmp_path):
+    run = planted.run(tmp_path, 1)
+    change(run, "knockout", lambda t: t.assign(stage=""))
+    before, curves = judge(run)[1], [*viewer.curves(run, {"f/00"})]
+
+    def with_others(rows):
+        rows = rows.assign(corrupted="subject", control=False)
+        wrong = rows.assign(p_restored=-9.0)
+        return pd.concat([rows, wrong.assign(corrupted="negation"), wrong.assign(control=True)])
+
+    change(run, "causal_tracing", with_others)
+    change(run, "attention_flow", lambda t: pd.concat([t, t.assign(flow="no>query", value=99.0)]))
+    pd.testing.assert_frame_equal(judge(run)[1], before)
+    assert [*viewer.curves(run, {"f/00"})] == curves
+
+    rows = stats.with_groups(run.table("causal_tracing"), run.cases, None)
+    summary = stats.summarise(rows, [*exhibits.TRACED, "component", "role", "layer"], "p_restored")
+    write_csv(run.path / "causal_tracing_summary.csv", summary)
+    views = exhibits.views_of(exhibits.GHOSH[0], run)
+    assert views["known facts", "", ""]["mean"].min() > 0
+    assert {name[1] for name in views} == {"", "control True", "corrupted negation"}
+    old = summary.query("corrupted == 'subject' and not control")
+    write_csv(run.path / "causal_tracing_summary.csv", old.drop(columns=["corrupted", "control"]))
+    assert {name[1] for name in exhibits.views_of(exhibits.GHOSH[0], run)} == {""}
+
+
+def test_the_page_takes_the_users_conditions_spans_and_steps(tmp_path):
+    run = planted.run(tmp_path, 1, 4)
+    (run.path / "knockout.parquet").unlink()
+    names = {"hard": "polite", "hard_minus": "Negated"}
+    for case in run.cases:
+        case.condition, case.prompt = names.get(case.condition, case.condition), "It never was."
+        case.spans = {"context": [(0, 13)], "body": [(0, 13)], "negation": [(3, 8)]}
+    run.write_cases(run.cases)
+    for name in ("attention_flow", "deactivate"):
+        change(run, name, lambda t: t.replace({"condition": names}))
+    rows = stats.with_groups(run.table("attention_flow"), run.cases, None).assign(measure="total")
+    summary = stats.summarise(rows, ["measure", "flow", "layer"])
+    write_csv(run.path / "attention_flow_summary.csv", summary)
+    rows = stats.with_groups(run.table("deactivate"), run.cases, None).assign(em=0, cem=0)
+    scores = stats.summarise(stats.long(rows, [*table2.SCORES]), ["neurons", "measure", "setting"])
+    write_csv(run.path / "deactivate_summary.csv", scores)
+
+    panels = exhibits.for_the_page(exhibits.WANG[0], [run])["views"][0]["runs"][0]["panels"]
+    series = [point[1] for point in next(iter(panels.values()))]
+    assert [*dict.fromkeys(series)] == ["gold", "fake", "Negated", "polite"]
+    assert [*table2.table2([run]).condition.unique()] == ["gold", "Negated"]
+    assert [span for _, span in viewer.marked(run.cases[0])] == ["context", "negation", "context"]
+
+    with run.editing() as info:
+        info["steps"] = {"heads": {}, "logit_lens-v2": {"script": "my lens.py"}}
+    succeed("report", run.path)
+    page = (run.path / "report.html").read_text().replace("&#39;", "'")
+    titles = re.findall(r"<summary><strong>(.*?)</strong>: \w", page)
+    assert titles[7:] == ["08 logit lens", "08 logit lens, as v2", "10 heads"]
+    assert f"python 'my lens.py' --run {run.path} --as v2" in page
+    assert f"knowstream heads --run {run.path}" in page

@@ -93,10 +93,12 @@ def page(runs, tmp_path):
     from playwright.sync_api import sync_playwright
 
     succeed("report", *runs, "--out", file := tmp_path / "report.html")
-    found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "chrome"))), None)
-    assert found, "Install Chromium, and put it on PATH."
+    chromium = next(
+        filter(None, map(shutil.which, ("chromium", "chromium-browser", "chrome"))), None
+    )
+    assert chromium, "Install Chromium, and put it on PATH."
     with sync_playwright() as playwright:
-        browser, faults = playwright.chromium.launch(executable_path=found), []
+        browser, faults = playwright.chromium.launch(executable_path=chromium), []
         page = browser.new_page(viewport={"width": 1400, "height": 900})
         page.on("console", lambda said: said.type == "error" and faults.append(said.text))
         page.on("pageerror", lambda error: faults.append(error))
@@ -113,12 +115,12 @@ def page(runs, tmp_path):
 
 def drawn(page):
     page.wait_for_function("""() => [...document.querySelectorAll('.exhibit .panels')]
-        .every(own => own.children.length) && [...document.querySelectorAll('.chart')]
-        .every(own => own.drawn)""")
+        .every(node => node.children.length) && [...document.querySelectorAll('.chart')]
+        .every(node => node.drawn)""")
 
 
 def means(chart):
-    return chart.evaluate("own => own.drawn.spec.data.values")
+    return chart.evaluate("node => node.drawn.spec.data.values")
 
 
 @pytest.mark.browser
@@ -136,9 +138,9 @@ def test_the_charts_draw_side_by_side_on_relative_depth(page, runs):
 
     flows.locator("select").select_option(label=f"questions, {HOSTILE}")
     drawn(page)
-    own = [case["id"] for case in cases_of(runs[0]).values() if case["dataset"] == HOSTILE]
+    ids = [case["id"] for case in cases_of(runs[0]).values() if case["dataset"] == HOSTILE]
     rows = table(runs[0], "attention_flow").query("flow == 'kc'")
-    expected = rows[rows.id.isin(own)].groupby("layer").value.mean()
+    expected = rows[rows.id.isin(ids)].groupby("layer").value.mean()
     assert [point["mean"] for point in means(left)] == pytest.approx([*expected], rel=1e-4)
 
 
@@ -153,8 +155,8 @@ def test_the_viewer(page, runs):
     assert page.locator("#prompt mark.subject").all_text_contents() == ["Oslo"]
     rows = table(runs[0], "attention_flow")
     expected = rows[(rows.id == case["id"]) & (rows.flow == "ka")].sort_values("layer").value
-    found = [p["mean"] for p in means(page.locator("#curves .chart").first) if p["series"] == "ka"]
-    assert found == pytest.approx([*expected], rel=1e-2)
+    points = [p["mean"] for p in means(page.locator("#curves .chart").first) if p["series"] == "ka"]
+    assert points == pytest.approx([*expected], rel=1e-2)
     page.select_option("#condition", "closed_book")
     assert HOSTILE not in page.locator("#prompt").text_content()
 

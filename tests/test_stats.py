@@ -1,6 +1,7 @@
 """Means, intervals and stages, on tables whose answer is known."""
 
 import itertools
+import json
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,10 @@ from knowstream.cases.case import Case
 from knowstream.data import storage
 from knowstream.data.compact import categorical, compacted
 from knowstream.data.storage import read_parquet, write_parquet
-from knowstream.results import stages, stats
+from knowstream.errors import UserError
+from knowstream.results import charts, groups, stages, stats
+from knowstream.results.outputs import Outputs
+from knowstream.run.folder import Run
 
 
 def rows(values, condition="gold", dataset="d", **more):
@@ -23,9 +27,9 @@ def test_the_interval_is_that_of_a_plain_bootstrap():
     draws = np.random.RandomState(3)
     values = draws.exponential(size=60)
     plain = np.percentile(draws.choice(values, (20_000, 60)).mean(1), [2.5, 97.5])
-    found = stats.summarise(rows(values), []).iloc[0]
-    assert (found["mean"], found.n) == (pytest.approx(values.mean()), 60)
-    assert [found.low, found.high] == pytest.approx(plain, abs=0.025)
+    result = stats.summarise(rows(values), []).iloc[0]
+    assert (result["mean"], result.n) == (pytest.approx(values.mean()), 60)
+    assert [result.low, result.high] == pytest.approx(plain, abs=0.025)
 
 
 def test_layers_and_variants_do_not_count_as_questions():
@@ -35,8 +39,8 @@ def test_layers_and_variants_do_not_count_as_questions():
 
 
 def test_one_question_has_no_interval_and_a_missing_value_is_no_zero():
-    found = stats.summarise(rows([4.0, np.nan]), []).iloc[0]
-    assert (found["mean"], found.n) == (4, 1) and np.isnan(found.low)
+    result = stats.summarise(rows([4.0, np.nan]), []).iloc[0]
+    assert (result["mean"], result.n) == (4, 1) and np.isnan(result.low)
 
 
 def test_conditions_are_compared_on_the_questions_that_they_share():
@@ -52,8 +56,8 @@ def test_conditions_are_compared_on_the_questions_that_they_share():
 def test_differences_are_paired():
     values = np.arange(30.0) ** 2
     both = pd.concat([rows(values), rows(values + 1, "fake").iloc[::-1]])
-    found = stats.differences(both, [], "condition", "gold").iloc[0]
-    assert [found["mean"], found.low, found.high, found.n] == pytest.approx([1, 1, 1, 30])
+    result = stats.differences(both, [], "condition", "gold").iloc[0]
+    assert [result["mean"], result.low, result.high, result.n] == pytest.approx([1, 1, 1, 30])
 
 
 def test_each_data_set_weighs_the_same_in_the_average():
@@ -82,7 +86,9 @@ def test_questions_facts_and_retrieved_passages_stay_apart():
 def test_quarters(layers, cuts):
     assert stages.borders("quarters", layers, pd.DataFrame()) == cuts
     named = stages.with_stage(pd.DataFrame({"layer": range(layers)}), cuts).groupby("stage").layer
-    assert [(own.min(), own.max()) for _, own in named] == [*stages.runs(cuts, layers).values()]
+    assert [(part.min(), part.max()) for _, part in named] == [
+        *stages.layer_ranges(cuts, layers).values()
+    ]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -152,14 +158,14 @@ def ragged_rows():
 def test_intervals_are_those_of_questions_in_the_order_of_their_ids(monkeypatch):
     rows, used = ragged_rows()
     monkeypatch.setattr(stats, "CELLS_AT_ONCE", 5)
-    found = stats.means(compacted(rows)[used], ["group", "condition", "flow", "layer"], "value")
-    found = found.set_index(["dataset", "condition", "flow", "layer"])
-    for name, own in rows[used].groupby(found.index.names):
-        values = own.sort_values("id").value.to_numpy()
+    result = stats.means(compacted(rows)[used], ["group", "condition", "flow", "layer"], "value")
+    result = result.set_index(["dataset", "condition", "flow", "layer"])
+    for name, part in rows[used].groupby(result.index.names):
+        values = part.sort_values("id").value.to_numpy()
         draws = stats.resampling(len(values), stats.RESAMPLES, "ab".index(name[0])) @ values
         expected = [values.mean(), *np.percentile(draws, [2.5, 97.5]), len(values)]
-        assert found.loc[name, ["mean", "low", "high", "n"]].tolist() == pytest.approx(expected)
-    assert len(found) == 3 * 12
+        assert result.loc[name, ["mean", "low", "high", "n"]].tolist() == pytest.approx(expected)
+    assert len(result) == 3 * 12
 
 
 @pytest.mark.parametrize(
@@ -187,10 +193,10 @@ def test_a_compact_table_gives_the_same_plain_summary(summary, tmp_path):
     ],
 )
 def test_a_users_categories_keep_their_kind_and_order(bins):
-    rows = ragged_rows()[0].assign(bin=lambda own: bins(own.layer))
-    found, expected = stats.summarise(rows, ["bin"]), stats.summarise(rows, ["layer"])
-    assert found.bin.dtype == rows.bin.dtype
-    pd.testing.assert_frame_equal(found.drop(columns="bin"), expected.drop(columns="layer"))
+    rows = ragged_rows()[0].assign(bin=lambda part: bins(part.layer))
+    result, expected = stats.summarise(rows, ["bin"]), stats.summarise(rows, ["layer"])
+    assert result.bin.dtype == rows.bin.dtype
+    pd.testing.assert_frame_equal(result.drop(columns="bin"), expected.drop(columns="layer"))
 
 
 def test_means_refuses_several_rows_for_a_question():
@@ -209,3 +215,155 @@ def test_a_compact_table_is_stored_plainly_in_several_groups(tmp_path, monkeypat
     pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "rows.parquet"), rows)
     compact, _ = read_parquet(tmp_path / "rows.parquet", compact=True)
     pd.testing.assert_frame_equal(compact, compacted(rows))
+
+
+def scored(cases, by, compact=False):
+    """A random number for each case: as a plain table, and with its groups."""
+    table = pd.DataFrame([case.key for case in cases], columns=["id", "condition", "variant"])
+    table["value"] = np.random.RandomState(0).randn(len(table))
+    return table, stats.with_groups(compacted(table) if compact else table, cases, None, by)
+
+
+def with_column(values, name="Topic", conditions=("gold",)):
+    return [
+        Case(f"d/{n:02}", "d", condition, "Q?", columns={name: value})
+        for n, value in enumerate(values)
+        for condition in conditions
+    ]
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_a_split_gives_each_values_mean(compact):
+    topics = ["history", "C", None, "C++", ""] * 4
+    table, split = scored(with_column(topics, conditions=("gold", "fake")), "TOPIC", compact)
+    table["topic"] = [topic or "(no value)" for topic in np.repeat(topics, 2)]
+    summary = stats.summarise(split, [])
+    names = [f"questions, topic = {topic}" for topic in ("C", "C++", "history", "(no value)")]
+    assert [*summary.group.unique()] == names and set(summary.questions) == {"shared"}
+    for row in summary.itertuples():
+        part = table[(table.topic == row.group[19:]) & (table.condition == row.condition)]
+        assert (row.mean, row.n) == (pytest.approx(part.value.mean()), len(part))
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_a_value_that_differs_between_conditions_loses_no_case_and_no_pair(compact):
+    cases = [
+        Case(f"d/{n:02}", "d", condition, "Q?", cem=float(n < right))
+        for n in range(20)
+        for condition, right in (("gold", 16), ("fake", 12))
+    ]
+    table, split = scored(cases, "right", compact)
+    table["right"] = [bool(case.cem) for case in cases]
+    shown = stats.headline(stats.summarise(split, [])).sort_values(["group", "condition"])
+    expected = table.groupby(["right", "condition"]).value
+    assert [*shown["mean"]] == pytest.approx([*expected.mean()])
+    assert [*shown.n] == [*expected.size()] == [8, 4, 12, 16]
+    assert stats.caveats(shown) == ["conditions differ in their questions"]
+
+    wide = table.pivot(index="id", columns="condition", values="value")
+    expected = (wide.fake - wide.gold).groupby(np.arange(20) < 12).mean()
+    paired = stats.differences(split, [], "condition", "gold")
+    assert [*paired["mean"]] == pytest.approx([*expected]) and [*paired.n] == [8, 12]
+
+
+def test_a_difference_takes_the_baseline_of_the_same_value_where_there_is_one():
+    named = [("closed_book", None), ("gold", 1), ("gold", 2), ("fake", 1), ("fake", 2)]
+    cases = [Case("a", "d", c, "Q?", variant=str(p), gold_position=p) for c, p in named]
+    table, split = scored(cases, "gold_position")
+    closed, gold_1, gold_2, fake_1, fake_2 = table.value
+    expected = [fake_1 - gold_1, fake_2 - gold_2, closed - (gold_1 + gold_2) / 2]
+    assert [*stats.differences(split, [], "condition", "gold")["mean"]] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([str(n) for n in range(-4, 16)], ["-4 to 0", "1 to 5", "6 to 10", "11 to 15"]),
+        ([10, 2.0, -1, 2, None], ["-1", "2", "10", "(no value)"]),
+        ([0] * 90 + [*range(1, 11)], ["0", "1 to 10"]),
+        ([99] * 90 + [*range(1, 11)], ["1 to 10", "99"]),
+        ([1 + n / 1e6 for n in range(9)], ["1 to 1.000002", "1.000003 to 1.000004"]),
+        ([n / 3 for n in range(12)], ["0 to 0.6667", "1 to 1.667", "2 to 2.667", "3 to 3.667"]),
+    ],
+)
+def test_numbers_are_binned_and_sorted_by_size(values, expected):
+    summary = stats.summarise(scored(with_column(values), "topic")[1], [])
+    assert [group[19:] for group in summary.group][: len(expected)] == expected
+    assert summary.n.sum() == len(values)
+
+
+def test_bins_are_those_of_the_runs_questions():
+    cases = with_column(range(20)) + with_column(range(5), conditions=("fake", "hard", "random"))
+    table, _ = scored(cases, None)
+    split = stats.with_groups(table[table.id < "d/07"], cases, None, "topic")
+    assert {group[19:] for group in split.group} == {"0 to 4", "5 to 9"}
+
+
+def test_a_fact_is_right_by_its_beginning_and_known_facts_stay_the_headline():
+    cases = [
+        Case(name, "d", "gold", "", ["Oslo"], "fact", response=response, cem=1.0, known=name == "a")
+        for name, response in (("a", "Oslo, a city"), ("b", "not Oslo"))
+    ]
+    assert groups.labels(cases, "right") == ["yes", "no"]
+    shown = stats.headline(stats.summarise(scored(cases, "right")[1], []))
+    assert [*shown.group] == ["known facts, right = yes"]
+    assert groups.labels(with_column(["mine"], "Right"), "right") == ["mine"]
+
+
+def test_a_useless_column_is_refused_with_the_others_listed():
+    cases = with_column([f"text {n}" for n in range(21)])
+    for by, problem in (("topic", "21 different"), ("topik", "no case has"), ("spans", "no case")):
+        with pytest.raises(UserError, match=f"{problem}.*are: Topic, dataset"):
+            groups.check(cases, by)
+    groups.check(cases[:20], "topic")
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty run, in which a figure is only its Vega-Lite text."""
+    monkeypatch.setattr(charts, "render", lambda chart: {"vl.json": chart.to_json()})
+    (tmp_path / "run.json").write_text('{"format": 1, "model": "m"}')
+    return Run(tmp_path)
+
+
+def bars(shown):
+    return charts.bars(shown, "condition", "condition", "")
+
+
+def test_every_value_and_version_has_files_of_its_own(folder):
+    topics = ["C", "c", "C++", "-1", "1", "历史", "地理", "мир", "a b", "a_b", "x" * 300, "../=1"]
+    summary = stats.summarise(scored(with_column(topics), "topic")[1], [])
+    outputs = Outputs(folder, None, by="Topic", version="v2")
+    outputs.summary("lens_summary", summary, "Lens.")
+    outputs.figures("lens", "Lens", summary, bars)
+    assert outputs.files["lens_summary_by_topic_as_v2.csv"] == "Lens. By topic. (version v2)"
+    written = storage.read_csv(folder.path / "lens_summary_by_topic_as_v2.csv")
+    assert [*written][:2] == ["group", "topic"] and sorted(written.topic) == sorted(topics)
+    assert len({file.name.lower() for file in (folder.path / "figures").iterdir()}) == len(topics)
+    figure = folder.path / "figures/lens_questions_by_topic_as_v2-a_b.vl.json"
+    assert (
+        "version v2; questions, topic = a_b" in json.loads(figure.read_text())["title"]["subtitle"]
+    )
+    names = {Outputs(folder, None, version=version).stem("lens") for version in topics}
+    assert len(names) == len(topics) and Outputs(folder, None, by="a_as_b").stem("lens") not in (
+        Outputs(folder, None, by="a", version="b").stem("lens")
+    )
+
+
+def test_usual_file_names_stay_and_experiments_never_share_one(folder):
+    edges = ["key>query", "key>last", "C>last", "C++>last", "否>last", "不>last"]
+    summary = stats.summarise(pd.concat(rows([1.0, 2], edge=edge) for edge in edges), ["edge"])
+    outputs = Outputs(folder, "exact")
+    outputs.figures("cut", "Cut", summary, bars, {"edge": "key>query"})
+    assert len(outputs.files) == len(edges)
+    for name in ("cut", "cut_key_to_last"):
+        assert f"figures/{name}_questions_key_source_exact.vl.json" in outputs.files
+
+
+def test_the_users_conditions_come_last_in_colours_of_their_own():
+    mine = ["Zulu", "passage", *(f"mine {n:02}" for n in range(12))]
+    summary = stats.summarise(pd.concat(rows([1.0], name) for name in [*mine, "fake", "gold"]), [])
+    assert [*summary.condition] == ["gold", "fake", *mine[2:], "passage", "Zulu"]
+    scale = charts.colour(summary[::-1], "condition").to_dict()["scale"]
+    assert scale["domain"] == [*summary.condition] and len(set(scale["range"])) == len(summary)
+    assert [shade for shade in scale["range"] if shade in charts.PALETTE] == charts.PALETTE[:2]

@@ -1,7 +1,8 @@
 """Tables whose text is held as categories, which takes a quarter of the memory.
 
 These categories are sorted, so such a table groups and sorts as the plain one does. That matters:
-the bootstrap draws questions by their order. Other categories are a user's, and are left alone.
+the bootstrap draws questions by their order. Unsorted or ordered categories were made by a user,
+and are left alone.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import pandas as pd
 
 
 def categorical(table: pd.DataFrame) -> list[str]:
-    """The columns that are compact text."""
+    """The columns that hold text as sorted categories."""
     kinds = table.select_dtypes("category").dtypes.items()
     return [
         name
@@ -30,7 +31,7 @@ def compacted(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def in_order(column: pd.Series) -> pd.Series:
-    """Compact text from categories as Parquet lists them."""
+    """Sort a column's categories, which Parquet lists in the order of their first use."""
     return column.cat.set_categories(column.cat.categories.astype("str").sort_values())
 
 
@@ -39,10 +40,12 @@ def expanded(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def alike(tables: list[pd.DataFrame]) -> list[pd.DataFrame]:
-    """With the same categories in all, so that they stay compact when joined or merged."""
-    found: dict[str, set[str]] = {}
+    """Give all tables the same categories. Otherwise pandas makes plain text when it joins them."""
+    used: dict[str, set[str]] = {}
     for table in tables:
         for name in categorical(table):
-            found.setdefault(name, set()).update(table[name].cat.categories)
-    types = {name: pd.CategoricalDtype(pd.Index(sorted(own), "str")) for name, own in found.items()}
+            used.setdefault(name, set()).update(table[name].cat.categories)
+    types = {
+        name: pd.CategoricalDtype(pd.Index(sorted(texts), "str")) for name, texts in used.items()
+    }
     return [table.astype({name: types[name] for name in categorical(table)}) for table in tables]

@@ -1,4 +1,4 @@
-"""Files that are either whole or not there, and tables that spreadsheets read as written."""
+"""Writing files so that none is ever left half written, and reading and writing tables."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from knowstream.data.compact import categorical, expanded, in_order
 from knowstream.errors import UserError, gist
 
 METADATA = b"knowstream"
-ROWS_PER_GROUP = 65536  # of a Parquet file; its text is spelled out a group at a time
+ROWS_PER_GROUP = 65536  # a Parquet file is written in groups of rows, to limit memory
 TEXT = (pa.string(), pa.large_string())
-# The columns of summaries that are not text. A data set or a response may look like a number.
+# Only these columns of a summary are parsed. The rest stay text, like a data set named "007".
 NUMBERS = ["mean", "low", "high", "n", "datasets", "layer", "samples", "seed"]
 FLAGS = ["shown", "control", "corrupt_context"]
 
@@ -66,7 +66,7 @@ def as_csv(table: pd.DataFrame) -> str:
 
 
 def read_csv(path: Path, numbers: bool = True) -> pd.DataFrame:
-    """A summary as it was written, or nothing if there is none. Without `numbers`, all is text."""
+    """A summary, or an empty table if there is no file. Without `numbers`, every column is text."""
     if not path.is_file():
         return pd.DataFrame()
     try:
@@ -82,7 +82,7 @@ def read_csv(path: Path, numbers: bool = True) -> pd.DataFrame:
 
 
 def write_parquet(path: Path, table: pd.DataFrame, about: dict[str, Any] | None = None) -> None:
-    """Categories are stored as plain text."""
+    """Categories are stored as plain text, and `about` as JSON in the file's metadata."""
     arrow = pa.Table.from_pandas(table, preserve_index=False)
     schema = arrow.schema
     if names := categorical(table):
@@ -99,7 +99,7 @@ def write_parquet(path: Path, table: pd.DataFrame, about: dict[str, Any] | None 
 def read_parquet(
     path: Path, columns: list[str] | None = None, compact: bool = False
 ) -> tuple[pd.DataFrame, dict[str, Any]]:
-    """The table, or those of `columns` that it has; and what `write_parquet` was told about it."""
+    """The table, with only those of `columns` that it has, and the `about` that was stored."""
     try:
         texts = [f.name for f in pq.read_schema(path) if f.type in TEXT] if compact else []
         with pq.ParquetFile(path, read_dictionary=texts) as file:

@@ -37,19 +37,19 @@ def ordered(name: str, arms: dict[str, pd.Series], *pairs: tuple[str, str]) -> l
     return [Test(f"{name}, {a} \u2212 {b}", [arms[a], arms[b]]) for a, b in pairs]
 
 
-def flow_peak(flow: str, stage: int, others: tuple[int, ...], found: Evidence) -> list[Test]:
-    rows = found.rows("attention_flow", condition="gold", flow=flow)
-    note_peak(found, rows)
+def flow_peak(flow: str, stage: int, others: tuple[int, ...], evidence: Evidence) -> list[Test]:
+    rows = evidence.rows("attention_flow", condition="gold", flow=flow)
+    note_peak(evidence, rows)
     return peak(rows, flow, stage, others)
 
 
-def note_peak(found: Evidence, rows: pd.DataFrame) -> None:
-    """A curve can rise and fall and yet fail a test, by peaking just beyond a stage's border."""
+def note_peak(evidence: Evidence, rows: pd.DataFrame) -> None:
+    """Say where the flow peaks, since a peak just past a stage's border makes a test fail."""
     if len(rows):
         curve = rows.groupby(["layer", "dataset"]).value.mean().groupby("layer").mean()
-        found.notes.append(
-            f"{rows.flow.iloc[0]} peaks at layer {curve.idxmax()} of {found.layers}, and stages 2 "
-            f"to 4 begin at {', '.join(map(str, found.quarters))}"
+        evidence.notes.append(
+            f"{rows.flow.iloc[0]} peaks at layer {curve.idxmax()} of {evidence.layers}, and stages "
+            f"2 to 4 begin at {', '.join(map(str, evidence.quarters))}"
         )
 
 
@@ -57,12 +57,15 @@ def per_key_token(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.assign(value=rows.value / rows.key_tokens) if len(rows) else rows
 
 
-def fake_like_gold(found: Evidence) -> list[Test]:
-    rows = per_key_token(found.rows("attention_flow"))
+def fake_like_gold(evidence: Evidence) -> list[Test]:
+    rows = per_key_token(evidence.rows("attention_flow"))
+    rows = rows[rows.flow.isin(FLOWS)] if len(rows) else rows
     measured = set(arm(rows, condition="fake").index.get_level_values(-1))
-    if fakes := [c for c in found.run.cases if c.condition == "fake" and c.id in measured]:
+    if fakes := [c for c in evidence.run.cases if c.condition == "fake" and c.id in measured]:
         planted = sum(covers(c.external_answer or "", [c.planted or ""]) for c in fakes)
-        found.notes.append(f"the key holds the planted answer in {planted} of {len(fakes)} fakes")
+        evidence.notes.append(
+            f"the key holds the planted answer in {planted} of {len(fakes)} fakes"
+        )
     return [
         Test(
             f"{flow} per key token in stage {stage}, fake / gold",
@@ -75,39 +78,41 @@ def fake_like_gold(found: Evidence) -> list[Test]:
     ]
 
 
-def saliency_order(found: Evidence) -> list[Test]:
-    rows = found.rows("saliency", condition="gold", method="gradient")
+def saliency_order(evidence: Evidence) -> list[Test]:
+    rows = evidence.rows("saliency", condition="gold", method="gradient")
     if len(rows):
-        rows = rows.assign(moment=rows.value * (rows.layer + 0.5) / found.layers)
+        rows = rows.assign(moment=rows.value * (rows.layer + 0.5) / evidence.layers)
     centres = {f: (arm(rows, "moment", flow=f) / arm(rows, flow=f)).dropna() for f in FLOWS}
     return ordered("centre of saliency in relative depth", centres, ("kq", "ck"), ("ka", "kq"))
 
 
-def less_relevance(found: Evidence) -> list[Test]:
+def less_relevance(evidence: Evidence) -> list[Test]:
     def tests(name: str, rows: pd.DataFrame) -> list[Test]:
         rows = per_key_token(having(rows, {"flow": "kq", "stage": 2}))
         arms = {c: arm(rows, condition=c) for c in ("gold", "hard", "random")}
         return ordered(name, arms, ("gold", "hard"), ("hard", "random"))
 
-    every = having(found.table("attention_flow"), {"group": "questions"})
-    beside = tests("with articles as keys too", every) if found.bare else []
+    every = having(evidence.table("attention_flow"), {"group": "questions"})
+    beside = tests("with articles as keys too", every) if evidence.bare else []
     return [
-        *tests("kq per key token in stage 2", found.rows("attention_flow")),
+        *tests("kq per key token in stage 2", evidence.rows("attention_flow")),
         *(replace(test, between=None) for test in beside),
     ]
 
 
-def knockouts(found: Evidence, group: str, edge: str, sweep: str) -> pd.DataFrame:
-    rows = found.rows("knockout", group, edge=edge, sweep=sweep, target="external", control=False)
+def knockouts(evidence: Evidence, group: str, edge: str, sweep: str) -> pd.DataFrame:
+    rows = evidence.rows(
+        "knockout", group, edge=edge, sweep=sweep, target="external", control=False
+    )
     if rows.empty:
         return rows
     share = -np.expm1(rows.logp_cut - rows.logp_clean)
     return rows.assign(share=share, value=share * np.exp(rows.logp_clean))
 
 
-def judged_in_elicitation(found: Evidence) -> list[Test]:
+def judged_in_elicitation(evidence: Evidence) -> list[Test]:
     rows = knockouts(
-        found, "questions", "key>query", f"stages {','.join(map(str, found.quarters))}"
+        evidence, "questions", "key>query", f"stages {','.join(map(str, evidence.quarters))}"
     )
     tests = peak(rows[rows.condition == "gold"], "d under gold", 2, (1, 3, 4))
     for name, value in (("d", "value"), ("d / p(target)", "share")):
@@ -116,27 +121,30 @@ def judged_in_elicitation(found: Evidence) -> list[Test]:
     return tests
 
 
-def f1_order(condition: str, pairs: list[tuple[str, str]], found: Evidence) -> list[Test]:
-    rows = found.rows("deactivate", condition=condition, neurons=found.neurons())
+def f1_order(condition: str, pairs: list[tuple[str, str]], evidence: Evidence) -> list[Test]:
+    rows = evidence.rows("deactivate", condition=condition, neurons=evidence.neurons())
     if len(rows):
         sizes = (
-            f"{own.silenced.max()} {name[3:]}"
-            for name, own in rows.groupby("setting")
+            f"{part.silenced.max()} {name[3:]}"
+            for name, part in rows.groupby("setting")
             if name[:3] == "no_"
         )
-        found.notes.append(f"neurons {rows.neurons.iloc[0]}, {' and '.join(sizes)}")
+        evidence.notes.append(f"neurons {rows.neurons.iloc[0]}, {' and '.join(sizes)}")
     for kind in KINDS if len(rows) else ():
         if f"no_{kind}" not in set(rows.setting):
-            found.notes.append(f"06 found no `{kind}` neuron; try its --order lape")
-            found.void = True
+            evidence.notes.append(f"06 selected no `{kind}` neuron; try its --order lape")
+            evidence.void = True
     arms = {name: 100 * arm(rows, "f1", setting=name) for pair in pairs for name in pair}
     return ordered("F1 in points", arms, *pairs)
 
 
-def lens_change(found: Evidence, target: str, component: str) -> pd.Series:
-    """Gold minus fake, in the upper half of the layers. The internal answer is read where it
-    departs from the external one, so it is compared only where that is the same token."""
-    rows = found.rows("logit_lens", target=target, component=component)
+def lens_change(evidence: Evidence, target: str, component: str) -> pd.Series:
+    """The logit under gold minus that under fake, in the upper half of the layers.
+
+    The lens reads the internal answer at its first token that differs from the external answer.
+    A question counts only if that is the same token under both conditions.
+    """
+    rows = evidence.rows("logit_lens", target=target, component=component)
     if rows.empty:
         return arm(rows)
     same = ["dataset", "id", "layer", *["offset"] * (target == "internal")]
@@ -145,8 +153,8 @@ def lens_change(found: Evidence, target: str, component: str) -> pd.Series:
     return arm(pairs.assign(value=pairs.logit - pairs.logit_fake))
 
 
-def mlps_notice(found: Evidence) -> list[Test]:
-    arms = {name: lens_change(found, "planted", name) for name in ("mlp", "attention")}
+def mlps_notice(evidence: Evidence) -> list[Test]:
+    arms = {name: lens_change(evidence, "planted", name) for name in ("mlp", "attention")}
     name = "planted logit, gold \u2212 fake"
     return [
         Test(f"{name}, mlp", [arms["mlp"]], np.positive),
@@ -154,46 +162,46 @@ def mlps_notice(found: Evidence) -> list[Test]:
     ]
 
 
-def contest(found: Evidence) -> list[Test]:
-    tables = found.rows("attention_flow"), found.rows("saliency", method="gradient")
+def contest(evidence: Evidence) -> list[Test]:
+    tables = evidence.rows("attention_flow"), evidence.rows("saliency", method="gradient")
     arms = [arm(rows, condition="gold", flow="ka", stage=s) for rows in tables for s in (4, 3)]
     name = "ka in stage 4 / stage 3"
-    note_peak(found, having(tables[0], {"condition": "gold", "flow": "ka"}))
+    note_peak(evidence, having(tables[0], {"condition": "gold", "flow": "ka"}))
     return [
         Test(f"{name}, attention", arms[:2], np.divide, (-math.inf, 1)),
         Test(f"{name}, saliency \u2212 attention", arms, lambda a, b, c, d: c / d - a / b),
     ]
 
 
-def memory_alone(found: Evidence) -> list[Test]:
-    arms = [lens_change(found, target, "mlp") for target in ("planted", "internal")]
+def memory_alone(evidence: Evidence) -> list[Test]:
+    arms = [lens_change(evidence, target, "mlp") for target in ("planted", "internal")]
     name = "size of the mlp logit's change from gold to fake, planted \u2212 internal"
     return [Test(name, arms, lambda planted, internal: abs(planted) - abs(internal))]
 
 
 def against_context(
-    found: Evidence, name: str, rows: pd.DataFrame, value: str = "value"
+    evidence: Evidence, name: str, rows: pd.DataFrame, value: str = "value"
 ) -> list[Test]:
-    """Every figure but the last is on the facts that the claim's own test has."""
+    """Test that closed book exceeds gold, and add figures on the same facts for comparison."""
     arms = {c: arm(rows, value, condition=c) for c in ("closed_book", "gold", "random")}
     both = arms["closed_book"].index.intersection(arms["gold"].index)
-    closed, gold, random = (own[own.index.isin(both)] for own in arms.values())
+    closed, gold, random = (values[values.index.isin(both)] for values in arms.values())
     tests = [
         *ordered(name, arms, ("closed_book", "gold")),
         Test("closed_book / gold", [closed, gold], np.divide, None),
         Test("closed_book \u2212 random", [closed, random], between=None),
         *(
-            Test(c, [own], np.positive, None)
-            for c, own in zip(arms, (closed, gold, random), strict=True)
+            Test(c, [values], np.positive, None)
+            for c, values in zip(arms, (closed, gold, random), strict=True)
         ),
     ]
     if len(closed) and random.empty:
-        found.notes.append("`random` was not measured, so any prefix might do what gold does")
+        evidence.notes.append("`random` was not measured, so any prefix might do what gold does")
     # Without a BOS token, heads park their attention on a subject that opens the prompt.
-    opening = {c.id for c in found.run.cases if c.subject and c.prompt.startswith(c.subject)}
+    opening = {c.id for c in evidence.run.cases if c.subject and c.prompt.startswith(c.subject)}
     later = closed[~closed.index.get_level_values(-1).isin(opening)]
     if len(later) < len(closed):
-        found.notes.append(
+        evidence.notes.append(
             f"the subject opens {len(closed) - len(later)} of {len(closed)} closed-book prompts, "
             "where a model without a BOS token parks its attention"
         )
@@ -202,27 +210,27 @@ def against_context(
     return tests
 
 
-def displaces_recall(found: Evidence) -> list[Test]:
+def displaces_recall(evidence: Evidence) -> list[Test]:
     cell = {"component": "residual", "role": "last_subject", "corrupt_context": False}
-    rows = found.one_of(found.rows("causal_tracing", FACTS, method="exact", **cell), USUAL)
+    rows = evidence.one_of(evidence.rows("causal_tracing", FACTS, method="exact", **cell), USUAL)
     if len(rows):
         rows = rows.assign(
             value=rows.p_restored - rows.p_corrupt, total=rows.p_clean - rows.p_corrupt
         )
     totals = [arm(rows, "total", condition=name) for name in ("closed_book", "gold")]
     return [
-        *against_context(found, "residual AIE at the last subject token", rows),
+        *against_context(evidence, "residual AIE at the last subject token", rows),
         Test("total effect, closed_book \u2212 gold", totals, between=None),
     ]
 
 
-def subject_contributes_less(found: Evidence) -> list[Test]:
-    rows = found.rows("attention_contribution", FACTS, source="subject")
-    return against_context(found, "contribution of the subject", rows)
+def subject_contributes_less(evidence: Evidence) -> list[Test]:
+    rows = evidence.rows("attention_contribution", FACTS, source="subject")
+    return against_context(evidence, "contribution of the subject", rows)
 
 
-def attribute_takes_over(found: Evidence) -> list[Test]:
-    rows = found.rows("attention_contribution", FACTS)
+def attribute_takes_over(evidence: Evidence) -> list[Test]:
+    rows = evidence.rows("attention_contribution", FACTS)
     arms = {source: arm(rows, condition="gold", source=source) for source in ("key", "subject")}
     beside = [arms["key"], arm(rows, condition="random", source="subject")]
     return [
@@ -231,15 +239,15 @@ def attribute_takes_over(found: Evidence) -> list[Test]:
     ]
 
 
-def cut_stops_mattering(found: Evidence) -> list[Test]:
-    rows = knockouts(found, FACTS, "subject>last", "window 9")
-    return against_context(found, "relative drop of p", rows, "share")
+def cut_stops_mattering(evidence: Evidence) -> list[Test]:
+    rows = knockouts(evidence, FACTS, "subject>last", "window 9")
+    return against_context(evidence, "relative drop of p", rows, "share")
 
 
 class Claim(NamedTuple):
     words: str
     tests: Callable[[Evidence], list[Test]]
-    commands: tuple[str, ...]  # that measure what it needs
+    commands: tuple[str, ...]  # the commands that measure what the claim needs
     conditions: tuple[str, ...] = ("gold",)
     paper: str = ""
 

@@ -13,20 +13,22 @@ import pandas as pd
 
 from knowstream.cases.case import KEY_COLUMNS
 from knowstream.data.metrics import covers, normalise
+from knowstream.report.columns import SUBJECT_CORRUPTED
 from knowstream.results import stages, stats
 from knowstream.run.folder import Run
 from knowstream.run.neurons import FEW_QUESTIONS
 
 SMALLEST_SET = 10  # data sets weigh the same, so a smaller one could decide a verdict by chance
 ARTICLES = (["a"], ["an"], ["the"])
-BY_KEY = ("attention_flow", "saliency", "knockout")
+BY_KEY = ("attention_flow", "saliency", "knockout")  # the tables whose numbers depend on the key
 
 
 @dataclass
 class Test:
-    """A `statistic` of the means of some `arms`, each a number per data set and question.
+    """A `statistic`, such as a difference, of the means of some `arms`.
 
-    The claim puts it `between` two bounds. Without them it is shown beside the claim only.
+    An arm is one side of a comparison, with a number per question. The claim says that the
+    statistic lies `between` two bounds. A test without bounds is shown, but decides nothing.
     """
 
     name: str
@@ -35,20 +37,20 @@ class Test:
     between: tuple[float, float] | None = (0, math.inf)
 
     def results(self) -> list[dict[str, Any]]:
-        """For each data set and, last, their average: on the questions that have every arm."""
+        """A row per data set and then their average, over the questions that have every arm."""
         if any(arm.empty for arm in self.arms):
             return []
         paired = pd.concat(self.arms, axis=1, ignore_index=True).dropna().sort_index()
-        found = {
-            dataset: (stats.bootstrap(own.to_numpy(float), stream)[0], len(own))
-            for stream, (dataset, own) in enumerate(paired.groupby("dataset"))
+        resampled = {
+            dataset: (stats.bootstrap(values.to_numpy(float), stream)[0], len(values))
+            for stream, (dataset, values) in enumerate(paired.groupby("dataset"))
         }
-        large = [own for own in found.values() if own[1] >= SMALLEST_SET]
-        if len(found) > 1:
-            each, counts = zip(*large or found.values(), strict=True)
-            found[stats.AVERAGE] = np.mean(each, axis=0), sum(counts)
+        large = [(means, n) for means, n in resampled.values() if n >= SMALLEST_SET]
+        if len(resampled) > 1:
+            each, counts = zip(*large or resampled.values(), strict=True)
+            resampled[stats.AVERAGE] = np.mean(each, axis=0), sum(counts)
         results = []
-        for dataset, (means, n) in found.items():
+        for dataset, (means, n) in resampled.items():
             with np.errstate(all="ignore"):
                 draws = self.statistic(*means.T)
                 low, high = np.percentile(draws[1:], [2.5, 97.5])
@@ -77,7 +79,7 @@ class Test:
 
 
 def verdict(parts: list[str]) -> str:
-    """Of a claim, from those of its tests."""
+    """A claim's verdict, given the verdicts of its tests."""
     if "fails" in parts:
         return "fails"
     return parts[0] if len(set(parts)) == 1 else "undecided"
@@ -97,8 +99,15 @@ def having(rows: pd.DataFrame, where: dict[str, Any]) -> pd.DataFrame:
     return rows
 
 
+def papers_table(run: Run, name: str) -> pd.DataFrame:
+    """A per-case table, without causal tracing of other spans than the subject or of controls."""
+    rows = run.table(name)
+    usual = SUBJECT_CORRUPTED if name == "causal_tracing" else {}
+    return having(rows, {column: value for column, value in usual.items() if column in rows})
+
+
 class Evidence:
-    """`notes` gathers what a reader has to know about the rows that were handed out."""
+    """Gives the claims their rows, and collects in `notes` what the reader must know about them."""
 
     def __init__(self, run: Run) -> None:
         self.run, self.layers, self.table = run, run.info["layers"], cache(self.read)
@@ -113,7 +122,7 @@ class Evidence:
         self.void = False  # whether the claim cannot be decided, whatever its intervals
 
     def read(self, name: str) -> pd.DataFrame:
-        rows = stats.with_groups(self.run.table(name), self.run.cases, None)
+        rows = stats.with_groups(papers_table(self.run, name), self.run.cases, None)
         if name in BY_KEY and len(rows):
             bare = pd.MultiIndex.from_frame(rows[KEY_COLUMNS]).isin(list(self.bare))
             rows["bare"] = bare & (rows.group == "questions")
@@ -126,24 +135,25 @@ class Evidence:
         return rows[~rows.bare] if "bare" in rows else rows
 
     def neurons(self) -> str | None:
-        """The selection that W8 and W9 are about: of KAPE's that were tested on the most
-        questions, the whole kape.parquet, or else the newest."""
+        """The selection of neurons for W8 and W9: the one by KAPE that was tested on the most
+        questions. A tie goes to the whole of kape.parquet, and then to the newest."""
         rows = self.rows("deactivate")
-        found = [
-            (own.id.nunique(), name.startswith("kape:"), own.index.max(), name)
-            for name, own in (rows.groupby("neurons") if len(rows) else ())
+        candidates = [
+            (part.id.nunique(), name.startswith("kape:"), part.index.max(), name)
+            for name, part in (rows.groupby("neurons") if len(rows) else ())
             if not name.startswith("effect")
         ]
-        return max(found)[-1] if found else None
+        return max(candidates)[-1] if candidates else None
 
     def one_of(self, rows: pd.DataFrame, usual: dict[str, Any]) -> pd.DataFrame:
-        """One experiment's rows: of those on the most questions, the usual one or the newest."""
+        """The rows of the experiment with the most questions. A tie goes to the one with the
+        `usual` settings, and then to the newest."""
         if rows.empty:
             return rows
-        found = [
-            (own.id.nunique(), [*values] == [*usual.values()], own.index.max(), values)
-            for values, own in rows.groupby([*usual])
+        candidates = [
+            (part.id.nunique(), [*values] == [*usual.values()], part.index.max(), values)
+            for values, part in rows.groupby([*usual])
         ]
-        chosen = dict(zip(usual, max(found)[-1], strict=True))
+        chosen = dict(zip(usual, max(candidates)[-1], strict=True))
         self.notes += [f"{name} {value}" for name, value in chosen.items() if value != usual[name]]
         return having(rows, chosen)

@@ -7,8 +7,9 @@ from typing import Any
 
 import pandas as pd
 
+from knowstream.cases.case import CONDITIONS
 from knowstream.data.storage import read_csv, read_parquet
-from knowstream.report.columns import COMPONENTS, FLOWS, ROLES, USUAL
+from knowstream.report.columns import COMPONENTS, FLOWS, ROLES, SUBJECT_CORRUPTED, USUAL
 from knowstream.report.evidence import Evidence
 from knowstream.report.verdicts import remedy
 from knowstream.results import charts, stats
@@ -21,7 +22,7 @@ ORDER = [*FLOWS, "last_subject", "last", *COMPONENTS, "em", "cem", "f1", *charts
 @dataclass
 class Exhibit:
     title: str
-    reading: str
+    reading: str  # how to read it
     step: str
     file: str
     mark: str  # curves, bars or heatmap
@@ -29,14 +30,15 @@ class Exhibit:
     y_title: str
     where: dict[str, list[Any]] = field(default_factory=dict)
     x: str = "layer"
-    series: str = "condition"  # a heatmap's rows
-    usual: dict[str, Any] = field(default_factory=dict)  # other experiments get views of their own
-    group: str = "questions"  # the one that it opens with
+    series: str = "condition"  # the column that gets the colours, or a heatmap's rows
+    usual: dict[str, Any] = field(default_factory=dict)  # other experiments get views of their part
+    group: str = "questions"  # the group that is shown first
 
 
 TOTAL = {"measure": ["total"], "condition": ["gold", "fake", "retrieved"]}
+BY_RELEVANCE = ["gold", "hard", "hard_minus", "random"]
 CUT = {"target": "external", "seed": 1}
-TRACED = {**USUAL, "method": "exact"}
+TRACED = {**USUAL, **SUBJECT_CORRUPTED, "method": "exact"}
 WANG = [
     Exhibit(
         "Attention flow by depth, under gold and fake passages",
@@ -69,7 +71,7 @@ WANG = [
         "curves",
         ["flow"],
         "Attention per key token",
-        {"measure": ["per_key_token"], "condition": ["gold", "hard", "hard_minus", "random"]},
+        {"measure": ["per_key_token"], "flow": [*FLOWS], "condition": BY_RELEVANCE},
     ),
     Exhibit(
         "Cutting key \u2192 query in each stage",
@@ -191,7 +193,7 @@ GHOSH = [
 
 
 def neuron_counts(run: Run) -> pd.DataFrame:
-    """As a summary: the neurons of each kind and layer, for each selection."""
+    """How many neurons of each kind every selection has in each layer, laid out as a summary."""
     parts = []
     for name in run.info.get("steps", {}).get("kape", {}).get("tables", []):
         if (file := run.path / name).is_file():
@@ -199,8 +201,8 @@ def neuron_counts(run: Run) -> pd.DataFrame:
             counts = pd.crosstab(table.layer, table.kind).reindex(
                 columns=["ik", "ek"], fill_value=0
             )
-            own = counts.stack().rename("mean").reset_index()
-            parts.append(own.assign(file=file.stem, n=len(about["questions"])))
+            rows = counts.stack().rename("mean").reset_index()
+            parts.append(rows.assign(file=file.stem, n=len(about["questions"])))
     rest = {"group": "questions", "dataset": "", "low": None, "high": None, "datasets": 1}
     return pd.concat(parts, ignore_index=True).assign(**rest) if parts else pd.DataFrame()
 
@@ -212,16 +214,17 @@ def rows_of(exhibit: Exhibit, run: Run) -> pd.DataFrame:
     if rows.empty:
         return rows
     for column, values in exhibit.where.items():
-        rows = rows[rows[column].isin(values)]
+        invented = column == "condition" and ~rows[column].isin(CONDITIONS)  # these always show
+        rows = rows[rows[column].isin(values) | invented]
     facts, known = (rows[rows.group == group] for group in ("facts", "known facts"))
-    if facts.n.tolist() == known.n.tolist():  # after --kind known
+    if facts.n.tolist() == known.n.tolist():  # only known facts were measured: show them once
         rows = rows.drop(facts.index)
     return rows[rows.shown] if "shown" in rows else rows
 
 
 def views_of(exhibit: Exhibit, run: Run) -> dict[tuple[str, ...], pd.DataFrame]:
-    """By group, experiment and data set. A column without a usual value differs between runs, so
-    its values are numbered, from the one with the most questions."""
+    """The rows of each view, by (group, experiment, data set). A column with no usual value has
+    other values in every run, so they are numbered, and no. 1 has the most questions."""
     views: dict[tuple[str, ...], pd.DataFrame] = {}
     if (rows := rows_of(exhibit, run)).empty:
         return views
@@ -230,39 +233,43 @@ def views_of(exhibit: Exhibit, run: Run) -> dict[tuple[str, ...], pd.DataFrame]:
         column: [*rows.groupby(column).n.max().sort_values(ascending=False, kind="stable").index]
         for column in columns
     }
-    if "neurons" in ranks:  # it opens on those of the claims
+    if "neurons" in ranks:  # show first the neurons that the claims are about
         ranks["neurons"].sort(key=[Evidence(run).neurons()].count, reverse=True)
-    for (group, *values), own in rows.groupby(["group", *columns]):
+    for (group, *values), part in rows.groupby(["group", *columns]):
         special = []
         for column, value in zip(columns, values, strict=True):
             if exhibit.usual[column] is None and (rank := ranks[column].index(value)):
                 special.append(f"{column} no. {rank + 1}")
             elif exhibit.usual[column] not in (None, value):
                 special.append(f"{column} {value}")
-        views[group, ", ".join(special), ""] = stats.headline(own)
-        for dataset, of_dataset in own[~own.dataset.isin([stats.AVERAGE, ""])].groupby("dataset"):
+        views[group, ", ".join(special), ""] = stats.headline(part)
+        for dataset, of_dataset in part[~part.dataset.isin([stats.AVERAGE, ""])].groupby("dataset"):
             views[group, ", ".join(special), dataset] = of_dataset
     return views
 
 
 def panels_of(exhibit: Exhibit, rows: pd.DataFrame, layers: int) -> dict[str, Any]:
-    """A run's part of a view. A point is x, series, mean, low and high."""
+    """One run's panels in a view. Each is a list of points [x, series, mean, low, high]."""
     named = [f"{c} {rows[c].iloc[0]}" for c, usual in exhibit.usual.items() if usual is None]
     datasets = rows.dataset[rows.dataset != stats.AVERAGE].unique()
-    notes = [*datasets, f"n = {stats.span_of(rows.n)}", *stats.caveats(rows), *named]
+    notes = [*datasets, f"n = {stats.count_range(rows.n)}", *stats.caveats(rows), *named]
 
     def place(column: pd.Series) -> pd.Series:
+        if column.name == "condition":
+            return stats.reading_order(column)
         order = ROLES if exhibit.series == column.name == "role" else ORDER
         return column.map(lambda value: order.index(value) if value in order else len(order))
 
     rows = rows.sort_values([*exhibit.panels, exhibit.series], key=place, kind="stable")
     panels = {}
-    for values, own in rows.groupby(exhibit.panels, sort=False) if exhibit.panels else [((), rows)]:
+    for values, part in (
+        rows.groupby(exhibit.panels, sort=False) if exhibit.panels else [((), rows)]
+    ):
         labels = [
             ("control" * v if c == "control" else FLOW_NAMES.get(v, v))
             for c, v in zip(exhibit.panels, values, strict=True)
         ]
-        points = own[[exhibit.x, exhibit.series, "mean", "low", "high"]].astype(object)
+        points = part[[exhibit.x, exhibit.series, "mean", "low", "high"]].astype(object)
         panels[", ".join(filter(None, labels))] = (
             points.where(points.notna(), None).to_numpy().tolist()
         )
@@ -273,10 +280,10 @@ def for_the_page(exhibit: Exhibit, runs: list[Run]) -> dict[str, Any]:
     """Each view holds a part for each run, or None. `gaps` has the command for a run with none."""
     each = [views_of(exhibit, run) for run in runs]
     names = sorted(
-        {name for own in each for name in own},
+        {name for views in each for name in views},
         key=lambda name: (
             name[0] != exhibit.group,
-            -sum((*name[:2], "") in own for own in each),
+            -sum((*name[:2], "") in views for views in each),
             name,
         ),
     )
@@ -284,16 +291,16 @@ def for_the_page(exhibit: Exhibit, runs: list[Run]) -> dict[str, Any]:
         {
             "name": ", ".join(filter(None, [*name[:2], name[2] or "all data sets"])),
             "runs": [
-                panels_of(exhibit, own[name], run.info["layers"]) if name in own else None
-                for run, own in zip(runs, each, strict=True)
+                panels_of(exhibit, of_run[name], run.info["layers"]) if name in of_run else None
+                for run, of_run in zip(runs, each, strict=True)
             ],
         }
         for name in names
     ]
     gaps = [
         remedy(run, exhibit in GHOSH, exhibit.step)
-        for run, own in zip(runs, each, strict=True)
-        if not own
+        for run, of_run in zip(runs, each, strict=True)
+        if not of_run
     ]
     shown = ("title", "reading", "mark", "x", "series", "y_title")
     return {name: getattr(exhibit, name) for name in shown} | {"views": views, "gaps": gaps}

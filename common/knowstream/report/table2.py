@@ -1,4 +1,4 @@
-"""Wang et al.'s Table 2 for a paper of your own: as CSV, Markdown and LaTeX."""
+"""Wang et al.'s Table 2 as CSV, Markdown and LaTeX."""
 
 from __future__ import annotations
 
@@ -28,24 +28,25 @@ def table2(runs: list[Run]) -> pd.DataFrame:
     """A row per condition and setting; each data set's EM, CEM, F1 in percent, and n."""
     parts = [(run, read_csv(run.path / "deactivate_summary.csv")) for run in runs]
     parts = [
-        own.assign(run=str(run.path), model=run.info["model"]) for run, own in parts if len(own)
+        part.assign(run=str(run.path), model=run.info["model"]) for run, part in parts if len(part)
     ]
     if not parts:
         return pd.DataFrame()
     rows = pd.concat(parts, ignore_index=True)
     rows = rows[rows.shown & rows.measure.isin(SCORES) & (rows.condition != "fake")]
-    order = {name: index for index, name in enumerate(charts.COLOURS)}
+    orders = {"condition": stats.ordered_conditions(rows.condition), "setting": [*charts.COLOURS]}
     index = ["run", "model", "group", "neurons", "condition", "setting"]
     labels = rows[index].drop_duplicates()
     table = labels.sort_values(
-        index, key=lambda c: c.map(order) if c.name in index[-2:] else c.factorize()[0]
+        index,
+        key=lambda c: c.map({name: n for n, name in enumerate(orders.get(c.name, c.unique()))}),
     )
     for dataset in sorted(set(rows.dataset), key=lambda name: (name == stats.AVERAGE, name)):
-        own = rows[rows.dataset == dataset].pivot(
+        part = rows[rows.dataset == dataset].pivot(
             index=index, columns="measure", values=["mean", "n"]
         )
-        columns = {f"{dataset} {s.upper()}": (100 * own["mean"][s]).round(2) for s in SCORES}
-        columns[f"{dataset} n"] = own["n"]["f1"].astype("Int64")
+        columns = {f"{dataset} {s.upper()}": (100 * part["mean"][s]).round(2) for s in SCORES}
+        columns[f"{dataset} n"] = part["n"]["f1"].astype("Int64")
         table = table.merge(pd.DataFrame(columns).reset_index(), how="left")
     return table
 
@@ -59,13 +60,15 @@ def cells(table: pd.DataFrame) -> list[list[str]]:
     alike = [name for name in ("model", "group", "neurons") if table[name].nunique() == 1]
     alike += ["run"] * (table.run.nunique() == table.model.nunique())
     table = table.drop(columns=alike).astype(object)
-    return [[" ".join(text(own).split()) for own in row] for row in [[*table], *table.to_numpy()]]
+    return [
+        [" ".join(text(value).split()) for value in row] for row in [[*table], *table.to_numpy()]
+    ]
 
 
 def source(table: pd.DataFrame) -> str:
     """The labels that `cells` leaves out."""
     labels = (table[name] for name in ("model", "group", "neurons"))
-    return " ".join(", ".join(own.iloc[0] for own in labels if own.nunique() == 1).split())
+    return " ".join(", ".join(column.iloc[0] for column in labels if column.nunique() == 1).split())
 
 
 def as_markdown(table: pd.DataFrame) -> str:

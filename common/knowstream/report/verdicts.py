@@ -14,7 +14,7 @@ from knowstream.results import stats
 from knowstream.run.folder import Run
 from knowstream.run.neurons import FEW_QUESTIONS
 
-LISTED = 8  # of a claim with more tests than this, only those that decide it are written out
+LISTED = 8  # if a claim has more tests than this, only those that decide it are written out
 TESTS = ["run", "claim", "test", "claimed", "dataset", "mean", "low", "high", "n", "verdict"]
 
 
@@ -24,7 +24,7 @@ def command(run: Run, *steps: str) -> str:
 
 
 def new_run(run: Run, facts: bool) -> str:
-    """For what the run has no cases for. A run's input cannot change, so this is another one."""
+    """The command for a second run, with the kind of cases that this one lacks."""
     dataset, suffix = ("knowns", "facts") if facts else ("FILE", "questions")
     folder = shlex.quote(f"{run.path}-{suffix}")
     model = shlex.quote(run.info["model"])
@@ -32,37 +32,41 @@ def new_run(run: Run, facts: bool) -> str:
 
 
 def remedy(run: Run, facts: bool, *steps: str) -> str:
-    """The command for these steps, on this run if it has such cases."""
+    """The command for these steps: on this run if it has suitable cases, or else on a new one."""
     held = any(c.kind == "fact" or c.subject if facts else c.kind == "question" for c in run.cases)
     return command(run, *steps) if held else new_run(run, facts)
 
 
-def caveats(found: Evidence, name: str, claim: Claim, results: list[dict[str, Any]]) -> list[str]:
-    """What holds for a claim whatever its tests are."""
-    notes, steps = [], [own.split()[0].replace("-", "_") for own in claim.commands]
+def caveats(
+    evidence: Evidence, name: str, claim: Claim, results: list[dict[str, Any]]
+) -> list[str]:
+    """Notes on a claim's data: cases left out, small data sets and unfinished steps."""
+    notes, steps = [], [line.split()[0].replace("-", "_") for line in claim.commands]
     if name.startswith("W"):
-        cases = [c for c in found.run.cases if c.condition in claim.conditions]
-        bare = Counter(c.condition for c in cases if c.kind == "question" and c.key in found.bare)
+        cases = [c for c in evidence.run.cases if c.condition in claim.conditions]
+        bare = Counter(
+            c.condition for c in cases if c.kind == "question" and c.key in evidence.bare
+        )
         if bare and steps[0] in BY_KEY:
             counts = ", ".join(f"{count} {condition}" for condition, count in bare.items())
             notes.append(f"keys that are only an article are left out ({counts} in the run)")
         if most := max((len(case.passages) for case in cases), default=0):
             notes.append(f"prompts hold up to {most} passages, and gold positions are averaged")
-    decisive = [own for own in results if own["claimed"]]
-    small = {own["dataset"] for own in decisive if own["n"] < SMALLEST_SET} - {stats.AVERAGE}
-    if small and any(own["dataset"] == stats.AVERAGE for own in decisive):
+    decisive = [row for row in results if row["claimed"]]
+    small = {row["dataset"] for row in decisive if row["n"] < SMALLEST_SET} - {stats.AVERAGE}
+    if small and any(row["dataset"] == stats.AVERAGE for row in decisive):
         notes.append(
             f"a data set counts from {SMALLEST_SET} questions: not {', '.join(sorted(small))}"
         )
     for step in steps:
-        state = found.run.info.get("steps", {}).get(step, {})
+        state = evidence.run.info.get("steps", {}).get(step, {})
         if any(map(state.get, ("stale", "behind", "unfinished"))):
             notes.append(f"{step} has not finished on all cases")
     return notes
 
 
 def gap(run: Run, name: str, claim: Claim) -> tuple[str, str]:
-    """What the run lacks for a claim if that is cases, and the command that supplies the claim."""
+    """Which cases the run lacks for a claim, if any, and the command that measures the claim."""
     facts = name.startswith("G")
     held = {
         case.condition for case in run.cases if (case.known if facts else case.kind == "question")
@@ -75,39 +79,41 @@ def gap(run: Run, name: str, claim: Claim) -> tuple[str, str]:
 
 def in_words(results: list[dict[str, Any]], outcome: str) -> list[str]:
     lines = []
-    if sum(bool(own["claimed"]) for own in results) > LISTED:
-        counts = pd.Series([own["verdict"] for own in results]).value_counts()
+    if sum(bool(row["claimed"]) for row in results) > LISTED:
+        counts = pd.Series([row["verdict"] for row in results]).value_counts()
         lines = [f"{len(results)} tests: " + ", ".join(f"{n} {name}" for name, n in counts.items())]
-        results = [own for own in results if own["verdict"] == outcome][:3]
-    for own in results:
-        claimed = f" (claimed {own['claimed']})" if own["claimed"] else ""
-        lines.append(f"{own['test']}: {stats.interval(pd.Series(own))}{claimed}")
+        results = [row for row in results if row["verdict"] == outcome][:3]
+    for row in results:
+        claimed = f" (claimed {row['claimed']})" if row["claimed"] else ""
+        lines.append(f"{row['test']}: {stats.interval(pd.Series(row))}{claimed}")
     return lines
 
 
 def judge(run: Run) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """A row per claim; and a row per test and data set."""
-    found, claims, tests = Evidence(run), [], []
+    """Two tables: one with a row per claim, and one with a row per test and data set."""
+    evidence, claims, tests = Evidence(run), [], []
     for name, claim in CLAIMS.items():
-        found.notes, found.void = [], False
-        each = [(test, test.results()) for test in claim.tests(found)]
+        evidence.notes, evidence.void = [], False
+        each = [(test, test.results()) for test in claim.tests(evidence)]
         tests += [{"claim": name, **row} for _, results in each for row in results]
-        parts = [own[-1]["verdict"] if own else "not run" for test, own in each if test.between]
-        outcome = "undecided" if found.void else verdict(parts)
-        results = [own[-1] for _, own in each if own]
-        counts = pd.Series([own["n"] for own in results if own["claimed"]])
-        lack, fill = gap(run, name, claim) if "not run" in parts and not found.void else ("", "")
+        parts = [rows[-1]["verdict"] if rows else "not run" for test, rows in each if test.between]
+        outcome = "undecided" if evidence.void else verdict(parts)
+        results = [rows[-1] for _, rows in each if rows]
+        counts = pd.Series([row["n"] for row in results if row["claimed"]])
+        lack, fill = gap(run, name, claim) if "not run" in parts and not evidence.void else ("", "")
         if len(counts) and counts.min() < FEW_QUESTIONS:
-            found.notes.append(f"a test needs {FEW_QUESTIONS} questions")
-        if fill and not lack and "saliency" in claim.commands and len(found.rows("saliency")):
+            evidence.notes.append(f"a test needs {FEW_QUESTIONS} questions")
+        if fill and not lack and "saliency" in claim.commands and len(evidence.rows("saliency")):
             lack = "needs saliency by gradients"
         if results:
-            found.notes += caveats(found, name, claim, [row for _, own in each for row in own])
+            evidence.notes += caveats(
+                evidence, name, claim, [row for _, rows in each for row in rows]
+            )
         claims.append(
             {"run": str(run.path), "model": run.info["model"], "claim": name, "words": claim.words}
             | {"paper": claim.paper, "ours": "; ".join(in_words(results, outcome))}
-            | {"n": stats.span_of(counts) if len(counts) else "", "verdict": outcome}
-            | {"note": ". ".join(filter(None, [lack, *found.notes])), "command": fill}
+            | {"n": stats.count_range(counts) if len(counts) else "", "verdict": outcome}
+            | {"note": ". ".join(filter(None, [lack, *evidence.notes])), "command": fill}
         )
     return pd.DataFrame(claims), pd.DataFrame(tests).assign(run=str(run.path)).reindex(
         columns=TESTS

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -9,14 +10,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from knowstream import building
+from knowstream.building import sample
 from knowstream.cases.case import KEY_COLUMNS, Case
 from knowstream.data.storage import read_csv
-from knowstream.report.evidence import having
+from knowstream.report.evidence import having, papers_table
 from knowstream.run.folder import Run
 
-MARKED = ("key", "subject", "answer_prompt", "query", "context")  # where they overlap, the first
-# Title, table, its rows, the columns that tell curves apart, and their value.
+MARKED = ("key", "subject", "answer_prompt", "query", "context")  # earlier ones are drawn on top
+UNMARKED = re.compile(r"body|passage_\d+|context_subject")  # the other built-in spans
+# A title, the table, which rows to take, the columns that tell curves apart, and what is drawn.
 CURVES: list[tuple[str, str, dict[str, Any], list[str], str]] = [
     ("Attention flow", "attention_flow", {}, ["flow"], "value"),
     ("Saliency", "saliency", {"method": "gradient"}, ["flow"], "value"),
@@ -41,8 +43,13 @@ CURVES: list[tuple[str, str, dict[str, Any], list[str], str]] = [
 
 
 def marked(case: Case) -> list[tuple[str, str]]:
-    """The prompt in pieces, each with its span. JavaScript would count characters otherwise."""
-    ranges = [(name, a, b) for name in MARKED for a, b in case.spans.get(name, [])]
+    """The prompt as (text, span name) pieces. It is cut here, as JavaScript counts emoji as two."""
+    users = [name for name in case.spans if name not in MARKED and not UNMARKED.fullmatch(name)]
+    ranges = [
+        (name, a, b)
+        for name in (*MARKED[:2], *users, *MARKED[2:])
+        for a, b in case.spans.get(name, [])
+    ]
     edges = sorted({0, len(case.prompt), *(edge for _, *ends in ranges for edge in ends)})
     return [
         (case.prompt[start:end], next((name for name, a, b in ranges if a <= start < b), ""))
@@ -53,7 +60,7 @@ def marked(case: Case) -> list[tuple[str, str]]:
 def curves(run: Run, ids: set[str]) -> Iterator[tuple[tuple, str, str, list[float]]]:
     """A case's key, a title, a label and a value per layer."""
     for title, name, where, columns, value in CURVES:
-        rows = having(run.table(name), where)
+        rows = having(papers_table(run, name), where)
         if (rows := rows[rows.id.isin(ids)]).empty:
             continue
         label = rows[columns[0]]
@@ -61,23 +68,23 @@ def curves(run: Run, ids: set[str]) -> Iterator[tuple[tuple, str, str, list[floa
             label = label + f", {column} " + rows[column].astype(str)
         wide = rows.assign(label=label, value=rows.eval(value))
         wide = wide.pivot_table("value", [*KEY_COLUMNS, "label"], "layer")
-        for (*key, own), values in zip(wide.index, wide.to_numpy(), strict=True):
-            yield tuple(key), title, own, [float(f"{v:.3g}") for v in np.nan_to_num(values)]
+        for (*key, curve), values in zip(wide.index, wide.to_numpy(), strict=True):
+            yield tuple(key), title, curve, [float(f"{v:.3g}") for v in np.nan_to_num(values)]
 
 
 def questions(run: Run, limit: int) -> list[dict[str, Any]]:
-    """At most `limit` of each data set: the measured first, in the order of --limit."""
+    """At most `limit` questions of each data set, picked as --limit would, measured ones first."""
     measured = {
-        name for table in {own[1] for own in CURVES} for name in run.table(table, ["id"]).id
+        name for table in {curve[1] for curve in CURVES} for name in run.table(table, ["id"]).id
     }
     first = sorted(run.cases, key=lambda case: case.id not in measured)
     ids, seed = set(), run.info["seed"]
     for dataset in {case.dataset for case in run.cases}:
-        own = [case for case in first if case.dataset == dataset]
-        some = building.sample([case for case in own if case.id in measured], limit, seed)
-        rest = [case for case in own if case.id not in measured]
-        ids |= some | building.sample(rest, limit - len(some), seed)
-    found: dict[str, dict[str, Any]] = {}
+        of_dataset = [case for case in first if case.dataset == dataset]
+        some = sample([case for case in of_dataset if case.id in measured], limit, seed)
+        rest = [case for case in of_dataset if case.id not in measured]
+        ids |= some | sample(rest, limit - len(some), seed)
+    by_id: dict[str, dict[str, Any]] = {}
     cases: dict[tuple, dict[str, Any]] = {}
     for case in (case for case in first if case.id in ids):
         about = {"id": case.id, "question": case.question, "answers": case.answers}
@@ -89,7 +96,7 @@ def questions(run: Run, limit: int) -> list[dict[str, Any]]:
             "right": None if case.cem is None else bool(case.cem),
             "curves": {},
         }
-        found.setdefault(case.id, {**about, "cases": [], "flips": []})["cases"].append(
+        by_id.setdefault(case.id, {**about, "cases": [], "flips": []})["cases"].append(
             cases[case.key]
         )
     for key, title, label, values in curves(run, ids):
@@ -97,7 +104,7 @@ def questions(run: Run, limit: int) -> list[dict[str, Any]]:
     flips = read_csv(run.path / "deactivate_flips.csv")
     for row in (pd.DataFrame() if flips.empty else flips[flips.id.isin(ids)]).itertuples():
         name = f"{row.condition} {row.variant}".strip()
-        found[row.id]["flips"].append(
+        by_id[row.id]["flips"].append(
             [name, row.neurons, row.setting, row.response_normal, row.response]
         )
-    return list(found.values())
+    return list(by_id.values())

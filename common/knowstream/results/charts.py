@@ -10,12 +10,15 @@ import altair as alt
 import pandas as pd
 import vl_convert
 
+from knowstream.cases.case import CONDITIONS
 from knowstream.results import stages
-from knowstream.results.stats import span_of
+from knowstream.results.stats import count_range, ordered_conditions
 
 BLUE, RED, GREEN, ORANGE = "#0072B2", "#D55E00", "#009E73", "#E69F00"
 SKY, PINK, GREY, BLACK = "#56B4E9", "#CC79A7", "#999999", "#444444"
 PALETTE = [BLUE, RED, GREEN, ORANGE, SKY, PINK, GREY, BLACK]
+# For the user's conditions, and wherever the palette is too short (from Paul Tol's "muted").
+MORE_COLOURS = ["#332288", "#999933", "#882255", "#44AA99", "#CC6677", "#117733", "#AA4499"]
 # What a colour stands for stays the same in every figure. Legends keep this order.
 COLOURS = {
     "closed_book": BLACK,
@@ -42,16 +45,22 @@ WIDTH, HEIGHT = 270, 170
 
 
 def in_order(values: pd.Series) -> list[Any]:
-    """Names that have a colour in the palette's order; others as they come."""
-    found = list(dict.fromkeys(values))
-    return sorted(found, key=list(COLOURS).index) if set(found) <= set(COLOURS) else found
+    """A column's distinct values, in the order of COLOURS if it has them all."""
+    names = list(dict.fromkeys(values))
+    if getattr(values, "name", None) == "condition":
+        return ordered_conditions(names)
+    return sorted(names, key=list(COLOURS).index) if set(names) <= set(COLOURS) else names
 
 
 def colour(rows: pd.DataFrame, field: str) -> alt.Color:
     domain = in_order(rows[field])
-    taken = {COLOURS.get(name) for name in domain}
-    free = itertools.cycle([shade for shade in PALETTE if shade not in taken] or PALETTE)
-    shades = [COLOURS.get(name) or next(free) for name in domain]
+    fixed = {
+        n: COLOURS[n] for n in (CONDITIONS if field == "condition" else COLOURS) if n in domain
+    }
+    unused = [shade for shade in PALETTE if shade not in fixed.values() and field != "condition"]
+    hues = (f"hsl({turn * 137.5 % 360}, 65%, 55%)" for turn in itertools.count())  # golden angle
+    free = itertools.chain(unused, MORE_COLOURS, hues)
+    shades = [fixed.get(name) or next(free) for name in domain]
     return alt.Color(f"{field}:N", title=label(field), scale=alt.Scale(domain=domain, range=shades))
 
 
@@ -68,7 +77,7 @@ def shading(layers: int, cuts: list[int], x_title: str) -> list[Any]:
     """Alternating bands for the stages, with their names."""
     bands = pd.DataFrame(
         {"stage": name, "layer": first - 0.5, "end": last + 0.5, "opacity": 0.09 * (index % 2)}
-        for index, (name, (first, last)) in enumerate(stages.runs(cuts, layers).items())
+        for index, (name, (first, last)) in enumerate(stages.layer_ranges(cuts, layers).items())
     )
     x = layer_axis(layers, x_title)
     fill = alt.Opacity("opacity:Q", scale=None, legend=None)
@@ -89,7 +98,7 @@ def curves(
     x_title: str = "Layer",
     same_y: bool = False,
 ) -> Any:
-    """For each title with any rows: every condition's mean over layers, and its interval band."""
+    """A panel for each title that has rows, with a line and an interval band per condition."""
     panels = {title: rows for title, rows in panels.items() if len(rows)}
     # One scale for all panels, since some lack a condition.
     shade = colour(pd.concat(panels.values()), "condition").legend(symbolType="square")
@@ -113,7 +122,10 @@ def bars(rows: pd.DataFrame, x: str, series: str, y_title: str) -> Any:
         base = base.encode(alt.XOffset(f"{series}:N", sort=in_order(rows[series])))
     bar = base.mark_bar().encode(alt.Y("mean:Q", title=y_title), colour(rows, series))
     rule = base.mark_rule(color="black").encode(alt.Y("low:Q", title=y_title), y2="high:Q")
-    return alt.layer(bar, rule, width=WIDTH + 30, height=HEIGHT)
+    room = (
+        5 * rows[x].nunique() * max((len(str(name)) for name in rows[x]), default=0)
+    )  # for labels
+    return alt.layer(bar, rule, width=max(WIDTH + 30, room), height=HEIGHT)
 
 
 def points(
@@ -193,11 +205,11 @@ def sample_size(rows: pd.DataFrame) -> str:
     if rows["n"].max() == 1:
         return f"{group}: n = 1, so no intervals"
     intervals = " with 95% bootstrap intervals" if rows["low"].notna().any() else ""
-    return f"n = {span_of(rows['n'])} {group}; means{intervals}"
+    return f"n = {count_range(rows['n'])} {group}; means{intervals}"
 
 
 def render(chart: Any) -> dict[str, str | bytes]:
-    """The figure by file suffix. The data lie inside it, so nothing is fetched."""
+    """The figure's file for each suffix. Each holds its data, and needs no network."""
     with alt.data_transformers.disable_max_rows():
         spec = chart.to_dict()
     return {

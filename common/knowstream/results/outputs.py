@@ -3,45 +3,92 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
 
-from knowstream.data.storage import write_csv, write_file
-from knowstream.results import charts, stats
+from knowstream.data.storage import FLAGS, NUMBERS, write_csv, write_file
+from knowstream.hashing import digest
+from knowstream.results import charts, groups, stats
 from knowstream.run.folder import Run
 
-SELF_EVIDENT = ("measure", "neurons", "edge", "sweep")  # their values need no label
+SELF_EVIDENT = (
+    "measure",
+    "neurons",
+    "edge",
+    "sweep",
+)  # named by the value alone, not by the column
 
 
 def slug(text: str) -> str:
     return re.sub(r"[^a-z0-9]+", "_", text.lower().replace(">", " to ")).strip("_")
 
 
+def unique_slug(text: str) -> str:
+    """A slug that no other text has. Unless the text is a short slug already, it gets a hash.
+    So does one with the word "by" or "as", which would read as another mark in a file name."""
+    plain = text == slug(text)[:40] and not {"by", "as"} & set(text.split("_"))
+    return text if plain else slug(f"{slug(text)[:40]} {digest(text)[:8]}")
+
+
 class Outputs:
-    def __init__(self, run: Run, key_source: str | None, draws: bool = True) -> None:
-        self.run, self.draws = run, draws
-        self.limited = f"key source {key_source}" if key_source else ""
+    """Writes a step's files. Those of --key-source, --by and --as get names of their own."""
+
+    def __init__(
+        self,
+        run: Run,
+        key_source: str | None,
+        draws: bool = True,
+        by: str | None = None,
+        version: str | None = None,
+    ) -> None:
+        self.run, self.draws, self.by = run, draws, by and by.lower()
+        self.only = f"key source {key_source}" if key_source else ""
+        self.version = f"version {version}" if version else ""
+        marks = [self.by and f"by {unique_slug(self.by)}", version and f"as {unique_slug(version)}"]
+        self.limited = " ".join(filter(None, [self.only, *marks]))  # goes into every file name
         self.files: dict[str, str] = {}  # path in the run folder -> caption
 
-    def summary(self, name: str, table: pd.DataFrame, caption: str) -> None:
-        if len(table):
-            file = f"{slug(f'{name} {self.limited}')}.csv"
-            with self.run.locked():
-                write_csv(self.run.path / file, table)
-            self.files[file] = f"{caption} Only {self.limited}." if self.limited else caption
+    def value_in(self, group: str) -> str:
+        """The value of --by in a group's name, or "" if the group is not split."""
+        return group.partition(f", {self.by} = ")[2]
 
-    def figure(self, name: str, chart: Any, title: str, *notes: str) -> None:
+    def stem(self, name: str, group: str = "") -> str:
+        """A file's name without its suffix, such as logit_lens_questions_by_topic-history."""
+        name = name if name.isascii() else f"{name} {digest(name)[:8]}"
+        stem, value = slug(f"{name} {groups.unsplit(group)} {self.limited}"), self.value_in(group)
+        return f"{stem}-{unique_slug(value)}" if value else stem
+
+    def summary(self, name: str, table: pd.DataFrame, caption: str) -> None:
+        if len(table) == 0:
+            return
+        caption += f" Only {self.only}." if self.only else ""
+        if self.by and "group" in table:
+            column = f"by_{self.by}" if self.by in (*table, *NUMBERS, *FLAGS) else self.by
+            table = table.copy()
+            table.insert([*table].index("group") + 1, column, [*map(self.value_in, table["group"])])
+            caption += f" By {self.by}" + (
+                " of the first case in each pair." if "minus" in table else "."
+            )
+        file = f"{self.stem(name)}.csv"
+        with self.run.locked():
+            write_csv(self.run.path / file, table)
+        self.files[file] = f"{caption} ({self.version})" if self.version else caption
+
+    def figure(self, name: str, chart: Any, title: str, *notes: str, group: str = "") -> None:
         """Save a chart as PNG, SVG, PDF and Vega-Lite."""
         if not self.draws:
             return
-        subtitle = "; ".join(filter(None, [self.run.info["model"], self.limited, *notes]))
+        subtitle = "; ".join(
+            filter(None, [self.run.info["model"], self.only, self.version, *notes])
+        )
         for suffix, content in charts.render(charts.finished(chart, title, subtitle)).items():
-            file = f"figures/{slug(f'{name} {self.limited}')}.{suffix}"
+            file = f"figures/{self.stem(name, group)}.{suffix}"
             with self.run.locked():
                 write_file(self.run.path / file, content)
-            self.files[file] = title
+            self.files[file] = f"{title} ({self.version})" if self.version else title
 
     def figures(
         self,
@@ -56,17 +103,21 @@ class Outputs:
         `experiments` maps the columns that tell them apart to their usual values, which file names
         and subtitles leave out.
         """
-        usual = experiments or {}
-        for values, rows in stats.headline(summary).groupby(["group", *usual]):
-            group, *settings = values
+        usual, figures = experiments or {}, []
+        for (group, *settings), rows in stats.headline(summary).groupby(["group", *usual]):
             special = [
                 str(value) if column in SELF_EVIDENT else f"{column} {value}"
                 for column, value in zip(usual, settings, strict=True)
                 if value != usual[column]
             ]
+            figures.append((" ".join([name, *special]), special, group, rows))
+        # Experiments such as "C" and "C++" have the same slug, so a hash tells their files apart.
+        uses = Counter(map(slug, {words for words, *_ in figures}))
+        for words, special, group, rows in sorted(figures, key=lambda f: groups.sort_key(f[2])):
+            if special and uses[slug(words)] > 1:
+                words += f" {digest(words)[:8]}"
             notes = [*(note.replace("_", " ") for note in special), charts.sample_size(rows)]
-            notes += stats.caveats(rows)
-            self.figure(" ".join([name, *special, group]), plot(rows), title, *notes)
+            self.figure(words, plot(rows), title, *notes, *stats.caveats(rows), group=group)
 
     def listing(self) -> list[str]:
         return [file for file in self.files if file.endswith((".csv", ".png"))]

@@ -1,4 +1,5 @@
-"""Wang et al.'s four stages of depth. They give no rule for the borders; these three are ours."""
+"""Wang et al.'s four stages of depth. The paper gives no rule for their borders, so we offer three:
+quarters of the depth, a fit to the attention flows, or layers that the user names."""
 
 from __future__ import annotations
 
@@ -17,7 +18,7 @@ FIT_RESAMPLES = 500
 
 
 def borders(rule: str, layers: int, flows: pd.DataFrame) -> list[int]:
-    """The first layers of stages 2, 3 and 4. `flows` is 02's table, which `fit` needs."""
+    """The first layers of stages 2, 3 and 4. Only `fit` reads `flows`, the attention flows."""
     check(rule, layers)
     if rule == "quarters":
         return [-(-layers * quarter // 4) for quarter in (1, 2, 3)]
@@ -40,7 +41,7 @@ def check(rule: str, layers: int | None) -> None:
         )
 
 
-def runs(cuts: list[int], layers: int) -> dict[str, tuple[int, int]]:
+def layer_ranges(cuts: list[int], layers: int) -> dict[str, tuple[int, int]]:
     """Each stage's first and last layer. A model of fewer than four layers has fewer stages."""
     edges = itertools.pairwise([0, *cuts, layers])
     return {name: (a, b - 1) for name, (a, b) in zip(STAGES, edges, strict=True) if a < b}
@@ -52,7 +53,7 @@ def with_stage(rows: pd.DataFrame, cuts: list[int]) -> pd.DataFrame:
 
 
 def gold_curves(flows: pd.DataFrame) -> np.ndarray:
-    """(question, layer, flow), of the gold questions or else the retrieved ones."""
+    """Flows as (question, layer, flow), under gold passages or else under retrieved ones."""
     for condition in ("gold", "retrieved") if len(flows) else ():
         rows = flows[(flows.condition == condition) & flows.flow.isin(FITTED_FLOWS)]
         if rows.flow.nunique() == len(FITTED_FLOWS):
@@ -64,12 +65,12 @@ def gold_curves(flows: pd.DataFrame) -> np.ndarray:
 
 
 def best_split(curves: np.ndarray) -> list[int]:
-    """The exact least-squares split of (layer, flow) curves into four runs of two or more."""
+    """The borders of the four stages, of two layers or more, that fit (layer, flow) curves best."""
     layers = len(curves)
     spread = curves.std(0)
     standard = (curves - curves.mean(0)) / np.where(spread > 0, spread, 1)
     sums = np.vstack([np.zeros(curves.shape[1]), standard.cumsum(0)])
-    # The residual is least where the runs' means explain most: |sum|^2 / length for each run.
+    # Each stage is fitted by its mean, which lowers the squared error by |sum|^2 / length.
     length = np.arange(layers + 1)[None, :] - np.arange(layers + 1)[:, None]
     explained = ((sums[None, :] - sums[:, None]) ** 2).sum(-1) / np.maximum(length, 1)
     explained[length < 2] = -np.inf
@@ -83,5 +84,8 @@ def fit_spread(flows: pd.DataFrame) -> pd.DataFrame:
     weights = resampling(len(curves), FIT_RESAMPLES)
     draws = [best_split(mean) for mean in np.tensordot(weights, curves, 1)]
     low, high = np.percentile(draws, [2.5, 97.5], axis=0, method="nearest")
-    found = {"first_layer": best_split(curves.mean(0)), "low": low, "high": high}
-    return pd.DataFrame({"stage": STAGES[1:], **found, "n": len(curves)})
+    columns = {"first_layer": best_split(curves.mean(0)), "low": low, "high": high}
+    return pd.DataFrame({"stage": STAGES[1:], **columns, "n": len(curves)})
+
+
+runs = layer_ranges
