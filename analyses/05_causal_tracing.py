@@ -13,349 +13,170 @@ three passes for the whole grid, but is a first-order estimate at the corrupted 
 
     p(target, restored) ~ p(target, corrupted) + (clean state - corrupted state) . dp/dstate
 
-    python analyses/05_causal_tracing.py --run runs/a
     python analyses/05_causal_tracing.py --run runs/a --roles last_subject,last
 
 A copy of this file runs in any project, with knowstream installed or with the folder
-common/knowstream copied beside it.
+common/knowstream copied beside it. docs/api.md explains each name that it takes from there.
 """
 
 from __future__ import annotations
 
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 import numpy as np
 import pandas as pd
-from knowstream.data.cases import Case
-from knowstream.model.one_case import Branches, in_batches, run  # noqa: F401
-from knowstream.results.tracing import COMPONENTS, ESTIMATE, ROLES, USUAL, agreement, report
-from knowstream.tables import Cell
 
-from knowstream import cli
-from knowstream.model.fork import Fork, branch, in_rows, within
-from knowstream.model.sweep import BASELINE, Sweep, longest_first, whole_passes
-from knowstream.model.tokens import Tokens
-from knowstream.results import stats
-from knowstream.step import Step
+import knowstream as ks
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from knowstream.model.traced import Model
-
+NOISE = 3  # times the standard deviation of the subjects' embeddings
 BELOW, ABOVE = 5, 4  # ROME's window: layers l-5 to l+4
+COMPONENTS = ("residual", "mlp", "attention")
+ROLES = ("first_subject", "middle_subject", "last_subject", "first_following", "further", "last")
+ENDS = ["last_subject", "last"]  # the roles that the papers compare
+USUAL = {"samples": 10, "noise": "3 sigma", "corrupt_context": False, "seed": 1, "method": "exact"}
+USUAL |= {"corrupted": "subject", "control": False}
 
 
-def roles_of(case: Tokens) -> dict[int, str]:
-    """The role of each position from the subject on. Where two apply, the later one wins."""
-    first, last, end = case.spans["subject"][0], case.spans["subject"][-1], len(case.prompt) - 1
-    roles = {p: "middle_subject" if p < last else "further" for p in range(first, end)}
-    for position, role in zip((first, last, last + 1), ROLES[0:1] + ROLES[2:4], strict=True):
-        if position < end:
-            roles[position] = role
-    return {**roles, end: "last"}
+def corrupt(embeddings: Any, std: float, seed: int, sample: int, shape: list[list[int]]) -> Any:
+    """What the model reads in place of the corrupted tokens' embeddings, (token, d_model)."""
+    draws = np.random.RandomState(seed)  # as ROME draws: all samples at once, span by span
+    noise = np.concatenate([draws.randn(*part, embeddings.shape[1])[sample] for part in shape])
+    return embeddings + embeddings.new_tensor(std * noise)
 
 
-def add_noise(model: Model, noise: Tensor) -> None:
-    embeddings = model.embedding.output
-    embeddings += noise.to(embeddings)
+def roles_of(span: list[int], end: int) -> dict[int, str]:
+    """The role of each position from the corrupted span on. Where two apply, the later one wins."""
+    roles = {p: "middle_subject" if p in span else "further" for p in range(span[0], end)}
+    for position, role in zip((span[0], span[-1], span[-1] + 1), ROLES[:1] + ROLES[2:4], strict=True):
+        roles[position] = role
+    return {position: role for position, role in roles.items() if position < end} | {end: "last"}
 
 
-def draw_noise(model: Model, case: Tokens, cell: Cell, std: float) -> Tensor:
-    """(sample, position, d_model), from the first corrupted position to the end."""
-    import torch
-
-    spans = [case.spans["subject"], case.positions("context_subject") * cell["corrupt_context"]]
-    first, width = min(spans[0] + spans[1]), model.net.config.hidden_size
-    noise = torch.zeros(cell["samples"], len(case.forced()) - first, width)
-    draws = np.random.RandomState(cell["seed"])
-    for positions in spans:
-        drawn = std * draws.randn(cell["samples"], len(positions), width)
-        noise[:, [position - first for position in positions]] = torch.from_numpy(drawn).float()
-    return noise
-
-
-def noisy_runs(model: Model, cases: list[Tokens], cell: Cell, stds: dict[str, float]) -> Fork:
-    """A branch for each case and sample, from its first corrupted token on. It is `about` that case
-    and its noise. What comes before is read once."""
-    noise = [draw_noise(model, case, cell, stds[case.dataset]) for case in cases]
-    past = model.read([c.forced()[: -own.shape[1]] for c, own in zip(cases, noise, strict=True)])
-    branches = [
-        branch(past, row, case.forced(), past.lengths[row], (case, sample))
-        for row, case in enumerate(cases)
-        for sample in noise[row]
-    ]
-    return Fork(model, past, in_rows(branches))
+def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
+    """A restoration for each draw of noise and each position that has the experiment's role."""
+    span, answer, end = case.span(experiment.corrupted), case.answer(), len(case.prompt) - 1
+    if experiment.control:
+        span = case.control(experiment.corrupted, experiment.seed)
+    if not (places := [p for p, role in roles_of(span, end).items() if role == experiment.role]):
+        raise ks.Skip(f"no {experiment.role} token")
+    below, above = (0, 0) if experiment.component == "residual" else (BELOW, ABOVE)
+    windows = [range(max(n - below, 0), min(n + above + 1, model.layers)) for n in range(model.layers)]
+    in_context = case.positions("context_subject") if experiment.corrupt_context else []
+    std = NOISE * experiment.sigma[case.dataset] if experiment.sigma else float(experiment.noise)
+    shape = [[experiment.samples, len(span)], [experiment.samples, len(in_context)]]
+    same, restorations = {"answer": answer, "component": experiment.component, "windows": windows}, []
+    for sample in range(experiment.samples):
+        noisy = case.corrupted(span + in_context, corrupt, std=std, seed=experiment.seed, sample=sample, shape=shape)
+        for place in places:
+            positions = case.span("last") if place == end else [place]
+            restorations.append(ks.Variant(noisy, positions=positions, donor=noisy.clean, std=std, **same))
+    return restorations
 
 
-def noise_in(fork: Fork) -> Tensor:
-    return fork.laid_out([own.about[1][-own.length :] for own in fork.branches])
+def trace(model: ks.Model, batch: ks.Batch) -> Any:
+    """Each variant's log p(target), with the clean run's states restored in one window."""
+    import nnsight
+
+    with model.trace(batch):
+        for layer in batch.layers:
+            model.output(batch.component, layer)[batch.positions] = batch.donated(layer)
+        logp = nnsight.save(model.score(batch))
+    return logp
 
 
-def probabilities(model: Model, fork: Fork) -> Tensor:
-    """Inside a trace: each branch's p(target)."""
-    targets = [own.about[0].answers["target"] for own in fork.branches]
-    return model.score(fork, targets).cpu().double().exp()
+def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant]) -> list[dict]:
+    """The probabilities for each position and layer, averaged over the draws of noise."""
+    table = []
+    for position in dict.fromkeys(variant.positions[0] for variant in measured):
+        draws = [variant for variant in measured if variant.positions[0] == position]
+        corrupted = np.array([[variant.result] for variant in draws])  # (draw, 1)
+        change = np.array([variant.results for variant in draws]) - corrupted  # (draw, layer)
+        restored = np.exp(corrupted) * (np.exp(change) if experiment.method == "exact" else 1 + change)
+        row = {"noise_std": draws[0].std, "position": position, "p_corrupt": np.exp(corrupted).mean()}
+        row["p_clean"] = np.exp([variant.donor_result for variant in draws]).mean()
+        table += [{**row, "layer": n, "p_restored": p} for n, p in enumerate(restored.mean(0))]
+    return table
 
 
-def restorations(runs: Fork, cells: list[Cell]) -> list[tuple[int, Tokens, list[int]]]:
-    """For each noisy run and each position that is asked for: the run, its case and the positions
-    to restore, which for `last` are a whole span."""
-    roles = {cell["role"] for cell in cells}
-    return [
-        (index, case, case.positions("last") if role == "last" else [position])
-        for index, case in enumerate(own.about[0] for own in runs.branches)
-        for position, role in roles_of(case).items()
-        if role in roles
-    ]
+def summarise(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
+    """Returns the effects, averaged over layers."""
+    flag = " Attribution is a first-order estimate." if any(table.method != "exact") else ""
+    by_layer = ks.stats.summarise(table, [*USUAL, "component", "role", "layer"])
+    by_layer = by_layer.sort_values("role", key=lambda r: r.map(ROLES.index), kind="stable")
+    step.summary("causal_tracing_summary", by_layer, f"Average indirect effect (AIE).{flag}")
+    once = table[table.layer == 0]  # every layer has the same total effect
+    effects = {"total": once.assign(value=once.p_clean - once.p_corrupt)}
+    for (component, role), part in table[table.role.isin(ENDS)].groupby(["component", "role"]):
+        effects[f"{component} at {role}"] = part
+    values = pd.concat(part.assign(effect=name) for name, part in effects.items())
+    overall = ks.stats.summarise(values, [*USUAL, "effect"])
+    minus_gold = ks.stats.differences(values, [*USUAL, "effect"], "condition", "gold")
+    caption = "The total effect, and AIE averaged over layers"
+    step.summary("causal_tracing_overall", overall, f"{caption}.{flag}")
+    step.summary("causal_tracing_differences", minus_gold, f"{caption}, minus gold.{flag}")
+
+    def plot_grid(shown: pd.DataFrame) -> Any:
+        reach = shown["mean"].abs().groupby(shown.component).max()  # one scale per column
+        panels = {
+            f"{component}, {condition}": ks.charts.heatmap(part, "layer", "role", "AIE", reach[component], False)
+            for (condition, component), part in ks.charts.panels(shown, condition=None, component=COMPONENTS)
+        }
+        return ks.charts.grid(panels, len(reach)).resolve_scale(color="independent")
+
+    def plot_ends(shown: pd.DataFrame) -> Any:
+        parts = ks.charts.panels(shown, role=ENDS, component=COMPONENTS)
+        panels = {f"{component} at {role}": part for (role, component), part in parts}
+        indirect = ks.charts.curves(panels, "AIE", step.layers, columns=shown.component.nunique())
+        totals = ks.stats.headline(overall[overall.effect == "total"])
+        totals = totals.merge(shown[["group", "condition", *USUAL]].drop_duplicates())
+        total = ks.charts.bars(totals, "condition", "condition", "p(clean) - p(corrupted)")
+        return indirect | ks.charts.grid({"total effect": total.properties(width=190)}, 1)
+
+    for method, part in by_layer.groupby("method"):
+        note = "" if method == "exact" else " (a first-order estimate)"
+        title = f"Average indirect effect of restoring one state{note}"
+        step.figures("causal_tracing", title, part.assign(low=np.nan), plot_grid, USUAL)
+        title = f"Indirect and total effects, with and without context{note}"
+        step.figures("causal_tracing_context", title, part[part.role.isin(ENDS)], plot_ends, USUAL)
+    return overall
 
 
-def window(component: str, layer: int, layers: int) -> range:
-    below, above = (0, 0) if component == "residual" else (BELOW, ABOVE)
-    return range(max(layer - below, 0), min(layer + above + 1, layers))
-
-
-def measure(
-    model: Model, cases: list[Tokens], cells: list[Cell], stds: dict[str, float]
-) -> list[dict[str, Any]]:
-    """Restoring position p changes only positions from p on. So each restoration is a branch off
-    its noisy run, and one pass gives the effect of every position, for every sample."""
-    import torch
-
-    runs, pasts = noisy_runs(model, cases, cells[0], stds), []
-    # The clean run takes the noisy run's path, so that zero noise gives exactly no effect.
-    for noise in (0 * noise_in(runs), noise_in(runs)):
-        with model.trace(runs):
-            add_noise(model, noise)
-            list(model.walk())
-            pasts.append(runs.absorbed(model.net.output.past_key_values))
-
-    asked, components = restorations(runs, cells), {cell["component"] for cell in cells}
-    branches = [runs.branch(i, at[0], (*runs.branches[i].about, at)) for i, _, at in asked]
-    parts = [
-        restore(model, Fork(model, pasts[0], rows), Fork(model, pasts[1], rows), components)
-        for rows in within(in_rows(branches), model.batch_tokens)
-    ]
-    found = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-    return as_rows(asked, found, cells, stds, model.layers)
-
-
-def restore(model: Model, clean: Fork, noisy: Fork, components: set[str]) -> dict[Any, Tensor]:
-    """Each branch's p(target): "clean", "corrupt", and for each component and window restored."""
-    restored = noisy.where([own.about[2] for own in noisy.branches])
-    noise, sweep, states = noise_in(noisy), Sweep(model), {}
-    found: dict[Any, Tensor] = {}
-
-    with model.trace(clean):
-        for layer in model.walk():
-            for component in (name for name in model.components if name in components):
-                states[component, layer] = model.output(component, layer)[restored]
-        found["clean"] = probabilities(model, clean)
-
-    with model.trace(noisy):
-        add_noise(model, noise)
-        list(sweep.layers(BASELINE))
-        found["corrupt"] = probabilities(model, noisy)
-
-    for component in sorted(components):
-        windows = (window(component, at, model.layers) for at in range(model.layers))
-        for layers in longest_first(windows)[1:]:
-            with model.trace(noisy):  # it starts at the first layer that changes
-                add_noise(model, noise)
-                if component == "residual":
-                    residual = sweep.baseline[layers[0]].clone()
-                    residual[restored] = states[component, layers[0]]
-                    list(sweep.above(layers[0], residual))
-                else:
-                    for layer in sweep.layers(layers, component):
-                        if layer in layers:
-                            model.output(component, layer)[restored] = states[component, layer]
-                found[component, layers] = probabilities(model, noisy)
-    return found
-
-
-def measure_attribution(
-    model: Model, cases: list[Tokens], cells: list[Cell], stds: dict[str, float]
-) -> list[dict[str, Any]]:
-    """The whole grid to first order, from two forward passes and one backward."""
-    import torch
-
-    runs, components = noisy_runs(model, cases, cells[0], stds), {c["component"] for c in cells}
-    states: dict[str, list[Tensor]] = {"clean": [], "corrupt": []}
-    names, p = [name for name in model.components if name in components], {}
-    for kind, noise in (("clean", 0 * noise_in(runs)), ("corrupt", noise_in(runs))):
-        with model.trace(runs):
-            add_noise(model, noise)
-            model.embedding.output.requires_grad_(kind == "corrupt")
-            for layer in model.walk():
-                states[kind].extend(model.output(name, layer) for name in names)
-            p[kind] = probabilities(model, runs)
-
-    gradients = torch.autograd.grad(p["corrupt"].log().sum(), states["corrupt"])
-    terms = torch.stack(
-        [
-            ((clean - noisy.detach()).float() * gradient.float()).sum(-1).cpu()
-            for clean, noisy, gradient in zip(*states.values(), gradients, strict=True)
-        ]
-    ).unflatten(0, (model.layers, len(names)))  # (layer, component, row, query)
-    asked = restorations(runs, cells)
-    each = [terms[:, :, runs.ends[i][0], runs.columns(i, at)].sum(-1) for i, _, at in asked]
-    changes = torch.stack(each, -1).double()  # of log p: (layer, component, restoration)
-    found: dict[Any, Tensor] = {name: p[name].detach()[[i for i, *_ in asked]] for name in p}
-    for index, component in enumerate(names):
-        for layers in (window(component, at, model.layers) for at in range(model.layers)):
-            found[component, layers] = found["corrupt"] * (1 + changes[list(layers), index].sum(0))
-    return as_rows(asked, found, cells, stds, model.layers)
-
-
-def as_rows(
-    asked: list[tuple[int, Tokens, list[int]]],
-    found: dict[Any, Tensor],
-    cells: list[Cell],
-    stds: dict[str, float],
-    layers: int,
-) -> list[dict[str, Any]]:
-    """Table rows from each restoration's probabilities, averaged over the samples."""
-    import torch
-
-    samples: dict[tuple[Tokens, int], list[int]] = {}
-    for index, (_, case, positions) in enumerate(asked):
-        samples.setdefault((case, positions[0]), []).append(index)
-    together = torch.tensor([*samples.values()])
-    means = {name: own[together].mean(1).tolist() for name, own in found.items()}
-    return [
-        {"case": case.key, **cell, "noise_std": stds[case.dataset], "position": position}
-        | {"layer": layer, "p_clean": means["clean"][index], "p_corrupt": means["corrupt"][index]}
-        | {"p_restored": means[cell["component"], window(cell["component"], layer, layers)][index]}
-        for index, (case, position) in enumerate(samples)
-        for cell in cells
-        if cell["role"] == roles_of(case)[position]
-        for layer in range(layers)
-    ]
-
-
-def lengths(case: Tokens, cells: list[Cell]) -> tuple[int, int]:
-    """The tokens of a case's noisy runs, and of its branches."""
-    end, roles = len(case.forced()), {cell["role"] for cell in cells}
-    first = min(
-        case.spans["subject"] + case.positions("context_subject") * cells[0]["corrupt_context"]
-    )
-    branches = sum(end - position for position, role in roles_of(case).items() if role in roles)
-    exact = cells[0].get("method", "exact") == "exact"
-    return cells[0]["samples"] * (end - first), cells[0]["samples"] * branches * exact
-
-
-def size(case: Tokens, cells: list[Cell]) -> int:
-    """A case's share of --batch-tokens. A branch's row holds about as many keys again."""
-    runs, branches = lengths(case, cells)
-    return len(case.prompt) + runs + 2 * branches
-
-
-def cost(case: Tokens, cells: list[Cell], layers: int) -> tuple[int, float]:
-    """For --dry-run: a batch's passes, and the tokens that one case sends through the model."""
-    runs, branches = lengths(case, cells)
-    if not branches:
-        return 3, case.own_length() + 3.5 * runs
-    components = {cell["component"] for cell in cells}
-    sweeps = [{window(name, at, layers) for at in range(layers)} for name in components]
-    repeats = 2 + sum(whole_passes(windows, layers) - 1 for windows in sweeps)
-    return 5 + sum(map(len, sweeps)), case.own_length() + 2 * runs + repeats * branches
-
-
-def lacks(case: Tokens, cell: Cell) -> str | None:
-    if missing := case.lacks("subject", "target"):
-        return missing
-    return None if cell["role"] in roles_of(case).values() else f"no {cell['role']} token"
-
-
-def measure_sigma(model: Model, cases: list[Tokens], cells: list[Cell]) -> list[dict[str, Any]]:
-    """The standard deviation of all embedding entries of each "case": a data set's subjects."""
-    import torch
-
-    rows = []
-    with model.trace(model.read([[]]).then([[0]])):  # a module can be called only in a trace
-        device = model.embedding.output.device
-        for case in cases:
-            entries = model.embedding(torch.tensor(case.prompt, device=device))
-            rows.append({"dataset": case.dataset, "sigma": float(entries.float().std())})
-    return rows
-
-
-def sigmas(step: Step, cases: list[Case]) -> dict[str, float]:
-    """Measured once for each data set, and kept in run.json."""
-    missing = {case.dataset for case in cases} - step.run.info.get("sigma", {}).keys()
-    subjects = {name: found for name, found in step.run.subjects().items() if found}
-    if (missing := missing & subjects.keys()) and not step.options.dry_run:
-        from knowstream.model.jobs import Item, Task
-
-        items: list[Item] = []
-        for name in missing:
-            ids = [t for text in subjects[name] for t in step.engine.loaded.encoder.split(text)[0]]
-            items.append((Tokens((name, "", ""), ids), []))
-            items[-1][0].dataset = name
-        for _, rows in step.engine.runner.map(Task("sigma", measure_sigma), items):
-            with step.run.editing() as info:
-                info.setdefault("sigma", {}).update({r["dataset"]: r["sigma"] for r in rows})
-    return step.run.info.get("sigma", {})
-
-
-@cli.script("causal_tracing", __doc__)
-@click.option("--samples", type=cli.COUNT, default=10, show_default=True, help="Draws of noise.")
-@click.option(
-    "--noise-std",
-    type=cli.Number(min=0),
-    help="The noise's standard deviation. [default: 3 times that of the subjects' embeddings]",
-)
-@click.option(
-    "--components", type=cli.Names(COMPONENTS), default=",".join(COMPONENTS), show_default=True
-)
-@click.option("--roles", type=cli.Names(ROLES), default=",".join(ROLES), show_default=True)
+@ks.script("causal_tracing", __doc__)
+@click.option("--samples", type=ks.flags.COUNT, default=10, show_default=True, help="Noise draws.")
+@click.option("--noise-std", type=ks.flags.Number(min=0), help="[default: 3 times the subjects']")
+@click.option("--components", type=ks.flags.Names(COMPONENTS), default="all", help=",".join(COMPONENTS))
+@click.option("--roles", type=ks.flags.Names(ROLES), default="all", help=f"Of {','.join(ROLES)}.")
+@click.option("--corrupt", "span", default="subject", help="Another span to corrupt, with a control.")
 @click.option("--corrupt-context", is_flag=True, help="Corrupt the subject in the context too.")
-@click.option(
-    "--method",
-    type=click.Choice(["exact", "attribution"]),
-    default="exact",
-    show_default=True,
-    help="Attribution is a fast estimate, and needs gradients.",
-)
-def main(
-    step: Step,
-    samples: int,
-    noise_std: float | None,
-    components: tuple[str, ...],
-    roles: tuple[str, ...],
-    corrupt_context: bool,
-    method: str = "exact",
-) -> None:
-    cases = step.cases(subjects=("closed_book", "gold", "random"))
-    if noise_std is None:
-        stds = {dataset: 3 * sigma for dataset, sigma in sigmas(step, cases).items()}
-    else:
-        stds = {case.dataset: noise_std for case in cases}
-    noise = USUAL["noise"] if noise_std is None else str(noise_std)
-    asked = dict(zip(USUAL, (samples, noise, corrupt_context, step.engine.seed), strict=True))
-    asked["method"], exact = method, method == "exact"
-    step.fill(
-        "causal_tracing",
-        cases,
-        [{"component": c, "role": role, **asked} for c in components for role in roles],
-        measure if exact else measure_attribution,
-        lacks,
-        settings={"stds": stds},
-        gradients=not exact,
-        instead="--method exact",
-        size=size,
-        cost=partial(cost, layers=step.layers),
-    )
+@click.option("--method", type=click.Choice(["exact", "attribution"]), default="exact")
+def main(step: ks.Step, components: tuple, roles: tuple, span: str, method: str, **given: Any) -> None:
+    step.check_spans(span)
+    if given["corrupt_context"] and span != "subject":
+        raise ks.UserError("--corrupt-context is for the subject. Leave it or --corrupt out.")
+    conditions, std = ("closed_book", "gold", "random"), given["noise_std"]
+    cases = step.cases(() if span == "subject" else conditions, conditions)
+    data = {"sigma": step.embedding_std(cases) if std is None else None}
+    asked = USUAL | {"samples": given["samples"], "noise": f"{NOISE} sigma" if std is None else str(std)}
+    asked |= {"corrupt_context": given["corrupt_context"], "seed": step.seed, "method": method, "corrupted": span}
+    settings = [asked] if span == "subject" else [asked, asked | {"control": True}]
+    experiments = [
+        ks.Experiment("causal_tracing", cases, data, component=component, role=role, **setting)
+        for setting in settings
+        for component in components
+        for role in roles
+    ]
+    step.measure(experiments, variants, trace, rows, first_order=method != "exact", instead="--method exact")
 
-    rows, just_run = step.rows("causal_tracing", compact=True), pd.DataFrame([asked])
-    shown = stats.brief(report(step, rows).merge(just_run), ["effect"], "condition")
-    results = {f"The total effect, and AIE averaged over layers{ESTIMATE * (not exact)}": shown}
-    if len(agreed := agreement(step, rows)):
-        shown = stats.brief(agreed.merge(just_run), ["component"], "condition")
-        results["Rank correlation of attribution with the exact grid, within a case"] = shown
+    table, just_run = step.rows("causal_tracing"), pd.DataFrame(settings)
+    table["value"] = table.p_restored - table.p_corrupt
+    shown = ks.stats.brief(summarise(step, table).merge(just_run), ["control"] * (span != "subject") + ["effect"], "condition")
+    note = "" if method == "exact" else " (a first-order estimate)"
+    results = {f"The total effect, and AIE averaged over layers{note}": shown}
+    if len(agreed := ks.stats.agreement(table, "method", [*USUAL, "component"], ["position", "layer"])):
+        caption = "Rank correlation of attribution with the exact grid, within a case"
+        step.summary("causal_tracing_agreement", agreed, f"{caption}.")
+        results[caption] = ks.stats.brief(agreed.merge(just_run), ["control", "component"], "condition")
     step.finish(results)
 
 

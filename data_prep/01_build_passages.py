@@ -20,7 +20,7 @@ the key whose flow the analyses follow (Wang et al., 2025; Ghosh et al., 2024).
         --dataset sample --limit 8 --passages 10 --gold-position 0,4,9
 
 A copy of this file runs in any project, with knowstream installed or with the folder
-common/knowstream copied beside it.
+common/knowstream copied beside it. docs/api.md explains each name that it takes from there.
 """
 
 from __future__ import annotations
@@ -31,82 +31,120 @@ from typing import Any
 
 import click
 import pandas as pd
-from knowstream.data.cases import CONDITIONS, KEY_COLUMNS
-from knowstream.recipe import Recipe
 
-from knowstream import building, cli
-from knowstream.data import entities, retrieval
-from knowstream.data.rows import Columns
-from knowstream.data.sources import Source, read_sources
-from knowstream.results import stats
-from knowstream.step import Step
-from knowstream.supplying import Supplier
+import knowstream as ks
 
 
-def report(step: Step, sources: list[Source]) -> dict[str, pd.DataFrame]:
+def gold(candidates: ks.Candidates) -> ks.Context:
+    """Of the passages that hold the answer, the one that shares the fewest words with the model's
+    closed-book answer, so that memory and passage can be told apart."""
+    question, ranking = candidates.question, candidates.ranking
+    if question.supporting:  # a multi-hop question needs all of its supporting paragraphs
+        return candidates.supporting()
+    if question.yes_or_no:
+        raise ks.Skip("a yes/no answer cannot be found in a passage")
+    if not (holding := [p for p in ranking if ks.contains(p.text, question.answers)]):
+        raise ks.Skip("no passage holds the answer")
+    remembered = set(ks.metrics.normalise(candidates.internal))
+    best = min(holding, key=lambda p: len(remembered.intersection(ks.metrics.normalise(str(p)))))
+    return ks.Context(str(best), planted=ks.stated(best.text, question.answers))
+
+
+def fake(candidates: ks.Candidates) -> ks.Context:
+    return candidates.falsified(gold(candidates))
+
+
+def hard(candidates: ks.Candidates) -> ks.Context:
+    if not (negatives := candidates.without_answer(candidates.ranking)):
+        raise ks.Skip("no result is free of the answer")
+    return ks.Context(str(negatives[0]))
+
+
+def hard_minus(candidates: ks.Candidates) -> ks.Context:
+    ranking = candidates.ranking
+    lower_half = ranking[(len(ranking) + 1) // 2 :]
+    further = candidates.without_answer(ranking)[1:]  # the first is `hard`
+    if not (negatives := [passage for passage in further if passage in lower_half]):
+        raise ks.Skip("no further result in the lower half is free of the answer")
+    return ks.Context(str(candidates.shuffled(negatives)[0]))
+
+
+def random(candidates: ks.Candidates) -> ks.Context:
+    for passage in candidates.unrelated():
+        if candidates.without_answer([passage]):
+            return ks.Context(str(passage))
+    raise ks.Skip("no unrelated passage is free of the answer")
+
+
+def retrieved(candidates: ks.Candidates) -> ks.Context:
+    """A question without answers gets only this one: the best result, whatever it holds."""
+    return ks.Context(str(candidates.ranking[0]))
+
+
+# One more function in this list is one more condition, under the function's name.
+CONDITIONS = [gold, fake, hard, hard_minus, random, retrieved]
+
+
+def summarise(step: ks.Step, read: dict[str, int]) -> dict[str, pd.DataFrame]:
     cases = pd.DataFrame(map(asdict, step.run.cases))
-    skipped = step.run.read(step.run.skipped_file("cases"))
-    step.skipped.update((row.condition, row.reason) for row in skipped.itertuples())
-
-    read = {source.name: source.read for source in sources}
     built = pd.crosstab(cases.dataset, cases.condition).rename_axis(columns=None)
-    built = built[[condition for condition in CONDITIONS if condition in built]]
+    built = built[ks.charts.in_order(cases.condition)]
     built.insert(0, "read", built.index.map(read))
     built["with_subject"] = cases[cases.subject.notna()].groupby("dataset").id.nunique()
     built["passages_cut"] = (cases.words_cut > 0).groupby(cases.dataset).sum()
     built = built.fillna(0).astype(int).reset_index()
-    step.outputs.summary("cases_built", built, "Rows read, and cases built per condition.")
+    step.summary("cases_built", built, "Rows read, and cases built per condition.")
 
     # A fact's continuation runs on past its attribute, so it has no EM or F1 worth reporting.
     asked = cases.kind == "question"
     copied = (cases.key_source == "response").where(asked & cases.key_source.notna())
-    scores = cases[[*KEY_COLUMNS, "cem"]].assign(
+    scores = cases[[*ks.KEY_COLUMNS, "cem"]].assign(
         em=cases.em.where(asked),
         f1=cases.f1.where(asked),
         in_passage=copied,
         known=cases.known.where(cases.condition == "closed_book"),
     )
-    rows = stats.with_groups(scores, step.run.cases, None)
-    summary = stats.summarise(
-        stats.long(rows, ["em", "cem", "f1", "in_passage", "known"]), ["measure"]
+    rows = ks.stats.with_groups(scores, step.run.cases, None)
+    summary = ks.stats.summarise(
+        ks.stats.long(rows, ["em", "cem", "f1", "in_passage", "known"]), ["measure"]
     )
     caption = (
         "Accuracy, the share of responses that the passage holds, and of facts that are known."
     )
-    step.outputs.summary("cases_summary", summary, caption)
+    step.summary("cases_summary", summary, caption)
     shown = summary[~summary.group.str.startswith("known")]
-    return {"Cases": built, "Answers": stats.brief(shown, ["condition"], "measure")}
+    return {"Cases": built, "Answers": ks.stats.brief(shown, ["condition"], "measure")}
 
 
-@cli.script("build_passages", __doc__, analysis=False)
-@cli.dataset(required=True)
-@cli.corpus
+@ks.script("build_passages", __doc__, analysis=False)
+@ks.flags.dataset(required=True)
+@ks.flags.corpus
 @click.option(
     "--retriever",
     type=click.Choice(["bm25", "dense"]),
     help="Search --corpus for every question. [default: bm25, for those without passages]",
 )
-@click.option("--encoder", help=f"For dense retrieval. [default: {retrieval.ENCODER}]")
+@click.option("--encoder", help=f"The model for dense retrieval. [default: {ks.flags.ENCODER}]")
 @click.option(
     "--prefixes",
     nargs=2,
     metavar="QUESTION PASSAGE",
-    help="What the encoder reads first. [default: its own prompts, or E5's]",
+    help="Text that the encoder expects before each. [default: its own prompts, or E5's]",
 )
 @click.option("--rerank", metavar="MODEL", help="A cross-encoder that reorders the passages.")
-@click.option("--rerank-depth", type=cli.COUNT, default=50, show_default=True, help="Of a search.")
-@click.option("--top-k", type=cli.COUNT, default=20, show_default=True, help="Kept of a search.")
+@click.option("--rerank-depth", type=ks.flags.COUNT, default=50, show_default=True, help="How many results of a search are reranked.")
+@click.option("--top-k", type=ks.flags.COUNT, default=20, show_default=True, help="How many results of a search are kept.")
 @click.option(
     "--index",
-    type=cli.PATH,
+    type=ks.flags.PATH,
     envvar="KNOWSTREAM_INDEX",
     help="Where indexes are kept. [default: ~/.cache/knowstream/index]",
 )
 @click.option(
     "--ner",
-    default=entities.MODEL,
+    default=ks.flags.NAME_FINDER,
     show_default=True,
-    help="Types the names that patterns cannot, for fakes; or `none`.",
+    help="A model that tells people from places and the like, so that fakes keep their type; or `none`.",
 )
 @click.option(
     "--untyped-fakes",
@@ -123,12 +161,12 @@ def report(step: Step, sources: list[Source]) -> dict[str, pd.DataFrame]:
 @click.option(
     "--contexts",
     type=click.Choice(["file", "template", "retrieve", "generate"]),
-    help="Where facts get theirs. [default: file if it has any, else template]",
+    help="Where facts get their contexts. [default: file if it has any, else template]",
 )
-@click.option("--writer", metavar="MODEL", help="An instruction-tuned model, to generate them.")
+@click.option("--writer", metavar="MODEL", help="An instruction-tuned model, for --contexts generate.")
 @click.option(
     "--segments",
-    type=cli.COUNT,
+    type=ks.flags.COUNT,
     default=5,
     show_default=True,
     help="Sentences in a fact's context.",
@@ -136,31 +174,25 @@ def report(step: Step, sources: list[Source]) -> dict[str, pd.DataFrame]:
 @click.option(
     "--attribute-segment",
     type=click.IntRange(min=0),
-    help="Which of them, from 0, states the fact. [default: the middle one]",
+    help="Which of those sentences, from 0, states the fact. [default: the middle one]",
 )
 @click.option(
     "--passages",
-    type=cli.COUNT,
+    type=ks.flags.COUNT,
     default=1,
     show_default=True,
-    help="In a question's prompt: the gold or fake one among the best negatives.",
+    help="Passages in a question's prompt. The gold or fake one stands among the best negatives.",
 )
 @click.option(
     "--gold-position",
-    type=cli.Numbers(click.IntRange(min=0)),
-    help="Where it stands, from 0; each gives a case. [default: first, middle and last]",
+    type=ks.flags.Numbers(click.IntRange(min=0)),
+    help="Where the gold or fake passage stands, from 0. Each gives a case. [default: first, middle and last]",
 )
 def main(
-    step: Step, dataset: tuple[str, ...], corpus: str | None, index: Path | None, **choices: Any
+    step: ks.Step, dataset: tuple[str, ...], corpus: str | None, index: Path | None, **choices: Any
 ) -> None:
-    recipe, options = Recipe(**choices), step.options
-    if options.overwrite:
-        step.start_anew()
-    columns, kept = Columns(options.columns), {case.id for case in step.run.cases}
-    sources = read_sources(list(dataset), columns, options.limit, step.engine.seed, kept)
-    building.update_cases(step, Supplier(step, sources, recipe, corpus, index).supply())
-    step.settle()
-    step.finish(report(step, sources))
+    read = step.build(dataset, CONDITIONS, ks.Recipe(**choices), corpus, index)
+    step.finish(summarise(step, read))
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from knowstream.run.neurons import FEW_QUESTIONS, Neurons, half_of, share_of
 from knowstream.version import __version__
 
 if TYPE_CHECKING:
-    from knowstream.model.batch import Batch
+    from knowstream.model.trace_batch import Batch
     from knowstream.model.generate import Prompts
     from knowstream.model.traced import Model
 
@@ -37,7 +37,7 @@ __all__ = [
 ]
 # fmt: on
 # Importing torch takes seconds, which a command with nothing left to measure is spared.
-NEED_TORCH = {"Batch": "batch", "Model": "traced", "Prompts": "generate"}
+NEED_TORCH = {"Batch": "trace_batch", "Model": "traced", "Prompts": "generate"}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,8 +11,10 @@ from typing import Any
 import click
 
 from knowstream.cases.case import CONDITIONS
-from knowstream.cases.entities import MODEL as NAME_FINDER
-from knowstream.data.retrieval import ENCODER
+from knowstream.cases import entities
+from knowstream.data import retrieval
+
+ENCODER, NAME_FINDER = retrieval.ENCODER, entities.MODEL  # step 01's default models
 
 
 class Number(click.FloatRange):

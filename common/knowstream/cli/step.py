@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import re
 import shlex
+import sys
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +17,7 @@ import pandas as pd
 from knowstream.cases.case import CONDITIONS, KEY_COLUMNS, Case
 from knowstream.cases.recipe import Recipe
 from knowstream.data.rows import Columns
-from knowstream.data.sources import Source, read_sources
+from knowstream.data.sources import read_sources
 from knowstream.errors import NothingToDo, Stopped, UserError, warn
 from knowstream.hashing import digest
 from knowstream.results import groups, selection, stages, stats
@@ -33,6 +35,7 @@ from knowstream.run.selector import Selector
 from knowstream.run.supply import Supplier
 from knowstream.run.unfinished import Unfinished
 
+SPANS = ("context", "key", "query", "answer_prompt", "subject", "context_subject", "body", "last")
 UNRECORDED = ("run", "remote", "host", "dry_run", "caller")
 
 
@@ -84,22 +87,23 @@ class Step:
     def build(
         self,
         datasets: Iterable[str],
-        conditions: dict[str, Callable],
+        conditions: list[Callable],
         recipe: Recipe,
         corpus: str | None,
         index: Path | None,
-    ) -> list[Source]:
-        """Step 01: build and answer the cases that the run lacks. Returns the data sets as read."""
-        self.check_conditions(["closed_book", *conditions])
+    ) -> dict[str, int]:
+        """Step 01: build and answer the cases that the run lacks. Returns each data set's rows."""
+        choosers = {function.__name__: function for function in conditions}
+        self.check_conditions(choosers)
         if self.options.overwrite:
             self.engine = Engine(self.options, self.run, anew=True)
         columns, kept = Columns(self.options.columns), {case.id for case in self.run.cases}
         sources = read_sources([*datasets], columns, self.options.limit, self.engine.seed, kept)
-        supply = Supplier(self.engine, sources, recipe, corpus, index, conditions).supply()
+        supply = Supplier(self.engine, sources, recipe, corpus, index, choosers).supply()
         self.engine, self.opened = building.update_cases(self.engine, self.journal, supply), True
         self.settle()
         self.journal.skipped.update(self.run.skips("cases")[0][["condition", "reason"]].itertuples(False, None))
-        return sources
+        return {source.name: source.read for source in sources}
 
     def open(self) -> Run:
         """The run, with its cases. With --cases, those that are missing are built."""
@@ -149,17 +153,19 @@ class Step:
                 chosen.append(case)
         return chosen
 
-    def spans(self, *names: str) -> list[str]:
-        """Those of these spans that the user has named. Refuses one that no case has."""
-        held = {name for case in self.open().cases for name in case.spans}
-        built_in = {"context", "key", "query", "answer_prompt", "subject", "context_subject", "last", "body"}
-        further = [n for n in names if n not in built_in and not n.startswith("passage_")]
-        if unknown := set(further) - held:
+    def check_spans(self, *names: str) -> None:
+        held = {name for case in self.open().cases for name in case.spans} | {*SPANS}
+        if unknown := [n for n in names if n not in held and not re.fullmatch(r"passage_\d+", n)]:
             raise UserError(
-                f"No case has a span {min(unknown)!r}. Choose one of {', '.join(sorted(held | {'last'}))}, "
-                'or name it under "spans" in --cases.'
+                f"No case has a span {unknown[0]!r}. Choose one of {', '.join(sorted(held))}, or "
+                'name it under "spans" in --cases.'
             )
-        return further
+
+    def studied_span(self, edge: str) -> str | None:
+        """The end of an edge that a control replaces: the user's own span, or else the key."""
+        self.check_spans(*(ends := edge.split(">")))
+        users = (name for name in ends if name not in SPANS and not name.startswith("passage_"))
+        return next(users, "key" if "key" in ends else None)
 
     def leave_out(self, cases: Iterable[Case], reason: str) -> None:
         self.journal.skipped.update((case.condition, reason) for case in cases)
@@ -279,7 +285,8 @@ class Step:
         options = {name: v for name, v in given.items() if v is not None and name not in UNRECORDED}
         command = {"options": json.loads(json.dumps(options, default=str)), **self.engine.ran()}
         takes_all = self.name == "build_passages" or self.sample() == {c.id for c in self.run.cases}
-        state = {"drawn_with": self.drawn_with(), "unfinished": Unfinished(self.run, self.name).lines()}
+        state: dict[str, Any] = {"script": sys.argv[0]} if self.suffix else {}
+        state |= {"drawn_with": self.drawn_with(), "unfinished": Unfinished(self.run, self.name).lines()}
         gone = self.journal.record(self.run, command, self.outputs.files, takes_all=takes_all, **state)
         if gone and (self.options.key_source or self.options.split):
             warn(

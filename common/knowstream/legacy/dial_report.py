@@ -19,7 +19,7 @@ from knowstream.results.outputs import slug
 from knowstream.run.neurons import FEW_QUESTIONS, KINDS, half_of
 
 if TYPE_CHECKING:
-    from knowstream.step import Step
+    from knowstream.legacy.step import Step
 
 Sets = dict[str, list[list[int]]]  # for each setting, the neurons of each layer
 NORMAL = {"neurons": "", "setting": "normal", "scale": 1.0}

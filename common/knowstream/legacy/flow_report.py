@@ -10,7 +10,7 @@ from knowstream.legacy.flows import FLOWS
 from knowstream.results import charts, stages, stats
 
 if TYPE_CHECKING:
-    from knowstream.step import Step
+    from knowstream.legacy.step import Step
 
 
 def report_flows(

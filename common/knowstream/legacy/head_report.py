@@ -12,7 +12,7 @@ from knowstream.legacy.flows import FLOWS
 from knowstream.results import charts, stats
 
 if TYPE_CHECKING:
-    from knowstream.step import Step
+    from knowstream.legacy.step import Step
 
 # The table of each ranking, the rows that it takes, and the script that writes them.
 RANKINGS: dict[str, tuple[str, dict[str, str], str]] = {

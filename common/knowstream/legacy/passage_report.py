@@ -12,7 +12,7 @@ from knowstream.errors import warn
 from knowstream.results import charts, stats
 
 if TYPE_CHECKING:
-    from knowstream.step import Step
+    from knowstream.legacy.step import Step
 
 CASE = ["group", "dataset", *KEY_COLUMNS]
 AXES = {

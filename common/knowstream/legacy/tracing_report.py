@@ -12,7 +12,7 @@ from knowstream.cases.case import KEY_COLUMNS
 from knowstream.results import charts, stats
 
 if TYPE_CHECKING:
-    from knowstream.step import Step
+    from knowstream.legacy.step import Step
 
 COMPONENTS = ("residual", "mlp", "attention")
 ROLES = ("first_subject", "middle_subject", "last_subject", "first_following", "further", "last")

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from knowstream.model.backward import Backward
-from knowstream.model.batch import Batch, Place
+from knowstream.model.trace_batch import Batch, Place
 from knowstream.model.fork import Branch, Fork, branch, in_rows, within
 from knowstream.model.generate import Prompts
 from knowstream.model.past import Continuation, Past

@@ -34,6 +34,7 @@ class Selector:
         cases = [case for case in self.run.cases if case.key in keys]
         aside = sorted({question_hash(case.question) for case in set_aside})
         counted = digest([case.key for case in cases], self.options.get("tokens"), *aside)
+        data = experiments[0].data
         with self.engine.turns.claimed("kape"):
             stored = self.stored()
             file = self.file_for(stored, name)
@@ -43,13 +44,13 @@ class Selector:
                 raise other_code(file)
             # Another selection from the same sums needs no model.
             pairs = [*filter(None, [stored.get(file)]), *stored.values()]
-            same = [pair for pair in pairs if pair[1]["counted"] == counted and self.same_code(pair[1])]
+            same = [pair for pair in pairs if pair[1]["counted"] == counted and self.same_code(pair[1]) and pair[1].get("data", data) == data]
             if same:
                 sums, about = same[0]
             else:
                 sums, tokens = self.add_up(experiments)
                 about = {field: self.run.info[field] for field in ("model", "commit")}
-                about |= {"counted": counted, "tokens": tokens, "code": self.method.code, **sums.attrs}
+                about |= {"counted": counted, "tokens": tokens, "code": self.method.code, "data": data, **sums.attrs}
                 about["questions"] = sorted({question_hash(case.question) for case in cases})
                 about, sums.attrs = about | ({"set_aside": aside} if aside else {}), {}
             table, about = select(sums, about["tokens"], HALVES, self.options), about | {"options": self.options}

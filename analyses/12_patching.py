@@ -1,0 +1,103 @@
+"""12. Where does the difference between two conditions enter the answer?
+
+Copies a span's states from a question's donor case (fake) into its case under another condition
+(gold), in one component of one layer. A case's answer is the one that its passage states, or else
+the one that the model gave. In nats:
+
+    margin = log p(the donor's answer) - log p(the case's answer)
+    effect = margin with the donor's states - margin without
+
+The span can differ in length between the two. Equal tokens are paired, and where the text differs,
+tokens are paired from its end. Tokens that are left over keep their states, and are counted.
+
+    python analyses/12_patching.py --run runs/a
+    python analyses/12_patching.py --run runs/a --donor gold --conditions random --span last
+
+A copy of this file runs in any project, with knowstream installed or with the folder
+common/knowstream copied beside it. docs/api.md explains each name that it takes from there.
+"""
+
+from __future__ import annotations
+
+from difflib import SequenceMatcher
+from itertools import product
+from typing import Any
+
+import click
+import pandas as pd
+
+import knowstream as ks
+
+COMPONENTS = ("residual", "attention", "mlp")
+
+
+def answer_of(case: ks.Tokens) -> list[int]:
+    given = "internal" if case.text.condition == "closed_book" else "target"
+    return case.answers.get("planted") or case.answer(given)
+
+
+def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
+    """The same patch twice: once to score the donor's answer, and once the case's."""
+    donor = case.twin(experiment.donor)
+    if answer_of(donor) == answer_of(case):
+        raise ks.Skip("its donor has the same answer")
+    spans = [[len(c.prompt) - 1] if experiment.span == "last" else c.span(experiment.span) for c in (case, donor)]
+    tokens = ([c.prompt[p] for p in span] for c, span in zip((case, donor), spans, strict=True))
+    pairs: list[tuple[int, int]] = []
+    for _, a, b, c, d in SequenceMatcher(None, *tokens, autojunk=False).get_opcodes():
+        pairs += zip(reversed(spans[0][a:b]), reversed(spans[1][c:d]), strict=False)
+    ours, theirs = zip(*pairs, strict=True)
+    patch: dict[str, Any] = {"positions": ours, "donor": donor, "donor_positions": theirs}
+    patch |= {"component": experiment.component, "lengths": [*map(len, spans)]}
+    windows = [range(layer, layer + 1) for layer in range(model.layers)]
+    return [ks.Variant(case, answer=answer_of(c), windows=windows, **patch) for c in (donor, case)]
+
+
+def trace(model: ks.Model, batch: ks.Batch) -> Any:
+    import nnsight
+
+    with model.trace(batch):
+        for layer in batch.layers:
+            model.output(batch.component, layer)[batch.positions] = batch.donated(layer)
+        logp = nnsight.save(model.score(batch))
+    return logp
+
+
+def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant]) -> list[dict]:
+    theirs, ours = measured
+    row = {"tokens": ours.lengths[0], "donor_tokens": ours.lengths[1], "patched": len(ours.positions)}
+    row |= {"margin": theirs.result - ours.result, "margin_donor": theirs.donor_result - ours.donor_result}
+    patched = (a - b for a, b in zip(theirs.results, ours.results, strict=True))
+    return [{**row, "layer": n, "margin_patched": margin} for n, margin in enumerate(patched)]
+
+
+@ks.script("patching", __doc__)
+@click.option("--donor", default="fake", show_default=True, help="The condition to copy from.")
+@click.option("--span", multiple=True, default=["key", "query", "last"], show_default=True)
+@click.option("--components", type=ks.flags.Names(COMPONENTS), default=",".join(COMPONENTS), show_default=True)
+def main(step: ks.Step, donor: str, span: tuple[str, ...], components: tuple[str, ...]) -> None:
+    step.check_spans(*span)
+    cases = [case for case in step.cases(("gold",), ("gold",)) if case.condition != donor]
+    experiments = [ks.Experiment("patching", cases, donor=donor, span=s, component=c) for s, c in product(span, components)]
+    step.measure(experiments, variants, trace, rows)
+
+    table = step.rows("patching")
+    table["value"] = table.margin_patched - table.margin
+    summary = ks.stats.summarise(table, ["donor", "span", "component", "layer"])
+    step.summary("patching_summary", summary, "The effect of patching one layer, in nats.")
+    table = table.assign(whole_gap=table.margin_donor - table.margin, unequal=table.tokens != table.donor_tokens)
+    overall = ks.stats.summarise(ks.stats.long(table, ["whole_gap", "unequal"]), ["donor", "span", "measure"])
+    caption = "The donor's margin minus the case's, and the share of spans that differ in length"
+    step.summary("patching_overall", overall, f"{caption}.")
+
+    def plot(shown: pd.DataFrame) -> Any:
+        parts = ks.charts.panels(shown, span=None, component=COMPONENTS)
+        panels = {f"{component} at {name}": part for (name, component), part in parts}
+        return ks.charts.curves(panels, "Effect (nats)", step.layers, columns=shown.component.nunique())
+
+    step.figures("patching", "Shift towards the donor's answer", summary, plot, {"donor": None})
+    step.finish({caption: ks.stats.brief(overall, ["donor", "condition", "span"], "measure")})
+
+
+if __name__ == "__main__":
+    main()
