@@ -31,7 +31,11 @@ import knowstream as ks
 FLOWS = {"kc": "key>context", "ck": "context>key", "kq": "key>query", "ka": "key>answer_prompt"}
 METHODS = {  # file name, title, axis
     "gradient": ("saliency", "Saliency", "Summed |A \u00b7 dL/dA|"),
-    "gradient_summed": ("saliency_summed", "Saliency, heads summed first", "|\u03a3 A \u00b7 dL/dA|"),
+    "gradient_summed": (
+        "saliency_summed",
+        "Saliency, heads summed first",
+        "|\u03a3 A \u00b7 dL/dA|",
+    ),
     "ablation": ("saliency_ablation", "Ablation of each flow", "Change in loss (nats)"),
 }
 
@@ -44,7 +48,11 @@ def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> lis
         raise ks.Skip(f"no {source} token comes before a {destination} token")
     ablates = experiment.method == "ablation"
     windows = [range(layer, layer + 1) for layer in range(model.layers) if ablates]
-    return [ks.Variant(case, edges=edges, answer=case.answer(), windows=windows, method=experiment.method)]
+    return [
+        ks.Variant(
+            case, edges=edges, answer=case.answer(), windows=windows, method=experiment.method
+        )
+    ]
 
 
 def losses(model: ks.Model, batch: ks.Batch) -> Any:

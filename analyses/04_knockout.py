@@ -140,13 +140,21 @@ def by_stages(step: ks.Step, rule: str | None) -> str:
     "--edge",
     type=ks.flags.Edge(),
     multiple=True,
-    help="Cut this instead, between context, key, query, answer_prompt, subject, last, passage_N or "
-    "your own spans. By windows if --window is given or it ends in last, else by stages. Repeatable.",
+    help="Cut this instead, between context, key, query, answer_prompt, subject, last, passage_N "
+    "or your own spans. Can be repeated. An edge is cut by windows if --window is given or it ends "
+    "in last, and otherwise by stages.",
 )
 @click.option("--window", type=ks.flags.COUNT, help=f"Layers cut at a time. [default: {WINDOW}]")
 @ks.flags.stages
-@click.option("--target", type=click.Choice(list(SCORED)), default="external", help="Score the answer from the passage (a fact's attribute), or the closed-book one.")
-def main(step: ks.Step, edge: tuple[str, ...], window: int | None, stages: str | None, target: str) -> None:
+@click.option(
+    "--target",
+    type=click.Choice(list(SCORED)),
+    default="external",
+    help="Score the answer from the passage (a fact's attribute), or the closed-book one.",
+)
+def main(
+    step: ks.Step, edge: tuple[str, ...], window: int | None, stages: str | None, target: str
+) -> None:
     staged, windowed = ["key>query"], ["subject>last", "key>last"]
     of_stages, of_windows = step.cases(BY_RELEVANCE), step.cases(subjects=WITH_AND_WITHOUT)
     if edge:
@@ -157,9 +165,14 @@ def main(step: ks.Step, edge: tuple[str, ...], window: int | None, stages: str |
     sweeps += [(name, f"window {window or WINDOW}", of_windows) for name in windowed]
     experiments = []
     for name, sweep, cases in sweeps:
-        data, rest = {"studied": step.studied_span(name)}, {"sweep": sweep, "target": target, "seed": step.seed}
+        data, rest = (
+            {"studied": step.studied_span(name)},
+            {"sweep": sweep, "target": target, "seed": step.seed},
+        )
         for control in (False, True) if data["studied"] else (False,):
-            experiments.append(ks.Experiment("knockout", cases, data, edge=name, control=control, **rest))
+            experiments.append(
+                ks.Experiment("knockout", cases, data, edge=name, control=control, **rest)
+            )
     step.measure(experiments, variants, trace, rows)
 
     table, results = step.rows("knockout"), {}
@@ -168,10 +181,15 @@ def main(step: ks.Step, edge: tuple[str, ...], window: int | None, stages: str |
     table["d"] = table.p_clean * table.d_relative
     asked = pd.DataFrame([experiment.columns for experiment in experiments]).drop_duplicates()
     if len(of_stages := table[table.stage != ""]):
-        summary, by = summarise_stages(step, of_stages).merge(asked), ["edge", "control", "condition"]
+        summary, by = (
+            summarise_stages(step, of_stages).merge(asked),
+            ["edge", "control", "condition"],
+        )
         results["d = p(target) - p(target, cut)"] = ks.stats.brief(summary, by, "stage")
     if len(of_windows := table[table.stage == ""]):
-        shown = ks.stats.brief(summarise_windows(step, of_windows).merge(asked), ["edge", "control"], "condition")
+        shown = ks.stats.brief(
+            summarise_windows(step, of_windows).merge(asked), ["edge", "control"], "condition"
+        )
         results["Relative change of p(target), mean over the windows"] = shown
     step.finish(results)
 

@@ -48,7 +48,9 @@ def corrupt(embeddings: Any, std: float, seed: int, sample: int, shape: list[lis
 def roles_of(span: list[int], end: int) -> dict[int, str]:
     """The role of each position from the corrupted span on. Where two apply, the later one wins."""
     roles = {p: "middle_subject" if p in span else "further" for p in range(span[0], end)}
-    for position, role in zip((span[0], span[-1], span[-1] + 1), ROLES[:1] + ROLES[2:4], strict=True):
+    for position, role in zip(
+        (span[0], span[-1], span[-1] + 1), ROLES[:1] + ROLES[2:4], strict=True
+    ):
         roles[position] = role
     return {position: role for position, role in roles.items() if position < end} | {end: "last"}
 
@@ -61,16 +63,25 @@ def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> lis
     if not (places := [p for p, role in roles_of(span, end).items() if role == experiment.role]):
         raise ks.Skip(f"no {experiment.role} token")
     below, above = (0, 0) if experiment.component == "residual" else (BELOW, ABOVE)
-    windows = [range(max(n - below, 0), min(n + above + 1, model.layers)) for n in range(model.layers)]
+    windows = [
+        range(max(n - below, 0), min(n + above + 1, model.layers)) for n in range(model.layers)
+    ]
     in_context = case.positions("context_subject") if experiment.corrupt_context else []
     std = NOISE * experiment.sigma[case.dataset] if experiment.sigma else float(experiment.noise)
     shape = [[experiment.samples, len(span)], [experiment.samples, len(in_context)]]
-    same, restorations = {"answer": answer, "component": experiment.component, "windows": windows}, []
+    same, restorations = (
+        {"answer": answer, "component": experiment.component, "windows": windows},
+        [],
+    )
     for sample in range(experiment.samples):
-        noisy = case.corrupted(span + in_context, corrupt, std=std, seed=experiment.seed, sample=sample, shape=shape)
+        noisy = case.corrupted(
+            span + in_context, corrupt, std=std, seed=experiment.seed, sample=sample, shape=shape
+        )
         for place in places:
             positions = case.span("last") if place == end else [place]
-            restorations.append(ks.Variant(noisy, positions=positions, donor=noisy.clean, std=std, **same))
+            restorations.append(
+                ks.Variant(noisy, positions=positions, donor=noisy.clean, std=std, **same)
+            )
     return restorations
 
 
@@ -92,8 +103,14 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
         draws = [variant for variant in measured if variant.positions[0] == position]
         corrupted = np.array([[variant.result] for variant in draws])  # (draw, 1)
         change = np.array([variant.results for variant in draws]) - corrupted  # (draw, layer)
-        restored = np.exp(corrupted) * (np.exp(change) if experiment.method == "exact" else 1 + change)
-        row = {"noise_std": draws[0].std, "position": position, "p_corrupt": np.exp(corrupted).mean()}
+        restored = np.exp(corrupted) * (
+            np.exp(change) if experiment.method == "exact" else 1 + change
+        )
+        row = {
+            "noise_std": draws[0].std,
+            "position": position,
+            "p_corrupt": np.exp(corrupted).mean(),
+        }
         row["p_clean"] = np.exp([variant.donor_result for variant in draws]).mean()
         table += [{**row, "layer": n, "p_restored": p} for n, p in enumerate(restored.mean(0))]
     return table
@@ -119,8 +136,12 @@ def summarise(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
     def plot_grid(shown: pd.DataFrame) -> Any:
         reach = shown["mean"].abs().groupby(shown.component).max()  # one scale per column
         panels = {
-            f"{component}, {condition}": ks.charts.heatmap(part, "layer", "role", "AIE", reach[component], False)
-            for (condition, component), part in ks.charts.panels(shown, condition=None, component=COMPONENTS)
+            f"{component}, {condition}": ks.charts.heatmap(
+                part, "layer", "role", "AIE", reach[component], False
+            )
+            for (condition, component), part in ks.charts.panels(
+                shown, condition=None, component=COMPONENTS
+            )
         }
         return ks.charts.grid(panels, len(reach)).resolve_scale(color="independent")
 
@@ -145,20 +166,34 @@ def summarise(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
 @ks.script("causal_tracing", __doc__)
 @click.option("--samples", type=ks.flags.COUNT, default=10, show_default=True, help="Noise draws.")
 @click.option("--noise-std", type=ks.flags.Number(min=0), help="[default: 3 times the subjects']")
-@click.option("--components", type=ks.flags.Names(COMPONENTS), default="all", help=",".join(COMPONENTS))
+@click.option(
+    "--components", type=ks.flags.Names(COMPONENTS), default="all", help=",".join(COMPONENTS)
+)
 @click.option("--roles", type=ks.flags.Names(ROLES), default="all", help=f"Of {','.join(ROLES)}.")
-@click.option("--corrupt", "span", default="subject", help="Another span to corrupt, with a control.")
+@click.option(
+    "--corrupt", "span", default="subject", help="Another span to corrupt, with a control."
+)
 @click.option("--corrupt-context", is_flag=True, help="Corrupt the subject in the context too.")
 @click.option("--method", type=click.Choice(["exact", "attribution"]), default="exact")
-def main(step: ks.Step, components: tuple, roles: tuple, span: str, method: str, **given: Any) -> None:
+def main(
+    step: ks.Step, components: tuple, roles: tuple, span: str, method: str, **given: Any
+) -> None:
     step.check_spans(span)
     if given["corrupt_context"] and span != "subject":
         raise ks.UserError("--corrupt-context is for the subject. Leave it or --corrupt out.")
     conditions, std = ("closed_book", "gold", "random"), given["noise_std"]
     cases = step.cases(() if span == "subject" else conditions, conditions)
     data = {"sigma": step.embedding_std(cases) if std is None else None}
-    asked = USUAL | {"samples": given["samples"], "noise": f"{NOISE} sigma" if std is None else str(std)}
-    asked |= {"corrupt_context": given["corrupt_context"], "seed": step.seed, "method": method, "corrupted": span}
+    asked = USUAL | {
+        "samples": given["samples"],
+        "noise": f"{NOISE} sigma" if std is None else str(std),
+    }
+    asked |= {
+        "corrupt_context": given["corrupt_context"],
+        "seed": step.seed,
+        "method": method,
+        "corrupted": span,
+    }
     settings = [asked] if span == "subject" else [asked, asked | {"control": True}]
     experiments = [
         ks.Experiment("causal_tracing", cases, data, component=component, role=role, **setting)
@@ -166,17 +201,27 @@ def main(step: ks.Step, components: tuple, roles: tuple, span: str, method: str,
         for component in components
         for role in roles
     ]
-    step.measure(experiments, variants, trace, rows, first_order=method != "exact", instead="--method exact")
+    step.measure(
+        experiments, variants, trace, rows, first_order=method != "exact", instead="--method exact"
+    )
 
     table, just_run = step.rows("causal_tracing"), pd.DataFrame(settings)
     table["value"] = table.p_restored - table.p_corrupt
-    shown = ks.stats.brief(summarise(step, table).merge(just_run), ["control"] * (span != "subject") + ["effect"], "condition")
+    shown = ks.stats.brief(
+        summarise(step, table).merge(just_run),
+        ["control"] * (span != "subject") + ["effect"],
+        "condition",
+    )
     note = "" if method == "exact" else " (a first-order estimate)"
     results = {f"The total effect, and AIE averaged over layers{note}": shown}
-    if len(agreed := ks.stats.agreement(table, "method", [*USUAL, "component"], ["position", "layer"])):
+    if len(
+        agreed := ks.stats.agreement(table, "method", [*USUAL, "component"], ["position", "layer"])
+    ):
         caption = "Rank correlation of attribution with the exact grid, within a case"
         step.summary("causal_tracing_agreement", agreed, f"{caption}.")
-        results[caption] = ks.stats.brief(agreed.merge(just_run), ["control", "component"], "condition")
+        results[caption] = ks.stats.brief(
+            agreed.merge(just_run), ["control", "component"], "condition"
+        )
     step.finish(results)
 
 

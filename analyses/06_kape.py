@@ -52,7 +52,9 @@ def trace(model: ks.Model, batch: ks.Batch) -> Any:
     return torch.stack(counts, 1)
 
 
-def select(counts: pd.DataFrame, tokens: dict[str, int], halves: tuple[str, ...], options: dict[str, Any]) -> pd.DataFrame:
+def select(
+    counts: pd.DataFrame, tokens: dict[str, int], halves: tuple[str, ...], options: dict[str, Any]
+) -> pd.DataFrame:
     """p_ik, p_ek, kape and kind of every neuron, from these halves of the questions."""
     fired = np.array([sum(counts[f"fired_{kind}_{h}"] for h in halves) for kind in KINDS])
     shares = fired / np.array([[max(sum(tokens[f"{k}_{h}"] for h in halves), 1)] for k in KINDS])
@@ -82,7 +84,9 @@ def paired_cases(step: ks.Step) -> tuple[list[ks.Case], str]:
     """Both cases of each question that has both, and the condition that stands for `ek`."""
     cases, asked = step.cases(questions=("closed_book", "gold")), step.options.conditions
     if asked and len(set(asked) - {"closed_book"}) != 1:
-        raise ks.UserError("06 compares two conditions. Give --conditions closed_book and one more.")
+        raise ks.UserError(
+            "06 compares two conditions. Give --conditions closed_book and one more."
+        )
     present = {case.condition for case in cases} - {"closed_book"}
     other = "gold" if "gold" in present else min(present, default="gold")
     source = step.options.key_source
@@ -103,9 +107,27 @@ def paired_cases(step: ks.Step) -> tuple[list[ks.Case], str]:
     show_default=True,
     help="Count the prompt after its instruction and examples, or only what both prompts share.",
 )
-@click.option("--find-share", type=SHARE, default=0.5, show_default=True, help="The share of questions that find the neurons.")
-@click.option("--lowest", type=SHARE, default=0.01, show_default=True, help="The share of all neurons to take.")
-@click.option("--threshold", type=ks.flags.Number(0, 1), default=0.1, show_default=True, help="A neuron has to fire on this share of one condition's tokens.")
+@click.option(
+    "--find-share",
+    type=SHARE,
+    default=0.5,
+    show_default=True,
+    help="The share of questions that find the neurons.",
+)
+@click.option(
+    "--lowest",
+    type=SHARE,
+    default=0.01,
+    show_default=True,
+    help="The share of all neurons to take.",
+)
+@click.option(
+    "--threshold",
+    type=ks.flags.Number(0, 1),
+    default=0.1,
+    show_default=True,
+    help="A neuron has to fire on this share of one condition's tokens.",
+)
 @click.option(
     "--order",
     type=click.Choice(["kape", "lape"]),

@@ -75,7 +75,9 @@ def summarise(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
     by, same = ["neurons", "measure", "setting"], ["group", *ks.KEY_COLUMNS, "neurons"]
     normal = table.loc[table.setting == "normal", [*same, "response", "f1"]]
     table = table.merge(normal, on=same, suffixes=("", "_normal"))
-    said, said_normally = (table[c].map(ks.metrics.normalise) for c in ("response", "response_normal"))
+    said, said_normally = (
+        table[c].map(ks.metrics.normalise) for c in ("response", "response_normal")
+    )
     table["flipped"] = said != said_normally
     for name in FOLLOWS:
         table[name] = (table.follows == name).where(table.follows != "")
@@ -118,13 +120,19 @@ def draw(step: ks.Step, scores: pd.DataFrame, followed: pd.DataFrame, ratios: pd
         return ks.charts.grid(panels, 3, same_y=True)
 
     def plot_follows(shown: pd.DataFrame) -> Any:
-        shown = shown.assign(follows=shown.measure).sort_values("follows", key=lambda f: f.map(FOLLOWS.index))
-        return ks.charts.grid({"": ks.charts.bars(shown, "follows", "setting", "Share of responses")}, 1)
+        shown = shown.assign(follows=shown.measure).sort_values(
+            "follows", key=lambda f: f.map(FOLLOWS.index)
+        )
+        return ks.charts.grid(
+            {"": ks.charts.bars(shown, "follows", "setting", "Share of responses")}, 1
+        )
 
     def plot_ratios(shown: pd.DataFrame) -> Any:
         shown = shown.assign(**{c: 100 * (shown[c] - 1) for c in ("mean", "low", "high")})
         y, parts = "Change in perplexity (%)", shown.groupby("measure")
-        panels = {f"{n} answer": ks.charts.bars(part, "condition", "setting", y) for n, part in parts}
+        panels = {
+            f"{n} answer": ks.charts.bars(part, "condition", "setting", y) for n, part in parts
+        }
         return ks.charts.grid(panels, 2, same_y=True)
 
     for name, title, summary, plot in (
@@ -149,9 +157,14 @@ def main(step: ks.Step, neurons: Path | None, size: int | None) -> None:
     cases = [case for case in cases if not chosen.found_on(case)]
     sets: dict[str, list[list[int]]] = {"normal": []}
     for kind in KINDS:
-        sets |= {f"no_{kind}": chosen.of_kind(kind), f"random_{kind}": chosen.control(kind, step.seed)}
+        sets |= {
+            f"no_{kind}": chosen.of_kind(kind),
+            f"random_{kind}": chosen.control(kind, step.seed),
+        }
         if not any(sets[f"no_{kind}"]):
-            ks.warn(f"{chosen.file} has no `{kind}` neuron, so no_{kind} and random_{kind} are not run.")
+            ks.warn(
+                f"{chosen.file} has no `{kind}` neuron, so no_{kind} and random_{kind} are not run."
+            )
     name = chosen.name(sets)
     experiments = [
         ks.Experiment("deactivate", cases, {"silenced": silenced}, neurons=name, setting=setting)

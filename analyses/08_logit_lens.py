@@ -47,7 +47,9 @@ def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> lis
     answer, offset = case.answer(experiment.target), first_difference(case)
     if offset is None or experiment.target == "planted":
         offset = case.blanks[experiment.target]  # its first token that is not white space
-    return [ks.Variant(case, answer=answer[: offset + 1], positions=[len(case.prompt) - 1 + offset])]
+    return [
+        ks.Variant(case, answer=answer[: offset + 1], positions=[len(case.prompt) - 1 + offset])
+    ]
 
 
 def trace(model: ks.Model, batch: ks.Batch) -> Any:
@@ -59,7 +61,9 @@ def trace(model: ks.Model, batch: ks.Batch) -> Any:
     # Answers that follow the same tokens share a position, which is unembedded only once.
     positions, at = torch.stack(batch.positions).unique(dim=1, return_inverse=True)
     with model.trace(batch):
-        states = [model.output(name, layer)[*positions] for layer in batch.layers for name in COMPONENTS]
+        states = [
+            model.output(name, layer)[*positions] for layer in batch.layers for name in COMPONENTS
+        ]
         readings = nnsight.save([])
         for logits in model.lens(states):  # unembed(final_norm(state)): (position, vocabulary)
             logit = logits[at, tokens]
@@ -94,7 +98,11 @@ def summarise(step: ks.Step, table: pd.DataFrame, borders: list[int]) -> pd.Data
     step.summary("logit_lens_differences", minus_gold, caption)
     # "Thames" and "The Thames" differ in their tokens, but are no rivals.
     words = ks.metrics.normalise
-    agreeing = [c.key for c in step.run.cases if words(c.internal_answer or "") == words(c.external_answer or "")]
+    agreeing = [
+        c.key
+        for c in step.run.cases
+        if words(c.internal_answer or "") == words(c.external_answer or "")
+    ]
     agree = pd.MultiIndex.from_frame(logits[ks.KEY_COLUMNS]).isin(agreeing)
     rivals = logits[logits.differ & ~agree & (logits.target != "planted")]
     contest = ks.stats.differences(rivals, by, "target", "internal")

@@ -41,7 +41,10 @@ def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> lis
     donor = case.twin(experiment.donor)
     if answer_of(donor) == answer_of(case):
         raise ks.Skip("its donor has the same answer")
-    spans = [[len(c.prompt) - 1] if experiment.span == "last" else c.span(experiment.span) for c in (case, donor)]
+    spans = [
+        [len(c.prompt) - 1] if experiment.span == "last" else c.span(experiment.span)
+        for c in (case, donor)
+    ]
     tokens = ([c.prompt[p] for p in span] for c, span in zip((case, donor), spans, strict=True))
     pairs: list[tuple[int, int]] = []
     for _, a, b, c, d in SequenceMatcher(None, *tokens, autojunk=False).get_opcodes():
@@ -65,8 +68,15 @@ def trace(model: ks.Model, batch: ks.Batch) -> Any:
 
 def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant]) -> list[dict]:
     theirs, ours = measured
-    row = {"tokens": ours.lengths[0], "donor_tokens": ours.lengths[1], "patched": len(ours.positions)}
-    row |= {"margin": theirs.result - ours.result, "margin_donor": theirs.donor_result - ours.donor_result}
+    row = {
+        "tokens": ours.lengths[0],
+        "donor_tokens": ours.lengths[1],
+        "patched": len(ours.positions),
+    }
+    row |= {
+        "margin": theirs.result - ours.result,
+        "margin_donor": theirs.donor_result - ours.donor_result,
+    }
     patched = (a - b for a, b in zip(theirs.results, ours.results, strict=True))
     return [{**row, "layer": n, "margin_patched": margin} for n, margin in enumerate(patched)]
 
@@ -74,26 +84,37 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
 @ks.script("patching", __doc__)
 @click.option("--donor", default="fake", show_default=True, help="The condition to copy from.")
 @click.option("--span", multiple=True, default=["key", "query", "last"], show_default=True)
-@click.option("--components", type=ks.flags.Names(COMPONENTS), default=",".join(COMPONENTS), show_default=True)
+@click.option(
+    "--components", type=ks.flags.Names(COMPONENTS), default=",".join(COMPONENTS), show_default=True
+)
 def main(step: ks.Step, donor: str, span: tuple[str, ...], components: tuple[str, ...]) -> None:
     step.check_spans(*span)
     cases = [case for case in step.cases(("gold",), ("gold",)) if case.condition != donor]
-    experiments = [ks.Experiment("patching", cases, donor=donor, span=s, component=c) for s, c in product(span, components)]
+    experiments = [
+        ks.Experiment("patching", cases, donor=donor, span=s, component=c)
+        for s, c in product(span, components)
+    ]
     step.measure(experiments, variants, trace, rows)
 
     table = step.rows("patching")
     table["value"] = table.margin_patched - table.margin
     summary = ks.stats.summarise(table, ["donor", "span", "component", "layer"])
     step.summary("patching_summary", summary, "The effect of patching one layer, in nats.")
-    table = table.assign(whole_gap=table.margin_donor - table.margin, unequal=table.tokens != table.donor_tokens)
-    overall = ks.stats.summarise(ks.stats.long(table, ["whole_gap", "unequal"]), ["donor", "span", "measure"])
+    table = table.assign(
+        whole_gap=table.margin_donor - table.margin, unequal=table.tokens != table.donor_tokens
+    )
+    overall = ks.stats.summarise(
+        ks.stats.long(table, ["whole_gap", "unequal"]), ["donor", "span", "measure"]
+    )
     caption = "The donor's margin minus the case's, and the share of spans that differ in length"
     step.summary("patching_overall", overall, f"{caption}.")
 
     def plot(shown: pd.DataFrame) -> Any:
         parts = ks.charts.panels(shown, span=None, component=COMPONENTS)
         panels = {f"{component} at {name}": part for (name, component), part in parts}
-        return ks.charts.curves(panels, "Effect (nats)", step.layers, columns=shown.component.nunique())
+        return ks.charts.curves(
+            panels, "Effect (nats)", step.layers, columns=shown.component.nunique()
+        )
 
     step.figures("patching", "Shift towards the donor's answer", summary, plot, {"donor": None})
     step.finish({caption: ks.stats.brief(overall, ["donor", "condition", "span"], "measure")})

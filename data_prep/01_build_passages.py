@@ -132,8 +132,20 @@ def summarise(step: ks.Step, read: dict[str, int]) -> dict[str, pd.DataFrame]:
     help="Text that the encoder expects before each. [default: its own prompts, or E5's]",
 )
 @click.option("--rerank", metavar="MODEL", help="A cross-encoder that reorders the passages.")
-@click.option("--rerank-depth", type=ks.flags.COUNT, default=50, show_default=True, help="How many results of a search are reranked.")
-@click.option("--top-k", type=ks.flags.COUNT, default=20, show_default=True, help="How many results of a search are kept.")
+@click.option(
+    "--rerank-depth",
+    type=ks.flags.COUNT,
+    default=50,
+    show_default=True,
+    help="How many results of a search are reranked.",
+)
+@click.option(
+    "--top-k",
+    type=ks.flags.COUNT,
+    default=20,
+    show_default=True,
+    help="How many results of a search are kept.",
+)
 @click.option(
     "--index",
     type=ks.flags.PATH,
@@ -144,7 +156,7 @@ def summarise(step: ks.Step, read: dict[str, int]) -> dict[str, pd.DataFrame]:
     "--ner",
     default=ks.flags.NAME_FINDER,
     show_default=True,
-    help="A model that tells people from places and the like, so that fakes keep their type; or `none`.",
+    help="A model that finds the type of a name, so that its fake has the same; or `none`.",
 )
 @click.option(
     "--untyped-fakes",
@@ -163,7 +175,9 @@ def summarise(step: ks.Step, read: dict[str, int]) -> dict[str, pd.DataFrame]:
     type=click.Choice(["file", "template", "retrieve", "generate"]),
     help="Where facts get their contexts. [default: file if it has any, else template]",
 )
-@click.option("--writer", metavar="MODEL", help="An instruction-tuned model, for --contexts generate.")
+@click.option(
+    "--writer", metavar="MODEL", help="An instruction-tuned model, for --contexts generate."
+)
 @click.option(
     "--segments",
     type=ks.flags.COUNT,
@@ -186,7 +200,8 @@ def summarise(step: ks.Step, read: dict[str, int]) -> dict[str, pd.DataFrame]:
 @click.option(
     "--gold-position",
     type=ks.flags.Numbers(click.IntRange(min=0)),
-    help="Where the gold or fake passage stands, from 0. Each gives a case. [default: first, middle and last]",
+    help="Where the gold or fake passage stands, from 0. Each gives a case. "
+    "[default: first, middle and last]",
 )
 def main(
     step: ks.Step, dataset: tuple[str, ...], corpus: str | None, index: Path | None, **choices: Any

@@ -20,14 +20,15 @@ import jinja2
 import pandas as pd
 import vl_convert
 
-from knowstream import cli
 from knowstream.cases.case import CONDITIONS
+from knowstream.cli import flags, start
 from knowstream.data.storage import as_csv, read_csv, write_file
 from knowstream.errors import UserError, warn
-from knowstream.report import exhibits, table2, verdicts, viewer
+from knowstream.report import claim_table, exhibits, table2, viewer
 from knowstream.results import charts
 from knowstream.run.folder import Run
 from knowstream.run.options import SCRIPTS
+from knowstream.run.seal import check_cases
 
 QUESTIONS = {  # in the order of the scripts' numbers
     "build_passages": "What does the model answer, with and without a passage?",
@@ -51,7 +52,7 @@ VIEWED = 200  # questions per data set
 def step_command(run: Run, name: str) -> str:
     """The command that runs a step. A name such as logit_lens-NAME was written by --as NAME."""
     if name in QUESTIONS:
-        return verdicts.command(run, name.replace("_", "-"))
+        return claim_table.command(run, name.replace("_", "-"))
     script = run.info.get("steps", {}).get(name, {}).get("script", "YOUR_SCRIPT.py")
     version = ["--as", name.partition("-")[2]] if "-" in name else []
     return shlex.join(["python", script, "--run", str(run.path), *version])
@@ -102,7 +103,7 @@ def compose(runs: list[Run], viewed: int) -> tuple[str, dict[str, str], list[pd.
         }
         for name in sorted(names, key=step_title)
     ]
-    claims, tests = zip(*map(verdicts.judge, runs), strict=True)
+    claims, tests = zip(*map(claim_table.judge, runs), strict=True)
     files = {"claims.csv": as_csv(pd.concat(claims)), "claims_tests.csv": as_csv(pd.concat(tests))}
     if len(table := table2.table2(runs)):
         files["table2.csv"] = as_csv(table)
@@ -136,7 +137,7 @@ def compose(runs: list[Run], viewed: int) -> tuple[str, dict[str, str], list[pd.
         claims=[*zip(*(of_run.to_dict("records") for of_run in claims), strict=True)],
         tests=tests,
         table2=table2.cells(table) if len(table) else [],
-        table2_command=verdicts.remedy(runs[0], False, "kape", "deactivate"),
+        table2_command=claim_table.remedy(runs[0], False, "kape", "deactivate"),
         downloads={name: base64.b64encode(text.encode()).decode() for name, text in files.items()},
         rounded=lambda value: f"{value:.3g}" if isinstance(value, float) else value,
         data=data,
@@ -147,11 +148,11 @@ def compose(runs: list[Run], viewed: int) -> tuple[str, dict[str, str], list[pd.
     return text, files, [*claims]
 
 
-@cli.command(__doc__, [], "report")
-@click.argument("folders", nargs=-1, required=True, type=cli.PATH, metavar="RUN...")
+@start.command(__doc__, [], "report")
+@click.argument("folders", nargs=-1, required=True, type=flags.PATH, metavar="RUN...")
 @click.option(
     "--out",
-    type=cli.PATH,
+    type=flags.PATH,
     help="The page to write. With NAME.html, the files beside it begin with NAME_. "
     "[default: report.html in the first run folder]",
 )
@@ -167,6 +168,7 @@ def main(folders: tuple[Path, ...], out: Path | None, viewed: int = VIEWED) -> N
     for run in runs:
         if not run.cases:
             raise UserError(f"{run.path} holds no run. Give a folder that a script has written.")
+        check_cases(run)
     out = out or runs[0].path / "report.html"
     if out.is_dir():
         raise UserError(f"{out} is a folder. Give --out a file, such as {out / 'report.html'}.")

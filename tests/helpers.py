@@ -142,7 +142,9 @@ def contents(folder):
 
 
 def assert_same_results(ours, theirs, names=TABLES):
-    assert cases_of(ours) == cases_of(theirs)
+    # Older releases kept no further columns.
+    a, b = ({k: c | {"columns": 0} for k, c in cases_of(r).items()} for r in (ours, theirs))
+    assert a == b
     for name in names:
         a, b = (Run(r).table(name).drop(columns="ran_on", errors="ignore") for r in (ours, theirs))
         assert len(a), name

@@ -11,7 +11,7 @@ import planted
 from helpers import succeed, table
 from knowstream.data.storage import write_csv
 from knowstream.report import evidence, exhibits, table2, viewer
-from knowstream.report.verdicts import judge
+from knowstream.report.claim_table import judge
 from knowstream.results import stats
 
 NAMES = [f"W{n}" for n in range(1, 13)] + [f"G{n}" for n in range(1, 5)]

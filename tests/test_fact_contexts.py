@@ -2,13 +2,13 @@
 
 import pytest
 import torch
+from knowstream.writing import compose, first_sentence
 
 from helpers import cases_of, succeed, write_rows
 from knowstream.cases.case import Unbuildable
 from knowstream.data.records import Fact
 from knowstream.data.sources import SAMPLE
 from knowstream.data.text import contains, mentions
-from knowstream.writing import compose, first_sentence
 from reference import Plain
 
 FACTS = [

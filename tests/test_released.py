@@ -1,23 +1,30 @@
-"""Run folders and scripts of earlier releases. fixtures/README.md says where they come from."""
+"""Run folders, scripts and names of earlier releases. fixtures/README.md says what they are."""
 
+import importlib
 import inspect
 import json
+import re
 import runpy
 import shutil
 import zipfile
+from functools import reduce
 
 import pandas as pd
 import pytest
 
 from helpers import ROOT, TABLES, assert_same_results, contents, info_of, succeed, table
-from knowstream.cli.main import script
-from knowstream.cli.notebook import Results
+from knowstream import Results
+from knowstream.cli.scripts import script
+from knowstream.run.fingerprint import RELEASED
 from knowstream.run.folder import FORMAT
 from knowstream.run.options import SCRIPTS
+from knowstream.run.parts import read_about
+from released_runs import COMMANDS, commands
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 FIXTURES = ROOT / "tests/fixtures"
-OPTIONS = {  # with which the fixtures were made
+MODEL = FIXTURES / "model"
+OPTIONS = {  # with which the folders format-1 and format-2 were made
     "build_passages": "--dataset sample --limit 3 --max-new-tokens 3 --ner none",
     "causal_tracing": "--samples 2 --limit 1 --kind fact --roles last_subject,last",
     "kape": "--lowest 0.2",
@@ -25,22 +32,26 @@ OPTIONS = {  # with which the fixtures were made
 
 
 def arguments(name, folder):
-    return [
-        "--run",
-        str(folder),
-        "--model",
-        str(FIXTURES / "model"),
-        *OPTIONS.get(name, "").split(),
-    ]
+    return ["--run", str(folder), "--model", str(MODEL), *OPTIONS.get(name, "").split()]
 
 
-@pytest.fixture(params=range(1, FORMAT + 1), ids="format-{}".format)
+def unpacked(name, folder):
+    with zipfile.ZipFile(FIXTURES / name) as archive:
+        archive.extractall(folder)
+    return folder
+
+
+def with_model(folder):
+    """The fixtures name their model as `model`."""
+    (folder / "run.json").write_text(json.dumps({**info_of(folder), "model": str(MODEL.resolve())}))
+    return folder
+
+
+@pytest.fixture(params=[1, 2], ids="format-{}".format)
 def stored(request, tmp_path):
     folder = shutil.copytree(FIXTURES / f"format-{request.param}", tmp_path / "stored")
     assert info_of(folder)["format"] == request.param
-    moved = {**info_of(folder), "model": str((FIXTURES / "model").resolve())}
-    (folder / "run.json").write_text(json.dumps(moved))
-    return folder
+    return with_model(folder)
 
 
 def test_a_stored_run_opens_whole_and_is_complete(stored):
@@ -50,7 +61,10 @@ def test_a_stored_run_opens_whole_and_is_complete(stored):
         pd.testing.assert_frame_equal(
             results.table(name)[[*table(stored, name)]], table(stored, name)
         )
-    assert set(results.table("causal_tracing").method) == {"exact"}
+    traced = results.table("causal_tracing")
+    assert {*zip(traced.method, traced.corrupted, traced.control, strict=True)} == {
+        ("exact", "subject", False)
+    }
     assert contents(stored) == before
     for name in SCRIPTS:
         assert "measured already" in succeed(name, *arguments(name, stored))
@@ -60,6 +74,7 @@ def test_a_stored_run_opens_whole_and_is_complete(stored):
         assert after[file] == before[file], file
 
 
+@pytest.mark.slow
 def test_a_stored_run_takes_more_cases_and_experiments(stored):
     before = {name: Results(stored).table(name) for name in TABLES if name != "kape"}
     succeed("build_passages", *arguments("build_passages", stored), "--limit", 6)
@@ -71,42 +86,105 @@ def test_a_stored_run_takes_more_cases_and_experiments(stored):
     assert info_of(stored)["format"] == FORMAT
 
 
-def test_today_gives_the_stored_numbers(stored, tmp_path):
-    for name in SCRIPTS:
-        succeed(name, *arguments(name, tmp_path / "new"))
-    assert_same_results(tmp_path / "new", stored, set(TABLES) - {"kape"})
-    shares = ["p_ik", "p_ek", "kape", "kind"]
-    pd.testing.assert_frame_equal(
-        table(tmp_path / "new", "kape")[shares], table(stored, "kape")[shares]
-    )
-
-
 @pytest.fixture(scope="module")
-def copies(tmp_path_factory):
-    """The first release's scripts, as users have copied them."""
-    folder = tmp_path_factory.mktemp("copies")
-    with zipfile.ZipFile(FIXTURES / "first-scripts.zip") as archive:
-        archive.extractall(folder)
+def released(tmp_path_factory):
+    """Three run folders of 89b75f4, with every table and summary that it could write."""
+    return unpacked("runs-89b75f4.zip", tmp_path_factory.mktemp("released"))
+
+
+def assert_like_released(ours, theirs):
+    """The same files, the same tables and summaries, and all by code that is listed as released."""
+    files = {file.name for file in theirs.glob("*.*") if file.is_file()}
+    assert {file.name for file in ours.glob("*.*") if file.is_file()} == files
+    assert_same_results(ours, theirs, [file.stem for file in theirs.glob("*.parquet")])
+    for file in theirs.glob("*.csv"):
+        then = pd.read_csv(file)
+        labels = [column for column in then if then[column].dtype.kind != "f"]
+        now, then = (
+            t[[*then]].sort_values(labels, ignore_index=True)
+            for t in (pd.read_csv(ours / file.name), then)
+        )
+        # Ranks, and correlations of ranks, jump where two numbers all but tie.
+        slack = 0.05 if re.search("agreement|logit_lens_summary", file.name) else 1e-4
+        pd.testing.assert_frame_equal(now, then, rtol=1e-3, atol=slack, obj=file.name)
+    for file in theirs.glob("dial_*.json"):
+        now, then = (json.loads(f.read_text()) | {"model": ""} for f in (ours / file.name, file))
+        assert now == then
+    for file in ours.glob("*.parquet"):
+        code = read_about(file).get("code", {})
+        codes = {code} if isinstance(code, str) else {*code.values()}
+        assert codes <= RELEASED, f"{file.name}: see run/released_code.txt"
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_old_commands_write_the_old_files_and_numbers(name, released, tmp_path):
+    for step, options in commands(name, tmp_path, MODEL, released / "facts.jsonl"):
+        succeed(step, *options)
+    assert_like_released(tmp_path, released / name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", COMMANDS)
+def test_an_upgrade_recomputes_and_deletes_nothing(name, released, tmp_path):
+    folder = with_model(shutil.copytree(released / name, tmp_path / name))
+    for step, options in commands(name, folder, MODEL, released / "facts.jsonl"):
+        said = succeed(step, *options)
+        assert said.count("measured already") == said.count("Wrote in") or name == "dial"
+    for file in (released / name).glob("*.parquet"):
+        assert (folder / file.name).read_bytes() == file.read_bytes()
+    assert_like_released(folder, released / name)
+
+
+def copies_in(archive, folder):
+    unpacked(archive, folder)
     return {name: runpy.run_path(str(folder / file)) for name, file in SCRIPTS.items()}
 
 
-def test_copied_scripts_of_the_first_release_still_run(copies, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("name", COMMANDS)
+def test_copied_scripts_of_89b75f4_still_run(name, released, tmp_path):
+    copies = copies_in("scripts-89b75f4.zip", tmp_path)
+    for step, options in commands(name, tmp_path / "run", MODEL, released / "facts.jsonl"):
+        copies[step]["main"](options, standalone_mode=False)
+    assert_like_released(tmp_path / "run", released / name)
+    report = runpy.run_path(str(tmp_path / "figures/report.py"))["main"]
+    report([str(tmp_path / "run")], standalone_mode=False)
+    assert "W12" in (tmp_path / "run/report.html").read_text()
+
+
+def test_copied_scripts_of_the_first_release_still_run(tmp_path):
+    copies, run = copies_in("first-scripts.zip", tmp_path), tmp_path / "run"
     for name, copy in copies.items():
-        copy["main"](arguments(name, tmp_path), standalone_mode=False)
-    assert_same_results(tmp_path, FIXTURES / "format-1")
+        copy["main"](arguments(name, run), standalone_mode=False)
+    assert_same_results(run, FIXTURES / "format-1")
     # One that knows no --method does not take the estimate's rows for its own.
-    exact = (tmp_path / "causal_tracing_overall.csv").read_text()
-    succeed("causal_tracing", *arguments("causal_tracing", tmp_path), "--method", "attribution")
-    copies["causal_tracing"]["main"](arguments("causal_tracing", tmp_path), standalone_mode=False)
-    assert (tmp_path / "causal_tracing_overall.csv").read_text() == exact
+    exact = (run / "causal_tracing_overall.csv").read_text()
+    succeed("causal_tracing", *arguments("causal_tracing", run), "--method", "attribution")
+    copies["causal_tracing"]["main"](arguments("causal_tracing", run), standalone_mode=False)
+    assert (run / "causal_tracing_overall.csv").read_text() == exact
+    for name in SCRIPTS:  # and today's scripts take their rows
+        assert "measured already" in succeed(name, *arguments(name, run))
 
 
-def test_the_scripts_keep_their_functions_and_flags(copies):
-    for name, copy in copies.items():
-        today = script(name.replace("_", "-"))
-        assert {p.name for p in copy["main"].params} <= {p.name for p in today.main.params}
-        for own, value in copy.items():
-            if getattr(value, "__module__", None) == "<run_path>" and own != "main":
-                then, now = (inspect.signature(f).parameters for f in (value, getattr(today, own)))
-                assert [*now][: len(then)] == [*then], own
-                assert all(p.default is not p.empty for p in [*now.values()][len(then) :]), own
+def test_the_scripts_keep_their_flags(tmp_path):
+    for name, copy in copies_in("scripts-89b75f4.zip", tmp_path).items():
+        then, now = (
+            {(p.name, *p.opts) for p in main.params}
+            for main in (copy["main"], script(name.replace("_", "-")).main)
+        )
+        assert then <= now, name
+
+
+def test_every_released_name_is_still_there_and_takes_its_arguments():
+    faults = []
+    for path, names in json.loads((FIXTURES / "names-89b75f4.json").read_text()).items():
+        module = importlib.import_module(path)
+        for name, then in names.items():
+            if (thing := reduce(lambda o, n: getattr(o, n, None), name.split("."), module)) is None:
+                faults.append(f"{path}.{name} is gone")
+            elif then and (now := inspect.signature(thing).parameters):
+                added = [p for p in now.values() if p.name not in then]
+                needed = [p for p in added if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+                if [n for n in now if n in then] != then or needed:
+                    faults.append(f"{path}.{name} took {then}, and takes {[*now]}")
+    assert faults == []

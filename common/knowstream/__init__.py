@@ -24,8 +24,8 @@ from knowstream.run.neurons import FEW_QUESTIONS, Neurons, half_of, share_of
 from knowstream.version import __version__
 
 if TYPE_CHECKING:
-    from knowstream.model.trace_batch import Batch
     from knowstream.model.generate import Prompts
+    from knowstream.model.trace_batch import Batch
     from knowstream.model.traced import Model
 
 # fmt: off

@@ -16,8 +16,8 @@ import click
 
 from knowstream.cli import flags, start
 from knowstream.errors import NoGradients, UserError
-from knowstream.run.engine import versions
 from knowstream.model.weights import model_name
+from knowstream.run.engine import versions
 
 GIGABYTE = 1e9
 WAIT_SECONDS = 900

@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
-from knowstream.cases.case import CONDITIONS
 from knowstream.cases import entities
+from knowstream.cases.case import CONDITIONS
 from knowstream.data import retrieval
 
 ENCODER, NAME_FINDER = retrieval.ENCODER, entities.MODEL  # step 01's default models
@@ -79,7 +79,12 @@ class Edge(click.ParamType):
 
     def convert(self, value: Any, param: Any, ctx: Any) -> str:
         if not re.fullmatch(r"[^>]+>[^>]+", edge := value.replace(" ", "")):
-            self.fail(f"{value!r} is not 'source>destination'. Put it in quotes, or the shell takes > for itself.", param, ctx)
+            self.fail(
+                f"{value!r} is not 'source>destination'. Put it in quotes, or the shell "
+                "takes > for itself.",
+                param,
+                ctx,
+            )
         return str(edge)
 
 
@@ -97,7 +102,10 @@ MODEL = [
     option("--model", help="A Hub id or a folder. The run folder remembers it."),
     option("--revision", help="A branch, tag or commit of the model."),
     option("--remote", is_flag=True, help="Run on NDIF. This sends the prompts to the host."),
-    option("--host", help="The NDIF server, or `local` to simulate one. [default: NDIF_HOST, or nnsight's]"),
+    option(
+        "--host",
+        help="The NDIF server, or `local` to simulate one. [default: NDIF_HOST, or nnsight's]",
+    ),
     option("--device", help="cpu, cuda, cuda:1, or auto to spread over the GPUs. [default: a GPU]"),
     option(
         "--dtype",
@@ -114,13 +122,19 @@ SHARED = [
         help="Compute only so many questions per data set. Summaries still take all stored rows.",
     ),
     option("--seed", type=click.IntRange(0, 2**32 - 1), help="[default: the run's, or 1]"),
-    option("--conditions", type=Conditions(CONDITIONS), help=f"Compute only some of {','.join(CONDITIONS)}, or of your own."),
+    option(
+        "--conditions",
+        type=Conditions(CONDITIONS),
+        help=f"Compute only some of {','.join(CONDITIONS)}, or of your own.",
+    ),
     option("--overwrite", is_flag=True, help="Compute again and replace what is there."),
     option("--columns", help="Your input's names for fields, such as question=q,answers=gold."),
     option("--template", type=PATH, help="A prompt with {passage} and {question}."),
     option("--chat", is_flag=True, help="Put questions in the model's chat template."),
     option("--max-new-tokens", type=COUNT, help="The longest response. [default: 16]"),
-    option("--batch-tokens", type=COUNT, default=4096, help="Tokens per batch. Fewer need less memory."),
+    option(
+        "--batch-tokens", type=COUNT, default=4096, help="Tokens per batch. Fewer need less memory."
+    ),
     option("--job-seconds", type=SECONDS, default=1200, help="How long a remote job may work."),
     option("--wait-seconds", type=SECONDS, default=7200, help="How long to wait for a remote job."),
     option("--dry-run", is_flag=True, help="Only print the cases, passes, jobs and likely time."),
@@ -142,8 +156,20 @@ ANALYSIS = [
         type=click.Choice(["response", "constrained", "given"]),
         help="Summarise only cases whose key is the free response, a constrained one, or given.",
     ),
-    option("--by", "split", metavar="COLUMN", help="Split summaries and figures by a column of your input, or by `right`: whether the model's answer was."),
-    option("--as", "version", metavar="NAME", callback=check_version, help="Keep an edited script's results beside the original's, in files with this name."),
+    option(
+        "--by",
+        "split",
+        metavar="COLUMN",
+        help="Split summaries and figures by a column of your input, or by `right`, which is "
+        "whether the model's answer was right.",
+    ),
+    option(
+        "--as",
+        "version",
+        metavar="NAME",
+        callback=check_version,
+        help="Keep an edited script's results beside the original's, in files with this name.",
+    ),
 ]
 
 stages = click.option(
@@ -161,5 +187,3 @@ dataset = functools.partial(
 corpus = click.option(
     "--corpus", help="Passages to search: as --dataset, a folder of documents, or `wikipedia`."
 )
-
-

@@ -39,7 +39,9 @@ def calls(name: str, old: dict[str, Any], given: dict[str, Any]) -> tuple[bool, 
     if name == "saliency" and old["per_head"]:
         if given.get("method") == "gradient_summed":
             raise UserError("gradient_summed adds the heads up first. Use --per-head without it.")
-        return True, [("heads", {"measure": "ablation" if given.get("method") == "ablation" else "saliency"})]
+        return True, [
+            ("heads", {"measure": "ablation" if given.get("method") == "ablation" else "saliency"})
+        ]
     if name == "knockout":
         edges, per_head = given.get("edge", []), old.pop("per_head")
         papers = given.get("window") or given.get("stages") or len(edges) > 1
@@ -53,10 +55,14 @@ def calls(name: str, old: dict[str, Any], given: dict[str, Any]) -> tuple[bool, 
         return True, [] if edges else [("sources", {"method": "knockout"})]
     if name == "kape" and old["by"] == "effect":
         if [given[option] for option in ("tokens", "threshold", "order")] != ["body", 0.1, "kape"]:
-            raise UserError("--tokens, --threshold and --order are for --select kape. Leave them out.")
+            raise UserError(
+                "--tokens, --threshold and --order are for --select kape. Leave them out."
+            )
         kept = {option: given[option] for option in ("find_share", "lowest", "name")}
         return False, [("dial", {"select": "effect", **kept})]
     if name == "deactivate" and (old["scale"] or old["compare"]):
         kept = {option: given[option] for option in ("neurons", "size")}
-        return False, [("dial", old | kept | {"scale": old["scale"] or "1", "compare": [*old["compare"]]})]
+        return False, [
+            ("dial", old | kept | {"scale": old["scale"] or "1", "compare": [*old["compare"]]})
+        ]
     return True, []

@@ -21,10 +21,12 @@ from knowstream.cli.scripts import script
 from knowstream.errors import UserError
 from knowstream.results import stats
 from knowstream.run.folder import Run
-from knowstream.run.seal import check_cases
 from knowstream.run.options import FURTHER_SCRIPTS, SCRIPTS, Caller
+from knowstream.run.seal import check_cases
 
-ANALYSES = {name: name for name in [*SCRIPTS, *FURTHER_SCRIPTS][1:] if name not in ("sources", "heads")} | {
+ANALYSES = {
+    name: name for name in [*SCRIPTS, *FURTHER_SCRIPTS][1:] if name not in ("sources", "heads")
+} | {
     "attention_contribution": "attention_flow",
     "passage_flow": "attention_flow",
     "knockout_passages": "knockout",

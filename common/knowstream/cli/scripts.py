@@ -26,7 +26,9 @@ def script(name: str) -> ModuleType:
             module = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(module)
             return module
-    raise UserError(f"{FILES[name]} is not installed. Install knowstream with pip, or copy and run it.")
+    raise UserError(
+        f"{FILES[name]} is not installed. Install knowstream with pip, or copy and run it."
+    )
 
 
 def as_arguments(options: dict[str, Any]) -> list[str]:

@@ -52,9 +52,9 @@ def command(doc: str | None, params: list[click.Option], name: str | None = None
 
 @contextmanager
 def calling(is_dry: bool) -> Iterator[Caller]:
-    """A command's caller, which it shares with the scripts that it starts; and how it stops early."""
+    """The `Caller` of a command and of all scripts that it starts. Ends a dry run or a shard."""
     caller = click.get_current_context().ensure_object(Caller)
-    if caller.in_all or caller.in_script:
+    if caller.in_all or caller.leader:
         yield caller
         return
     with TemporaryDirectory() if is_dry else nullcontext() as scratch:
@@ -84,7 +84,9 @@ def script(
 
         @functools.wraps(main)
         def start(**given: Any) -> None:
-            shared = {f.name: given.pop(f.name) for f in fields(Options) if f.name in given.keys() - taken}
+            shared = {
+                f.name: given.pop(f.name) for f in fields(Options) if f.name in given.keys() - taken
+            }
             old = {str(option.name): given.pop(str(option.name)) for option in old_flags}
             itself, others = moved.calls(name, old, given) if old else (True, [])
             with calling(shared["dry_run"]) as caller:
@@ -113,10 +115,12 @@ def follow(step: Step, name: str, options: dict[str, Any]) -> None:
         return
     if step.engine.replaces:  # the new cases are not in the user's folder yet
         options, caller.scratch = options | {"run": step.run.path, "overwrite": False}, None
-    caller.in_script = True
+    caller.leader = step
     try:
         with suppress(NothingToDo) if unasked else nullcontext():
-            scripts.script(name).main(scripts.as_arguments(options), standalone_mode=False, obj=caller)
+            scripts.script(name).main(
+                scripts.as_arguments(options), standalone_mode=False, obj=caller
+            )
     finally:
-        caller.in_script = False
+        caller.leader = None
         caller.step = step if unasked else caller.step

@@ -6,8 +6,10 @@ import json
 import re
 import shlex
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +48,9 @@ class Step:
         self.suffix = f"-{options.version}" if options.version else ""  # of its tables, by --as
         self.name, self.script_options = name + self.suffix, script_options
         scratch = options.caller.scratch
-        self.engine = Engine(options, Run(copy_of(options.run, scratch) if scratch else options.run))
+        self.engine = Engine(
+            options, Run(copy_of(options.run, scratch) if scratch else options.run)
+        )
         self.journal = Journal(self.name)
         self.opened = False
         self.selection: str | None = None  # the neuron file that it was asked for, of several
@@ -82,7 +86,9 @@ class Step:
     @cached_property
     def outputs(self) -> Outputs:
         options = self.options
-        return Outputs(self.run, options.key_source, options.caller.draws, options.split, options.version)
+        return Outputs(
+            self.run, options.key_source, options.caller.draws, options.split, options.version
+        )
 
     def build(
         self,
@@ -102,7 +108,9 @@ class Step:
         supply = Supplier(self.engine, sources, recipe, corpus, index, choosers).supply()
         self.engine, self.opened = building.update_cases(self.engine, self.journal, supply), True
         self.settle()
-        self.journal.skipped.update(self.run.skips("cases")[0][["condition", "reason"]].itertuples(False, None))
+        self.journal.skipped.update(
+            self.run.skips("cases")[0][["condition", "reason"]].itertuples(False, None)
+        )
         return {source.name: source.read for source in sources}
 
     def open(self) -> Run:
@@ -206,7 +214,16 @@ class Step:
         self.measurer.fill(method.requests(experiments, self.suffix), method, whole)
 
     def select_neurons(
-        self, experiments: list[Experiment], variants: Callable, trace: Callable, select: Callable, plot: Callable, options: dict[str, Any], name: str | None = None, set_aside: Iterable[Case] = (), **how: Any
+        self,
+        experiments: list[Experiment],
+        variants: Callable,
+        trace: Callable,
+        select: Callable,
+        plot: Callable,
+        options: dict[str, Any],
+        name: str | None = None,
+        set_aside: Iterable[Case] = (),
+        **how: Any,
     ) -> neurons.Neurons:
         """Add a value per neuron up over cases, `select` from the sums, and write the neuron file
         with its summary and figure."""
@@ -225,7 +242,9 @@ class Step:
         selection.draw(self.outputs, chosen, plot)
         return chosen
 
-    def read_neurons(self, files: list[Path | None], size: int | None = None) -> list[neurons.Neurons]:
+    def read_neurons(
+        self, files: list[Path | None], size: int | None = None
+    ) -> list[neurons.Neurons]:
         """Neuron files, cut to one size. None stands for the run's kape.parquet."""
         if not self.options.cases:
             self.open()  # a run without cases is told of 01 before it is told of 06
@@ -270,7 +289,14 @@ class Step:
     def summary(self, name: str, table: pd.DataFrame, caption: str) -> None:
         self.outputs.summary(name, table, caption)
 
-    def figures(self, name: str, title: str, summary: pd.DataFrame, plot: Callable, usual: dict[str, Any] | None = None) -> None:
+    def figures(
+        self,
+        name: str,
+        title: str,
+        summary: pd.DataFrame,
+        plot: Callable,
+        usual: dict[str, Any] | None = None,
+    ) -> None:
         self.outputs.figures(name, title, summary, plot, usual)
 
     def drawn_with(self) -> str:
@@ -286,8 +312,13 @@ class Step:
         command = {"options": json.loads(json.dumps(options, default=str)), **self.engine.ran()}
         takes_all = self.name == "build_passages" or self.sample() == {c.id for c in self.run.cases}
         state: dict[str, Any] = {"script": sys.argv[0]} if self.suffix else {}
-        state |= {"drawn_with": self.drawn_with(), "unfinished": Unfinished(self.run, self.name).lines()}
-        gone = self.journal.record(self.run, command, self.outputs.files, takes_all=takes_all, **state)
+        state |= {
+            "drawn_with": self.drawn_with(),
+            "unfinished": Unfinished(self.run, self.name).lines(),
+        }
+        gone = self.journal.record(
+            self.run, command, self.outputs.files, takes_all=takes_all, **state
+        )
         if gone and (self.options.key_source or self.options.split):
             warn(
                 "other summaries of this step lacked the new rows and are gone. The same command "
@@ -297,9 +328,14 @@ class Step:
     def finish(self, results: dict[str, pd.DataFrame]) -> None:
         """Record the command, and print its results, skips, files and the next command."""
         journal, replaced = self.journal, self.engine.replaces
-        counts = [(*what, count) for what, count in sorted(journal.skipped.items())]
+        # A script that another has started adds its skips to that one's, under that one's name.
+        first = self.options.caller.leader or self
+        left_out = journal.skipped + (first.journal.skipped if first is not self else Counter())
+        first.journal.skipped = left_out
+        counts = [(*what, count) for what, count in sorted(left_out.items())]
         skipped = pd.DataFrame(counts, columns=["condition", "reason", "cases"])
-        self.summary(f"{self.name.removesuffix(self.suffix)}_skipped", skipped, "What was left out, and why.")
+        name = first.name.removesuffix(self.suffix)
+        self.summary(f"{name}_skipped", skipped, "What was left out, and why.")
         self.record()
         self.engine.close()
         for parts in journal.attempts:
@@ -316,17 +352,17 @@ class Step:
             if len(table):
                 click.echo(f"\n{title}\n{table.to_string(index=False, na_rep='')}")
         click.echo(f"\nWrote in {self.run.path}: {', '.join(files + self.outputs.listing())}")
-        click.echo(f"Next: knowstream {next_command(self.name, self.selection, (replaced or self.run).path, self.options)}")
+        folder = (replaced or self.run).path
+        click.echo(f"Next: {next_command(first.name, self.selection, folder, self.options)}")
 
 
 def next_command(name: str, selected: str | None, folder: Path, options: Options) -> str:
-    order = [*SCRIPTS]
-    following = dict(zip(order, order[1:], strict=False)).get(name)
+    following = dict(pairwise(SCRIPTS)).get(name)
     if selected:
         following = "deactivate" if name.startswith("kape") else "dial"
     if not following:
-        return shlex.join(["report", str(folder)])
-    words = [following.replace("_", "-"), "--run", str(folder)]
+        return shlex.join(["knowstream", "report", str(folder)])
+    words = ["knowstream", following.replace("_", "-"), "--run", str(folder)]
     words += ["--neurons", str(folder / f"{selected}.parquet")] * (selected not in (None, "kape"))
     words += ["--remote"] * options.remote + ["--host", str(options.host)] * bool(options.host)
     return shlex.join(words)

@@ -47,6 +47,8 @@ MOVED = {
     "options": "run.options",
     "planning": "run.dry_run",
     "recipe": "cases.recipe",
+    "report.claims": "legacy.claims",
+    "report.verdicts": "legacy.verdicts",
     "results.compact": "data.compact",
     "results.dial": "legacy.dial_report",
     "results.flows": "legacy.flow_report",

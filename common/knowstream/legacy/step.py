@@ -88,10 +88,17 @@ class Step(step.Step):
         whole: bool = False,
         **task: Any,
     ) -> None:
-        requests = [filling.Wanted(w.table + self.suffix, w.cases, w.cells, w.lacks) for w in wanted]
+        requests = [
+            filling.Wanted(w.table + self.suffix, w.cases, w.cells, w.lacks) for w in wanted
+        ]
         names, measurer = {r.table for r in requests if r.cases and r.cells}, self.measurer
         method = filling.CellMethod(
-            self.engine, lambda: [measurer.tables[n] for n in names], measure, annotate, new_tokens, task
+            self.engine,
+            lambda: [measurer.tables[n] for n in names],
+            measure,
+            annotate,
+            new_tokens,
+            task,
         )
         measurer.fill([*requests], method, whole)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from knowstream.model.past import Past
 from knowstream.model.fork import Fork, branch
+from knowstream.model.past import Past
 from knowstream.model.traced import Model
 
 PROBE = [11, 23, 5, 17, 29, 7]  # any tokens will do

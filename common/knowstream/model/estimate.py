@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from knowstream.model.past import Past
 from knowstream.model.jobs import CASES_PER_JOB, Item, Row, Runner, Task, in_order
+from knowstream.model.past import Past
 from knowstream.model.traced import Model
 
 # A server cannot be timed without a job, so these stand for one GPU that is kept busy.

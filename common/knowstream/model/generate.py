@@ -152,7 +152,11 @@ class Lines:
 
 
 def write(
-    model: Model, batch: Continuation, lines: list[Line], steps: int, during: Callable[[], None] | None
+    model: Model,
+    batch: Continuation,
+    lines: list[Line],
+    steps: int,
+    during: Callable[[], None] | None,
 ) -> Past | None:
     """Generate until the lines are done; or until enough have ended that the rest should go on
     without them, from the past that is then returned."""

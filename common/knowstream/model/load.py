@@ -15,8 +15,8 @@ from transformers.utils import cached_file
 from knowstream.errors import UserError, gist
 from knowstream.model.encode import Encoder
 from knowstream.model.families import find_parts
-from knowstream.model.weights import fingerprint
 from knowstream.model.traced import Model
+from knowstream.model.weights import fingerprint
 
 TASK = "text-generation"
 
@@ -147,5 +147,3 @@ def longest_prompt(config: Any) -> int:
 def eos_tokens(config: Any) -> list[int]:
     eos = getattr(config, "eos_token_id", None)
     return [eos] if isinstance(eos, int) else list(eos or [])
-
-

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from knowstream.model.backward import Backward
-from knowstream.model.trace_batch import Batch, Place
 from knowstream.model.fork import Branch, Fork, branch, in_rows, within
 from knowstream.model.generate import Prompts
 from knowstream.model.past import Continuation, Past
 from knowstream.model.sweep import BASELINE, Sweep, longest_first
 from knowstream.model.tokens import Tokens
+from knowstream.model.trace_batch import Batch, Place
 from knowstream.model.traced import PIECE, Model
 from knowstream.model.variant import Variant
 
@@ -162,13 +162,17 @@ class Passes:
     def rows_of(self, variants: list[Variant]) -> list[list[Variant]]:
         """Variants that only read, by the row that they share. A row has one gradient."""
         extra = None if self.gradients or self.first_order else -1
-        return grouped(variants, lambda variant: (variant.case, variant.donor, *variant.answer[:extra]))
+        return grouped(
+            variants, lambda variant: (variant.case, variant.donor, *variant.answer[:extra])
+        )
 
     def in_rows(self, tokens: Continuation, rows: list[list[Variant]]) -> Batch:
         places: dict[Variant, Place] = {}
         for row, same in enumerate(rows):
             first = tokens.past.width - tokens.past.lengths[row]
-            places |= dict.fromkeys(same, (row, range(first, tokens.past.width + tokens.lengths[row])))
+            places |= dict.fromkeys(
+                same, (row, range(first, tokens.past.width + tokens.lengths[row]))
+            )
         return Batch(self.model, tokens, places)
 
     def read(self, variants: list[Variant]) -> None:
@@ -274,7 +278,9 @@ class Passes:
             values = self.traced(batch)
             self.store(order, BASELINE if some is rows else "donor", values)
             sides.append([state.detach()[batch.positions].float() for state in states.values()])
-        gradients = (g[batch.positions].float() for g in batch.gradients(values, [*states.values()]))
+        gradients = (
+            g[batch.positions].float() for g in batch.gradients(values, [*states.values()])
+        )
         terms = zip(*sides, gradients, strict=True)
         changes = torch.stack([((theirs - ours) * g).sum(-1).cpu() for theirs, ours, g in terms], 1)
         for variant, sums in zip(order, batch.total(changes.double()).tolist(), strict=True):

@@ -17,7 +17,6 @@ from transformers import DynamicCache
 
 from knowstream.model.attention import CHUNK
 
-
 Layers = list[tuple[Tensor, Tensor]]
 
 

@@ -59,10 +59,11 @@ class Batch:
         self.model.corrupt(self.ids)
         if self.backward:
             self.model.embedding.output.requires_grad_()  # the weights stay frozen
-        for self.layer in self.walk():
-            if self.layer in self.window:
-                yield self.layer
-            self.after_layer(self.layer)
+        for layer in self.walk():
+            self.layer = layer
+            if layer in self.window:
+                yield layer
+            self.after_layer(layer)
         if self.backward and not self.backward.at_end:
             self.backward.pass_on()
         elif isinstance(self.tokens, Continuation):

@@ -9,9 +9,9 @@ import pandas as pd
 
 from knowstream.cases.case import CONDITIONS
 from knowstream.data.storage import read_csv, read_parquet
+from knowstream.report.claim_table import remedy
 from knowstream.report.columns import COMPONENTS, FLOWS, ROLES, SUBJECT_CORRUPTED, USUAL
 from knowstream.report.evidence import Evidence
-from knowstream.report.verdicts import remedy
 from knowstream.results import charts, stats
 from knowstream.run.folder import Run
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from knowstream.run.building import sample
 from knowstream.cases.case import KEY_COLUMNS, Case
 from knowstream.data.storage import read_csv
 from knowstream.report.evidence import having, papers_table
+from knowstream.run.building import sample
 from knowstream.run.folder import Run
 
 MARKED = ("key", "subject", "answer_prompt", "query", "context")  # earlier ones are drawn on top

@@ -36,8 +36,8 @@ def summarise(outputs: Outputs, neurons: Neurons, select: Callable) -> None:
         every = pd.concat([earlier[earlier.file != name], every]).sort_values("file", kind="stable")
     caption = "The chosen neurons, and how far the sets found on two halves of the questions agree."
     outputs.summary("kape_summary", every, caption)
-    if len(about["questions"]) < FEW_QUESTIONS:
-        warn(f"only {len(about['questions'])} questions found these neurons; use {FEW_QUESTIONS} or more.")
+    if (count := len(about["questions"])) < FEW_QUESTIONS:
+        warn(f"only {count} questions found these neurons; use {FEW_QUESTIONS} or more.")
 
 
 def draw(outputs: Outputs, neurons: Neurons, panels: Callable[[Any], dict[str, Any]]) -> None:
@@ -45,9 +45,15 @@ def draw(outputs: Outputs, neurons: Neurons, panels: Callable[[Any], dict[str, A
     if (chosen := neurons.table[neurons.table.kind != ""]).empty:
         return
     layers = outputs.run.info["layers"]
-    base = alt.Chart(chosen, width=charts.WIDTH, height=charts.HEIGHT).encode(charts.colour(chosen, "kind"))
+    base = alt.Chart(chosen, width=charts.WIDTH, height=charts.HEIGHT).encode(
+        charts.colour(chosen, "kind")
+    )
     count = alt.Y("count():Q", title="Neurons", axis=alt.Axis(tickMinStep=1))
     bars = base.mark_bar(size=0.8 * charts.WIDTH / layers).encode(charts.layer_axis(layers), count)
-    chart = charts.grid({"Where they are": bars, **panels(base.mark_circle(size=16, opacity=0.6))}, 2)
+    chart = charts.grid(
+        {"Where they are": bars, **panels(base.mark_circle(size=16, opacity=0.6))}, 2
+    )
     note = f"{neurons.file.name}; found on n = {len(neurons.about['questions'])} questions"
-    outputs.figure(neurons.file.stem, chart, "Neurons of internal (ik) and external (ek) knowledge", note)
+    outputs.figure(
+        neurons.file.stem, chart, "Neurons of internal (ik) and external (ek) knowledge", note
+    )

@@ -19,8 +19,8 @@ from knowstream.run.answering import Answering
 from knowstream.run.engine import SIGNATURE, Engine
 from knowstream.run.folder import Run
 from knowstream.run.journal import Journal
-from knowstream.run.seal import SEAL, check_cases, seal_cases
 from knowstream.run.parts import Parts
+from knowstream.run.seal import SEAL, check_cases, seal_cases
 
 
 @dataclass
@@ -68,12 +68,12 @@ def update_cases(engine: Engine, journal: Journal, supply: Supply) -> Engine:
     check_cases(run, options.overwrite)
     update_columns(run, supply.columns)
     chosen = sample(closed, options.limit, engine.seed)
-    if wanted := missing(run, [case for case in closed if case.id in chosen]):
-        if not add_cases(engine, journal, wanted, supply):
-            again = Engine(options, run)
-            again.replaces = engine.replaces
-            return update_cases(again, journal, supply)
-    return engine
+    wanted = missing(run, [case for case in closed if case.id in chosen])
+    if not wanted or add_cases(engine, journal, wanted, supply):
+        return engine
+    again = Engine(options, run)
+    again.replaces = engine.replaces
+    return update_cases(again, journal, supply)
 
 
 def staged(engine: Engine, inputs: str) -> Engine:
@@ -87,7 +87,9 @@ def staged(engine: Engine, inputs: str) -> Engine:
         )
     name = digest(inputs, anew.signature(), anew.setup["precision"], anew.hosted)
     named = {key: anew.setup[key] for key in ("model", "revision")}
-    staging = Engine(replace(engine.options, overwrite=False, **named), Run(run.state / "next" / name))
+    staging = Engine(
+        replace(engine.options, overwrite=False, **named), Run(run.state / "next" / name)
+    )
     staging.replaces = run
     return staging
 
@@ -169,7 +171,9 @@ def warn_of_other_shards(run: Run, settings: dict[str, Any], origins: dict[str, 
         )
 
 
-def build(engine: Engine, journal: Journal, closed: list[Case], supply: Supply) -> list[dict[str, Any]]:
+def build(
+    engine: Engine, journal: Journal, closed: list[Case], supply: Supply
+) -> list[dict[str, Any]]:
     """For each question: its answered cases, and those that were left out."""
     answering = Answering(engine)
     supply.prepare(closed)
@@ -187,7 +191,13 @@ def build(engine: Engine, journal: Journal, closed: list[Case], supply: Supply) 
     return list(records.values())
 
 
-def store(engine: Engine, journal: Journal, kept: list[Case], records: list[dict[str, Any]], supply: Supply) -> None:
+def store(
+    engine: Engine,
+    journal: Journal,
+    kept: list[Case],
+    records: list[dict[str, Any]],
+    supply: Supply,
+) -> None:
     run, built = engine.run, [Case(**row) for record in records for row in record["cases"]]
     rows = [row for record in records for row in record["skipped"]]
     skipped = pd.DataFrame(rows, columns=[*KEY_COLUMNS, "reason"])

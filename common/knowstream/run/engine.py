@@ -11,13 +11,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from knowstream.version import __version__
 from knowstream.cases import prompts
 from knowstream.errors import UserError, warn
 from knowstream.model.weights import fingerprint, model_name, whole_hash
 from knowstream.run.folder import FORMAT, Run
 from knowstream.run.options import Options
 from knowstream.run.shards import Shard, Turns, find_shard, launched
+from knowstream.version import __version__
 
 if TYPE_CHECKING:
     from knowstream.model.jobs import Runner
@@ -96,7 +96,9 @@ class Engine:
         return load.load(name, self.setup["revision"], device, self.setup["precision"])
 
     def weights_changed(self) -> bool:
-        return bool(self.kept) and (self.folder_changed or self.kept["commit"] != self.loaded.commit)
+        return bool(self.kept) and (
+            self.folder_changed or self.kept["commit"] != self.loaded.commit
+        )
 
     @cached_property
     def folder_changed(self) -> bool:

@@ -43,7 +43,9 @@ def is_library(thing: Any) -> bool:
         file = Path(inspect.getfile(thing)).resolve()
     except (OSError, TypeError):  # it is built in, or was defined in a script that is no module
         return not inspect.isclass(thing) or not any(map(inspect.isfunction, vars(thing).values()))
-    installed = any(map(file.is_relative_to, [PACKAGE, *LIBRARIES])) or "site-packages" in file.parts
+    installed = (
+        any(map(file.is_relative_to, [PACKAGE, *LIBRARIES])) or "site-packages" in file.parts
+    )
     return installed and not file.is_relative_to(PACKAGE / "scripts")
 
 

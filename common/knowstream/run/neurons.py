@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from knowstream.cases.case import Case
 from knowstream.data.metrics import normalise
 from knowstream.data.storage import read_parquet
 from knowstream.data.text import fold
 from knowstream.errors import NothingToDo, UserError
 from knowstream.hashing import digest, number
-from knowstream.cases.case import Case
 from knowstream.run.folder import Run
 
 KINDS = ("ik", "ek")
@@ -98,7 +98,9 @@ class Neurons:
     def of_kind(self, kind: str) -> list[list[int]]:
         """For each layer, its neurons of this kind."""
         chosen = self.table[self.table.kind == kind]
-        return [sorted(chosen.neuron[chosen.layer == n].tolist()) for n in range(self.about["layers"])]
+        return [
+            sorted(chosen.neuron[chosen.layer == n].tolist()) for n in range(self.about["layers"])
+        ]
 
     def control(self, kind: str, seed: int) -> list[list[int]]:
         """For each layer, as many random neurons that are of no kind."""
@@ -106,7 +108,9 @@ class Neurons:
         for layer, chosen in enumerate(self.of_kind(kind)):
             others = rest.neuron[rest.layer == layer].sort_values().to_numpy(copy=True)
             if len(chosen) > len(others):
-                raise UserError(f"Layer {layer} has too few other neurons for a control. Choose fewer.")
+                raise UserError(
+                    f"Layer {layer} has too few other neurons for a control. Choose fewer."
+                )
             order = np.random.RandomState(number(seed, kind, layer)).permutation(others)
             drawn.append(sorted(order[: len(chosen)].tolist()))
         return drawn
@@ -119,7 +123,11 @@ class Neurons:
 
 
 def read_files(
-    files: list[Path | None], size: int | None, folder: Path, opened: Callable[[], Run], planned: bool
+    files: list[Path | None],
+    size: int | None,
+    folder: Path,
+    opened: Callable[[], Run],
+    planned: bool,
 ) -> list[Neurons]:
     """`opened` gives the run. In a `planned` command, a file need not be there yet."""
     selections = []
@@ -136,6 +144,8 @@ def read_files(
                 f"{info['model']} ({info['commit']}). Run 06_kape.py on this model."
             )
         selections.append(Neurons(file, table, about | {"layers": info["layers"]}))
-    for neurons, table in zip(selections, equal_in_size([n.table for n in selections], size), strict=True):
+    for neurons, table in zip(
+        selections, equal_in_size([n.table for n in selections], size), strict=True
+    ):
         neurons.table, neurons.label = table, neurons.label + f" (size {size})" * bool(size)
     return selections

@@ -39,7 +39,7 @@ class Caller:
     scratch: Path | None = None  # where --dry-run works
     estimates: list[dict[str, Any]] = field(default_factory=list)
     step: Any = None  # the latest one
-    in_script: bool = False  # a script is running, and may start another
+    leader: Any = None  # the step that has started this script, for one of its flags
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -80,6 +80,8 @@ def drop_results(run: Run, keys: set[tuple[str, ...]]) -> None:
     for file in [*map(run.path.joinpath, run.table_files()), *run.state.glob("skipped/*.parquet")]:
         try:
             rows, about = read_parquet(file, compact=True)
-            write_parquet(file, rows[~pd.MultiIndex.from_frame(rows[KEY_COLUMNS]).isin(keys)], about)
+            write_parquet(
+                file, rows[~pd.MultiIndex.from_frame(rows[KEY_COLUMNS]).isin(keys)], about
+            )
         except (UserError, KeyError):  # it holds sums over the cases, which cannot be taken apart
             run.discard(str(file.resolve()))

@@ -24,12 +24,16 @@ from knowstream.run.tables import other_code
 
 
 class Selector:
-    def __init__(self, engine: Engine, journal: Journal, method: Measurement, options: dict[str, Any]) -> None:
+    def __init__(
+        self, engine: Engine, journal: Journal, method: Measurement, options: dict[str, Any]
+    ) -> None:
         self.engine, self.run, self.journal = engine, engine.run, journal
         self.method, self.options, self.overwrite = method, options, engine.options.overwrite
         self.stem = options.get("select", "kape")
 
-    def select(self, experiments: list[Experiment], select: Callable, name: str, set_aside: Iterable[Case]) -> Neurons:
+    def select(
+        self, experiments: list[Experiment], select: Callable, name: str, set_aside: Iterable[Case]
+    ) -> Neurons:
         keys = {case.key for experiment in experiments for case in experiment.cases}
         cases = [case for case in self.run.cases if case.key in keys]
         aside = sorted({question_hash(case.question) for case in set_aside})
@@ -44,17 +48,36 @@ class Selector:
                 raise other_code(file)
             # Another selection from the same sums needs no model.
             pairs = [*filter(None, [stored.get(file)]), *stored.values()]
-            same = [pair for pair in pairs if pair[1]["counted"] == counted and self.same_code(pair[1]) and pair[1].get("data", data) == data]
+            same = [
+                pair
+                for pair in pairs
+                if pair[1]["counted"] == counted
+                and self.same_code(pair[1])
+                and pair[1].get("data", data) == data
+            ]
             if same:
                 sums, about = same[0]
             else:
                 sums, tokens = self.add_up(experiments)
                 about = {field: self.run.info[field] for field in ("model", "commit")}
-                about |= {"counted": counted, "tokens": tokens, "code": self.method.code, "data": data, **sums.attrs}
+                about |= {
+                    "counted": counted,
+                    "tokens": tokens,
+                    "code": self.method.code,
+                    "data": data,
+                    **sums.attrs,
+                }
                 about["questions"] = sorted({question_hash(case.question) for case in cases})
                 about, sums.attrs = about | ({"set_aside": aside} if aside else {}), {}
-            table, about = select(sums, about["tokens"], HALVES, self.options), about | {"options": self.options}
-            if file not in stored or stored[file][1] != about or not stored[file][0].kind.equals(table.kind):
+            table, about = (
+                select(sums, about["tokens"], HALVES, self.options),
+                about | {"options": self.options},
+            )
+            if (
+                file not in stored
+                or stored[file][1] != about
+                or not stored[file][0].kind.equals(table.kind)
+            ):
                 self.journal.changed = True
                 with self.run.locked():
                     self.journal.record_table(self.run, file.name)
@@ -83,7 +106,9 @@ class Selector:
         if theirs == self.options or (name and self.overwrite):
             return named(name)
         if name:
-            raise UserError(f"{named(name)} holds another selection. Choose another name, or --overwrite.")
+            raise UserError(
+                f"{named(name)} holds another selection. Choose another name, or --overwrite."
+            )
         return named(" ".join(f"{o} {v}" for o, v in self.options.items() if theirs.get(o) != v))
 
     def add_up(self, experiments: list[Experiment]) -> tuple[pd.DataFrame, dict[str, int]]:
@@ -102,4 +127,6 @@ class Selector:
         tallies = {e.tally: [case for case in e.cases if case.key in items] for e in experiments}
         settings = experiments[0].data or None, *filter(None, [version(method.code)])
         sums = Sums(self.engine, self.journal, summed, tallies, *settings)
-        return sums.total(lambda left: (method.task("kape", summed=summed), [items[c.key] for c in left]))
+        return sums.total(
+            lambda left: (method.task("kape", summed=summed), [items[c.key] for c in left])
+        )

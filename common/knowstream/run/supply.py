@@ -8,7 +8,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from knowstream.run.building import Supply
 from knowstream.cases.case import Case, Context, Unbuildable
 from knowstream.cases.conditions import Candidates, QuestionContexts
 from knowstream.cases.entities import Entities
@@ -23,11 +22,12 @@ from knowstream.data.sources import Source
 from knowstream.data.text import contains, folded
 from knowstream.errors import UserError, progress
 from knowstream.hashing import digest
+from knowstream.model.tokens import Skip
 from knowstream.run.answering import Answering
-from knowstream.run.writer import Writer
+from knowstream.run.building import Supply
 from knowstream.run.engine import Engine
 from knowstream.run.fingerprint import fingerprint, version
-from knowstream.model.tokens import Skip
+from knowstream.run.writer import Writer
 
 OF_FACTS = ("gold", "fake", "random")
 

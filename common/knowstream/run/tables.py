@@ -26,7 +26,13 @@ Cell = dict[str, Any]
 
 class Table:
     def __init__(
-        self, run: Run, name: str, columns: list[str], overwrite: bool, attempt: str = "", code: tuple[str, str] | None = None
+        self,
+        run: Run,
+        name: str,
+        columns: list[str],
+        overwrite: bool,
+        attempt: str = "",
+        code: tuple[str, str] | None = None,
     ) -> None:
         """`columns` are those of the cells. With `overwrite`, an unreadable file counts as none.
 
@@ -140,7 +146,11 @@ class Table:
         with self.run.locked():
             if not (parts := self.parts.read(compact=True)):
                 return
-            stored, stored_skips, code = self.read(compact=True), self.stored_skips(), self.stored_code()
+            stored, stored_skips, code = (
+                self.read(compact=True),
+                self.stored_skips(),
+                self.stored_code(),
+            )
             if self.attempt:
                 stored, stored_skips = self.without_other_code(stored, stored_skips)
             else:
@@ -171,16 +181,29 @@ class Table:
                 file.unlink()
         code = self.stored_code()
         # Rows without a fingerprint are taken for a released script's.
-        if not self.is_other(code) and (self.code.keys() <= code.keys() or not any(map(version, self.code.values()))):
+        if not self.is_other(code) and (
+            self.code.keys() <= code.keys() or not any(map(version, self.code.values()))
+        ):
             return stored, skips
         (method,) = self.code
-        old = stored.method == method if method and "method" in stored else pd.Series(True, stored.index)
+        old = (
+            stored.method == method
+            if method and "method" in stored
+            else pd.Series(True, stored.index)
+        )
         named = self.names(stored[old]) if set(self.columns) <= set(stored) else [()]
         if old.any() and not self.measured.issuperset(named):
             copy = self.run.state / "replaced" / f"{self.name}-{code.get(method, 'old')}.parquet"
             write_parquet(copy, stored[old])
-            warn(f"{self.file.name} loses rows of the old code that were not measured again. They are in {copy}.")
-        kept = {name: why for name, why in skips.items() if json.loads(name[-1]).get("method", self.usual.get("method", "")) != method}
+            warn(
+                f"{self.file.name} loses rows of the old code that were not measured again. "
+                f"They are in {copy}."
+            )
+        kept = {
+            name: why
+            for name, why in skips.items()
+            if json.loads(name[-1]).get("method", self.usual.get("method", "")) != method
+        }
         return stored[~old], kept
 
 

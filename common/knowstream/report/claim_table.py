@@ -8,8 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from knowstream.report.claims import CLAIMS, Claim
 from knowstream.report.evidence import BY_KEY, SMALLEST_SET, Evidence, verdict
+from knowstream.report.paper_claims import CLAIMS, Claim
 from knowstream.results import stats
 from knowstream.run.folder import Run
 from knowstream.run.neurons import FEW_QUESTIONS
