@@ -45,7 +45,7 @@ def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> lis
         [len(c.prompt) - 1] if experiment.span == "last" else c.span(experiment.span)
         for c in (case, donor)
     ]
-    tokens = ([c.prompt[p] for p in span] for c, span in zip((case, donor), spans, strict=True))
+    tokens: Any = ([c.prompt[p] for p in span] for c, span in zip((case, donor), spans, strict=True))
     pairs: list[tuple[int, int]] = []
     for _, a, b, c, d in SequenceMatcher(None, *tokens, autojunk=False).get_opcodes():
         pairs += zip(reversed(spans[0][a:b]), reversed(spans[1][c:d]), strict=False)

@@ -73,8 +73,8 @@ def of_length(run: Run, loaded: Loaded, length: int) -> Tokens:
 def main(run: Path, lengths: tuple[int, ...], cap: float) -> None:
     folder, rows = Run(run), []
     loaded, plain = speed.load_both(folder.info["model"], "cpu", "float32", None)
-    stages = partial(works.knockout, edge="key>query", windows=False, layers=loaded.model.layers)
-    makers: dict[str, Callable[[list[Tokens]], works.Work]] = {
+    stages = partial(works.knockout, edge="key>query", windows=False)
+    makers: dict[str, Callable[[Loaded, list[Tokens]], works.Work]] = {
         "02": works.attention_flow,
         "03": works.saliency,
         "04": stages,
@@ -82,11 +82,11 @@ def main(run: Path, lengths: tuple[int, ...], cap: float) -> None:
     }
     for name, make in makers.items():
         for length in lengths:
-            work = make([of_length(folder, loaded, length)])
+            work = make(loaded, [of_length(folder, loaded, length)])
             fast, ours = peak(partial(speed.ours, work, Runner(loaded.model, 4096, "float32")), cap)
             slow, theirs = peak(partial(speed.theirs, work, plain), cap)
             gap = f"{speed.gap(fast, slow, True):.0e}" if slow else ""
-            tokens = len(work.items[0][0].prompt)
+            tokens = len(next(iter(work.asked)).prompt)
             rows.append(
                 {"work": name, "tokens": tokens, "our MB": ours, "plain MB": theirs, "gap": gap}
             )

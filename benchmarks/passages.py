@@ -14,12 +14,14 @@ from collections import Counter
 import click
 
 from knowstream.cases.case import Unbuildable
-from knowstream.cases.conditions import QuestionContexts
+from knowstream.cases.conditions import Candidates, QuestionContexts
 from knowstream.cases.entities import Entities
 from knowstream.cases.subjects import find_subject
+from knowstream.cli.scripts import script
 from knowstream.data.retrieval import Retriever
 from knowstream.data.sources import read_sources
 from knowstream.hashing import shuffled
+from knowstream.model.tokens import Skip
 
 
 def spaced(text: str) -> str:
@@ -41,10 +43,11 @@ def main(datasets: tuple[str, ...], limit: int | None, draw: int, seed: int) -> 
         for question in source.questions:
             counts["with a subject"] += bool(find_subject(question, rankings[question.id]))
             right = None
-            for condition in ("gold", "fake", "hard", "hard_minus", "random"):
+            for choose in script("build-passages").CONDITIONS[:-1]:  # not `retrieved`
+                condition = choose.__name__
                 try:
-                    passage, planted, kind = contexts.build(question, condition, "")
-                except Unbuildable as reason:
+                    passage, planted, kind = choose(Candidates(contexts, question, ""))
+                except (Skip, Unbuildable) as reason:
                     counts[f"no fake: {reason}"] += condition == "fake"
                     continue
                 counts[condition] += 1
@@ -57,8 +60,8 @@ def main(datasets: tuple[str, ...], limit: int | None, draw: int, seed: int) -> 
                     at = passage.rfind(str(planted))
                     around = passage[max(at - 50, 0) : at + 60]
                     fakes.append((source.name, question.question, right, planted, kind, around))
-        found = ", ".join(f"{name} {n}" for name, n in counts.items() if n or name == "LEAKS")
-        print(f"{source.name}: {found}", file=sys.stderr)
+        counted = ", ".join(f"{name} {n}" for name, n in counts.items() if n or name == "LEAKS")
+        print(f"{source.name}: {counted}", file=sys.stderr)
     for fake in shuffled(fakes, seed)[:draw]:
         print(*fake, sep="\t")
 

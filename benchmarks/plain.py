@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from knowstream.legacy.flows import FLOWS
 from knowstream.model.tokens import Tokens
+from knowstream.report.columns import FLOWS
 
 Numbers = dict[tuple, Any]
 RIVALS = 16

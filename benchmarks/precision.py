@@ -54,13 +54,13 @@ def main(run: Path, count: int, device: str, dtype: str) -> None:
         return together, alone
 
     measures = {
-        "02": works.attention_flow(cases),
-        "03": works.saliency(cases),
-        "04": works.knockout(cases, "key>query", windows=False, layers=loaded.model.layers),
-        "08": works.logit_lens(cases),
+        "02": works.attention_flow(loaded, cases),
+        "03": works.saliency(loaded, cases),
+        "04": works.knockout(loaded, cases, "key>query", windows=False),
+        "08": works.logit_lens(loaded, cases),
     }
     click.echo(works.table([{"work": n, **gaps(*twice(work))} for n, work in measures.items()]))
-    differing = speed.gap(*twice(works.answers(cases)), whole=True)
+    differing = speed.gap(*twice(works.answers(loaded, cases)), whole=True)
     click.echo(f"01: {differing:.0%} of {len(cases)} responses differ.")
 
 

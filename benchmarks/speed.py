@@ -67,26 +67,25 @@ def load_both(name: str, device: str, dtype: str, layers: int | None) -> tuple[L
 
 
 def ours(work: works.Work, runner: Runner) -> Numbers:
-    found: Numbers = {}
-    for _, rows in runner.map(work.task, work.items):
-        for row in rows:
-            gather(found, row.get("case"), work.numbers(row))
-    return found
+    every: Numbers = {}
+    for key, numbers in work.ours(runner):
+        gather(every, key, numbers)
+    return every
 
 
 def theirs(work: works.Work, plain: Plain) -> Numbers:
-    found: Numbers = {}
-    for case, cells in work.items:
-        gather(found, case.key, work.plain(plain, case, cells))
-    return found
+    every: Numbers = {}
+    for case, experiments in work.asked.items():
+        gather(every, case.key, work.plain(plain, case, experiments))
+    return every
 
 
-def gather(found: Numbers, key: Any, numbers: Numbers) -> None:
+def gather(every: Numbers, key: Any, numbers: Numbers) -> None:
     for name, value in numbers.items():
         if isinstance(value, Tensor):  # counts, which add up over the cases
-            found[name] = found.get(name, 0) + value
+            every[name] = every.get(name, 0) + value
         else:
-            found[key, name] = value
+            every[key, name] = value
 
 
 def gap(fast: Numbers, slow: Numbers, whole: bool) -> float:
@@ -109,40 +108,39 @@ def timed(call: Callable[[], Numbers]) -> tuple[Numbers, float, float | None]:
     held = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
     if held:
         torch.cuda.reset_peak_memory_stats()
-    started, found = time.perf_counter(), call()  # its numbers are on the CPU, so it has ended
+    started, every = time.perf_counter(), call()  # its numbers are on the CPU, so it has ended
     seconds = time.perf_counter() - started
-    return found, seconds, (torch.cuda.max_memory_allocated() - held) / 1e9 if held else None
+    return every, seconds, (torch.cuda.max_memory_allocated() - held) / 1e9 if held else None
 
 
 def all_works(run: Run, loaded: Loaded, share: float) -> Iterator[tuple[str, works.Work]]:
     def cases(kind: str, condition: str) -> list[Tokens]:
-        own = (c for c in run.cases if (c.kind, c.condition) == (kind, condition))
-        return [loaded.encoder.encode(case) for case in own]
+        chosen = (c for c in run.cases if (c.kind, c.condition) == (kind, condition))
+        return [loaded.encoder.encode(case) for case in chosen]
 
-    model, config = loaded.model, loaded.model.net.config
     closed, gold = cases("question", "closed_book"), cases("question", "gold")
     # The three facts whose context is nearest to 100 tokens, with it and without.
     facts = sorted(cases("fact", "gold"), key=lambda c: abs(len(c.spans["context"]) - CONTEXT))[:3]
-    bare = [c for c in cases("fact", "closed_book") if c.key[0] in {own.key[0] for own in facts}]
+    bare = [c for c in cases("fact", "closed_book") if c.key[0] in {f.key[0] for f in facts}]
     if not gold or not facts:
         raise click.ClickException(f"{run.path} needs gold questions and gold facts.")
-    std = 3 * float(model.embedding.weight.float().std())
-    silenced = partial(works.deactivate, layers=model.layers, width=config.intermediate_size)
-    cut = partial(works.knockout, layers=model.layers)
+    std = 3 * float(loaded.model.embedding.weight.float().std())
+    silenced = partial(works.deactivate, loaded)
+    cut = partial(works.knockout, loaded)
 
-    yield "01 closed book", works.answers(closed)
-    yield "01 with a passage", works.answers(gold[:48])
-    yield "02", works.attention_flow(gold[:32])
-    yield "03", works.saliency(gold[:32])
+    yield "01 closed book", works.answers(loaded, closed)
+    yield "01 with a passage", works.answers(loaded, gold[:48])
+    yield "02", works.attention_flow(loaded, gold[:32])
+    yield "03", works.saliency(loaded, gold[:32])
     yield "04 stages, key>query", cut(gold[:12], "key>query", windows=False)
     yield "04 windows, key>query", cut(gold[:8], "key>query", windows=True)
     yield "04 windows, key>last", cut(gold[:8], "key>last", windows=True)
-    yield "05 no context", works.tracing(bare, model, std, min(4 * share, 1))
-    yield "05 after 100 tokens", works.tracing(facts, model, std, share)
-    yield "06", works.kape(gold[:32] + closed[:32])
+    yield "05 no context", works.tracing(loaded, bare, std, min(4 * share, 1))
+    yield "05 after 100 tokens", works.tracing(loaded, facts, std, share)
+    yield "06", works.kape(loaded, gold[:32] + closed[:32])
     yield "07 closed book", silenced(closed[:96])
     yield "07 with a passage", silenced(gold[:16])
-    yield "08", works.logit_lens(gold[:32])
+    yield "08", works.logit_lens(loaded, gold[:32])
 
 
 @click.command(help=__doc__)
@@ -191,8 +189,8 @@ def main(
         if not name.startswith(tuple(only.split(","))):
             continue
         fast, seconds, peak = timed(partial(ours, work, Runner(loaded.model, batch_tokens, dtype)))
-        count = len(work.items)
-        tokens = round(sum(len(case.prompt) for case, _ in work.items) / count)
+        count = len(work.asked)
+        tokens = round(sum(len(case.prompt) for case in work.asked) / count)
         for method, other in others.items():
             if method != "plain" and not name.startswith(("05", "08")):
                 continue

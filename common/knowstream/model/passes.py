@@ -134,7 +134,13 @@ class Passes:
     def past(self, variants: list[Variant], choose: Callable) -> tuple[Past, dict[Tokens, int]]:
         """Each case up to the first (`min`) or last (`max`) of its variants' starts; its row."""
         by_case = grouped(variants, lambda variant: variant.case)
-        sequences = [self.ids(same[0])[: choose(v.start for v in same)] for same in by_case]
+        stops = [choose(variant.start for variant in same) for same in by_case]
+        if self.additive:  # rows are padded to the longest, so they may as well start earlier
+            longest = max(variant.length - variant.start for variant in variants)
+            for index, (first, *_) in enumerate(by_case):
+                shared = len(first.case.prompt) - first.case.unshared_length()
+                stops[index] = min(stops[index], max(first.length - longest, shared))
+        sequences = [self.ids(same[0])[:stop] for same, stop in zip(by_case, stops, strict=True)]
         # Copies of a case are alike up to their first corrupted token, whose id is negative.
         openings = [tuple(takewhile(lambda token: token >= 0, ids)) for ids in sequences]
         distinct = {opening: row for row, opening in enumerate(dict.fromkeys(openings))}
