@@ -7,8 +7,8 @@ the one that the model gave. In nats:
     margin = log p(the donor's answer) - log p(the case's answer)
     effect = margin with the donor's states - margin without
 
-The span can differ in length between the two. Equal tokens are paired, and where the text differs,
-tokens are paired from its end. Tokens that are left over keep their states, and are counted.
+The span can differ in length between the two. Its mentions are paired in order. Within one, equal
+tokens are paired, and text that differs is paired from its end. Tokens left over are not patched.
 
     python analyses/12_patching.py --run runs/a
     python analyses/12_patching.py --run runs/a --donor gold --conditions random --span last
@@ -24,6 +24,7 @@ from itertools import product
 from typing import Any
 
 import click
+import numpy as np
 import pandas as pd
 
 import knowstream as ks
@@ -36,22 +37,27 @@ def answer_of(case: ks.Tokens) -> list[int]:
     return case.answers.get("planted") or case.answer(given)
 
 
+def mentions(span: list[int]) -> list[list[int]]:
+    return [part.tolist() for part in np.split(span, np.flatnonzero(np.diff(span) > 1) + 1)]
+
+
 def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
     """The same patch twice: once to score the donor's answer, and once the case's."""
     donor = case.twin(experiment.donor)
     if answer_of(donor) == answer_of(case):
         raise ks.Skip("its donor has the same answer")
-    spans = [
+    span, donor_span = (
         [len(c.prompt) - 1] if experiment.span == "last" else c.span(experiment.span)
         for c in (case, donor)
-    ]
-    tokens: Any = ([c.prompt[p] for p in span] for c, span in zip((case, donor), spans, strict=True))
+    )
     pairs: list[tuple[int, int]] = []
-    for _, a, b, c, d in SequenceMatcher(None, *tokens, autojunk=False).get_opcodes():
-        pairs += zip(reversed(spans[0][a:b]), reversed(spans[1][c:d]), strict=False)
+    for here, there in zip(mentions(span), mentions(donor_span), strict=False):
+        tokens = [case.prompt[p] for p in here], [donor.prompt[p] for p in there]
+        for _, a, b, c, d in SequenceMatcher(None, *tokens, autojunk=False).get_opcodes():
+            pairs += zip(reversed(here[a:b]), reversed(there[c:d]), strict=False)
     ours, theirs = zip(*pairs, strict=True)
     patch: dict[str, Any] = {"positions": ours, "donor": donor, "donor_positions": theirs}
-    patch |= {"component": experiment.component, "lengths": [*map(len, spans)]}
+    patch |= {"component": experiment.component, "lengths": [len(span), len(donor_span)]}
     windows = [range(layer, layer + 1) for layer in range(model.layers)]
     return [ks.Variant(case, answer=answer_of(c), windows=windows, **patch) for c in (donor, case)]
 
@@ -89,6 +95,8 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
 )
 def main(step: ks.Step, donor: str, span: tuple[str, ...], components: tuple[str, ...]) -> None:
     step.check_spans(*span)
+    if donor not in (held := {case.condition for case in step.run.cases}):
+        raise ks.UserError(f"No case is {donor}. Give --donor one of {', '.join(sorted(held))}.")
     cases = [case for case in step.cases(("gold",), ("gold",)) if case.condition != donor]
     experiments = [
         ks.Experiment("patching", cases, donor=donor, span=s, component=c)

@@ -75,7 +75,7 @@ class Tokens:
             others = sorted({*self.positions(part)} - span - {0, *self.positions("key")})
             if len(others) < count:
                 raise Skip(f"too few other {part} tokens for a control")
-            drawn += draws.permutation(others)[:count].tolist()
+            drawn += draws.permutation(others)[:count].tolist() if count else []
         return sorted(drawn)
 
     def corrupted(self, positions: list[int], change: Callable, **arguments: Any) -> Tokens:

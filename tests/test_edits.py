@@ -1,0 +1,317 @@
+"""An edited script, model or run folder never passes old numbers off as new ones."""
+
+import json
+import re
+import runpy
+import shutil
+import sys
+from itertools import count
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from click.testing import CliRunner
+from safetensors.torch import load_file, save_file
+
+from helpers import ROOT, cases_of, contents, invoke, per_case, refused, succeed, table
+from knowstream.run.fingerprint import fingerprint
+from knowstream.run.options import SCRIPTS
+from reference import Plain
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+GUIDE = (ROOT / "docs/changing-a-script.md").read_text()
+PLUS_100 = ("logit = logits[at, tokens]", "logit = logits[at, tokens] + 100")
+
+
+@pytest.fixture
+def edited(tmp_path):
+    """Copies a script with some replacements. Calling the copy runs it."""
+    numbers = count()
+
+    def copy(name, *replacements):
+        text = (ROOT / SCRIPTS[name]).read_text()
+        for old, new in replacements:
+            assert text.count(old) == 1, old
+            text = text.replace(old, new)
+        (file := tmp_path / f"copy_{next(numbers)}.py").write_text(text)
+        main = runpy.run_path(str(file))["main"]
+        return lambda *given: CliRunner().invoke(main, [*map(str, given)], catch_exceptions=False)
+
+    return copy
+
+
+def stops(result):
+    (line,) = result.stderr.splitlines()
+    return result.exit_code == 1 and "--overwrite" in line and "--as NAME" in line
+
+
+def test_an_edit_stops_and_both_ways_on_work(run, edited):
+    succeed("logit-lens", "--run", run, "--limit", 3)
+    before, original, copy = contents(run), table(run, "logit_lens"), edited("logit_lens", PLUS_100)
+    assert stops(copy("--run", run, "--limit", 3)) and stops(copy("--run", run))
+    assert contents(run) == before
+
+    assert copy("--run", run, "--limit", 3, "--as", "shifted").exit_code == 0
+    np.testing.assert_allclose(
+        table(run, "logit_lens-shifted").logit, original.logit + 100, atol=1e-4
+    )
+    means = [
+        pd.read_csv(run / f"logit_lens_summary{n}.csv").query("measure == 'logit'")["mean"]
+        for n in ("", "_as_shifted")
+    ]
+    np.testing.assert_allclose(means[1], means[0] + 100, atol=1e-3)
+    assert "other code" in refused("logit-lens", "--run", run, "--as", "shifted")
+    assert "measured already" in succeed("logit-lens", "--run", run, "--limit", 3)
+
+    assert ".state/replaced" in copy("--run", run, "--overwrite", "--limit", 1).stderr
+    assert table(run, "logit_lens").id.nunique() == 1 and table(run, "logit_lens").logit.min() > 50
+    (kept,) = run.glob(".state/replaced/*.parquet")
+    pd.testing.assert_frame_equal(pd.read_parquet(kept), original)
+    assert copy("--run", run).exit_code == 0
+    assert table(run, "logit_lens").id.nunique() == 4 and table(run, "logit_lens").logit.min() > 50
+    assert "other code" in refused("logit-lens", "--run", run)
+
+
+def test_comments_summaries_and_figures_recompute_nothing(run, edited):
+    succeed("logit-lens", "--run", run)
+    copy = edited(
+        "logit_lens",
+        ("# Answers that follow", "\n\n    # Those that follow"),
+        ("None if an answer is missing", "Nothing if an answer is missing"),
+        ("batch: ks.Batch) -> Any:", "batch):"),
+        ('np.log10(table["rank"])', '0 * table["rank"]'),
+        ('"logit": "Logit"', '"logit": "Score"'),
+    )
+    assert "measured already" in copy("--run", run).output
+    assert set(
+        pd.read_csv(run / "logit_lens_summary.csv").query("measure == 'log10_rank'")["mean"]
+    ) == {0}
+
+
+def test_skips_of_old_code_go_with_it(run, edited):
+    skipping = (
+        "    if offset is None or",
+        "    if case.key[1] != 'gold':\n        raise ks.Skip('mine')\n    if offset is None or",
+    )
+    assert "mine" in edited("logit_lens", skipping)("--run", run).output
+    assert "other code" in refused("logit-lens", "--run", run)
+    succeed("logit-lens", "--run", run, "--overwrite", "--conditions", "gold")
+    assert "mine" not in succeed("logit-lens", "--run", run)
+    assert set(table(run, "logit_lens").condition) == {"gold", "fake", "random"}
+
+
+def test_an_edit_to_one_method_leaves_the_other_alone(run, edited):
+    start = ("--run", run, "--limit", 1, "--method")
+    for method in ("gradient", "ablation"):
+        succeed("saliency", *start, method)
+    before, copy = table(run, "saliency"), edited("saliency", ("terms.abs()", "terms.abs() * 2"))
+    assert "measured already" in copy(*start, "ablation").output and stops(copy(*start, "gradient"))
+    copy(*start, "gradient", "--overwrite")
+    ratio = (
+        table(run, "saliency").groupby("method").value.sum() / before.groupby("method").value.sum()
+    )
+    assert ratio.to_dict() == pytest.approx({"ablation": 1, "gradient": 2})
+
+
+def test_neuron_counts_and_conditions_notice_an_edit(run, edited, model):
+    start = ("--run", run, "--find-share", 1, "--lowest", 0.2)
+    succeed("kape", *start)
+    before, copy = table(run, "kape"), edited("kape", ("(activations > 0)", "(activations <= 0)"))
+    assert stops(copy(*start)) and copy(*start, "--as", "silent").exit_code == 0
+    np.testing.assert_allclose(table(run, "kape-silent").p_ek, 1 - before.p_ek, atol=1e-9)
+
+    start = ("--model", model, "--dataset", "sample", "--limit", 4, "--max-new-tokens", 4, "--run")
+    mine = "def shouted(candidates):\n    return ks.Context(gold(candidates).passage.upper())\n"
+    mine += "CONDITIONS = [shouted, gold,"
+    copy = edited("build_passages", ("CONDITIONS = [gold,", mine))
+    assert "code" in copy(*start, run).stderr and copy(*start, run, "--overwrite").exit_code == 0
+    cases = cases_of(run)
+    shouted = [case for case in cases.values() if case["condition"] == "shouted"]
+    assert (
+        [c["passage"] for c in shouted]
+        == [cases[c["id"], "gold"]["passage"].upper() for c in shouted]
+        != []
+    )
+    assert "shouted" in succeed("logit-lens", "--run", run, "--conditions", "shouted")
+
+
+BASE = """
+import functools, numpy as np, {module}
+from {module} import imported
+LIMITS = {{"a": [1, 2], "b": {{3}}}}
+TABLE = np.arange(3)
+UNUSED = 5
+class Scale:
+    factor = 2
+    def apply(self, x): return x * self.factor
+scale = Scale()
+@functools.cache
+def helper(x, default=7): return x + LIMITS["a"][0] + TABLE.sum()
+bound = functools.partial(helper, default=8)
+twice = lambda x: 2 * x
+def measure(x):
+    return [scale.apply(helper(y)) + bound(y) + twice(y) + imported() + {module}.other() for y in x]
+"""
+MODULE = "SIZE = 11\ndef imported(): return SIZE\ndef other(): return 12\ndef unused(): return 13\n"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "noticed"),
+    [
+        *(
+            (a, b, True)
+            for a, b in [("[1, 2]", "[1, 9]"), ("{3}", "{4}"), ("arange(3)", "arange(4)")]
+        ),
+        *(
+            (a, b, True)
+            for a, b in [("factor = 2", "factor = 3"), ("x * self", "x / self"), ("=7", "=6")]
+        ),
+        *(
+            (a, b, True)
+            for a, b in [("=8", "=9"), ("2 * x", "3 * x"), ("= 11", "= 10"), ("n 12", "n 10")]
+        ),
+        *(
+            (a, b, False)
+            for a, b in [("UNUSED = 5", "UNUSED = 6"), ("n 13", "n 14"), ("(x):", "(x):  # why")]
+        ),
+    ],
+)
+def test_what_a_fingerprint_reaches(old, new, noticed, tmp_path, monkeypatch):
+    codes = []
+    for folder, replacement in ((tmp_path / "a", old), (tmp_path / "b", new)):
+        folder.mkdir()
+        monkeypatch.syspath_prepend(folder)
+        (folder / "users_tools.py").write_text(MODULE.replace(old, replacement))
+        (folder / "script.py").write_text(
+            BASE.format(module="users_tools").replace(old, replacement)
+        )
+        codes.append(fingerprint(runpy.run_path(str(folder / "script.py"))["measure"]))
+        del sys.modules["users_tools"]
+    assert (codes[0] != codes[1]) == noticed
+
+
+def guides_edit(edited, name):
+    """The copy with the edit that docs/changing-a-script.md makes to this script."""
+    file = (ROOT / SCRIPTS[name]).name
+    return edited(name, re.search(rf"`{file}`:\n\n```diff\n-(.*)\n\+(.*)\n", GUIDE).groups())
+
+
+def test_the_guides_formula(run, edited, model):
+    succeed("logit-lens", "--run", run, "--limit", 1)
+    copy, plain = guides_edit(edited, "logit_lens"), Plain(model)
+    said = copy("--run", run).stderr.replace(str(run), "runs/a")
+    assert " ".join(said.split()) in " ".join(GUIDE.split())
+    copy("--run", run, "--limit", 1, "--as", "raw")
+    plain.norm = torch.nn.Identity()
+    for case, rows in per_case(run, "logit_lens-raw"):
+        for row in rows[rows.offset == 0].itertuples():
+            logits = plain.lens(plain.prompt(case), row.component, row.layer)
+            assert row.logit == pytest.approx(float(logits[row.token]), abs=1e-4)
+    succeed("report", run)
+    assert "logit_lens_summary_as_raw.csv" in (run / "report.html").read_text()
+
+
+def test_the_guides_corruption(run, edited, model):
+    options = ("--run", run, "--as", "zeros", "--samples", 1, "--limit", 1, "--kind", "fact")
+    guides_edit(edited, "causal_tracing")(*options, "--roles", "last", "--components", "residual")
+    plain = Plain(model)
+    for case, rows in per_case(run, "causal_tracing-zeros"):
+        prompt, subject = plain.prompt(case), torch.tensor(plain.span(case, "subject"))
+        with plain.hooks({plain.embedding: lambda x, at=subject: x.index_fill_(1, at, 0)}):
+            expected = float(plain.logprob(prompt, plain.answer(case, case["target"])))
+        np.testing.assert_allclose(np.log(rows.p_corrupt), expected, atol=1e-4)
+        assert abs(np.log(rows.p_clean.iloc[0]) - expected) > 1e-3
+
+
+def test_the_guides_edges(run, edited, model):
+    guides_edit(edited, "knockout")(
+        "--run", run, "--limit", 1, "--edge", "context>last", "--window", 1
+    )
+    plain = Plain(model)
+    for case, rows in per_case(run, "knockout"):
+        for row in rows.itertuples():
+            sources = plain.span(case, "context")[-1:]
+            expected = plain.knockout(case, case["target"], sources, "last", [row.layer])
+            assert row.logp_cut == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_finished_step_notices_other_weights(model, own_cases, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    # So large that samples of the file miss an edit to a single number.
+    save_file(weights | {"unused": torch.zeros(2**22)}, folder / "model.safetensors")
+    start = ("logit-lens", "--run", tmp_path / "run")
+    succeed(*start, "--model", folder, "--cases", own_cases, "--max-new-tokens", 2)
+    (folder / "model.safetensors").touch()
+    assert "measured already" in succeed(*start)
+    unused = torch.zeros(2**22).index_fill(0, torch.tensor(2**21 + 2**17), 1)
+    save_file(weights | {"unused": unused}, folder / "model.safetensors")
+    assert "has changed" in refused(*start) and "has changed" in refused(
+        *start, "--cases", own_cases
+    )
+    succeed(*start, "--cases", own_cases, "--overwrite")
+    assert "measured already" in succeed(*start)
+
+
+@pytest.mark.parametrize("sealed", [True, False], ids=["today's", "an older folder"])
+def test_cases_that_were_cut_short_are_noticed(run, sealed):
+    succeed("logit-lens", "--run", run)
+    succeed("attention-flow", "--run", run)
+    lines = (run / "cases.jsonl").read_text().splitlines(keepends=True)
+    (run / "cases.jsonl").write_text("\ufeff" + "".join(lines), newline="\r\n")
+    assert "measured already" in succeed("logit-lens", "--run", run)
+    (run / "cases.jsonl").write_text("".join(lines[: len(lines) // 4]))
+    if not sealed:
+        (run / ".state/cases.json").unlink()
+    for command in (("logit-lens", "--run", run), ("report", run)):
+        assert "edited or cut short" in refused(*command)
+    succeed("logit-lens", "--run", run, "--overwrite")
+    assert set(table(run, "attention_flow").id) == {name for name, *_ in cases_of(run)}
+    assert "attention_flow stopped early" in succeed("report", run)
+
+
+def test_an_edited_case_is_measured_again_in_every_step(run):
+    succeed("attention-flow", "--run", run)
+    before, rows = table(run, "attention_flow"), [*cases_of(run).values()]
+    case = next(row for row in rows if row["condition"] == "gold" and row["kind"] == "question")
+    case["spans"]["key"] = case["spans"]["context"]
+    (run / "cases.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert f"1 of its cases, such as {case['id']} gold" in refused("attention-flow", "--run", run)
+    succeed("logit-lens", "--run", run, "--overwrite", "--limit", 1)
+    succeed("attention-flow", "--run", run)
+    both = before.merge(table(run, "attention_flow"), on=["id", "condition", "flow", "layer"])
+    changed = both[both.key_tokens_x != both.key_tokens_y]
+    assert {*zip(changed.id, changed.condition, strict=True)} == {(case["id"], "gold")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("damage", [b"", b"[1]", b"\xff\x00{"], ids=["empty", "list", "bytes"])
+def test_a_damaged_file_gets_advice_that_works(run, damage, tmp_path):
+    steps = [
+        ("causal-tracing", "--samples", 1, "--limit", 1, "--roles", "last", "--kind", "fact"),
+        ("kape", "--lowest", 0.2),
+        ("deactivate", "--limit", 2),
+    ]
+    for step in steps:
+        succeed(*step, "--run", run)
+    files = [file for file in contents(run) if file.suffix != ".csv" or "summary" in file.name]
+    assert len(files) > 12
+    for index, file in enumerate(files):
+        copy = shutil.copytree(run, tmp_path / str(index))
+        (copy / file).write_bytes(damage)
+        for step in [*(s + ("--run", copy) for s in steps), ("report", copy)]:  # noqa: RUF005
+            if (result := invoke(*step)).exit_code == 0:
+                continue
+            advice = result.stderr.splitlines()[-1]
+            assert file.name in advice, (file, advice)
+            if file.name in ("run.json", "cases.jsonl"):
+                assert "Restore it" in advice
+                break
+            if "Run its step again" in advice:
+                assert step[0] == "report" and file.name == "cases_summary.csv"
+                succeed("build-passages", "--run", copy, "--dataset", "sample", "--limit", 4)
+            else:
+                assert "--overwrite" in advice
+                succeed(*step, "--overwrite")
+            succeed(*step)
