@@ -117,6 +117,11 @@ class Step:
         """The run, with its cases. With --cases, those that are missing are built."""
         if not self.opened:
             self.engine = building.use_cases_file(self.engine, self.journal)
+            if self.run.info and not self.run.cases:
+                raise UserError(
+                    f"{self.run.path} has lost its cases.jsonl. Restore it, or build the cases "
+                    "again with --overwrite."
+                )
             if not self.run.cases:
                 raise UserError(
                     f"{self.run.path} has no cases. Run 01_build_passages.py with this --run "
