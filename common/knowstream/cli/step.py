@@ -20,6 +20,7 @@ from knowstream.cases.case import CONDITIONS, KEY_COLUMNS, Case
 from knowstream.cases.recipe import Recipe
 from knowstream.data.rows import Columns
 from knowstream.data.sources import read_sources
+from knowstream.data.storage import write_file
 from knowstream.errors import NothingToDo, Stopped, UserError, warn
 from knowstream.hashing import digest
 from knowstream.results import groups, selection, stages, stats
@@ -298,6 +299,17 @@ class Step:
         usual: dict[str, Any] | None = None,
     ) -> None:
         self.outputs.figures(name, title, summary, plot, usual)
+
+    def export(self, name: str, text: str | None) -> None:
+        """Write a file that is made from the rows into the run folder. None deletes the file."""
+        file = self.run.path / name
+        with self.run.locked():
+            if text is None:
+                self.run.discard(name)
+            elif not file.exists() or file.read_text("utf-8", "replace") != text:
+                self.journal.record_table(self.run, name)
+                write_file(file, text)
+        self.journal.written += [name] * (name not in self.journal.written)
 
     def drawn_with(self) -> str:
         """What the step's summaries depend on, beside its rows."""
