@@ -230,6 +230,7 @@ class Step:
         with its summary and figure."""
         if self.options.split:
             raise UserError("Neurons are selected on all cases together. Leave --by out.")
+        self.journal.name = "kape" + self.suffix  # so that a script's other work deletes no file
         limited = len({case.id for case in self.open().cases}) > len(self.sample())
         options = options | {"limit": self.options.limit if limited else None}
         options |= {"kind": self.options.kind, "key_source": self.options.key_source}
@@ -328,6 +329,7 @@ class Step:
             "drawn_with": self.drawn_with(),
             "unfinished": Unfinished(self.run, self.name).lines(),
         }
+        state["leader"] = (self.options.caller.leader or self).journal.name
         gone = self.journal.record(
             self.run, command, self.outputs.files, takes_all=takes_all, **state
         )
@@ -346,7 +348,7 @@ class Step:
         first.journal.skipped = left_out
         counts = [(*what, count) for what, count in sorted(left_out.items())]
         skipped = pd.DataFrame(counts, columns=["condition", "reason", "cases"])
-        name = first.name.removesuffix(self.suffix)
+        name = first.journal.name.removesuffix(self.suffix)
         self.summary(f"{name}_skipped", skipped, "What was left out, and why.")
         self.record()
         self.engine.close()

@@ -98,7 +98,11 @@ class Journal:
             for name in outdated:
                 run.discard(name)
                 del earlier[name]
+            # The list of skips belongs to the step that the user started, whose name it has.
+            leader = info["steps"].setdefault(state.pop("leader", self.name), {})
             entry.update(state, outputs={**earlier, **outputs})
+            for name in (name for name in outputs if "_skipped" in name):
+                leader.setdefault("outputs", {})[name] = entry["outputs"].pop(name)
             if self.changed and not (run.state / SEAL).exists():
                 run.reload()
                 seal_cases(run)
