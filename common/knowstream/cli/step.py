@@ -327,7 +327,7 @@ class Step:
         state: dict[str, Any] = {"script": sys.argv[0]} if self.suffix else {}
         state |= {
             "drawn_with": self.drawn_with(),
-            "unfinished": Unfinished(self.run, self.name).lines(),
+            "unfinished": Unfinished(self.run, self.journal.name).lines(),
         }
         state["leader"] = (self.options.caller.leader or self).journal.name
         gone = self.journal.record(
