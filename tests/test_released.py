@@ -95,7 +95,9 @@ def released(tmp_path_factory):
 def assert_like_released(ours, theirs):
     """The same files, the same tables and summaries, and all by code that is listed as released."""
     files = {file.name for file in theirs.glob("*.*") if file.is_file()}
-    assert {file.name for file in ours.glob("*.*") if file.is_file()} == files
+    # That release deleted a step's list of skips when a later command of the step skipped nothing.
+    lists = {"knockout_skipped.csv"}
+    assert {file.name for file in ours.glob("*.*") if file.is_file()} | lists == files | lists
     assert_same_results(ours, theirs, [file.stem for file in theirs.glob("*.parquet")])
     for file in theirs.glob("*.csv"):
         then = pd.read_csv(file)

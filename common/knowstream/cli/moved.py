@@ -52,7 +52,8 @@ def calls(name: str, old: dict[str, Any], given: dict[str, Any]) -> tuple[bool, 
             )
         if per_head:
             return False, [("heads", {**old, "edge": [*edges], "target": given.get("target")})]
-        return True, [] if edges else [("sources", {"method": "knockout"})]
+        sources = "sources", {"method": "knockout", "stages": given.get("stages")}
+        return True, [] if edges else [sources]
     if name == "kape" and old["by"] == "effect":
         if [given[option] for option in ("tokens", "threshold", "order")] != ["body", 0.1, "kape"]:
             raise UserError(
