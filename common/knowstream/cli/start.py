@@ -98,6 +98,12 @@ def script(
                             main(step, **given)
                 except Stopped as stopped:  # the others still have to plan, or to do this shard
                     stop = stopped
+                except NothingToDo:  # 04 can still cut the passages of cases that have no key
+                    if step.engine.replaces or not any(
+                        follow(step, other, shared | its_options) for other, its_options in others
+                    ):
+                        raise
+                    return
                 for other, its_options in others:
                     follow(step, other, shared | its_options)
                 if stop:
@@ -108,11 +114,11 @@ def script(
     return decorate
 
 
-def follow(step: Step, name: str, options: dict[str, Any]) -> None:
-    """Run another script on the step's run, as part of the same command."""
+def follow(step: Step, name: str, options: dict[str, Any]) -> bool:
+    """Run another script on the step's run, in the same command. Returns whether it had cases."""
     caller, unasked = step.options.caller, name == "sources"
     if unasked and (step.suffix or not any(case.passages for case in step.run.cases)):
-        return
+        return False
     if step.engine.replaces:  # the new cases are not in the user's folder yet
         options, caller.scratch = options | {"run": step.run.path, "overwrite": False}, None
     caller.leader = step
@@ -121,6 +127,8 @@ def follow(step: Step, name: str, options: dict[str, Any]) -> None:
             scripts.script(name).main(
                 scripts.as_arguments(options), standalone_mode=False, obj=caller
             )
+            return True
+        return False
     finally:
         caller.leader = None
         caller.step = step if unasked else caller.step
