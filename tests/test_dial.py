@@ -1,4 +1,4 @@
-"""06 --select effect, 07 --scale, and a dial on a plain transformers model."""
+"""Script 11, the flags of 06 and 07 that start it, and a dial on a plain transformers model."""
 
 import json
 import shutil
@@ -19,29 +19,28 @@ from helpers import (
     table,
     without_figures,
 )
+from knowstream import dial_applied
 from knowstream.cases import conflicts
 from knowstream.cases.case import Case
-from knowstream.cli.main import script
 from knowstream.errors import UserError
-from knowstream.model.hooks import applied
 from knowstream.run.folder import Run
-from knowstream.run.neurons import equal_in_size, half_of, question_hash, read_neurons
+from knowstream.run.neurons import Neurons, equal_in_size, half_of, question_hash, read_neurons
 from reference import Plain
 
 FILES = ("kape", "effect")
 
 
 def dial(folder):
-    return "deactivate", "--run", folder, "--scale", "0,1,3", "--compare", folder / "effect.parquet"
+    return "dial", "--run", folder, "--scale", "0,1,3", "--compare", folder / "effect.parquet"
 
 
 def measured(folder, model, *options):
     cases = ("--cases", conflicting_facts(model, folder), "--model", model, "--max-new-tokens", 3)
-    find = ("kape", "--run", folder, "--lowest", 0.2, "--kind", "fact", *cases)
+    find = ("--run", folder, "--lowest", 0.2, "--kind", "fact", *cases)
     with without_figures():
-        for step in (find, (*find, "--select", "effect"), dial(folder)):
-            for own in options or [()]:
-                succeed(*step, *own)
+        for step in (("kape", *find), ("dial", *find, "--select", "effect"), dial(folder)):
+            for shard in options or [()]:
+                succeed(*step, *shard)
     return folder
 
 
@@ -54,13 +53,15 @@ def finding(case):
     return int(question_hash(case["question"]), 16) < 2**63
 
 
-@pytest.mark.parametrize("family", ["llama-3", "gpt-2", "gemma-2"])
+@pytest.mark.parametrize(
+    "family", ["llama-3", *(pytest.param(f, marks=pytest.mark.slow) for f in ("gpt-2", "gemma-2"))]
+)
 def test_an_effect_is_the_rate_at_which_scaling_moves_the_margin(
     model_of, family, tmp_path, no_figures
 ):
     model = model_of(family)
     start = ("--cases", conflicting_facts(model, tmp_path, 8), "--model", model, "--run", tmp_path)
-    succeed("kape", *start, "--select", "effect", "--find-share", 1, "--max-new-tokens", 3)
+    succeed("dial", *start, "--select", "effect", "--find-share", 1, "--max-new-tokens", 3)
     cases = [c for c in cases_of(tmp_path).values() if c["condition"] == "fake" and c["known"]]
     plain, neurons = Plain(model), table(tmp_path, "effect")
     plain.model.double()
@@ -89,15 +90,20 @@ def test_the_dial_equals_the_plain_one_on_unseen_questions(run, model):
     plain, rows = Plain(model), table(run, "dial")
     tables = equal_in_size([table(run, name) for name in FILES], None)
     assert tables[0].kind.value_counts().to_dict() == tables[1].kind.value_counts().to_dict()
-    sets = [script("deactivate").neuron_sets(own, len(plain.layers), 1) for own in tables]
-    sets = dict(zip(FILES, sets, strict=True))
+    about, sets = {"questions": [], "layers": len(plain.layers)}, {("", "normal"): []}
+    for name, neurons in zip(FILES, tables, strict=True):
+        file = Neurons(run / name, neurons, about)
+        for kind in ("ik", "ek"):
+            sets[name, kind], sets[name, f"random_{kind}"] = (
+                file.of_kind(kind),
+                file.control(kind, 1),
+            )
     assert rows.groupby(["neurons", "setting", "scale"]).ngroups == 1 + 2 * 4 * 2
     assert set(rows.condition) == {"closed_book", "gold", "fake"} and rows.response.nunique() > 30
-    for case, own in per_case(run, "dial")[:9]:
+    for case, its_rows in per_case(run, "dial")[:9]:
         assert not finding(case) and (case["known"] or case["condition"] != "fake")
-        for row in own.itertuples():
-            setting = f"no_{row.setting}" if row.setting in ("ik", "ek") else row.setting
-            neurons = sets[row.neurons.split(":")[0] or "kape"][setting]
+        for row in its_rows.itertuples():
+            neurons = sets[row.neurons.split(":")[0], row.setting]
             with plain.silenced(dict(enumerate(neurons)), row.scale):
                 assert row.response == plain.respond(case, 3)
 
@@ -105,7 +111,7 @@ def test_the_dial_equals_the_plain_one_on_unseen_questions(run, model):
 def test_the_cost_of_effect_neurons_is_not_thinned_by_unknown_facts(run, tmp_path, no_figures):
     folder = shutil.copytree(run, tmp_path / "run")
     (folder / "dial.parquet").unlink()
-    succeed("deactivate", "--run", folder, "--scale", 0, "--neurons", folder / "effect.parquet")
+    succeed("dial", "--run", folder, "--scale", 0, "--neurons", folder / "effect.parquet")
     assert any(finding(case) and not case["known"] for case in cases_of(folder).values())
     assert not any(finding(case) for case, _ in per_case(folder, "dial"))
 
@@ -121,6 +127,7 @@ def test_a_smaller_set_keeps_the_strongest(run):
     assert equal_in_size([kape, effect.assign(kind="")], None)[0].equals(kape)
 
 
+@pytest.mark.slow
 def test_shards_and_pieces(run, model, tmp_path, monkeypatch):
     monkeypatch.setattr("knowstream.model.traced.SHORTEST_PIECE", 7)
     measured(tmp_path, model, ("--shard", "1/2", "--batch-tokens", 1), ("--shard", "0/2"))
@@ -150,9 +157,9 @@ def test_one_half_chooses_and_the_other_reports(run, model, tmp_path):
     assert len(list(folder.glob("figures/dial_*.png"))) == 2
 
     (file,), plain = folder.glob("dial_*.json"), Plain(model)
-    case, own = per_case(run, "dial")[0]
-    with applied(plain.model, file):
-        assert plain.respond(case, 3) == own.response[ek3].item() != case["response"]
+    case, its_rows = per_case(run, "dial")[0]
+    with dial_applied(plain.model, file):
+        assert plain.respond(case, 3) == its_rows.response[ek3].item() != case["response"]
     assert plain.respond(case, 3) == case["response"]
     assert json.loads(file.read_text())["change"]["follows_passage"]["mean"] == 1
 
@@ -172,7 +179,7 @@ def test_a_file_scales_every_family(model_of, family, tmp_path):
     before = plain.model(ids).logits
     with plain.silenced({1: [1, 4]}, -3.0):
         expected = plain.model(ids).logits
-    with pytest.raises(KeyError), applied(plain.model, file, scale=-3):
+    with pytest.raises(KeyError), dial_applied(plain.model, file, scale=-3):
         assert plain.model(ids).logits.equal(expected) and not expected.equal(before)
         raise KeyError
     assert plain.model(ids).logits.equal(before)
@@ -183,27 +190,69 @@ def test_a_file_scales_every_family(model_of, family, tmp_path):
         ({"format": 2}, "Upgrade"),
     ):
         file.write_text(json.dumps(dial | change))
-        with pytest.raises(UserError, match=said), applied(plain.model, file):
+        with pytest.raises(UserError, match=said), dial_applied(plain.model, file):
             pass
 
 
 def test_a_fact_is_judged_by_its_beginning():
     fact = Case("a", "d", "fake", "It is in", ["New York"], "fact", planted="Oslo")
     said = ("Oslo, not New York", "New York and Oslo", "a city near Oslo")
-    assert [conflicts.follows(fact, own) for own in said] == ["passage", "memory", "neither"]
-    assert [conflicts.f1(fact, own) for own in ("New York, a city", "New Delhi", "")] == [1, 0.5, 0]
+    assert [conflicts.follows(fact, text) for text in said] == ["passage", "memory", "neither"]
+    assert [conflicts.f1(fact, text) for text in ("New York, a city", "New Delhi", "")] == [
+        1,
+        0.5,
+        0,
+    ]
 
 
-def test_mistakes_are_named(run, built):
-    assert "other than 1" in refused("deactivate", "--run", run, "--scale", 1)
+def test_the_old_flags_find_these_rows(run, tmp_path, no_figures):
+    folder = shutil.copytree(run, tmp_path / "run")
+    find = ("--run", folder, "--lowest", 0.2, "--kind", "fact", "--select", "effect")
+    assert "measured already" in succeed("kape", *find)
+    assert "measured already" in succeed("deactivate", *dial(folder)[1:])
+
+
+def test_the_dial_leaves_the_summary_of_the_neurons(run):
+    assert {*pd.read_csv(run / "kape_summary.csv").file} == {f"{name}.parquet" for name in FILES}
+
+
+def test_each_group_of_a_split_gets_its_own_file(run, tmp_path, no_figures):
+    folder = shutil.copytree(run, tmp_path / "run")
+    rows = table(folder, "dial")
+    wins = (rows.setting == "ek") & (rows.scale == 3) & rows.neurons.str.startswith("effect")
+    planted = rows.assign(follows=np.where(wins, "passage", "memory"), f1=1.0)
+    planted.to_parquet(folder / "dial.parquet")
+    succeed(*dial(folder))
+    succeed(*dial(folder), "--by", "kind")
+    names = {file.stem.partition("_facts_")[2] for file in folder.glob("dial_effect*.json")}
+    assert names == {"towards_passage", "by_kind-fact_towards_passage"}
+
+
+@pytest.mark.slow
+def test_a_named_version_as_a_job(run, tmp_path, no_figures):
+    folder, job = shutil.copytree(run, tmp_path / "run"), ("--remote", "--host", "local")
+    find = ("--run", folder, "--lowest", 0.2, "--kind", "fact", "--select", "effect")
+    succeed("dial", *find, "--as", "job", "--overwrite", *job)
+    succeed(*dial(folder), "--as", "job", *job)
+    for name in ("effect", "dial"):
+        (folder / f"{name}-job.parquet").replace(folder / f"{name}.parquet")
+    assert_same_results(folder, run, ["effect", "dial"])
+
+
+def test_mistakes_are_named_and_dry_runs_count(run, built):
+    start = ("dial", "--run", run)
+    assert "tokens" in succeed(*start, "--dry-run")
+    assert "tokens" in succeed(*start, "--select", "effect", "--find-share", 1, "--dry-run")
+    assert "other than 1" in refused(*start, "--scale", 1)
+    assert "not a finite number" in refused(*start, "--scale", "0,nan")
+    assert "only with --select" in refused(*start, "--lowest", 0.1)
+    assert "not go with --select" in refused(*start, "--select", "effect", "--size", 2)
+    assert "does not know" in refused("dial", "--run", built, "--select", "effect")
+    assert "facts best" in refused("dial", "--run", built, "--neurons", run / "effect.parquet")
     assert "other than 1" in refused("deactivate", "--run", run, "--compare", run / "kape.parquet")
-    assert "not a finite number" in refused("deactivate", "--run", run, "--scale", "0,nan")
     assert "for --select kape" in refused(
         "kape", "--run", run, "--select", "effect", "--order", "lape"
     )
-    assert "does not know" in refused("kape", "--run", built, "--select", "effect")
-    elsewhere = ("--neurons", run / "effect.parquet", "--scale", 0)
-    assert "knows facts best" in refused("deactivate", "--run", built, *elsewhere)
 
 
 def test_an_analysis_can_take_the_known_facts_alone(run, tmp_path, no_figures):

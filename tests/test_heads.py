@@ -1,31 +1,45 @@
-"""--per-head in 02, 03 and 04."""
+"""Script 10, and the --per-head flags of 02, 03 and 04 that start it."""
 
 import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
+from nnsight.modeling.transformers import TransformersModel
 
-from helpers import assert_same_results, per_case, refused, succeed, table, without_figures
+import knowstream as ks
+from helpers import (
+    OWN_CASES,
+    assert_same_results,
+    per_case,
+    refused,
+    succeed,
+    table,
+    without_figures,
+    write_rows,
+)
 from knowstream.hashing import number
 from knowstream.run.neurons import half_of
 from reference import Plain
 
 BUILD = ("--dataset", "sample", "--limit", 5, "--max-new-tokens", 3, "--conditions", "gold")
-STEPS = ("attention-flow", "saliency", "knockout")
+MEASURES = ("flow", "saliency", "knockout")
 TABLES = ["attention_flow_heads", "saliency_heads", "knockout_heads", "knockout_head_sets"]
+SLOW_FAMILIES = [
+    pytest.param(name, marks=pytest.mark.slow) for name in ("llama-3", "qwen-2.5", "gpt-neox")
+]
 
 
 def measured(folder, model, *options):
     with without_figures():
         succeed("build-passages", "--run", folder, "--model", model, *BUILD)
-        for step in STEPS:
-            for own in options or [()]:
-                succeed(step, "--run", folder, "--per-head", *own)
+        for measure in MEASURES:
+            for shard in options or [()]:
+                succeed("heads", "--run", folder, "--measure", measure, *shard)
     return folder
 
 
-@pytest.fixture(scope="module", params=["llama-3", "gemma-2", "qwen-2.5", "gpt-neox"])
+@pytest.fixture(scope="module", params=["gemma-2", *SLOW_FAMILIES])
 def family(request):
     return request.param
 
@@ -47,7 +61,7 @@ def one_family(test):
 def test_the_heads_add_up_to_a_layer_that_was_measured_without_them(run, tmp_path, no_figures):
     folder, cell = shutil.copytree(run, tmp_path / "run"), ["id", "condition", "flow", "layer"]
     for name in ("attention_flow", "saliency"):
-        succeed(name, "--run", folder, "--overwrite")
+        succeed(name, "--run", folder)
         heads, layers = (
             table(folder, n).groupby(cell).value.sum() for n in (f"{name}_heads", name)
         )
@@ -58,21 +72,21 @@ def test_the_heads_add_up_to_a_layer_that_was_measured_without_them(run, tmp_pat
 def test_flows_and_saliencies(run, plain):
     for name in ("attention_flow_heads", "saliency_heads"):
         for case, rows in per_case(run, name):
-            for head, own in rows.groupby("head"):
+            for head, part in rows.groupby("head"):
                 if name == "saliency_heads":
                     expected = plain.saliency(case, False, [head])
                 else:
                     expected = plain.totals(case, plain.weights(case)[:, head])
-                values = [expected[cell][0] for cell in zip(own.flow, own.layer, strict=True)]
-                np.testing.assert_allclose(own.value, values, rtol=1e-4, atol=1e-6)
+                values = [expected[cell][0] for cell in zip(part.flow, part.layer, strict=True)]
+                np.testing.assert_allclose(part.value, values, rtol=1e-4, atol=1e-6)
 
 
 @one_family
 def test_ablation(run, plain, tmp_path, no_figures):
     folder = shutil.copytree(run, tmp_path / "run")
-    succeed("saliency", "--run", folder, "--per-head", "--method", "ablation", "--limit", 1)
-    found = [(c, rows[rows.method == "ablation"]) for c, rows in per_case(folder, "saliency_heads")]
-    ((case, rows),) = [pair for pair in found if len(pair[1])]
+    succeed("heads", "--run", folder, "--measure", "ablation", "--limit", 1)
+    pairs = [(c, rows[rows.method == "ablation"]) for c, rows in per_case(folder, "saliency_heads")]
+    ((case, rows),) = [pair for pair in pairs if len(pair[1])]
     expected = [plain.scaled(case, r.flow, r.layer, 0, r.head) for r in rows.itertuples()]
     np.testing.assert_allclose(rows.value, expected, atol=1e-4)
 
@@ -106,33 +120,84 @@ def test_one_half_ranks_the_heads_and_the_other_tests_them(run, plain):
     rows = table(run, "knockout_head_sets")
     loss = (rows.logp_clean - rows.logp_cut).groupby(rows.control).mean()
     summary = pd.read_csv(run / "knockout_head_sets_summary.csv").query("measure == 'loss'")
-    found = summary.set_index("cut")["mean"]["top - random"]
-    assert found == pytest.approx(loss[False] - loss[True], abs=1e-5)
+    gap = summary.set_index("cut")["mean"]["top - random"]
+    assert gap == pytest.approx(loss[False] - loss[True], abs=1e-5)
 
 
 @one_family
 def test_other_rankings_add_up_and_are_drawn(run, tmp_path):
     folder = shutil.copytree(run, tmp_path / "run")
-    succeed("attention-flow", "--run", folder)
-    succeed("knockout", "--run", folder, "--per-head", "--rank-by", "flow", "--top-heads", 2)
+    succeed("heads", "--run", folder, "--rank-by", "flow", "--top-heads", 2)
     top = top_of(folder, "attention_flow_heads", "value", 2)
     names = set(table(folder, "knockout_head_sets").heads)
     assert len(names) == 2 and "flow: " + " ".join(f"{a}.{b}" for a, b in top) in names
-    assert len(list(folder.glob("figures/*_heads_questions.png"))) == 2
+    assert len(list(folder.glob("figures/*_heads_questions.png"))) == 3
 
 
+@pytest.mark.slow
 @one_family
 def test_shards(run, family, model_of, tmp_path):
     measured(tmp_path, model_of(family), *(("--shard", f"{i}/3") for i in (1, 2, 0)))
     assert_same_results(tmp_path, run, TABLES)
 
 
+def test_an_edge_from_a_span_of_the_user_and_the_closed_book_answer(model, tmp_path, no_figures):
+    rows = [{**OWN_CASES[0], "spans": {"mouth": "delta"}}]
+    start = ("--run", tmp_path, "--model", model, "--cases", write_rows(tmp_path / "a.jsonl", rows))
+    succeed("heads", *start, "--edge", "mouth>last", "--target", "internal")
+    plain, ((case, rows),) = Plain(model), per_case(tmp_path, "knockout_heads")
+    cut = case, case["internal_answer"], plain.span(case, "mouth"), "last"
+    expected = [plain.knockout(*cut, {r.layer: [r.head]}) for r in rows.itertuples()]
+    np.testing.assert_allclose(rows.logp_cut, expected, atol=1e-4)
+
+
+@one_family
+def test_the_old_flags_find_these_rows(run, tmp_path, no_figures):
+    folder = shutil.copytree(run, tmp_path / "run")
+    for step in ("attention-flow", "saliency", "knockout"):
+        assert "measured already" in succeed(step, "--run", folder, "--per-head")
+
+
+def test_the_skips_of_an_old_flag_outlive_other_measures(built, tmp_path, no_figures):
+    folder = shutil.copytree(built, tmp_path / "run")
+    succeed("attention-flow", "--run", folder, "--per-head", "--limit", 2)
+    skips = (folder / "attention_flow_skipped.csv").read_text()
+    succeed("heads", "--run", folder, "--limit", 1)
+    assert (folder / "attention_flow_skipped.csv").read_text() == skips
+    assert (folder / "attention_flow_heads_summary.csv").exists()
+
+
+@pytest.mark.slow
+@one_family
+def test_a_named_version_as_a_job_and_split_by_a_column(run, tmp_path, no_figures):
+    folder = shutil.copytree(run, tmp_path / "run")
+    for measure in MEASURES:
+        options = ("--as", "job", "--by", "right", "--remote", "--host", "local")
+        succeed("heads", "--run", folder, "--measure", measure, *options)
+    for name in TABLES:
+        (folder / f"{name}-job.parquet").replace(folder / f"{name}.parquet")
+    assert_same_results(folder, run, TABLES)
+    assert "right" in pd.read_csv(folder / "knockout_heads_summary_by_right_as_job.csv")
+
+
+def test_a_notebook_gets_the_heads(model, no_figures):
+    loaded = TransformersModel(str(model), task="text-generation", dispatch=True)
+    for name in ("attention_flow", "knockout"):
+        rows = ks.analyse(name, loaded, OWN_CASES[:1], per_head=True, max_new_tokens=3)
+        assert rows["head"].nunique() == loaded.config.num_attention_heads
+
+
 def test_mistakes_are_named_and_dry_runs_count_both_halves(built):
-    start = ("knockout", "--run", built, "--dry-run")
-    assert "knockout_head_sets" in succeed(*start, "--per-head")
-    assert "--per-head takes" in refused(*start, "--per-head", "--window", 3)
-    assert "--per-head takes" in refused(*start, "--top-heads", 3)
-    assert "03_saliency.py --per-head" in refused(*start[:3], "--per-head", "--rank-by", "saliency")
+    start = ("heads", "--run", built, "--dry-run")
+    assert "knockout_head_sets" in succeed(*start)
+    assert "knockout_head_sets" in succeed("knockout", *start[1:], "--per-head")
+    assert "one --edge" in refused(*start, "--edge", "key>last", "--edge", "key>query")
+    assert "No case has a span" in refused(*start, "--edge", "kye>last")
+    assert "for --measure knockout" in refused(*start, "--measure", "flow", "--top-heads", 3)
+    assert "at most" in refused(*start, "--top-heads", 1000)
+    assert "--measure saliency" in refused(*start[:3], "--rank-by", "saliency")
+    assert "--per-head takes" in refused("knockout", *start[1:], "--per-head", "--window", 3)
+    assert "--per-head takes" in refused("knockout", *start[1:], "--top-heads", 3)
     assert "heads up first" in refused(
         "saliency", *start[1:], "--per-head", "--method", "gradient_summed"
     )

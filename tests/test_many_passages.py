@@ -19,20 +19,21 @@ from helpers import (
 )
 from knowstream.data.text import contains
 from knowstream.run.folder import Run
+from knowstream.run.seal import seal_cases
 from reference import Plain
 
 BUILD = ("--dataset", "sample", "--limit", 3, "--max-new-tokens", 3, "--ner", "none")
 BUILD += ("--passages", 3, "--gold-position", "2,0")
 TABLES = ["passage_flow", "knockout_passages"]
+SLOW_FAMILIES = [
+    pytest.param(name, marks=pytest.mark.slow) for name in ("llama-3", "qwen-2.5", "gpt-2")
+]
 
 
 def measured(folder, model, *options):
     with without_figures():
         succeed("build-passages", "--run", folder, "--model", model, *BUILD, *options)
-        for step in ("attention-flow", "knockout"):
-            succeed(
-                step, "--run", folder, "--conditions", "gold,fake", "--kind", "question", *options
-            )
+        succeed("sources", "--run", folder, "--conditions", "gold,fake", *options)
     return folder
 
 
@@ -63,16 +64,16 @@ def test_the_gold_passage_moves_among_the_same_negatives(several):
             )
 
 
-@pytest.mark.parametrize("family", ["llama-3", "gemma-2", "qwen-2.5", "gpt-2"])
+@pytest.mark.parametrize("family", ["gemma-2", *SLOW_FAMILIES])
 def test_flow_and_knockout_equal_the_plain_ones(model_of, family, tmp_path):
     plain, run = Plain(model_of(family)), measured(tmp_path, model_of(family))
     for case, rows in per_case(run, "passage_flow"):
         weights = plain.weights(case).sum(1)
         assert len(rows) == 2 * 3 * len(weights)
-        for (destination, passage), own in rows.groupby(["destination", "passage"]):
+        for (destination, passage), part in rows.groupby(["destination", "passage"]):
             paid = weights[:, plain.span(case, destination)]
             expected = paid[..., plain.span(case, f"passage_{passage}")].sum((1, 2))
-            np.testing.assert_allclose(own.value, expected[own.layer.tolist()], atol=1e-4)
+            np.testing.assert_allclose(part.value, expected[part.layer.tolist()], atol=1e-4)
     for case, rows in per_case(run, "knockout_passages"):
         end = len(plain.prompt(case)) + len(plain.answer(case, case["response"])) - 1
         rest = range(plain.span(case, "passage_2")[-1] + 1, end)
@@ -85,14 +86,16 @@ def test_flow_and_knockout_equal_the_plain_ones(model_of, family, tmp_path):
             assert [row.logp_clean, row.logp_cut] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_pieces_and_shards_change_nothing(several, model, tmp_path):
     with mock.patch("knowstream.model.traced.SHORTEST_PIECE", 7):
         assert_same_results(measured(tmp_path / "a", model, "--batch-tokens", 1), several, TABLES)
     folder = shutil.copytree(several, tmp_path / "b")
-    (folder / "knockout_passages.parquet").unlink()
+    for name in TABLES:
+        (folder / f"{name}.parquet").unlink()
     for shard in ("1/2", "0/2"):
         with without_figures():
-            succeed("knockout", "--run", folder, "--kind", "question", "--shard", shard)
+            succeed("sources", "--run", folder, "--conditions", "gold,fake", "--shard", shard)
     assert_same_results(folder, several, TABLES)
 
 
@@ -102,23 +105,31 @@ def test_planted_sources_are_counted(several, tmp_path):
     for case in run.cases:
         case.response = case.planted if case.variant == "0" else "No idea"
     run.write_cases(run.cases)
+    seal_cases(run)
     cut, flow = (table(run.path, name) for name in reversed(TABLES))
     cut = cut.assign(logp_clean=0.0, logp_cut=-2.0 * (cut.passage == 0))
     cut.to_parquet(run.path / "knockout_passages.parquet")
     flow.assign(value=1.0 * flow.passage).to_parquet(run.path / "passage_flow.parquet")
-    succeed("knockout", "--run", run.path, "--conditions", "gold", "--kind", "question")
+    succeed("sources", "--run", run.path, "--conditions", "gold")
 
     named = pd.read_csv(run.path / "passage_attribution.csv").query("condition == 'gold'")
     expected = {"knockout": 1, "attention": 0, "attention per token": 0, "chance": 1 / 3}
     assert dict(zip(named.method, named["mean"], strict=True)) == pytest.approx(expected, abs=1e-5)
     by_position = pd.read_csv(run.path / "passage_positions.csv").query("condition == 'gold'")
-    found = by_position.pivot(index="position", columns="measure", values="mean").to_dict("list")
-    own = {"flow": [0, 2], "knockout": [2, 0]}  # planted by place, so a negative's are the same
-    assert found == {"accuracy": [1, 0], **own, **{f"other_{name}": own[name] for name in own}}
+    means = by_position.pivot(index="position", columns="measure", values="mean").to_dict("list")
+    planted = {"flow": [0, 2], "knockout": [2, 0]}  # planted by place, so a negative's are the same
+    others = {f"other_{name}": values for name, values in planted.items()}
+    assert means == {"accuracy": [1, 0], **planted, **others}
     assert set(pd.read_csv(run.path / "passage_sources.csv").passage) == {0}
     assert (run.path / "figures/passage_positions_questions.png").exists()
     drawn = (run.path / "figures/passage_positions_questions.svg").read_text()
     assert 'stroke="#D55E00"' in drawn, "a negative needs a colour of its own"
+
+    with without_figures():  # One question's positions now fall into different groups.
+        succeed("sources", "--run", run.path, "--conditions", "gold", "--by", "variant")
+    split = pd.read_csv(run.path / "passage_positions_by_variant.csv")
+    accuracy = split.query("measure == 'accuracy' and condition == 'gold'")
+    assert accuracy[["variant", "position", "mean"]].values.tolist() == [[0, 0, 1], [2, 2, 0]]
 
 
 def test_own_cases_take_a_list(model, tmp_path, no_figures):
@@ -128,7 +139,7 @@ def test_own_cases_take_a_list(model, tmp_path, no_figures):
         {"id": "b", "question": "What is old?", "passage": passages[:2]},
     ]
     start = ("--run", tmp_path, "--model", model, "--cases", write_rows(tmp_path / "a.jsonl", rows))
-    assert "Run it, and then this again" in succeed("knockout", *start)
+    assert "--method attention" in succeed("sources", *start, "--method", "knockout")
     cases = cases_of(tmp_path)
     assert (
         cases["a", "gold"]["gold_position"] == 1
@@ -136,12 +147,47 @@ def test_own_cases_take_a_list(model, tmp_path, no_figures):
     )
     assert table(tmp_path, "knockout_passages").groupby("id").size().to_dict() == {"a": 3, "b": 2}
     gap = write_rows(tmp_path / "gap.jsonl", [{"question": "Who?", "passages": ["", *passages]}])
-    assert "shift the others" in refused("knockout", "--run", tmp_path / "b", *start[2:-1], gap)
+    assert "shift the others" in refused("sources", "--run", tmp_path / "b", *start[2:-1], gap)
     succeed("knockout", *start, "--edge", "passage_2>last")
     assert set(table(tmp_path, "knockout").query("edge == 'passage_2>last'").id) == {"a"}
 
 
-def test_mistakes_are_named(several, model, tmp_path):
+def test_02_and_04_measure_the_passages_too(several, tmp_path, no_figures):
+    folder = shutil.copytree(several, tmp_path / "run")
+    for step, name in zip(("attention-flow", "knockout"), TABLES, strict=True):
+        (folder / f"{name}.parquet").unlink()
+        assert name in succeed(step, "--run", folder, "--kind", "question", "--dry-run")
+        succeed(step, "--run", folder, "--conditions", "gold,fake", "--kind", "question")
+    assert_same_results(folder, several, TABLES)
+
+
+def test_04_cuts_the_passages_of_cases_that_have_no_key(model, tmp_path, no_figures):
+    rows = [
+        {"question": "Who?", "passages": ["Rome is old.", "Bern is small."], "answers": ["Ann"]}
+    ]
+    start = ("--run", tmp_path, "--model", model, "--cases", write_rows(tmp_path / "a.jsonl", rows))
+    succeed("sources", *start, "--method", "attention", "--max-new-tokens", 3)
+    run = Run(tmp_path)
+    for case in run.cases:
+        case.spans.pop("key", None)
+    run.write_cases(run.cases)
+    seal_cases(run)
+    succeed("knockout", "--run", tmp_path)
+    assert len(table(tmp_path, "knockout_passages")) == 2
+
+
+@pytest.mark.slow
+def test_a_named_version_as_a_job(several, tmp_path, no_figures):
+    folder = shutil.copytree(several, tmp_path / "run")
+    options = ("--conditions", "gold,fake", "--as", "job", "--remote", "--host", "local")
+    succeed("sources", "--run", folder, *options)
+    for name in TABLES:
+        (folder / f"{name}-job.parquet").replace(folder / f"{name}.parquet")
+    assert_same_results(folder, several, TABLES)
+
+
+def test_mistakes_are_named(several, built, model, tmp_path):
+    assert "No case has several passages" in refused("sources", "--run", built)
     start = ("build-passages", "--run", tmp_path, "--model", model, "--dataset", "sample")
     assert "below 3" in refused(*start, "--passages", 3, "--gold-position", 3)
     assert "Add --passages" in refused(*start, "--gold-position", 1)
