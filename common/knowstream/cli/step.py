@@ -20,6 +20,7 @@ from knowstream.cases.case import CONDITIONS, KEY_COLUMNS, Case
 from knowstream.cases.recipe import Recipe
 from knowstream.data.rows import Columns
 from knowstream.data.sources import read_sources
+from knowstream.data.storage import write_file
 from knowstream.errors import NothingToDo, Stopped, UserError, warn
 from knowstream.hashing import digest
 from knowstream.results import groups, selection, stages, stats
@@ -234,6 +235,7 @@ class Step:
         with its summary and figure."""
         if self.options.split:
             raise UserError("Neurons are selected on all cases together. Leave --by out.")
+        self.journal.name = "kape" + self.suffix  # so that a script's other work deletes no file
         limited = len({case.id for case in self.open().cases}) > len(self.sample())
         options = options | {"limit": self.options.limit if limited else None}
         options |= {"kind": self.options.kind, "key_source": self.options.key_source}
@@ -304,6 +306,17 @@ class Step:
     ) -> None:
         self.outputs.figures(name, title, summary, plot, usual)
 
+    def export(self, name: str, text: str | None) -> None:
+        """Write a file that is made from the rows into the run folder. None deletes the file."""
+        file = self.run.path / name
+        with self.run.locked():
+            if text is None:
+                self.run.discard(name)
+            elif not file.exists() or file.read_text("utf-8", "replace") != text:
+                self.journal.record_table(self.run, name)
+                write_file(file, text)
+        self.journal.written += [name] * (name not in self.journal.written)
+
     def drawn_with(self) -> str:
         """What the step's summaries depend on, beside its rows."""
         split = [self.options.split] if self.options.split else []
@@ -319,8 +332,9 @@ class Step:
         state: dict[str, Any] = {"script": sys.argv[0]} if self.suffix else {}
         state |= {
             "drawn_with": self.drawn_with(),
-            "unfinished": Unfinished(self.run, self.name).lines(),
+            "unfinished": Unfinished(self.run, self.journal.name).lines(),
         }
+        state["leader"] = (self.options.caller.leader or self).journal.name
         gone = self.journal.record(
             self.run, command, self.outputs.files, takes_all=takes_all, **state
         )
@@ -339,7 +353,7 @@ class Step:
         first.journal.skipped = left_out
         counts = [(*what, count) for what, count in sorted(left_out.items())]
         skipped = pd.DataFrame(counts, columns=["condition", "reason", "cases"])
-        name = first.name.removesuffix(self.suffix)
+        name = first.journal.name.removesuffix(self.suffix)
         self.summary(f"{name}_skipped", skipped, "What was left out, and why.")
         self.record()
         self.engine.close()
