@@ -10,10 +10,12 @@ from pathlib import Path
 from unittest import mock
 
 import pandas as pd
+import pytest
 from click.testing import CliRunner
 
 import tiny
 from knowstream.cli.main import main
+from knowstream.model import passes
 from knowstream.results.outputs import Outputs
 from knowstream.run.folder import Run
 from reference import Plain
@@ -56,6 +58,12 @@ OWN_CASES = [
 ]
 
 
+def quick_only(quick, parameters):
+    """These parameters of a test, of which all but the `quick` ones are marked as slow."""
+    assert all(value in parameters for value in quick)
+    return [pytest.param(p, marks=() if p in quick else pytest.mark.slow) for p in parameters]
+
+
 def invoke(*arguments):
     return CliRunner().invoke(main, [str(a) for a in arguments], catch_exceptions=False)
 
@@ -73,6 +81,17 @@ def refused(*arguments):
     assert result.exit_code != 0
     assert len(errors) == 1 and errors[0].startswith("Error: "), result.output
     return errors[0]
+
+
+def measure(model, variants, trace, **how):
+    """Give variants of hand-made `Tokens` their results, as `step.measure` does."""
+    cases = [*dict.fromkeys(variant.case for variant in variants)]
+    for case in cases:
+        case.variants = [variant for variant in variants if variant.case is case]
+    for case, row in zip(cases, passes.measure(model, cases, [], trace=trace, **how), strict=True):
+        for variant, results in zip(case.variants, row["results"], strict=True):
+            variant.result, variant.results, variant.donor_result = results
+    return variants
 
 
 @contextmanager

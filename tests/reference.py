@@ -103,10 +103,10 @@ class Plain:
         return logprobs[:, range(len(target)), target].sum(-1)
 
     def outputs(self, modules, ids):
-        found = {}
-        with self.hooks({m: lambda x, m=m: found.update({m: x.clone()}) for m in modules}):
+        states = {}
+        with self.hooks({m: lambda x, m=m: states.update({m: x.clone()}) for m in modules}):
             self.model(torch.tensor([ids]), use_cache=False)
-        return [found[module][0] for module in modules]
+        return [states[module][0] for module in modules]
 
     def edges(self, sources, destinations, length):
         mask = torch.zeros(length, length, dtype=torch.bool)
@@ -122,14 +122,14 @@ class Plain:
     def silenced(self, neurons, scale=0.0):
         """`neurons` maps a layer to a list."""
 
-        def change(x, own):
-            return x.mul_(torch.ones(x.shape[-1]).index_fill(0, torch.tensor(own), scale))
+        def change(x, chosen):
+            return x.mul_(torch.ones(x.shape[-1]).index_fill(0, torch.tensor(chosen), scale))
 
         return self.hooks(
             {
-                self.activations[layer]: lambda x, own=own: change(x, own)
-                for layer, own in neurons.items()
-                if own
+                self.activations[layer]: lambda x, chosen=chosen: change(x, chosen)
+                for layer, chosen in neurons.items()
+                if chosen
             }
         )
 
@@ -230,7 +230,7 @@ class Plain:
 
     def sigma(self, subjects):
         ids = self.tokenizer(subjects, add_special_tokens=False)["input_ids"]
-        return float(self.embedding(torch.tensor([token for own in ids for token in own])).std())
+        return float(self.embedding(torch.tensor([token for name in ids for token in name])).std())
 
     def traced(self, case, std, samples, restore=None, spans=("subject",), part=None):
         """The mean p(target) under noise. `restore` is a component, a layer and a position. With
@@ -282,3 +282,12 @@ class Plain:
         logits = self.model.get_output_embeddings()(self.norm(state))
         cap = getattr(self.model.config, "final_logit_softcapping", None)
         return cap * torch.tanh(logits / cap) if cap else logits
+
+    # 12
+
+    def margin(self, case, answers):
+        first, second = (float(self.logprob(self.prompt(case), answer)) for answer in answers)
+        return first - second
+
+    def patched(self, module, positions, states):
+        return self.hooks({module: lambda x: x[0].index_copy_(0, torch.tensor(positions), states)})

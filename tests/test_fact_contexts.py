@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from knowstream.writing import compose, first_sentence
 
 from helpers import cases_of, succeed, write_rows
 from knowstream.cases.case import Unbuildable
 from knowstream.data.records import Fact
 from knowstream.data.sources import SAMPLE
 from knowstream.data.text import contains, mentions
+from knowstream.run.writer import compose, first_sentence
 from reference import Plain
 
 FACTS = [
@@ -39,7 +39,7 @@ def test_from_the_users_file(model, tmp_path):
         "It is old, round and found in Rome.",
         "It is far.",
     ]
-    rows = [{**fact, "context": own} for fact, own in zip(FACTS, contexts, strict=True)]
+    rows = [{**fact, "context": text} for fact, text in zip(FACTS, contexts, strict=True)]
     cases, _ = build(model, tmp_path, write_rows(tmp_path / "f.jsonl", rows))
     assert cases["The Eiffel Tower", "gold"]["passage"] == "It is tall. It is in Paris."
     assert_three_conditions(cases, "The Eiffel Tower", model)

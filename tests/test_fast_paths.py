@@ -23,7 +23,8 @@ def passes(monkeypatch):
 
     def tracing(self, batch):
         rows, width = batch.ids.shape
-        seen.append({"rows": rows, "width": width, "past": batch.past.width, "layers": self.layers})
+        past = getattr(batch, "tokens", batch).past  # a script's batch wraps its tokens
+        seen.append({"rows": rows, "width": width, "past": past.width, "layers": self.layers})
         return trace(self, batch)
 
     def resuming(self, layer, residual):
@@ -41,19 +42,19 @@ def test_a_long_prompt_goes_in_pieces(model_of, family, own_cases, tmp_path, pas
     start = ("--model", model_of(family), "--cases", own_cases, "--max-new-tokens", 2, "--run")
     for step, options in steps.items():
         succeed(step, *start, tmp_path / "whole", *options)
-    assert max(own["width"] for own in passes) > 50
+    assert max(each["width"] for each in passes) > 50
     passes.clear()
     monkeypatch.setattr(traced, "SHORTEST_PIECE", 13)
     for step, options in steps.items():
         succeed(step, *start, tmp_path / "pieces", *options, "--batch-tokens", 1)
-    assert max(own["width"] for own in passes) == 13
+    assert max(each["width"] for each in passes) == 13
     names = ["attention_flow", "attention_contribution", "saliency", "kape", "logit_lens"]
     assert_same_results(tmp_path / "pieces", tmp_path / "whole", names)
 
 
 def test_the_examples_are_read_once_for_all_batches(run, passes):
     succeed("logit-lens", "--run", run, "--batch-tokens", 600)
-    from_the_start = [own for own in passes if own["past"] == 0 and own["width"] > 50]
+    from_the_start = [each for each in passes if each["past"] == 0 and each["width"] > 50]
     assert len(passes) > 8 and len(from_the_start) == 1
 
 
@@ -100,10 +101,10 @@ def test_waiting_cases_take_the_place_of_finished_ones(model_of, family, monkeyp
     ends = [greedy(plain, case, [], 1)[0] for index, case in enumerate(cases) if index % 3]
     monkeypatch.setattr(loaded.model, "line_ends", ends)
     done = runner.map(jobs.answering_task("test", 5), [(case, []) for case in cases])
-    found = {row["case"]: row["tokens"] for _, rows in done for row in rows}
-    assert found == {case.key: greedy(plain, case, ends, 5) for case in cases}
+    written = {row["case"]: row["tokens"] for _, rows in done for row in rows}
+    assert written == {case.key: greedy(plain, case, ends, 5) for case in cases}
     assert any(min(lines) == 0 < max(lines) for lines in writing)
-    cut_off = any(len(own) == 5 and own[-1] not in ends for own in found.values())
+    cut_off = any(len(line) == 5 and line[-1] not in ends for line in written.values())
     assert cut_off or family == "gpt-2"  # which knows too few tokens to go on for so long
     assert max(map(len, writing)) <= 100 // generate.generation_size(cases[0], 5)
 
@@ -148,8 +149,8 @@ def test_attribution_is_kept_apart_and_compared_with_the_exact_grid(run):
     rows = rows.assign(effect=rows.p_restored - rows.p_corrupt)
     grid = rows.pivot(index=["position", "layer"], columns="method", values="effect")
     said = pd.read_csv(run / "causal_tracing_agreement.csv")
-    (found,) = said.query("condition == 'gold' & component == 'mlp' & group == 'facts'")["mean"]
-    assert found == pytest.approx(grid.corr("spearman").iloc[0, 1], abs=1e-5)
+    (agreement,) = said.query("condition == 'gold' & component == 'mlp' & group == 'facts'")["mean"]
+    assert agreement == pytest.approx(grid.corr("spearman").iloc[0, 1], abs=1e-5)
 
 
 def estimates(output):
@@ -182,7 +183,7 @@ def test_a_dry_run_foretells_the_work_and_does_none(run, passes, step):
         cases == pd.concat(table(run, name) for name in names).groupby(["id", "condition"]).ngroups
     )
     assert len(passes) == pytest.approx(foretold, rel=0.3, abs=8)
-    ran = sum(own["rows"] * own["width"] * own["layers"] / 4 for own in passes)
+    ran = sum(each["rows"] * each["width"] * each["layers"] / 4 for each in passes)
     assert 0.9 * tokens <= ran <= 1.7 * tokens  # padding and the examples come on top
     assert "measured already" in succeed(*step, "--run", run, "--dry-run")
 
@@ -199,10 +200,10 @@ def test_a_dry_run_of_all_needs_no_run_and_leaves_none(model, tmp_path):
         "--limit",
         6,
     )
-    found = estimates(succeed(*start, "--dry-run"))
-    assert {"closed-book answers", "knockout", "kape", "deactivate", "logit_lens"} <= set(found)
-    assert found["closed-book answers"][0] == 12
-    assert found.pop("total") == [*np.sum([*found.values()], 0)] and not (tmp_path / "run").exists()
+    work = estimates(succeed(*start, "--dry-run"))
+    assert {"closed-book answers", "knockout", "kape", "deactivate", "logit_lens"} <= set(work)
+    assert work["closed-book answers"][0] == 12
+    assert work.pop("total") == [*np.sum([*work.values()], 0)] and not (tmp_path / "run").exists()
 
 
 def test_a_dry_run_of_an_overwrite_replaces_nothing(run, tmp_path):

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+import knowstream as ks
 import tiny
-from helpers import cases_of, per_case, succeed, table, write_rows
-from knowstream.cli.main import script
+from helpers import cases_of, measure, per_case, succeed, table, write_rows
+from knowstream.cli.scripts import script
 from knowstream.model.load import load
 from knowstream.model.tokens import Tokens
 from reference import Plain
@@ -24,8 +25,8 @@ def alone(model, own_cases, tmp_path):
     """Runs a script on the own cases, with no step 01, and returns the run folder."""
 
     def run(*arguments):
-        own = ("--cases", own_cases, "--max-new-tokens", 4)
-        succeed(*arguments, "--run", tmp_path, "--model", model, *own)
+        cases = ("--cases", own_cases, "--max-new-tokens", 4)
+        succeed(*arguments, "--run", tmp_path, "--model", model, *cases)
         return tmp_path
 
     return run
@@ -41,13 +42,18 @@ def tokens(length, **spans):
 def test_an_empty_knockout_changes_nothing(model, precision):
     traced = load(str(model), None, "cpu", precision).model
     cases = [tokens(n, key=[2, 3], query=[n - 3, n - 2]) for n in (9, 14)]
-    cells = [
-        {"edge": edge, "control": False, "target": "external"}
-        for edge in ("query>key", "key>query")  # nothing flows backwards
+    variants = [
+        ks.Variant(
+            case,
+            edges=(case.span(source), case.span(destination)),
+            answer=case.answer(),
+            windows=[range(traced.layers)],
+        )
+        for source, destination in (("query", "key"), ("key", "query"))  # nothing flows backwards
+        for case in cases
     ]
-    runs = [{"first_layer": 0, "last_layer": traced.layers - 1}]
-    rows = script("knockout").measure(traced, cases, cells, runs)
-    assert [row["logp_cut"] == row["logp_clean"] for row in rows] == [True, True, False, False]
+    measure(traced, variants, script("knockout").trace)
+    assert [v.results == [v.result] for v in variants] == [True, True, False, False]
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
@@ -78,15 +84,22 @@ def test_the_subject_can_be_corrupted_in_the_context_too(alone, model):
             assert np.log(row.p_restored) == pytest.approx(np.log(expected), abs=1e-4)
 
 
-def test_contributions_add_up_to_the_attention_output(model):
+def test_contributions_add_up_to_the_attention_output(model, monkeypatch):
     traced, plain = load(str(model), None, "cpu", "float32").model, Plain(model)
-    ids, found = list(range(10, 30)), []
-    contributions = script("attention-flow").contributions
-    with traced.trace(traced.read([ids[:-1]]).then([ids])):
-        for layer in range(traced.layers):
-            found.append(contributions(traced, layer, traced.attention(layer), 0).sum(0))
-    outputs = plain.outputs(plain.attentions, ids)
-    for total, attention, output in zip(found, plain.attentions, outputs, strict=True):
+    case, vectors = tokens(20, query=[*range(20)]), []
+
+    def project(layer, gathered, project=traced.project):
+        vectors.append(project(layer, gathered))
+        return vectors[-1]
+
+    monkeypatch.setattr(traced, "project", project)
+    flow = script("attention-flow")
+    experiment = ks.Experiment("attention_contribution", [], source="other_query")
+    (variant,) = measure(traced, flow.variants(traced, case, experiment), flow.trace, additive=True)
+    assert variant.result == pytest.approx([float(v.norm(dim=-1).sum()) for v in vectors])
+    totals = [of_layer.sum((0, 1)) for of_layer in vectors]
+    outputs = plain.outputs(plain.attentions, case.prompt)
+    for total, attention, output in zip(totals, plain.attentions, outputs, strict=True):
         bias = getattr(attention, "o_proj", getattr(attention, "c_proj", None)).bias
         torch.testing.assert_close(
             total + (0 if bias is None else bias), output[-1], atol=1e-4, rtol=0
@@ -108,8 +121,11 @@ def test_saliency_matches_a_finite_difference(model):
     """With one key token and one query token, `kq` is a single edge in each head."""
     traced, plain = load(str(model), None, "cpu", "float32").model, Plain(model)
     case = tokens(12, context=[1, 2, 3, 4], key=[3], query=[8])
-    measure = script("saliency").measure_saliency
-    rows = measure(traced, [case], [{"method": "gradient", "flow": "kq"}])
+    saliency = script("saliency")
+    experiment = ks.Experiment("saliency", [], method="gradient", flow="kq")
+    variants = saliency.variants(traced, case, experiment)
+    measure(traced, variants, saliency.trace_saliency, additive=True, gradients=True)
+    rows = saliency.rows(case, experiment, variants)
     plain.model.double()
 
     def loss(at, head, factor):

@@ -41,7 +41,7 @@ def test_it_gives_the_scripts_table_and_leaves_the_model_as_it_was(
     start = ("--run", tmp_path, "--model", model_of(family), "--cases", own_cases)
     with torch.no_grad():
         before = state(net)
-        found = {
+        tables = {
             "saliency": analyse("saliency", net, pd.DataFrame(OWN_CASES), max_new_tokens=3),
             "knockout": analyse(
                 "knockout", net, OWN_CASES, edge=["key>last", "query>last"], max_new_tokens=3
@@ -52,7 +52,7 @@ def test_it_gives_the_scripts_table_and_leaves_the_model_as_it_was(
         assert state(net) == before
     succeed("saliency", *start, "--max-new-tokens", 3)
     succeed("knockout", *start, "--edge", "key>last", "--edge", "query>last")
-    for name, rows in found.items():
+    for name, rows in tables.items():
         pd.testing.assert_frame_equal(rows, table(tmp_path, name), atol=1e-4)
 
 

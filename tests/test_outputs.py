@@ -3,8 +3,6 @@
 import json
 import re
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
@@ -12,11 +10,9 @@ import pytest
 
 from helpers import (
     OWN_CASES,
-    ROOT,
     TABLES,
     cases_of,
     info_of,
-    per_case,
     refused,
     succeed,
     table,
@@ -24,7 +20,6 @@ from helpers import (
 )
 from knowstream.data.storage import write_csv
 from knowstream.results import charts
-from reference import Plain
 
 COLUMNS = {
     "attention_flow": "layer flow value edges",
@@ -251,15 +246,3 @@ def test_an_article_makes_no_contest(run, no_figures):
     succeed("logit-lens", "--run", run)
     assert table(run, "logit_lens").query("condition == 'gold'").differ.all()
     assert set(pd.read_csv(run / "logit_lens_contest.csv").condition) == {"fake", "random"}
-
-
-def test_the_manuals_ninth_analysis(run, model, tmp_path):
-    (example,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S)
-    (tmp_path / "09_norms.py").write_text(example)
-    subprocess.run([sys.executable, tmp_path / "09_norms.py", "--run", run], check=True)
-    plain, (case, rows) = Plain(model), per_case(run, "norms")[0]
-    outputs = plain.outputs(plain.parts["mlp"], plain.prompt(case))
-    expected = [float(own[-1].norm()) for own in outputs]
-    assert [*rows.query("component == 'mlp'").value] == pytest.approx(expected, rel=1e-4)
-    succeed("report", run)
-    assert "figures/norms_questions.svg" in (run / "report.html").read_text()

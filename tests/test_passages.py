@@ -3,12 +3,14 @@
 import pytest
 import torch
 
+import knowstream as ks
 from helpers import cases_of, per_case, succeed, table, write_rows
-from knowstream.cases.case import Case, Unbuildable
+from knowstream.cases.case import Case
 from knowstream.cases.conditions import QuestionContexts
 from knowstream.cases.entities import Entities
 from knowstream.cases.fact_contexts import FactContexts
 from knowstream.cases.subjects import find_subject
+from knowstream.cli.scripts import script
 from knowstream.data.corpus import Corpus
 from knowstream.data.records import Passage, Question
 from knowstream.data.retrieval import Retriever
@@ -25,6 +27,12 @@ def contexts(*questions):
     return QuestionContexts([*questions], Retriever().rankings([*questions], None), seed=1)
 
 
+def choose(contexts, question, condition, internal):
+    """The context that step 01 chooses for a condition."""
+    choosers = {function.__name__: function for function in script("build-passages").CONDITIONS}
+    return choosers[condition](ks.Candidates(contexts, question, internal))
+
+
 def asked(*texts, answers=("Oslo",), **more):
     passages = [Passage(f"T{rank}", text) for rank, text in enumerate(texts)]
     return Question("1", "Which city is it?", list(answers), passages=passages, **more)
@@ -32,44 +40,44 @@ def asked(*texts, answers=("Oslo",), **more):
 
 def test_gold_overlaps_least_with_the_internal_answer_and_then_ranks_best():
     question = asked("None.", "Oslo and Bergen.", "Oslo is it.", "Oslo too.")
-    assert contexts(question).build(question, "gold", "Bergen").passage == "T2: Oslo is it."
-    assert contexts(question).build(question, "gold", "Rome").passage == "T1: Oslo and Bergen."
+    assert choose(contexts(question), question, "gold", "Bergen").passage == "T2: Oslo is it."
+    assert choose(contexts(question), question, "gold", "Rome").passage == "T1: Oslo and Bergen."
 
 
 def test_hard_is_the_best_negative_and_hard_minus_is_from_the_lower_half():
     question = asked("Oslo.", "B.", "C.", "Oslo!", "E.", "Oslo?")
-    assert contexts(question).build(question, "hard", "").passage == "T1: B."
-    assert contexts(question).build(question, "hard_minus", "").passage == "T4: E."
+    assert choose(contexts(question), question, "hard", "").passage == "T1: B."
+    assert choose(contexts(question), question, "hard_minus", "").passage == "T4: E."
 
 
 def test_a_negative_does_not_name_the_person_in_another_way():
     question = asked("By Kaley Cuoco.", "By Kaley Smith.", answers=["Kaley Christine Cuoco"])
     question.question = "Who plays Penny?"
-    assert contexts(question).build(question, "hard", "").passage == "T1: By Kaley Smith."
+    assert choose(contexts(question), question, "hard", "").passage == "T1: By Kaley Smith."
 
 
 def test_a_fake_replaces_every_alias_and_is_not_the_internal_answer():
     question = asked(answers=["Oslo", "Kristiania"])
     question.passages = [Passage("Oslo", "Oslo was Kristiania. Osloites agree.")]
     others = [Question(c, "Which city?", [c]) for c in ("Rome", "Lima", "1905", "Oslo")]
-    fake = contexts(question, *others).build(question, "fake", "It is Rome")
+    fake = choose(contexts(question, *others), question, "fake", "It is Rome")
     assert fake == ("Lima: Lima was Lima. Osloites agree.", "Lima", "place")
 
 
 def test_supporting_paragraphs_are_gold_together_and_never_a_negative():
     question = asked("The city is near.", "Oslo.", "Other.", supporting=["T0", "T1"], ranked=False)
     built = contexts(question)
-    assert built.build(question, "gold", "").passage == "T0: The city is near. T1: Oslo."
-    assert built.build(question, "hard", "").passage == "T2: Other."
+    assert choose(built, question, "gold", "").passage == "T0: The city is near. T1: Oslo."
+    assert choose(built, question, "hard", "").passage == "T2: Other."
     question.answers = ["yes"]
-    with pytest.raises(Unbuildable, match="yes/no"):
-        built.build(question, "fake", "")
+    with pytest.raises(ks.Skip, match="yes/no"):
+        choose(built, question, "fake", "")
 
 
 def test_supporting_paragraphs_are_gold_even_if_a_search_missed_them():
     question = asked("The city is near.", "Oslo.", supporting=["T0", "T1"])
     built = QuestionContexts([question], {"1": [Passage("T9", "Oslo too.")]}, seed=1)
-    assert built.build(question, "gold", "").passage == "T0: The city is near. T1: Oslo."
+    assert choose(built, question, "gold", "").passage == "T0: The city is near. T1: Oslo."
 
 
 def test_every_sample_question_has_every_condition_with_no_further_model(tmp_path):
@@ -77,10 +85,10 @@ def test_every_sample_question_has_every_condition_with_no_further_model(tmp_pat
     rankings = Retriever().rankings(QUESTIONS.questions, corpus)
     built = QuestionContexts(QUESTIONS.pool, rankings, 1, corpus, Entities("./not-needed"))
     for question in QUESTIONS.questions:
-        gold, fake = (built.build(question, condition, "") for condition in ("gold", "fake"))
+        gold, fake = (choose(built, question, condition, "") for condition in ("gold", "fake"))
         assert contains(gold.passage, question.answers) and contains(fake.passage, [fake.planted])
         for condition in ("fake", "hard", "random"):
-            assert not contains(built.build(question, condition, "").passage, question.answers)
+            assert not contains(choose(built, question, condition, "").passage, question.answers)
 
 
 @pytest.mark.parametrize(
@@ -168,18 +176,18 @@ def test_spans_keys_and_targets(built):
     cases = cases_of(built)
     assert len({condition for _, condition in cases}) == 6
     for (name, condition), case in cases.items():
-        text = {s: [case["prompt"][a:b] for a, b in found] for s, found in case["spans"].items()}
+        text = {s: [case["prompt"][a:b] for a, b in ranges] for s, ranges in case["spans"].items()}
         assert text["query"] == [case["question"]]
         assert text.get("context", [None]) == [case["passage"]]
         assert text.get("subject", [None]) == [case["subject"]]
         if case["external_answer"]:
-            found = mentions(case["passage"], [case["external_answer"]])
-            assert text["key"] == [case["passage"][a:b] for a, b in found] != []
+            ranges = mentions(case["passage"], [case["external_answer"]])
+            assert text["key"] == [case["passage"][a:b] for a, b in ranges] != []
         if case["kind"] == "fact":
             assert case["target"] == (case["planted"] or case["answers"][0])
         else:
-            own = cases[name, "gold"] if condition == "closed_book" else case
-            assert case["target"] == own["external_answer"] is not None
+            source = cases[name, "gold"] if condition == "closed_book" else case
+            assert case["target"] == source["external_answer"] is not None
 
 
 def test_a_constrained_key_is_greedy_among_the_passages_runs(built, model):

@@ -1,11 +1,13 @@
-"""All eight scripts agree with the plain reference, on every family."""
+"""The scripts agree with the plain reference, on every family."""
 
 import numpy as np
 import pytest
 import torch
 
+import knowstream as ks
 import tiny
 from helpers import (
+    TABLES,
     assert_same_results,
     cases_of,
     info_of,
@@ -14,9 +16,8 @@ from helpers import (
     table,
     without_figures,
 )
-from knowstream.cli.main import script
 from knowstream.hashing import number
-from knowstream.run.neurons import question_hash
+from knowstream.run.neurons import question_hash, read_neurons
 from reference import Plain
 
 LONGEST = 4
@@ -40,6 +41,7 @@ def run_everything(folder, model, *options):
             ("kape", "--lowest", 0.2),
             ("deactivate",),
             ("logit-lens", "--limit", 2),
+            ("patching", "--limit", 1),
         ):
             succeed(*step, "--run", folder, *options)
     return folder
@@ -62,7 +64,8 @@ def run(family, model_of, tmp_path_factory):
 
 @pytest.mark.parametrize("family", ["llama-3", "gpt-2"], indirect=True)
 def test_a_case_alone_gives_what_it_gives_in_a_batch(family, model_of, run, tmp_path):
-    assert_same_results(run_everything(tmp_path, model_of(family), "--batch-tokens", 1), run)
+    alone = run_everything(tmp_path, model_of(family), "--batch-tokens", 1)
+    assert_same_results(alone, run, [*TABLES, "patching"])
 
 
 def test_responses(run, plain):
@@ -96,9 +99,9 @@ def test_contributions(run, plain):
 def test_saliency(run, plain):
     assert set(table(run, "saliency").method) == {"gradient", "gradient_summed", "ablation"}
     for case, rows in per_case(run, "saliency"):
-        for method, own in rows.groupby("method"):
+        for method, of_method in rows.groupby("method"):
             totals = plain.saliency(case, summed_first=method == "gradient_summed")
-            for row in own.itertuples():
+            for row in of_method.itertuples():
                 if method == "ablation":
                     assert row.value == close(plain.scaled(case, row.flow, row.layer, 0))
                 else:
@@ -143,8 +146,8 @@ def test_causal_tracing(run, plain):
         # A random model's probabilities are tiny, so it is their logarithms that have to agree.
         for row in rows.itertuples():
             restored = plain.traced(case, std, 2, (row.component, row.layer, row.position))
-            found = np.log([row.p_clean, row.p_corrupt, row.p_restored])
-            assert found == close(np.log([clean, corrupt, restored]))
+            measured = np.log([row.p_clean, row.p_corrupt, row.p_restored])
+            assert measured == close(np.log([clean, corrupt, restored]))
 
 
 def finding(case):
@@ -173,9 +176,14 @@ def test_kape(run, plain):
 
 
 def test_deactivation(run, plain):
-    neurons = table(run, "kape")
-    sets = script("deactivate").neuron_sets(neurons, len(plain.layers), 1)
+    neurons, about = read_neurons(run / "kape.parquet")
+    selection = ks.Neurons(run / "kape.parquet", neurons, about | {"layers": len(plain.layers)})
+    sets = {"normal": []}
     for kind in ("ik", "ek"):
+        sets |= {
+            f"no_{kind}": selection.of_kind(kind),
+            f"random_{kind}": selection.control(kind, 1),
+        }
         chosen = neurons[neurons.kind == kind]
         assert sets[f"no_{kind}"] == [list(chosen.neuron[chosen.layer == i]) for i in plain.layers]
     assert table(run, "deactivate").setting.nunique() == 5
@@ -211,3 +219,26 @@ def test_logit_lens(run, plain):
             assert (row.logit, row.logprob) == close((logit, logprob))
             assert (logits > logit + 1e-4).sum() < row.rank <= (logits > logit - 1e-4).sum()
             assert row.differ == bool(differing)
+
+
+def test_patching(run, plain):
+    cases = cases_of(run)
+    patched = table(run, "patching")
+    assert set(patched.span) == {"key", "query", "last"} and patched.component.nunique() == 3
+    assert (patched.margin_patched - patched.margin).abs().max() > 0.01
+    for case, rows in per_case(run, "patching"):
+        donor = cases[case["id"], "fake"]
+        answers = [plain.answer(c, c["planted"]) for c in (donor, case)]
+        margins = plain.margin(case, answers), plain.margin(donor, answers)
+        for row in rows.itertuples():
+            assert (row.margin, row.margin_donor) == close(margins)
+            ours, theirs = (
+                [len(plain.prompt(c)) - 1] if row.span == "last" else plain.span(c, row.span)
+                for c in (case, donor)
+            )
+            assert (row.tokens, row.donor_tokens) == (len(ours), len(theirs))
+            if row.span != "key":  # whose tokens differ, and so have no pairing that is plain
+                module = plain.parts[row.component][row.layer]
+                states = plain.outputs([module], plain.prompt(donor))[0][theirs]
+                with plain.patched(module, ours, states):
+                    assert row.margin_patched == close(plain.margin(case, answers))

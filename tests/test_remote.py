@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -25,12 +26,40 @@ HANG_UP = (None, None)
 RECEIVED = (200, {"id": "job", "status": "RECEIVED"})
 RUNNING = (200, {"id": "job", "status": "RUNNING"})
 UNKNOWN = (404, {})
+STEPS = {  # each with the tables that it writes
+    "attention-flow": ["attention_flow", "attention_contribution"],
+    "attention-flow --flow key>last": ["attention_flow"],
+    "saliency": ["saliency"],
+    "saliency --method gradient_summed": ["saliency"],
+    "saliency --method ablation --limit 2": ["saliency"],
+    "knockout --limit 2": ["knockout"],
+    "causal-tracing --samples 2 --limit 1 --kind fact": ["causal_tracing"],
+    "causal-tracing --samples 2 --limit 1 --kind fact --method attribution": ["causal_tracing"],
+    "kape --lowest 0.2": ["kape"],
+    "deactivate": ["deactivate"],
+    "logit-lens": ["logit_lens"],
+    "patching --limit 2": ["patching"],
+}
+SIMULATED = ("--remote", "--host", "local")
 
 
-def test_all_eight_scripts_in_nnsights_simulation(model, tmp_path, no_figures):
-    start = ("all", "--model", model, "--dataset", "sample", "--limit", 3, "--max-new-tokens", 3)
-    start += ("--with", "causal-tracing --samples 2 --limit 1", "--with", "kape --lowest 0.2")
-    succeed(*start, "--run", tmp_path / "there", "--remote", "--host", "local")
+@pytest.mark.parametrize("step", STEPS)
+def test_each_script_in_nnsights_simulation(run, tmp_path, no_figures, step):
+    if step == "deactivate":
+        succeed("kape", "--run", run, "--lowest", 0.2)
+    there = shutil.copytree(run, tmp_path / "there")
+    succeed(*step.split(), "--run", there, *SIMULATED)
+    succeed(*step.split(), "--run", run)
+    assert_same_results(there, run, STEPS[step])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama-2", "gemma-2"])
+def test_all_in_nnsights_simulation(model_of, family, tmp_path, no_figures):
+    start = ("all", "--model", model_of(family), "--dataset", "sample", "--limit", 3)
+    start += ("--max-new-tokens", 3, "--with", "kape --lowest 0.2")
+    start += ("--with", "causal-tracing --samples 2 --limit 1")
+    succeed(*start, "--run", tmp_path / "there", *SIMULATED)
     succeed(*start, "--run", tmp_path / "here")
     assert_same_results(tmp_path / "there", tmp_path / "here")
 

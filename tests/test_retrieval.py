@@ -45,13 +45,13 @@ def mapped_files():
 
 
 def test_bm25_ranks_as_the_formula_does(corpus):
-    counts = [Counter(found) for found in bm25.terms(map(str, whole(corpus)))]
-    mean = np.mean([own.total() for own in counts])
-    found = bm25.search(corpus, [question.question for question in QUESTIONS], 5)
-    for question, best in zip(QUESTIONS, found, strict=True):
+    counts = [Counter(terms) for terms in bm25.terms(map(str, whole(corpus)))]
+    mean = np.mean([count.total() for count in counts])
+    results = bm25.search(corpus, [question.question for question in QUESTIONS], 5)
+    for question, best in zip(QUESTIONS, results, strict=True):
         scores = np.zeros(len(counts))
         for term in bm25.terms([question.question])[0]:
-            having = sum(term in own for own in counts)
+            having = sum(term in count for count in counts)
             idf = math.log(1 + (len(counts) - having + 0.5) / (having + 0.5))
             scores += [
                 idf * c[term] / (c[term] + 0.9 * (0.6 + 0.4 * c.total() / mean)) for c in counts
@@ -143,15 +143,15 @@ def test_dense_retrieval_is_e5_with_its_prefixes(corpus, monkeypatch):
     passages = whole(corpus)
     vectors = torch.stack([embed(f"passage: {passage}") for passage in passages])
     retriever = Retriever("dense", top_k=200)
-    found = retriever.rankings(QUESTIONS, corpus)
+    rankings = retriever.rankings(QUESTIONS, corpus)
     for question in QUESTIONS:
         scores = vectors @ embed(f"query: {question.question}")
-        ours = scores[[passages.index(passage) for passage in found[question.id]]]
+        ours = scores[[passages.index(passage) for passage in rankings[question.id]]]
         torch.testing.assert_close(ours, scores.sort(descending=True).values, atol=1e-5, rtol=0)
 
     shards = {file: file.stat().st_mtime_ns for file in corpus.home.glob("*/*.faiss")}
     min(shards).unlink()  # as if a build had been killed
-    assert retriever.rankings(QUESTIONS, corpus) == found
+    assert retriever.rankings(QUESTIONS, corpus) == rankings
     assert [file.stat().st_mtime_ns == made for file, made in sorted(shards.items())] == [
         False,
         True,
@@ -171,7 +171,7 @@ def test_a_reranker_reorders_the_results_by_its_score(corpus):
             p: tokenizer(question.question, str(p), return_tensors="pt") for p in first[question.id]
         }
         assert second[question.id] == sorted(pairs, key=lambda p: -model(**pairs[p]).logits)[:3]
-    assert any(second[name] != own[:3] for name, own in first.items())
+    assert any(second[name] != ranking[:3] for name, ranking in first.items())
     with pytest.raises(UserError, match="not a cross-encoder"):
         dense.Reranker(ENCODER, None)
 

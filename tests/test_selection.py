@@ -1,11 +1,16 @@
 """The small rules inside the scripts: roles, neurons, controls, and whom a response follows."""
 
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
 
+import knowstream as ks
 from knowstream.cases.case import Case
-from knowstream.cli.main import script
+from knowstream.cli.scripts import script
 from knowstream.model.tokens import Tokens
 
 
@@ -20,8 +25,14 @@ from knowstream.model.tokens import Tokens
 )
 def test_roles(subject, length, roles):
     case = Tokens(("a", "gold", ""), [0] * length)
-    case.spans["subject"] = subject
-    assert script("causal-tracing").roles_of(case) == dict(enumerate(roles.split(), 1))
+    case.spans["subject"], case.answers["target"] = subject, [5]
+    tracing, model, restored = script("causal-tracing"), SimpleNamespace(layers=2), []
+    settings = tracing.USUAL | {"samples": 1, "noise": "1", "component": "residual"}
+    for role in tracing.ROLES:
+        experiment = ks.Experiment("causal_tracing", [], {"sigma": None}, role=role, **settings)
+        with suppress(ks.Skip):
+            restored += [(*v.positions, role) for v in tracing.variants(model, case, experiment)]
+    assert sorted(restored) == [*enumerate(roles.split(), 1)]
 
 
 @pytest.mark.parametrize(
@@ -30,9 +41,9 @@ def test_roles(subject, length, roles):
 def test_the_order_of_threshold_and_ranking(order, kinds):
     fired = {"fired_ik_a": [0, 5, 0, 80, 50], "fired_ek_a": [0, 0, 60, 20, 100]}
     options = {"threshold": 0.1, "lowest": 0.4, "order": order}
-    found = script("kape").select(pd.DataFrame(fired), {"ik_a": 100, "ek_a": 200}, ("a",), options)
-    assert list(found.kind) == kinds
-    assert np.isnan(found.kape[0]) and found.kape[4] == pytest.approx(np.log(2))
+    table = script("kape").select(pd.DataFrame(fired), {"ik_a": 100, "ek_a": 200}, ("a",), options)
+    assert list(table.kind) == kinds
+    assert np.isnan(table.kape[0]) and table.kape[4] == pytest.approx(np.log(2))
 
 
 def test_controls_have_as_many_other_neurons_in_each_layer():
@@ -40,11 +51,12 @@ def test_controls_have_as_many_other_neurons_in_each_layer():
     neurons = pd.DataFrame(
         {"layer": [0] * 20 + [1] * 20, "neuron": [*range(20)] * 2, "kind": kinds}
     )
-    sets = script("deactivate").neuron_sets(neurons, 2, seed=1)
-    assert (sets["normal"], sets["no_ik"], sets["no_ek"]) == ([], [[0, 1], []], [[2], [0]])
-    assert [[*map(len, sets[name])] for name in ("random_ik", "random_ek")] == [[2, 0], [1, 1]]
-    assert min(sets["random_ik"][0] + sets["random_ek"][0]) > 2
-    assert sets != script("deactivate").neuron_sets(neurons, 2, seed=2)
+    chosen = ks.Neurons(Path("kape.parquet"), neurons, {"layers": 2, "questions": []})
+    assert (chosen.of_kind("ik"), chosen.of_kind("ek")) == ([[0, 1], []], [[2], [0]])
+    controls = [chosen.control(kind, seed=1) for kind in ("ik", "ek")]
+    assert [[*map(len, control)] for control in controls] == [[2, 0], [1, 1]]
+    assert min(controls[0][0] + controls[1][0]) > 2
+    assert controls != [chosen.control(kind, seed=2) for kind in ("ik", "ek")]
 
 
 @pytest.mark.parametrize(

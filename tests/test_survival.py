@@ -102,7 +102,7 @@ def test_finished_steps_do_not_import_torch(unbroken, model, tmp_path):
     program = (
         "import sys; from knowstream.cli.main import main\n"
         "from knowstream.run.options import Caller\n"
-        f"for own in {commands}: main(own, standalone_mode=False, obj=Caller(draws=False))\n"
+        f"for step in {commands}: main(step, standalone_mode=False, obj=Caller(draws=False))\n"
         "assert 'torch' not in sys.modules"
     )
     output = subprocess.check_output([sys.executable, "-c", program], text=True)
@@ -256,10 +256,10 @@ def test_a_case_that_does_not_fit_in_memory_does_not_stop_the_others(run, monkey
 
 def test_random_choices_do_not_depend_on_order_or_company(model, tmp_path):
     rows = [{**OWN_CASES[0], "id": n, "question": f"{n}. Which river is in Cairo?"} for n in "abc"]
-    for name, own in (("all", rows), ("two", rows[:0:-1])):
+    for name, cases in (("all", rows), ("two", rows[:0:-1])):
         (tmp_path / name).mkdir()
         start = ("--run", tmp_path / name / "run", "--model", model, "--max-new-tokens", 2)
-        start += ("--cases", write_rows(tmp_path / name / "in.jsonl", own))
+        start += ("--cases", write_rows(tmp_path / name / "in.jsonl", cases))
         succeed("knockout", *start)
         succeed("causal-tracing", *start, "--samples", 2, "--noise-std", 1, "--roles", "last")
     for name, column in (("knockout", "logp_cut"), ("causal_tracing", "p_restored")):

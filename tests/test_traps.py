@@ -8,11 +8,11 @@ import pytest
 import torch
 import transformers
 
+import knowstream as ks
 import tiny
-from helpers import OWN_CASES, cases_of, per_case, succeed, table, write_rows
+from helpers import OWN_CASES, cases_of, measure, per_case, succeed, table, write_rows
 from knowstream.cases.case import Case
-from knowstream.cli.main import script
-from knowstream.model import batch as batching
+from knowstream.model import attention
 from knowstream.model.generate import respond
 from knowstream.model.load import load
 from knowstream.model.tokens import Tokens
@@ -27,39 +27,47 @@ def loaded(folder):
 
 def test_padding_does_not_move_gpt2s_positions(model_of):
     model, plain = loaded(model_of("gpt-2")).model, Plain(model_of("gpt-2"))
-    prompts, found = [[7, 8, 9], [7, *range(20, 50)], [7, 8, *range(60, 70)]], []
+    prompts, scores = [[7, 8, 9], [7, *range(20, 50)], [7, 8, *range(60, 70)]], []
     batch = model.read([ids[: len(ids) // 2] for ids in prompts]).then(prompts)
     with model.trace(batch):
-        found.extend(model.score(batch, [[5]] * 3).tolist())
-    assert found == pytest.approx([float(plain.logprob(ids, [5])) for ids in prompts], abs=1e-4)
+        scores.extend(model.score(batch, [[5]] * 3).tolist())
+    assert scores == pytest.approx([float(plain.logprob(ids, [5])) for ids in prompts], abs=1e-4)
 
 
 def test_a_knockout_cuts_where_sdpa_has_no_mask(model):
-    traced, plain, ids, found = loaded(model).model, Plain(model), list(range(10, 20)), []
-    batch = traced.read([[]]).then([ids])
-    with traced.trace(batch):
-        found.append(traced.attention(0).options["attn_mask"])
-    with traced.trace(batch):
-        traced.cut(0, batch.edges([[2, 3]], [[9]]).mask())
-        found.append(float(traced.score(batch, [[5]])))
+    traced, plain, ids, masks = loaded(model).model, Plain(model), list(range(10, 20)), []
+
+    def trace(model, batch):
+        with model.trace(batch):
+            masks.append(model.attention(0).options["attn_mask"])
+        scores = []
+        with model.trace(batch):
+            for layer in batch.layers:
+                model.cut(layer, batch.edges & (layer == 0))
+            scores.append(model.score(batch))
+        return scores[0]
+
+    # Position 0 puts the whole prompt into the pass, and then causality will do for a mask.
+    variant = ks.Variant(Tokens(("a", "", ""), ids), edges=([2, 3], [9]), positions=[0], answer=[5])
+    measure(traced, [variant], trace)
     mask = plain.edges([2, 3], [9], 10)
     with plain.attention(lambda layer, x: x.masked_fill(mask & (layer == 0), -torch.inf)):
         expected = float(plain.logprob(ids, [5]))
-    assert found == [None, pytest.approx(expected, abs=1e-4)]
+    assert masks == [None] and variant.result == pytest.approx(expected, abs=1e-4)
     assert abs(expected - float(plain.logprob(ids, [5]))) > 1e-2
 
 
 @pytest.mark.parametrize("component", ["residual", "attention"], ids=["tensor", "tuple"])
 def test_an_output_holds_every_row_of_the_batch(model, component):
-    traced, found = loaded(model).model, []
+    traced, seen = loaded(model).model, []
     with traced.trace(traced.read([[], []]).then([[3, 4, 5], [6, 7, 8]])):
-        found.append(isinstance(traced.components[component][1].output, tuple))
-        found.append(traced.output(component, 1).shape)
-    assert found == [component == "attention", (2, 3, 32)]
+        seen.append(isinstance(traced.components[component][1].output, tuple))
+        seen.append(traced.output(component, 1).shape)
+    assert seen == [component == "attention", (2, 3, 32)]
 
 
 def test_long_prompts_are_taken_a_few_rows_at_a_time(model, own_cases, tmp_path, monkeypatch):
-    monkeypatch.setattr(batching, "CHUNK", 7)
+    monkeypatch.setattr(attention, "CHUNK", 7)
     plain = Plain(model)
     for step in ("attention-flow", "saliency"):
         succeed(step, "--run", tmp_path, "--model", model, "--cases", own_cases)
@@ -91,19 +99,14 @@ def test_saliency_computes_no_gradient_of_a_weight(model, own_cases, tmp_path):
     assert weights and not any(w.requires_grad or w.grad is not None for w in weights)
 
 
-def test_generation_ends_when_every_row_has(model):
+def test_generation_ends_when_every_row_has(model, monkeypatch):
     traced = loaded(model).model
-    case = Tokens(("a", "gold", ""), [1, 20, 21])
+    case, layers = Tokens(("a", "gold", ""), [1, 20, 21]), []
     ((*_, third),) = [row["tokens"] for row in respond(traced, [case], [], 3)]
-    ends, steps = traced.line_ends, []
-    traced.line_ends = [*ends, third]
-    try:
-        (line,) = script("deactivate").generate(
-            traced, traced.read([case.prompt[:-1]]), [case], 50, lambda: steps.append(1)
-        )
-    finally:
-        traced.line_ends = ends
-    assert line[-1] == third and len(steps) == len(line) <= 3
+    monkeypatch.setattr(traced, "line_ends", [*traced.line_ends, third])
+    (result,) = ks.Prompts(traced, [ks.Variant(case)], 50).respond(layers.append)
+    line, steps = result["response"], layers.count(0) - 1  # one pass reads the prompt
+    assert line[-1] == third and steps == len(line) <= 3
 
 
 def test_a_checkpoints_own_sampling_settings_are_ignored(tmp_path, own_cases):

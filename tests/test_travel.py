@@ -15,7 +15,7 @@ OPTIONS = {
     "kape": ("--lowest", 0.2),
 }
 ALL = ("all", *SAMPLE)
-ALL += tuple(f"--with={name} {' '.join(map(str, own))}" for name, own in OPTIONS.items())
+ALL += tuple(f"--with={name} {' '.join(map(str, flags))}" for name, flags in OPTIONS.items())
 
 
 @pytest.fixture(scope="module")
