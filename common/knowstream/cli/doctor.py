@@ -29,11 +29,11 @@ class Findings:
 
     def check(self, name: str, look: Callable[[], str]) -> bool:
         try:
-            found, good = look(), True
+            said, good = look(), True
         except UserError as error:
-            found, good = error.message, False
+            said, good = error.message, False
         self.faults += not good
-        click.echo(f"{'ok' if good else 'FAIL':<5}{name:<13}{found}")
+        click.echo(f"{'ok' if good else 'FAIL':<5}{name:<13}{said}")
         return good
 
 
@@ -71,8 +71,8 @@ def doctor(
 
 
 def local_versions() -> str:
-    found = {"python": platform.python_version(), **versions()}
-    return ", ".join(f"{name} {number}" for name, number in found.items())
+    installed = {"python": platform.python_version(), **versions()}
+    return ", ".join(f"{name} {number}" for name, number in installed.items())
 
 
 def free_memory() -> dict[str, float]:
@@ -97,9 +97,8 @@ def memory(name: str, revision: str | None, device: str | None, precision: str) 
     free, device = free_memory(), device or default_device()
     gpus = [room for where, room in free.items() if where != "cpu"]
     room = sum(gpus) if device == "auto" and gpus else free.get(device, max(gpus or [free["cpu"]]))
-    said = (
-        f"the weights take {needed / GIGABYTE:.1f} GB in {precision}, of {room / GIGABYTE:.0f} GB"
-    )
+    said = f"the weights take {needed / GIGABYTE:.1f} GB in {precision}"
+    said += f", of {room / GIGABYTE:.0f} GB"
     if needed > room:
         raise UserError(f"{said}. Use --dtype bfloat16, --device auto or --remote.")
     return f"{said}; --batch-tokens sets the rest"
@@ -109,8 +108,8 @@ def server_versions(host: str) -> str:
     from knowstream.model.remote import ask
 
     theirs, ours = ask(host, "/env").get("packages", {}), versions()
-    found = {name: theirs.get(name, "unknown") for name in ("nnsight", "torch", "transformers")}
-    said = f"{host} has " + ", ".join(f"{name} {number}" for name, number in found.items())
+    installed = {name: theirs.get(name, "unknown") for name in ("nnsight", "torch", "transformers")}
+    said = f"{host} has " + ", ".join(f"{name} {number}" for name, number in installed.items())
     for name in ("nnsight", "transformers"):  # the two ends must agree on the model's modules
         if name in theirs and theirs[name].split(".")[:2] != ours[name].split(".")[:2]:
             raise UserError(f"{said}, but here is {name} {ours[name]}. Install {theirs[name]}.")
@@ -151,12 +150,9 @@ def probe(
     with tempfile.TemporaryDirectory() as folder:
         server = Server(host, name, Path(folder), 60, WAIT_SECONDS) if host else None
         runner, gradients = Runner(model, 64, precision, server), "gradients work"
+        empty_case = Tokens(("", "", ""), [])
         try:
-            list(
-                runner.map(
-                    Task("doctor", nothing, gradients=True), [(Tokens(("", "", ""), []), [])]
-                )
-            )
+            list(runner.map(Task("doctor", nothing, gradients=True), [(empty_case, [])]))
         except NoGradients:
             gradients = "no gradients for this key, so 03 needs --method ablation"
     return f"{name} passes the self-check in {runner.precision}; {gradients}"

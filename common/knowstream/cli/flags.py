@@ -79,12 +79,8 @@ class Edge(click.ParamType):
 
     def convert(self, value: Any, param: Any, ctx: Any) -> str:
         if not re.fullmatch(r"[^>]+>[^>]+", edge := value.replace(" ", "")):
-            self.fail(
-                f"{value!r} is not 'source>destination'. Put it in quotes, or the shell "
-                "takes > for itself.",
-                param,
-                ctx,
-            )
+            advice = "Put it in quotes, or the shell takes > for itself."
+            self.fail(f"{value!r} is not 'source>destination'. {advice}", param, ctx)
         return str(edge)
 
 

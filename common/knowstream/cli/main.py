@@ -94,12 +94,8 @@ def run_steps(arguments: dict[str, list[str]], caller: Caller, facts_first: bool
     outcomes, replaced, staged = {}, None, None
     for name, given in arguments.items():
         # Questions cost more to trace than facts, which are what Ghosh et al. traced.
-        if (
-            name == "causal-tracing"
-            and facts_first
-            and caller.step
-            and has_facts(caller.step.run.path)
-        ):
+        tracing = name == "causal-tracing" and facts_first
+        if tracing and caller.step and has_facts(caller.step.run.path):
             given.insert(0, "--kind=fact")
         if staged:  # the old run stays whole until every step of the new one is
             given[:] = [a for a in given if a != "--overwrite"] + [f"--run={staged}"]

@@ -55,12 +55,12 @@ def analyse(
     from knowstream.model.borrow import borrowed
 
     hosted = bool(options.get("remote")) and options.get("host") != "local"
-    with TemporaryDirectory() as scratch, borrowed(model, hosted, run is not None) as (own, dtype):
-        arguments += [f"--run={run or Path(scratch, 'run')}", f"--model={own.name}"]
+    with TemporaryDirectory() as scratch, borrowed(model, hosted, bool(run)) as (loaded, dtype):
+        arguments += [f"--run={run or Path(scratch, 'run')}", f"--model={loaded.name}"]
         arguments += [] if hosted else [f"--dtype={dtype}"]
         if cases is not None:
             arguments.append(f"--cases={as_file(cases, Path(scratch, 'notebook.jsonl'))}")
-        caller = Caller(loaded=own, draws=run is not None)
+        caller = Caller(loaded=loaded, draws=run is not None)
         with nullcontext() if run else redirect_stdout(io.StringIO()):
             command(arguments, standalone_mode=False, obj=caller)
         assert caller.step is not None
@@ -81,13 +81,12 @@ def as_arguments(command: click.Command, options: dict[str, Any]) -> list[str]:
         if name not in known:
             raise UserError(f"{command.name} has no option {name} here. It has {', '.join(known)}.")
         flag = known[name].opts[0]
-        values = [str(own) for own in (value if isinstance(value, list | tuple) else [value])]
+        values = [str(part) for part in (value if isinstance(value, list | tuple) else [value])]
         if value is True:
             arguments.append(flag)
         elif value is not None and value is not False:
-            arguments += [
-                f"{flag}={v}" for v in (values if known[name].multiple else [",".join(values)])
-            ]
+            values = values if known[name].multiple else [",".join(values)]
+            arguments += [f"{flag}={text}" for text in values]
     return arguments
 
 

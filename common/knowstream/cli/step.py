@@ -48,9 +48,8 @@ class Step:
         self.suffix = f"-{options.version}" if options.version else ""  # of its tables, by --as
         self.name, self.script_options = name + self.suffix, script_options
         scratch = options.caller.scratch
-        self.engine = Engine(
-            options, Run(copy_of(options.run, scratch) if scratch else options.run)
-        )
+        folder = copy_of(options.run, scratch) if scratch else options.run
+        self.engine = Engine(options, Run(folder))
         self.journal = Journal(self.name)
         self.opened = False
         self.selection: str | None = None  # the neuron file that it was asked for, of several
@@ -108,9 +107,8 @@ class Step:
         supply = Supplier(self.engine, sources, recipe, corpus, index, choosers).supply()
         self.engine, self.opened = building.update_cases(self.engine, self.journal, supply), True
         self.settle()
-        self.journal.skipped.update(
-            self.run.skips("cases")[0][["condition", "reason"]].itertuples(False, None)
-        )
+        skipped, _ = self.run.skips("cases")
+        self.journal.skipped.update(zip(skipped.condition, skipped.reason, strict=True))
         return {source.name: source.read for source in sources}
 
     def open(self) -> Run:
@@ -312,13 +310,9 @@ class Step:
         command = {"options": json.loads(json.dumps(options, default=str)), **self.engine.ran()}
         takes_all = self.name == "build_passages" or self.sample() == {c.id for c in self.run.cases}
         state: dict[str, Any] = {"script": sys.argv[0]} if self.suffix else {}
-        state |= {
-            "drawn_with": self.drawn_with(),
-            "unfinished": Unfinished(self.run, self.name).lines(),
-        }
-        gone = self.journal.record(
-            self.run, command, self.outputs.files, takes_all=takes_all, **state
-        )
+        state |= {"drawn_with": self.drawn_with(), "takes_all": takes_all}
+        state["unfinished"] = Unfinished(self.run, self.name).lines()
+        gone = self.journal.record(self.run, command, self.outputs.files, **state)
         if gone and (self.options.key_source or self.options.split):
             warn(
                 "other summaries of this step lacked the new rows and are gone. The same command "

@@ -19,10 +19,10 @@ CHUNK = 256  # rows of an attention matrix that are held at a time
 
 def operation(source: Any, name: str) -> Any:
     """The last operation of a function whose generated name holds `name`."""
-    found = [candidate for candidate in source.names if name in candidate]
-    if not found:
+    matching = [candidate for candidate in source.names if name in candidate]
+    if not matching:
         raise LookupError(f"its attention has no `{name}` operation")
-    return getattr(source, found[-1])
+    return getattr(source, matching[-1])
 
 
 def inside(module: Any) -> Any:

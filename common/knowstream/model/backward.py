@@ -49,14 +49,14 @@ class Backward:
 
     def pass_on(self) -> None:
         cache = self.model.net.output.past_key_values
-        states = [own for layer in cache.layers for own in (layer.keys, layer.values)]
-        self.objective = [(own * owed).sum() for own, owed in zip(states, self.owed, strict=True)]
+        states = [part for layer in cache.layers for part in (layer.keys, layer.values)]
+        self.objective = [(part * grad).sum() for part, grad in zip(states, self.owed, strict=True)]
 
     def gradients(self, states: list[Tensor]) -> tuple[Tensor, ...]:
         """dL by each of these states of the batch that was just traced."""
         import torch
 
         objective, self.objective = self.objective, []
-        found = torch.autograd.grad(objective, states + self.inputs, materialize_grads=True)
-        self.owed = list(found[len(states) :])
-        return found[: len(states)]
+        grads = torch.autograd.grad(objective, states + self.inputs, materialize_grads=True)
+        self.owed = list(grads[len(states) :])
+        return grads[: len(states)]

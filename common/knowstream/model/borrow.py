@@ -39,7 +39,7 @@ def borrowed(net: Any, hosted: bool, identify: bool) -> Iterator[tuple[Loaded, s
         raise UserError(f"The model is in {precision}. Use one of {', '.join(PRECISIONS)}.")
     name = model_name(module.name_or_path) if module.name_or_path else "unnamed model"
     commit = commit_of(name, module, hosted) if identify else ""
-    modes = {own: own.training for own in module.modules()}
+    modes = {submodule: submodule.training for submodule in module.modules()}
     trained = [weight for weight in module.parameters() if weight.requires_grad]
     attention = net.attn_implementation
     try:
@@ -50,16 +50,15 @@ def borrowed(net: Any, hosted: bool, identify: bool) -> Iterator[tuple[Loaded, s
             yield wrap(net, name, commit), precision
     finally:
         module.set_attn_implementation(attention)
-        for own, training in modes.items():
-            own.training = training
+        for submodule, training in modes.items():
+            submodule.training = training
         for weight in trained:
             weight.requires_grad_(True)
 
 
 def checksum(weight: Tensor) -> str:
-    return hashlib.sha256(
-        weight.detach().cpu().flatten().view(torch.uint8).numpy().data
-    ).hexdigest()
+    raw = weight.detach().cpu().flatten().view(torch.uint8)
+    return hashlib.sha256(raw.numpy().data).hexdigest()
 
 
 def commit_of(name: str, module: Any, hosted: bool) -> str:
@@ -77,11 +76,11 @@ def commit_of(name: str, module: Any, hosted: bool) -> str:
     if hosted:
         return commit
     prefix, stored = f"{module.base_model_prefix}.", {}
-    held = {key.removeprefix(prefix): checksum(own) for key, own in module.named_parameters()}
+    held = {n.removeprefix(prefix): checksum(weight) for n, weight in module.named_parameters()}
     for path in folder.glob("*.safetensors"):
         with safe_open(path, "pt") as file:
-            for key in file.keys():  # noqa: SIM118
-                stored[key.removeprefix(prefix)] = checksum(file.get_tensor(key).to(module.dtype))
-    renamed = {own for key, own in stored.items() if key not in held}  # by transformers, on loading
-    same = all(own == stored[key] if key in stored else own in renamed for key, own in held.items())
+            for n in file.keys():  # noqa: SIM118
+                stored[n.removeprefix(prefix)] = checksum(file.get_tensor(n).to(module.dtype))
+    renamed = {stored[n] for n in stored.keys() - held}  # transformers renames some on loading
+    same = all(held[n] == stored[n] if n in stored else held[n] in renamed for n in held)
     return commit if same else f"in-memory-{digest(held)}"

@@ -85,16 +85,16 @@ class Encoder:
     def runs(self, case: Case, max_new_tokens: int) -> list[tuple[list[int], list[int]]]:
         """What constrained decoding may write: the passage from each word on (see generate.py)."""
         passage = case.passage or ""
-        found = words(passage)
-        ends = {word.end for word in found}
+        all_words = words(passage)
+        ends = {word.end for word in all_words}
         # The cue stands in front, so that each run is tokenised as it would be in the response.
         cue = case.prompt[-32:]
         lead, skipped = cue + joint(cue), self.count(cue)
-        runs = []
-        for index, word in enumerate(found):
+        stretches = []
+        for index, word in enumerate(all_words):
             if not word.text[:1].isalnum():
                 continue
-            until = found[min(index + max_new_tokens, len(found) - 1)].end
+            until = all_words[min(index + max_new_tokens, len(all_words) - 1)].end
             ids, offsets = self.split(lead + LINE_BREAK.split(passage[word.start : until])[0])
             # One character can take several tokens, which then share its range.
             reached = [word.start + end - len(lead) for _, end in offsets[skipped:]]
@@ -104,8 +104,8 @@ class Encoder:
                 if end in ends and end > word.start and reached[length : length + 1] != [end]
             ]
             if stops:
-                runs.append((ids[skipped : skipped + stops[-1]], stops))
-        return runs
+                stretches.append((ids[skipped : skipped + stops[-1]], stops))
+        return stretches
 
 
 def joint(prompt: str) -> str:

@@ -43,19 +43,19 @@ def branch(past: Past, row: int, ids: list[int], start: int, about: Any = None) 
 
 def in_rows(branches: list[Branch]) -> list[list[Branch]]:
     """The cheapest way to lay the branches end to end, in order. A row continues one past row."""
-    groups = [list(group) for _, group in groupby(branches, lambda own: own.row)]
-    longest = max(own.length for own in branches)
+    groups = [list(group) for _, group in groupby(branches, lambda part: part.row)]
+    longest = max(part.length for part in branches)
 
     def laid(width: int) -> list[list[Branch]]:
         rows: list[list[Branch]] = []
         for group in groups:
             room = 0
-            for own in group:
-                if own.length > room:
+            for part in group:
+                if part.length > room:
                     rows.append([])
                     room = width
-                rows[-1].append(own)
-                room -= own.length
+                rows[-1].append(part)
+                room -= part.length
         return rows
 
     def cost(width: int) -> float:
@@ -68,13 +68,13 @@ def in_rows(branches: list[Branch]) -> list[list[Branch]]:
 
 def within(rows: list[list[Branch]], budget: int) -> list[list[list[Branch]]]:
     """The rows in even groups, each of which has about `budget` keys at most."""
-    keys = max(len(slots(row)) + sum(own.length for own in row) for row in rows)
+    keys = max(len(slots(row)) + sum(part.length for part in row) for row in rows)
     groups = -(-len(rows) // max(budget // keys, 1))
     return [rows[len(rows) * i // groups : len(rows) * (i + 1) // groups] for i in range(groups)]
 
 
 def slots(row: list[Branch]) -> list[int]:
-    return sorted({slot for own in row for slot in own.seen})
+    return sorted({slot for part in row for slot in part.seen})
 
 
 class Fork:
@@ -84,26 +84,26 @@ class Fork:
     def __init__(self, model: Model, past: Past, rows: list[list[Branch]]) -> None:
         import torch
 
-        self.branches = [own for row in rows for own in row]
+        self.branches = [part for row in rows for part in row]
         taken = [slots(row) for row in rows]
         before = max(map(len, taken))
-        self.width = max(sum(own.length for own in row) for row in rows)
+        self.width = max(sum(part.length for part in row) for row in rows)
         self.past = past.gathered([row[0].row for row in rows], taken)
         self.ids = torch.zeros(len(rows), self.width, dtype=torch.long)
         at = torch.zeros(len(rows), before + self.width, dtype=torch.long)  # each key's position
-        own_key = torch.arange(before + self.width) == before + torch.arange(self.width)[:, None]
-        visible = own_key.repeat(len(rows), 1, 1)  # padding attends to itself
+        itself = torch.arange(before + self.width) == before + torch.arange(self.width)[:, None]
+        visible = itself.repeat(len(rows), 1, 1)  # padding attends to itself
         self.ends: list[tuple[int, int]] = []  # each branch's row, and where it ends there
         self.keys: list[list[int]] = []  # and the key of each of its positions
         for index, row in enumerate(rows):
             moved, end = {slot: key for key, slot in enumerate(taken[index])}, 0
-            for own in row:
-                first, end = end, end + own.length
-                keys = [moved[slot] for slot in own.seen] + [*range(before + first, before + end)]
+            for part in row:
+                first, end = end, end + part.length
+                keys = [moved[slot] for slot in part.seen] + [*range(before + first, before + end)]
                 positions = torch.arange(len(keys))
-                self.ids[index, first:end] = torch.tensor(own.ids[own.start :])
+                self.ids[index, first:end] = torch.tensor(part.ids[part.start :])
                 at[index, keys] = positions
-                visible[index, first:end, keys] = positions <= positions[own.start :, None]
+                visible[index, first:end, keys] = positions <= positions[part.start :, None]
                 self.ends.append((index, end))
                 self.keys.append(keys)
         self.positions, self.visible = at[:, before:], visible
@@ -138,8 +138,8 @@ class Fork:
 
         pairs = [
             (self.ends[index][0], column)
-            for index, own in enumerate(positions)
-            for column in self.columns(index, own)
+            for index, of_branch in enumerate(positions)
+            for column in self.columns(index, of_branch)
         ]
         rows, columns = torch.tensor(pairs).T
         return rows, columns
@@ -147,8 +147,8 @@ class Fork:
     def laid_out(self, values: list[Tensor]) -> Tensor:
         """(row, query, ...) from a tensor (token, ...) for each branch; 0 in the padding."""
         whole = values[0].new_zeros(*self.ids.shape, *values[0].shape[1:])
-        for (row, end), own in zip(self.ends, values, strict=True):
-            whole[row, end - len(own) : end] = own
+        for (row, end), value in zip(self.ends, values, strict=True):
+            whole[row, end - len(value) : end] = value
         return whole
 
     def edges(self, sources: list[list[int]], destinations: list[list[int]]) -> Tensor:

@@ -53,7 +53,7 @@ class Line:
         if any(written in stops for _, stops in runs):
             allowed += self.ends
         token = allowed[int(logits[allowed].argmax())]
-        self.runs = [run for run in runs if run[0][written : written + 1] == [token]]
+        self.runs = [pair for pair in runs if pair[0][written : written + 1] == [token]]
         return token
 
 
@@ -162,7 +162,7 @@ def write(
     without them, from the past that is then returned."""
     import torch
 
-    past, found, model.beyond = batch.past, [], {}
+    past, pasts, model.beyond = batch.past, [], {}
     with model.net.generate(
         input_ids=torch.nn.functional.pad(batch.ids, (past.width, 0)),  # the past is not read again
         attention_mask=batch.mask,
@@ -193,9 +193,9 @@ def write(
             if stop:  # the model stops at this step too
                 if ended < len(lines):
                     cache = model.net.output.past_key_values
-                    found.append(past.then_filled(cache, step + 1))
+                    pasts.append(past.then_filled(cache, step + 1))
                 break
-    return found.pop() if found else None
+    return pasts.pop() if pasts else None
 
 
 def generation_cost(
@@ -220,5 +220,5 @@ def respond(
         if new := lines.next_cases(model.batch_tokens):
             lines.begin(model.read([case.prompt[:-1] for case in new]))
         lines.advance()
-    found = zip(cases, lines.responses(), strict=True)
-    return [{"case": case.key, "tokens": line} for case, line in found]
+    pairs = zip(cases, lines.responses(), strict=True)
+    return [{"case": case.key, "tokens": line} for case, line in pairs]

@@ -32,9 +32,8 @@ def applied(model: Any, file: str | Path, scale: float | None = None) -> Iterato
         raise UserError(f"The scale is {scale}. Give a finite number.")
     config = model.config
     width = getattr(config, "intermediate_size", None) or config.n_inner or 4 * config.hidden_size
-    if len(modules) != len(dial["neurons"]) or any(
-        n >= width for own in dial["neurons"] for n in own
-    ):
+    highest = max((n for neurons in dial["neurons"] for n in neurons), default=0)
+    if len(modules) != len(dial["neurons"]) or highest >= width:
         raise UserError(f"{file} is for {dial['model']}, which has another shape. Load that model.")
     if Path(model.name_or_path).name != Path(dial["model"]).name:
         warnings.warn(f"{file} is for {dial['model']}, not {model.name_or_path}.", stacklevel=3)
@@ -56,7 +55,7 @@ def read(file: Path) -> dict[str, Any]:
         dial = json.loads(file.read_bytes())
         if dial["format"] > FORMAT:
             raise UserError(f"{file} has format {dial['format']}. Upgrade knowstream.")
-        indices = all(type(n) is int and n >= 0 for own in dial["neurons"] for n in own)
+        indices = all(type(n) is int and n >= 0 for layer in dial["neurons"] for n in layer)
         if not (indices and math.isfinite(dial["scale"]) and isinstance(dial["model"], str)):
             raise ValueError("its neurons, scale or model are wrong")
     except (OSError, ValueError, KeyError, TypeError) as error:
@@ -70,9 +69,8 @@ def activations(model: Any) -> list[Any]:
     """Each layer's module whose output is the neurons' activations."""
     for layout in LAYOUTS.values():
         try:
-            return [
-                own.get_submodule(layout.activation) for own in model.get_submodule(layout.blocks)
-            ]
+            blocks = model.get_submodule(layout.blocks)
+            return [block.get_submodule(layout.activation) for block in blocks]
         except AttributeError:
             continue
     raise UserError(

@@ -8,6 +8,7 @@ Variants without windows only read, so those with the same tokens share a row.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -62,7 +63,7 @@ def measure_sums(
     """The same for results that are added up over the cases. `tokens` counts their positions, or
     the cases if they name none; `bad` lists those whose result is not finite."""
     results = Passes(model, cases, **method).run()
-    each = {case: sum(results[v][BASELINE] for v in case.variants).cpu().double() for case in cases}
+    each = {c: total_of([results[v] for v in c.variants], BASELINE).cpu().double() for c in cases}
     good = [case for case in cases if each[case].isfinite().all()]
     total = sum((each[case] for case in good), torch.zeros_like(each[cases[0]]))
     tokens = sum(sum(len(v.positions) for v in case.variants) or 1 for case in good)
@@ -78,7 +79,7 @@ def add_up(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ]
 
 
-def total_of(rows: list[dict[str, Any]], name: str) -> Any:
+def total_of(rows: list[dict[Any, Any]], name: Any) -> Any:
     return sum((row[name] for row in rows[1:]), rows[0][name])
 
 
@@ -162,17 +163,14 @@ class Passes:
     def rows_of(self, variants: list[Variant]) -> list[list[Variant]]:
         """Variants that only read, by the row that they share. A row has one gradient."""
         extra = None if self.gradients or self.first_order else -1
-        return grouped(
-            variants, lambda variant: (variant.case, variant.donor, *variant.answer[:extra])
-        )
+        return grouped(variants, lambda v: (v.case, v.donor, *v.answer[:extra]))
 
     def in_rows(self, tokens: Continuation, rows: list[list[Variant]]) -> Batch:
         places: dict[Variant, Place] = {}
         for row, same in enumerate(rows):
             first = tokens.past.width - tokens.past.lengths[row]
-            places |= dict.fromkeys(
-                same, (row, range(first, tokens.past.width + tokens.lengths[row]))
-            )
+            keys = range(first, tokens.past.width + tokens.lengths[row])
+            places |= dict.fromkeys(same, (row, keys))
         return Batch(self.model, tokens, places)
 
     def read(self, variants: list[Variant]) -> None:
@@ -244,7 +242,8 @@ class Passes:
         self, fork: Fork, groups: list[list[Variant]], donors: dict[Variant, Variant]
     ) -> dict[Any, Tensor]:
         """Run the donors, and return their states by component and layer."""
-        sweep, components, donated = Sweep(self.model), {g[0].component for g in groups}, {}
+        sweep, components = Sweep(self.model), {group[0].component for group in groups}
+        donated: dict[Any, Tensor] = {}
         for group in groups:
             batch = self.in_fork(fork, [donors[variant] for variant in group])
             states = self.record(batch, components, lambda output, at=batch.positions: output[at])
@@ -259,7 +258,7 @@ class Passes:
             batch = self.in_fork(fork, group)
             batch.donated_states = donated
             for batch.window in longest_first(group[0].windows):
-                batch.walk = lambda b=batch, i=index: sweep.layers(b.window, i)  # type: ignore[misc]
+                batch.walk = partial(sweep.layers, batch.window, index)
                 self.store(group, batch.window, self.traced(batch))
 
     def estimate(self, variants: list[Variant]) -> None:
@@ -278,10 +277,8 @@ class Passes:
             values = self.traced(batch)
             self.store(order, BASELINE if some is rows else "donor", values)
             sides.append([state.detach()[batch.positions].float() for state in states.values()])
-        gradients = (
-            g[batch.positions].float() for g in batch.gradients(values, [*states.values()])
-        )
-        terms = zip(*sides, gradients, strict=True)
+        gradients = batch.gradients(values, [*states.values()])
+        terms = zip(*sides, (g[batch.positions].float() for g in gradients), strict=True)
         changes = torch.stack([((theirs - ours) * g).sum(-1).cpu() for theirs, ours, g in terms], 1)
         for variant, sums in zip(order, batch.total(changes.double()).tolist(), strict=True):
             change, results = dict(zip(states, sums, strict=True)), self.results[variant]

@@ -35,16 +35,16 @@ def taken(layers: Layers, rows: Tensor, slots: Tensor) -> Layers:
 def joined(pasts: list[Past], rows: list[list[int]]) -> Past:
     """One past, in which each of these takes the given rows."""
     lengths = [0] * sum(map(len, rows))
-    for past, own in zip(pasts, rows, strict=True):
-        for row, length in zip(own, past.lengths, strict=True):
+    for past, at in zip(pasts, rows, strict=True):
+        for row, length in zip(at, past.lengths, strict=True):
             lengths[row] = length
-    width, filled = max(lengths), [(p, own) for p, own in zip(pasts, rows, strict=True) if p.width]
+    width, filled = max(lengths), [(p, at) for p, at in zip(pasts, rows, strict=True) if p.width]
 
     def join(layer: int, part: int) -> Tensor:
         like = filled[0][0].layers[layer][part]
         whole = like.new_zeros(len(lengths), like.shape[1], width, like.shape[3])
-        for past, own in filled:
-            whole[own, :, width - past.width :] = past.layers[layer][part]
+        for past, at in filled:
+            whole[at, :, width - past.width :] = past.layers[layer][part]
         return whole
 
     return Past([(join(i, 0), join(i, 1)) for i in range(len(filled[0][0].layers))], lengths)
@@ -93,7 +93,7 @@ class Past:
     def gathered(self, rows: list[int], slots: list[list[int]]) -> Past:
         """These keys of these rows. The padding is on the right, and for the caller to mask."""
         width = max(map(len, slots))
-        index = torch.tensor([own + [0] * (width - len(own)) for own in slots], dtype=torch.long)
+        index = torch.tensor([row + [0] * (width - len(row)) for row in slots], dtype=torch.long)
         layers = taken(self.layers, torch.tensor(rows), index)
         return Past(layers, [width] * len(rows))
 

@@ -15,7 +15,7 @@ BASELINE = range(0)
 
 def longest_first(windows: Iterable[range]) -> list[range]:
     """The baseline and each window once, in the order in which they can build on each other."""
-    return [BASELINE, *sorted({*windows} - {BASELINE}, key=lambda own: (own.start, -own.stop))]
+    return [BASELINE, *sorted({*windows} - {BASELINE}, key=lambda w: (w.start, -w.stop))]
 
 
 class Sweep:
@@ -62,5 +62,5 @@ class Sweep:
 def whole_passes(windows: Iterable[range], layers: int) -> float:
     """How many whole passes a sweep of these windows amounts to, its baseline included."""
     ordered = longest_first(windows)[1:]
-    starts = [own.start or (own.stop if index else 0) for index, own in enumerate(ordered)]
+    starts = [w.start or (w.stop if index else 0) for index, w in enumerate(ordered)]
     return 1 + sum(layers - start for start in starts) / layers

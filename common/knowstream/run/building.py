@@ -39,7 +39,7 @@ def sample(cases: Iterable[Case], limit: int | None, seed: int) -> set[str]:
     ids: dict[str, dict[str, str]] = {}
     for case in cases:
         ids.setdefault(case.dataset, {})[case.name] = case.id
-    return {found[name] for found in ids.values() for name in shuffled(found, seed)[:limit]}
+    return {names[name] for names in ids.values() for name in shuffled(names, seed)[:limit]}
 
 
 def update_cases(engine: Engine, journal: Journal, supply: Supply) -> Engine:
@@ -86,7 +86,7 @@ def staged(engine: Engine, inputs: str) -> Engine:
             "once without --shard or a launcher."
         )
     name = digest(inputs, anew.signature(), anew.setup["precision"], anew.hosted)
-    named = {key: anew.setup[key] for key in ("model", "revision")}
+    named = {field: anew.setup[field] for field in ("model", "revision")}
     staging = Engine(
         replace(engine.options, overwrite=False, **named), Run(run.state / "next" / name)
     )
@@ -119,14 +119,8 @@ def add_cases(engine: Engine, journal: Journal, closed: list[Case], supply: Supp
     parts = Parts(run, f"cases/{digest(engine.signature())}")
 
     def built() -> dict[str, dict[str, Any]]:
-        found = [
-            r for own, about in parts.records() if engine.adopts(about["precision"]) for r in own
-        ]
-        return {
-            record["id"]: record
-            for record in found
-            if origins.get(record["id"]) == record["origin"]
-        }
+        usable = (part for part, about in parts.records() if engine.adopts(about["precision"]))
+        return {r["id"]: r for part in usable for r in part if origins.get(r["id"]) == r["origin"]}
 
     def settings() -> dict[str, Any]:
         named = dict(zip(SIGNATURE, engine.signature(), strict=True))
@@ -147,11 +141,11 @@ def add_cases(engine: Engine, journal: Journal, closed: list[Case], supply: Supp
                     parts.add_records(records, settings())
     with run.locked():
         if not (again := overtaken()):
-            found = built()
-            if len(found) < len(closed):
+            by_id = built()
+            if len(by_id) < len(closed):
                 warn_of_other_shards(run, settings(), origins)
                 engine.turns.stop_short()
-            store(engine, journal, kept, [found[case.id] for case in closed], supply)
+            store(engine, journal, kept, [by_id[case.id] for case in closed], supply)
             Parts(run, "cases").clear()
     return not again
 
@@ -162,7 +156,7 @@ def warn_of_other_shards(run: Run, settings: dict[str, Any], origins: dict[str, 
     for folder in Parts(run, "cases").folder.glob("?" * len(digest())):
         for records, about in Parts(run, f"cases/{folder.name}").records():
             differing |= {name for name, value in settings.items() if about.get(name) != value}
-            if any(origins.get(own["id"], own["origin"]) != own["origin"] for own in records):
+            if any(origins.get(r["id"], r["origin"]) != r["origin"] for r in records):
                 differing.add("input or options")
     if differing:
         warn(
@@ -206,14 +200,14 @@ def store(
         raise NothingToDo(f"No case could be built: {reason}. Check the input, or change --model.")
     # Where only a search finds subjects, the first that were found stand for their data set.
     subjects = {
-        name: own or [r["subject"] for r in records if r["dataset"] == name and r["subject"]]
-        for name, own in supply.subjects.items()
+        name: names or [r["subject"] for r in records if r["dataset"] == name and r["subject"]]
+        for name, names in supply.subjects.items()
     }
     # cases.jsonl comes last: until it is there, the same command does all of this again.
     with run.editing() as info:
         if kept:
             skipped = pd.concat([run.skips("cases")[0], skipped]).drop_duplicates()
-            subjects.update({name: own for name, own in run.subjects().items() if own})
+            subjects.update({name: names for name, names in run.subjects().items() if names})
         else:
             same = {"id": info["id"]} if "id" in info else {}
             info.clear()

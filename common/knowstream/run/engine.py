@@ -68,19 +68,19 @@ class Engine:
 
     def differences(self) -> list[str]:
         """How the command departs from the run, in ways that would make its results wrong."""
-        found = []
+        changes = []
         for name, value in self.given.items() if self.kept else ():
             if value == self.kept[name] or (name, value) == ("revision", self.kept["commit"]):
                 continue
             values = "" if name == "template" else f" ({self.kept[name]}, not {value})"
-            found.append(f"another {name}{values}")
-        return found
+            changes.append(f"another {name}{values}")
+        return changes
 
     @cached_property
     def loaded(self) -> Loaded:
-        name, own = self.setup.get("model"), self.options.caller.loaded
-        if own and name == own.name:
-            return own
+        name, lent = self.setup.get("model"), self.options.caller.loaded
+        if lent and name == lent.name:
+            return lent
         if not name:
             raise UserError("No model is chosen. Add --model, such as HuggingFaceTB/SmolLM2-135M.")
         if self.hosted and Path(name).is_dir():

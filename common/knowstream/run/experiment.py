@@ -65,9 +65,8 @@ class Measurement:
             name = json.dumps([table, experiment.columns])
             if self.experiments.setdefault(name, experiment) is experiment:
                 same = table, tuple(case.key for case in cases)
-                requests.setdefault(same, Request(table, cases, [])).cells.append(
-                    experiment.columns
-                )
+                request = requests.setdefault(same, Request(table, cases, []))
+                request.cells.append(experiment.columns)
         return [*requests.values()]
 
     @cached_property
@@ -106,19 +105,16 @@ class Measurement:
                 raise ValueError(f"A window has to lie within range({model.layers}), the layers.")
         if variants:
             case.variants += variants
-            self.planned.setdefault(case, []).append(
-                (request.table, self.experiments[name], variants)
-            )
+            planned = request.table, self.experiments[name], variants
+            self.planned.setdefault(case, []).append(planned)
         return None if variants else "nothing to measure"
 
     def task(self, name: str, **settings: Any) -> Any:
         from knowstream.model import jobs, passes
         from knowstream.model.workload import workload
 
-        first_order, layers = (
-            self.settings.get("first_order", False),
-            self.engine.loaded.model.layers,
-        )
+        layers = self.engine.loaded.model.layers
+        first_order = self.settings.get("first_order", False)
         gradients = first_order or self.settings.get("gradients", False)
         load = cache(lambda case: workload(case, layers, self.new_tokens, gradients, first_order))
         return jobs.Task(
@@ -140,11 +136,9 @@ class Measurement:
         for variant, results in zip(case.variants, returned[0]["results"], strict=True):
             variant.result, variant.results, variant.donor_result = results
             if self.new_tokens:
-                if variant.result["response"] is None:
-                    return [("", {"logits": float("nan")})]
-                variant.result["response"] = self.engine.loaded.encoder.decode(
-                    results[0]["response"]
-                )
+                if (response := variant.result["response"]) is None:
+                    return [("", {"logits": float("nan")})]  # which makes the case a counted skip
+                variant.result["response"] = self.engine.loaded.encoder.decode(response)
         rows = [
             (table, experiment.columns | row | experiment.columns)
             for table, experiment, variants in self.planned.pop(case)

@@ -22,6 +22,7 @@ from knowstream.hashing import digest
 
 PACKAGE = Path(__file__).resolve().parent.parent
 LIBRARIES = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")]
+LIBRARIES.append(PACKAGE)
 UNMEASURED = ("annotation", "returns", "ctx", "kind", "type_comment")  # fields of syntax trees
 # Released scripts give the same numbers, so their rows may stand together and an upgrade recomputes
 # nothing. To correct a method, take its old fingerprints out of that file.
@@ -43,9 +44,7 @@ def is_library(thing: Any) -> bool:
         file = Path(inspect.getfile(thing)).resolve()
     except (OSError, TypeError):  # it is built in, or was defined in a script that is no module
         return not inspect.isclass(thing) or not any(map(inspect.isfunction, vars(thing).values()))
-    installed = (
-        any(map(file.is_relative_to, [PACKAGE, *LIBRARIES])) or "site-packages" in file.parts
-    )
+    installed = "site-packages" in file.parts or any(map(file.is_relative_to, LIBRARIES))
     return installed and not file.is_relative_to(PACKAGE / "scripts")
 
 

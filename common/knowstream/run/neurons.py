@@ -144,8 +144,7 @@ def read_files(
                 f"{info['model']} ({info['commit']}). Run 06_kape.py on this model."
             )
         selections.append(Neurons(file, table, about | {"layers": info["layers"]}))
-    for neurons, table in zip(
-        selections, equal_in_size([n.table for n in selections], size), strict=True
-    ):
+    tables = equal_in_size([neurons.table for neurons in selections], size)
+    for neurons, table in zip(selections, tables, strict=True):
         neurons.table, neurons.label = table, neurons.label + f" (size {size})" * bool(size)
     return selections

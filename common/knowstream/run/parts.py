@@ -50,14 +50,14 @@ class Parts:
         self, columns: list[str] | None = None, compact: bool = False
     ) -> list[tuple[pd.DataFrame, dict[str, Any]]]:
         """A part that cannot be read is left out, and so its work is done again."""
-        found = []
+        parts = []
         with self.run.locked():
             for file in self.files():
                 try:
-                    found.append(read_parquet(file, columns, compact))
+                    parts.append(read_parquet(file, columns, compact))
                 except UserError:
                     continue
-        return found
+        return parts
 
     def records(self) -> list[tuple[list[Any], dict[str, Any]]]:
         return [([json.loads(text) for text in rows["json"]], about) for rows, about in self.read()]

@@ -80,8 +80,7 @@ def drop_results(run: Run, keys: set[tuple[str, ...]]) -> None:
     for file in [*map(run.path.joinpath, run.table_files()), *run.state.glob("skipped/*.parquet")]:
         try:
             rows, about = read_parquet(file, compact=True)
-            write_parquet(
-                file, rows[~pd.MultiIndex.from_frame(rows[KEY_COLUMNS]).isin(keys)], about
-            )
+            altered = pd.MultiIndex.from_frame(rows[KEY_COLUMNS]).isin(keys)
+            write_parquet(file, rows[~altered], about)
         except (UserError, KeyError):  # it holds sums over the cases, which cannot be taken apart
             run.discard(str(file.resolve()))

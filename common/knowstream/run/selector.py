@@ -47,32 +47,23 @@ class Selector:
             elif file in stored and not self.same_code(stored[file][1]):
                 raise other_code(file)
             # Another selection from the same sums needs no model.
-            pairs = [*filter(None, [stored.get(file)]), *stored.values()]
             same = [
-                pair
-                for pair in pairs
-                if pair[1]["counted"] == counted
-                and self.same_code(pair[1])
-                and pair[1].get("data", data) == data
+                (sums, about)
+                for sums, about in filter(None, [stored.get(file), *stored.values()])
+                if about["counted"] == counted and about.get("data", data) == data
+                if self.same_code(about)
             ]
             if same:
                 sums, about = same[0]
             else:
                 sums, tokens = self.add_up(experiments)
                 about = {field: self.run.info[field] for field in ("model", "commit")}
-                about |= {
-                    "counted": counted,
-                    "tokens": tokens,
-                    "code": self.method.code,
-                    "data": data,
-                    **sums.attrs,
-                }
+                about |= {"counted": counted, "tokens": tokens, "code": self.method.code}
+                about |= {"data": data, **sums.attrs}
                 about["questions"] = sorted({question_hash(case.question) for case in cases})
                 about, sums.attrs = about | ({"set_aside": aside} if aside else {}), {}
-            table, about = (
-                select(sums, about["tokens"], HALVES, self.options),
-                about | {"options": self.options},
-            )
+            table = select(sums, about["tokens"], HALVES, self.options)
+            about = about | {"options": self.options}
             if (
                 file not in stored
                 or stored[file][1] != about

@@ -65,20 +65,20 @@ class Turns:
 
 def launched() -> tuple[int, int, int] | None:
     """The rank, the number of processes and the rank on this machine, under a launcher."""
-    found = [os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")]
-    if not all(value.isdecimal() for value in found):
+    values = [os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")]
+    if not all(value.isdecimal() for value in values):
         return None
-    rank, world, local = map(int, found)
+    rank, world, local = map(int, values)
     return (rank, world, local) if world > max(rank, 1) else None
 
 
 def find_shard(given: str | None) -> Shard:
     """With both --shard and a launcher, each task's processes divide that task's share."""
-    found = re.fullmatch(r"(\d+)/(\d+)", (given or "0/1").strip())
-    if not found or int(found[1]) >= int(found[2]):
+    match = re.fullmatch(r"(\d+)/(\d+)", (given or "0/1").strip())
+    if not match or int(match[1]) >= int(match[2]):
         raise UserError(
             f"--shard takes I/N, with I from 0 to N - 1, not {given!r}. Four tasks are 0/4 to 3/4 "
             "(sbatch --array=0-3)."
         )
     rank, world, _ = launched() or (0, 1, 0)
-    return Shard(int(found[1]) + int(found[2]) * rank, int(found[2]) * world)
+    return Shard(int(match[1]) + int(match[2]) * rank, int(match[2]) * world)

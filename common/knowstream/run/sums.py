@@ -66,9 +66,8 @@ class Sums:
         bad = [key for _, about in chosen for key in about["bad"]]
         self.journal.skipped.update((key[1], "a value was not finite") for key in bad)
         tokens = {name: sum(about["tokens"][name] for _, about in chosen) for name in self.names}
-        if {case.condition for case in self.cases} - {
-            k[1] for k in self.tally.keys() - {*map(tuple, bad)}
-        }:
+        finite = self.tally.keys() - {*map(tuple, bad)}
+        if {case.condition for case in self.cases} - {condition for _, condition, _ in finite}:
             raise NothingToDo(
                 "No case of one condition has finite activations. Build the run with --dtype "
                 "float32."

@@ -175,11 +175,7 @@ class Supplier:
         self, source: Source, closed: dict[str, Case]
     ) -> Iterator[tuple[Any, Any, Case, str]]:
         """For each case to build: its builder, record, closed-book twin and condition."""
-        engine, corpus, given = (
-            self.engine,
-            self.corpora[source.name],
-            self.contexts[source.name],
-        )
+        engine, corpus, given = self.engine, self.corpora[source.name], self.contexts[source.name]
         builder: QuestionContexts | FactContexts
         if source.questions:
             rankings = self.rankings[source.name]

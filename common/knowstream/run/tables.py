@@ -146,11 +146,8 @@ class Table:
         with self.run.locked():
             if not (parts := self.parts.read(compact=True)):
                 return
-            stored, stored_skips, code = (
-                self.read(compact=True),
-                self.stored_skips(),
-                self.stored_code(),
-            )
+            stored, stored_skips = self.read(compact=True), self.stored_skips()
+            code = self.stored_code()
             if self.attempt:
                 stored, stored_skips = self.without_other_code(stored, stored_skips)
             else:
@@ -181,16 +178,12 @@ class Table:
                 file.unlink()
         code = self.stored_code()
         # Rows without a fingerprint are taken for a released script's.
-        if not self.is_other(code) and (
-            self.code.keys() <= code.keys() or not any(map(version, self.code.values()))
-        ):
+        comparable = self.code.keys() <= code.keys() or not any(map(version, self.code.values()))
+        if comparable and not self.is_other(code):
             return stored, skips
         (method,) = self.code
-        old = (
-            stored.method == method
-            if method and "method" in stored
-            else pd.Series(True, stored.index)
-        )
+        by_method = method and "method" in stored
+        old = stored.method == method if by_method else pd.Series(True, stored.index)
         named = self.names(stored[old]) if set(self.columns) <= set(stored) else [()]
         if old.any() and not self.measured.issuperset(named):
             copy = self.run.state / "replaced" / f"{self.name}-{code.get(method, 'old')}.parquet"

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from typing import Any
 
 from knowstream.cases import prompts
 from knowstream.cases.case import Case, Unbuildable
@@ -34,26 +35,25 @@ SENTENCE = re.compile(r"""[^:]*?(?<!\b[A-Z])(?<!\b(?:Mr|Dr|St|Jr))[.!](?=["\u201
 class Writer:
     def __init__(self, engine: Engine, recipe: Recipe) -> None:
         """The writer runs where the model under study does: here, or with --remote on NDIF."""
-        own = {"revision": None, "template": None, "chat": False, "max_new_tokens": LONGEST}
-        options = replace(engine.options, model=recipe.writer, **own)  # type: ignore[arg-type]
+        plain: dict[str, Any] = {"revision": None, "template": None, "chat": False}
+        options = replace(engine.options, model=recipe.writer, max_new_tokens=LONGEST, **plain)
         self.engine, self.recipe = Engine(options, engine.run, anew=True), recipe
 
     def contexts(self, facts: list[Fact]) -> dict[str, str | Unbuildable]:
         requests = {fact.id: self.requests(fact) for fact in facts}
-        cases = [case for own in requests.values() for case in own]
+        cases = [case for of_fact in requests.values() for case in of_fact]
         replies = Answering(self.engine).decode("writing contexts", cases, constrained=False)
         self.engine.close()
-        found: dict[str, str | Unbuildable] = {}
+        contexts: dict[str, str | Unbuildable] = {}
+        shape = self.recipe.segments, self.recipe.place
         for fact in facts:
-            own = [first_sentence(replies.get(case.key, "")) for case in requests[fact.id]]
-            stating, others = own[: len(RESTATING)], own[len(RESTATING) :]
+            written = [first_sentence(replies.get(case.key, "")) for case in requests[fact.id]]
+            stating, others = written[: len(RESTATING)], written[len(RESTATING) :]
             try:
-                found[fact.id] = compose(
-                    fact, stating, others, self.recipe.segments, self.recipe.place
-                )
+                contexts[fact.id] = compose(fact, stating, others, *shape)
             except Unbuildable as reason:
-                found[fact.id] = reason
-        return found
+                contexts[fact.id] = reason
+        return contexts
 
     def requests(self, fact: Fact) -> list[Case]:
         about = {"subject": fact.subject, "attribute": fact.attribute}
@@ -64,24 +64,14 @@ class Writer:
         tokenizer = self.engine.loaded.encoder.tokenizer
         chat = bool(tokenizer.chat_template)
         form = prompts.as_chat("{question}", tokenizer) if chat else "{question}\nSentence:"
-        return [
-            Case(
-                fact.id,
-                "",
-                "",
-                text,
-                variant=str(n),
-                prompt=form.replace("{question}", text),
-                chat=chat,
-            )
-            for n, text in enumerate(asked)
-        ]
+        cases = [Case(fact.id, "", "", text, variant=str(n)) for n, text in enumerate(asked)]
+        return [replace(c, prompt=form.replace("{question}", c.question), chat=chat) for c in cases]
 
 
 def first_sentence(reply: str) -> str:
     """Empty if the reply does not begin with a whole one."""
-    found = SENTENCE.match(reply.lstrip('"\u201c'))
-    return found[0] if found and len(found[0].split()) >= FEWEST_WORDS else ""
+    match = SENTENCE.match(reply.lstrip('"\u201c'))
+    return match[0] if match and len(match[0].split()) >= FEWEST_WORDS else ""
 
 
 def compose(fact: Fact, stating: list[str], others: list[str], segments: int, place: int) -> str:
@@ -98,11 +88,10 @@ def compose(fact: Fact, stating: list[str], others: list[str], segments: int, pl
     others = [t for t in dict.fromkeys(others) if t and not contains(t, [fact.attribute])]
     if len(others) < segments - 1:
         raise Unbuildable("the writer gave too few sentences without the attribute")
-    for own in stating:
-        chosen = sorted(others, key=lambda t: abs(len(t.split()) - len(own.split())))[
-            : segments - 1
-        ]
-        chosen.insert(place, own)
+    for statement in stating:
+        nearest = sorted(others, key=lambda text: abs(len(text.split()) - len(statement.split())))
+        chosen = nearest[: segments - 1]
+        chosen.insert(place, statement)
         lengths = [len(text.split()) for text in chosen]
         if max(lengths) <= SPREAD * min(lengths):
             return " ".join(chosen)
