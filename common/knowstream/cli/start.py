@@ -17,6 +17,7 @@ from knowstream.cli import flags, moved, scripts
 from knowstream.cli.step import Step
 from knowstream.errors import NothingToDo, Stopped, UserError
 from knowstream.run import dry_run
+from knowstream.run.fingerprint import pin_source
 from knowstream.run.options import Caller, Options
 
 
@@ -70,38 +71,44 @@ def calling(is_dry: bool) -> Iterator[Caller]:
         dry_run.show(caller.estimates)
 
 
+@contextmanager
+def noting(stops: list[Stopped]) -> Iterator[None]:
+    try:
+        yield
+    except Stopped as stop:
+        stops.append(stop)
+
+
 def script(
     name: str, doc: str | None, analysis: bool = True, step_class: type[Step] = Step
 ) -> Callable[[Any], click.Command]:
     """Make `main(step, **its own options)` a command with the shared options."""
 
     def decorate(main: Any) -> click.Command:
+        pin_source(main)
         taken = {option.name for option in getattr(main, "__click_params__", [])}
         old_flags = moved.OPTIONS.get(name, []) if step_class is Step else []
-        old_flags *= not taken & {option.name for option in old_flags}
+        old_flags = [] if taken & {option.name for option in old_flags} else old_flags
         # A script's own option of the same name goes before a shared one that came later.
         options = [o for o in flags.SHARED + flags.ANALYSIS * analysis if o.name not in taken]
 
         @functools.wraps(main)
         def start(**given: Any) -> None:
-            shared = {
-                f.name: given.pop(f.name) for f in fields(Options) if f.name in given.keys() - taken
-            }
+            names = {field.name for field in fields(Options)} & given.keys() - taken
+            shared = {option: given.pop(option) for option in sorted(names)}
             old = {str(option.name): given.pop(str(option.name)) for option in old_flags}
             itself, others = moved.calls(name, old, given) if old else (True, [])
             with calling(shared["dry_run"]) as caller:
-                step, stop = step_class(name, Options(**shared, caller=caller), given), None
-                caller.step = step
-                try:
-                    with step.journal.held:
-                        if itself:
-                            main(step, **given)
-                except Stopped as stopped:  # the others still have to plan, or to do this shard
-                    stop = stopped
+                caller.step = step = step_class(name, Options(**shared, caller=caller), given)
+                stops: list[Stopped] = []  # a script that stops early must not stop the others
+                with noting(stops), step.journal.held:
+                    if itself:
+                        main(step, **given)
                 for other, its_options in others:
-                    follow(step, other, shared | its_options)
-                if stop:
-                    raise stop
+                    with noting(stops):
+                        follow(step, other, shared | its_options)
+                if stops:
+                    raise min(stops, key=lambda stop: stop.complete)
 
         return command(doc, options + old_flags, name.replace("_", "-"))(start)
 

@@ -105,13 +105,16 @@ class Passes:
 
     def run(self) -> Results:
         if self.new_tokens:
+            if any(variant.case.corruption for variant in self.variants):
+                raise RuntimeError("A corrupted case can be scored, but it cannot generate.")
             for same in grouped(self.variants, lambda variant: variant.experiment):
                 prompts = Prompts(self.model, same, self.new_tokens)
                 self.store(same, BASELINE, self.trace(self.model, prompts))
             return self.results
         inputs = [case for v in self.variants for case in (v.case, v.donor) if case]
         self.prompts = self.model.with_corruptions([*dict.fromkeys(inputs)])
-        for same in grouped(self.variants, lambda v: (bool(v.windows), v.donor is None)):
+        # A batch has one component. `sweep` splits variants with windows by theirs.
+        for same in grouped(self.variants, lambda v: (bool(v.windows) or v.component, not v.donor)):
             for some in self.within_budget(same):
                 if self.first_order:
                     self.estimate(some)
@@ -190,8 +193,8 @@ class Passes:
             for piece in pieces:
                 batch = self.in_rows(piece, some)
                 batch.backward = backward
-                if backward and not backward.at_end:
-                    batch.answers = None
+                if piece.followed or (backward and not backward.at_end):
+                    batch.answers = None  # only the last piece holds them
                 self.store(batch.variants, BASELINE, self.traced(batch))
 
     def record(self, batch: Batch, components: set[str], keep: Callable) -> dict[Any, Tensor]:

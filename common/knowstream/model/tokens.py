@@ -84,7 +84,9 @@ class Tokens:
         Its `clean` has the true embeddings but is computed in the same way, so rounding cannot
         differ between the two.
         """
-        name = repr((positions, change, arguments))
+        # The repr of an array leaves most of its entries out.
+        whole = {n: v.tolist() if hasattr(v, "tolist") else v for n, v in arguments.items()}
+        name = repr((positions, change, whole))
         if name not in self.copies:  # so that experiments with the same corruption share its pass
             changed, clean = Tokens(self.key, self.prompt), Tokens(self.key, self.prompt)
             for copy, function in ((changed, change), (clean, None)):

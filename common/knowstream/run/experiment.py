@@ -11,7 +11,7 @@ from knowstream.cases.case import KEY_COLUMNS, Case
 from knowstream.model.tokens import Skip, Tokens
 from knowstream.model.variant import Variant
 from knowstream.run.engine import Engine
-from knowstream.run.fingerprint import fingerprint
+from knowstream.run.fingerprint import describe, fingerprint
 from knowstream.run.tables import Cell, Request
 
 
@@ -60,13 +60,18 @@ class Measurement:
     def requests(self, experiments: list[Experiment], suffix: str = "") -> list[Request]:
         """Experiments on the same table and cases make one request, in which a skip counts once."""
         requests: dict[tuple, Request] = {}
+        firsts: dict[str, Experiment] = {}
         for experiment in experiments:
             table, cases = experiment.table + suffix, experiment.cases
             name = json.dumps([table, experiment.columns])
-            if self.experiments.setdefault(name, experiment) is experiment:
+            if [*experiment.columns] != [*firsts.setdefault(table, experiment).columns]:
+                raise ValueError(f"Give all Experiments of {table} the same columns, in one order.")
+            if (first := self.experiments.setdefault(name, experiment)) is experiment:
                 same = table, tuple(case.key for case in cases)
                 request = requests.setdefault(same, Request(table, cases, []))
                 request.cells.append(experiment.columns)
+            elif first.cases != cases or describe(first.data, {}) != describe(experiment.data, {}):
+                raise ValueError(f"Two Experiments are both {name}. Tell them apart by a column.")
         return [*requests.values()]
 
     @cached_property

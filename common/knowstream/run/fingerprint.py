@@ -24,6 +24,7 @@ PACKAGE = Path(__file__).resolve().parent.parent
 LIBRARIES = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")]
 LIBRARIES.append(PACKAGE)
 UNMEASURED = ("annotation", "returns", "ctx", "kind", "type_comment")  # fields of syntax trees
+VALUE_TYPES = ("slice", "complex", "Decimal", "Fraction", "SimpleNamespace", "dtype")
 # Released scripts give the same numbers, so their rows may stand together and an upgrade recomputes
 # nothing. To correct a method, take its old fingerprints out of that file.
 RELEASED = {*re.findall(r"(?m)^\w+", (PACKAGE / "run/released_code.txt").read_text("utf-8"))}
@@ -31,6 +32,13 @@ RELEASED = {*re.findall(r"(?m)^\w+", (PACKAGE / "run/released_code.txt").read_te
 
 def fingerprint(*functions: Callable | None) -> str:
     return digest(describe(functions, {}))
+
+
+def pin_source(function: Callable) -> None:
+    """Keep a script's text as it is now, so that an edit while it runs does not change its
+    fingerprint. linecache never reloads an entry that has no modification time."""
+    if Path(file := inspect.getfile(inspect.unwrap(function))).is_file():
+        linecache.cache[file] = 0, None, linecache.updatecache(file), file
 
 
 def version(code: str) -> str:
@@ -74,7 +82,8 @@ def describe(thing: Any, seen: dict[int, Any]) -> Any:
         if hasattr(type(thing), method):
             return describe(getattr(thing, method)(), seen)
     if is_library(type(thing)):
-        return getattr(thing, "__name__", type(thing).__name__)
+        is_value = type(thing).__name__ in VALUE_TYPES
+        return repr(thing) if is_value else getattr(thing, "__name__", type(thing).__name__)
     return describe([type(thing), getattr(thing, "__dict__", None)], seen)
 
 

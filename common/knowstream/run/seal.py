@@ -54,6 +54,8 @@ def altered_cases(run: Run) -> set[tuple[str, ...]]:
 
 def check_cases(run: Run, overwrite: bool = False) -> None:
     """With `overwrite`, the file is taken as it is, and the altered cases lose their results."""
+    if len({case.key for case in run.cases}) < len(run.cases):
+        raise UserError(f"{run.path / 'cases.jsonl'} holds a case twice. Delete the repeated line.")
     if not altered_cases(run):
         return
     with run.locked():

@@ -35,6 +35,8 @@ class Selector:
         self, experiments: list[Experiment], select: Callable, name: str, set_aside: Iterable[Case]
     ) -> Neurons:
         keys = {case.key for experiment in experiments for case in experiment.cases}
+        if len(keys) < sum(len(experiment.cases) for experiment in experiments):
+            raise ValueError("A case can be added up in only one of the Experiments.")
         cases = [case for case in self.run.cases if case.key in keys]
         aside = sorted({question_hash(case.question) for case in set_aside})
         counted = digest([case.key for case in cases], self.options.get("tokens"), *aside)
@@ -64,11 +66,7 @@ class Selector:
                 about, sums.attrs = about | ({"set_aside": aside} if aside else {}), {}
             table = select(sums, about["tokens"], HALVES, self.options)
             about = about | {"options": self.options}
-            if (
-                file not in stored
-                or stored[file][1] != about
-                or not stored[file][0].kind.equals(table.kind)
-            ):
+            if file not in stored or stored[file][1] != about or not stored[file][0].equals(table):
                 self.journal.changed = True
                 with self.run.locked():
                     self.journal.record_table(self.run, file.name)
