@@ -20,7 +20,7 @@ class NothingToDo(UserError):
 
 
 class NoGradients(UserError):
-    """The server runs this key's jobs in its sandbox, where there are none."""
+    """The server runs this API key's jobs in its sandbox, where gradients do not flow."""
 
 
 class Stopped(Exception):

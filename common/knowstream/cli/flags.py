@@ -64,7 +64,7 @@ class Numbers(click.ParamType):
 
 
 class Conditions(Names):
-    """The same, but with further names too, which only the run can check."""
+    """Names of conditions. Unknown ones pass, since the run may hold the user's own."""
 
     def convert(self, value: Any, param: Any, ctx: Any) -> tuple[str, ...]:
         given = value.lower().split(",") if isinstance(value, str) else value
@@ -150,7 +150,7 @@ ANALYSIS = [
     option(
         "--key-source",
         type=click.Choice(["response", "constrained", "given"]),
-        help="Summarise only cases whose key is the free response, a constrained one, or given.",
+        help="Summarise only cases whose key (the answer's span in the passage) came from there.",
     ),
     option(
         "--by",

@@ -13,7 +13,7 @@ from knowstream.run.options import FURTHER_SCRIPTS, SCRIPTS
 
 FILES = {name.replace("_", "-"): file for name, file in (SCRIPTS | FURTHER_SCRIPTS).items()}
 FILES["report"] = "figures/report.py"
-FLAGS = {"split": "--by", "version": "--as"}  # of the options that are not named after their flag
+FLAGS = {"split": "--by", "version": "--as"}  # options that are not named after their flag
 
 
 @functools.cache

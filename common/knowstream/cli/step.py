@@ -45,7 +45,9 @@ class Step:
     """One command on a run folder. It hands each request on to the part whose job that is."""
 
     def __init__(self, name: str, options: Options, script_options: dict[str, Any]) -> None:
-        self.suffix = f"-{options.version}" if options.version else ""  # of its tables, by --as
+        self.suffix = (
+            f"-{options.version}" if options.version else ""
+        )  # --as adds it to table names
         self.name, self.script_options = name + self.suffix, script_options
         scratch = options.caller.scratch
         folder = copy_of(options.run, scratch) if scratch else options.run
@@ -73,7 +75,7 @@ class Step:
 
     @property
     def heads(self) -> int:
-        """Of a layer. Asking loads the model."""
+        """The number of attention heads in a layer. Asking for it loads the model."""
         self.open()
         return int(self.engine.loaded.model.heads)
 
@@ -143,8 +145,9 @@ class Step:
         return building.sample(self.open().cases, self.options.limit, self.run.info["seed"])
 
     def cases(self, questions: tuple[str, ...] = (), subjects: tuple[str, ...] = ()) -> list[Case]:
-        """The cases to measure, given the default conditions for all questions and for whatever
-        has a subject. `retrieved` and the user's own conditions go wherever `gold` does."""
+        """The cases to measure. `questions` gives the default conditions for questions, and
+        `subjects` those for cases with a subject. `retrieved` and the user's conditions count as
+        `gold`."""
         ids, options, chosen = self.sample(), self.options, []
         further = tuple({case.condition for case in self.run.cases} - {*CONDITIONS})
         asked = (*CONDITIONS, *further) if options.conditions == CONDITIONS else options.conditions

@@ -26,7 +26,7 @@ class Backward:
         *earlier, last = model.stops(past, sequences)
         self.stops = [stop for stop in earlier if stop <= last - scored] + [last]
         self.inputs: list[Tensor] = []  # the keys and values before this piece
-        self.owed: list[Tensor] = []  # dL by each of them, from the pieces that are done
+        self.owed: list[Tensor] = []  # the gradient at each of them, from the later pieces
         self.objective: list[Tensor] = []
 
     def __iter__(self) -> Iterator[Continuation]:
@@ -53,7 +53,7 @@ class Backward:
         self.objective = [(part * grad).sum() for part, grad in zip(states, self.owed, strict=True)]
 
     def gradients(self, states: list[Tensor]) -> tuple[Tensor, ...]:
-        """dL by each of these states of the batch that was just traced."""
+        """The loss's gradient at each of these states of the batch that was just traced."""
         import torch
 
         objective, self.objective = self.objective, []

@@ -76,5 +76,5 @@ def find_parts(net: Any) -> dict[str, Any]:
     raise UserError(
         f"A {net.config.model_type} model is not laid out like a family that knowstream knows "
         f"({', '.join(LAYOUTS)}). Choose one of those, or add its layout to "
-        "knowstream/model/parts.py."
+        "knowstream/model/families.py."
     )

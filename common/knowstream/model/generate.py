@@ -106,13 +106,14 @@ class Prompts:
 
 
 class Lines:
-    """The responses to some cases. Those that are `going` may have begun at different times."""
+    """The responses to some cases. `going` lists the unfinished ones, which may have begun at
+    different times."""
 
     def __init__(self, model: Model, cases: list[Tokens], max_new_tokens: int) -> None:
         self.model, self.cases, self.longest = model, cases, max_new_tokens
         self.lines = [Line(case.runs, model.line_ends, max_new_tokens) for case in cases]
         self.going: list[int] = []
-        self.past: Past | None = None  # of those
+        self.past: Past | None = None  # the keys and values of the responses that are going
         self.begun = 0
 
     def begin(self, past: Past) -> None:

@@ -1,4 +1,4 @@
-"""Apply a dial that 07 has exported to a plain transformers model. docs/dial.md has an example."""
+"""Apply a dial that 11_dial.py has exported to a plain transformers model. docs/dial.md has an example."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def read(file: Path) -> dict[str, Any]:
             raise ValueError("its neurons, scale or model are wrong")
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(
-            f"{file} is not a dial ({error}). Give a dial_*.json of 07_deactivate.py --scale."
+            f"{file} is not a dial ({error}). Give a dial_*.json of 11_dial.py."
         ) from None
     return dict(dial)
 

@@ -22,7 +22,7 @@ from knowstream.model.tokens import Tokens
 from knowstream.model.traced import PADDING_PER_PASS, PIECE, Model
 
 Row = dict[str, Any]
-Item = tuple[Tokens, list[Row]]  # a case, and the cells to measure on it
+Item = tuple[Tokens, list[Row]]  # a case, and the experiments (cells) to measure on it
 
 LOCAL_JOB_SECONDS = 3  # the progress bar moves after each job
 CASES_PER_JOB = 1000  # bounds the size of a request
@@ -53,7 +53,7 @@ class Task:
     size: Callable[[Tokens, list[Row]], int] | None = None  # a case's share of --batch-tokens
     # A batch's passes, and the tokens that one case sends through the whole model.
     cost: Callable[[Tokens, list[Row]], tuple[int, float]] = one_pass
-    rounds: int = 1  # a batch is so many times --batch-tokens: the measurement takes it in turns
+    rounds: int = 1  # a batch may hold this many times --batch-tokens, to be run in turns
     code: str = ""  # the fingerprint of the script's code, by which a stored remote job is known
 
 
@@ -154,8 +154,8 @@ class Runner:
     precision: str | None  # the run's; a new remote run adopts the server's
     server: Server | None = None
     simulate: bool = False  # nnsight's remote="local"
-    openings: dict[Any, Any] = field(default_factory=dict)  # that local jobs hand on to the next
-    gives_gradients: bool = False  # once a job has found so, the next need not try
+    openings: dict[Any, Any] = field(default_factory=dict)  # cached prefixes, for the next job
+    gives_gradients: bool = False  # once a job has had gradients, later ones skip the check
 
     @property
     def place(self) -> str:
@@ -197,7 +197,7 @@ class Runner:
             try:
                 return self.accept(task, self.run(task, items))
             except JobTimedOut:
-                lack, fix = "time", "Ask for fewer cells per case"
+                lack, fix = "time", "Ask for fewer experiments at a time"
             except Exception as error:
                 if not OUT_OF_MEMORY.search(f"{type(error).__name__} {error}"):
                     raise

@@ -136,7 +136,8 @@ class Passes:
         return self.prompts[variant.case] + variant.answer[:-1]
 
     def past(self, variants: list[Variant], choose: Callable) -> tuple[Past, dict[Tokens, int]]:
-        """Each case up to the first (`min`) or last (`max`) of its variants' starts; its row."""
+        """The keys and values of each case, up to the first (`min`) or last (`max`) start of its
+        variants. Also returns each case's row in them."""
         by_case = grouped(variants, lambda variant: variant.case)
         sequences = [self.ids(same[0])[: choose(v.start for v in same)] for same in by_case]
         # Copies of a case are alike up to their first corrupted token, whose id is negative.
@@ -164,7 +165,8 @@ class Passes:
                 self.results[variant][name] = value
 
     def rows_of(self, variants: list[Variant]) -> list[list[Variant]]:
-        """Variants that only read, by the row that they share. A row has one gradient."""
+        """Group the variants that can share a row. A row has only one gradient, so with gradients
+        their whole answers must agree."""
         extra = None if self.gradients or self.first_order else -1
         return grouped(variants, lambda v: (v.case, v.donor, *v.answer[:extra]))
 

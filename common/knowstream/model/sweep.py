@@ -28,7 +28,7 @@ class Sweep:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.baseline: dict[int, Tensor] = {}  # each block's output
-        self.from_zero: dict[object, dict[int, Tensor]] = {}  # the same, of the longest such window
+        self.from_zero: dict[object, dict[int, Tensor]] = {}  # the same, for windows from layer 0
 
     def layers(self, window: range, change: object = None) -> Iterator[int]:
         """Inside a trace: the layers that have to run. `change` names what is done in the window.

@@ -61,8 +61,8 @@ class Model:
         self.windows = [getattr(part, "sliding_window", window) for part in self.attentions]
         self.line_ends = line_ends  # the tokens that end a response
         self.batch_tokens = 0  # set by each job, for measurements that batch within a case
-        self.openings: dict[Any, tuple[list[int], Past]] | None = None  # in a job: see `read`
-        self.beyond: dict[Any, Tensor] = {}  # of the latest trace: see `Fork`
+        self.openings: dict[Any, tuple[list[int], Past]] | None = None  # cached prefixes
+        self.beyond: dict[Any, Tensor] = {}  # the edges outside a sliding window: see `Fork`
         self.corrupted: Tensor | None = None  # embeddings: see `with_corruptions`
         self.precision = ""  # set by the self-check, as are:
         self.blocks_return_tuples = False
@@ -211,7 +211,7 @@ class Model:
         return projected.unflatten(0, gathered.shape[:-1])
 
     def lens(self, states: list[Tensor]) -> Iterator[Tensor]:
-        """For each of these (row, d_model) states, the logits that it gives as the last one."""
+        """The logit lens: each (row, d_model) state's logits, as if it were the last layer's."""
         stacked = torch.stack([state.to(states[-1].device) for state in states])
         for some in stacked.split(max(LENS_ROWS // stacked.shape[1], 1)):
             yield from self.unembed(self.norm(some))

@@ -28,8 +28,8 @@ class Supply:
     """What an input offers. None of its cases is answered yet."""
 
     closed: list[Case]  # a closed-book case for each question within --limit or in the run
-    passages: Callable[[dict[str, Case], Answering], list[Case]]  # for those, once answered
-    subjects: dict[str, list[str]]  # of each whole data set, for 05's noise level
+    passages: Callable[[dict[str, Case], Answering], list[Case]]  # their other cases
+    subjects: dict[str, list[str]]  # each data set's subjects, for 05's noise level
     prepare: Callable[[list[Case]], None] = lambda cases: None  # before they are answered
     columns: Callable[[Case], dict[str, Any]] = lambda case: case.columns  # of a stored case, now
 

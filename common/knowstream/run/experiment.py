@@ -86,7 +86,7 @@ class Measurement:
 
         @cache
         def twin(condition: str) -> Tokens | None:
-            """Of several, the one with the same `variant`, such as the same gold position."""
+            """If there are several, the one with the same `variant` (the gold position)."""
             twins = [other for other in self.questions[case.id] if other.condition == condition]
             if len(twins) > 1 and not (twins := [t for t in twins if t.variant == case.variant]):
                 raise Skip(f"several {condition} twins, and none with the same `variant`")

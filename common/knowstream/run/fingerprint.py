@@ -42,7 +42,7 @@ def pin_source(function: Callable) -> None:
 
 
 def version(code: str) -> str:
-    """The same for fingerprints whose rows may stand together: empty for all released code."""
+    """What decides whether rows may share a table: the fingerprint, or empty if released."""
     return "" if code in RELEASED else code
 
 

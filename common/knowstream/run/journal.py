@@ -20,16 +20,16 @@ ABANDONED_SECONDS = 600
 
 class Journal:
     def __init__(self, name: str) -> None:
-        self.name = name  # of the step
+        self.name = name  # the step's name
         self.started = time.monotonic()
         self.changed = False  # whether this command has computed anything
         self.usable = False  # whether any case that it asks for has a result
         self.skipped: Counter[tuple[str, str]] = Counter()  # cases, by condition and reason
         self.written: list[str] = []
-        self.attempts: list[Parts] = []  # of --overwrite, to clear when the command has finished
+        self.attempts: list[Parts] = []  # what --overwrite stored, cleared when the command ends
         self.held = ExitStack()  # the lock on this step's summaries
-        self.drawn_from: object = None  # the mark of the rows that they are made from
-        self.redraws_all = True  # so that summaries which it does not write are out of date
+        self.drawn_from: object = None  # identifies the rows that the summaries are made from
+        self.redraws_all = True  # if so, summaries that it does not rewrite are out of date
 
     def record_table(self, run: Run, file: str) -> None:
         """Note in run.json that a file is made from the cases, and goes when they are replaced."""

@@ -84,13 +84,14 @@ def share_of(cases: list[Case], share: float) -> list[Case]:
 
 
 class Neurons:
-    """A neuron file. `questions` holds a hash of each one that must not test them."""
+    """A neuron file. `questions` holds hashes of the questions that selected the neurons, which
+    must not be used to test them."""
 
     def __init__(self, file: Path, table: pd.DataFrame, about: dict[str, Any]) -> None:
         self.file, self.table, self.about, self.label = file, table, about, file.stem
         self.questions: list[str] = about.get("set_aside", about["questions"])
         self.seen = set(self.questions)
-        self.summary = pd.DataFrame()  # of a file that was just selected
+        self.summary = pd.DataFrame()  # filled in when 06 has just selected them
 
     def found_on(self, case: Case) -> bool:
         return question_hash(case.question) in self.seen

@@ -34,11 +34,11 @@ class Caller:
     """What passes between a script and whatever runs it: `knowstream all`, or a notebook."""
 
     loaded: Loaded | None = None  # a model that the caller has loaded already
-    draws: bool = True  # figures
+    draws: bool = True  # whether figures are drawn
     in_all: bool = False  # later steps follow, and the caller ends the command
     scratch: Path | None = None  # where --dry-run works
     estimates: list[dict[str, Any]] = field(default_factory=list)
-    step: Any = None  # the latest one
+    step: Any = None  # the step that ran last
     leader: Any = None  # the step that has started this script, for one of its flags
 
 

@@ -24,7 +24,7 @@ def file_hash(run: Run) -> str:
 
 
 def case_hashes(run: Run) -> dict[str, str]:
-    """By each case's key. Its `columns` only split summaries, and may be edited."""
+    """A hash of each case, by its key. The user's `columns` are left out, so may be edited."""
     with (run.path / "cases.jsonl").open(encoding="utf-8-sig") as lines:
         rows = [json.loads(line) for line in lines if line.strip()]
     keys = (json.dumps(case.key) for case in run.cases)

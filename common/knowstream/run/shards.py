@@ -40,7 +40,7 @@ class Turns:
 
     run: Run
     shard: Shard
-    estimates: list[dict[str, Any]]  # of --dry-run
+    estimates: list[dict[str, Any]]  # what --dry-run has counted so far
 
     def claimed(self, name: str) -> AbstractContextManager[None]:
         """Only one command at a time measures a table, unless they are shards."""
