@@ -46,12 +46,11 @@ class Step:
     """One command on a run folder. It hands each request on to the part whose job that is."""
 
     def __init__(self, name: str, options: Options, script_options: dict[str, Any]) -> None:
-        self.suffix = f"-{options.version}" if options.version else ""  # of its tables, by --as
+        self.suffix = f"-{options.version}" if options.version else ""  # --as adds it to file names
         self.name, self.script_options = name + self.suffix, script_options
         scratch = options.caller.scratch
-        self.engine = Engine(
-            options, Run(copy_of(options.run, scratch) if scratch else options.run)
-        )
+        folder = copy_of(options.run, scratch) if scratch else options.run
+        self.engine = Engine(options, Run(folder))
         self.journal = Journal(self.name)
         self.opened = False
         self.selection: str | None = None  # the neuron file that it was asked for, of several
@@ -75,7 +74,7 @@ class Step:
 
     @property
     def heads(self) -> int:
-        """Of a layer. Asking loads the model."""
+        """The number of attention heads in a layer. Asking for it loads the model."""
         self.open()
         return int(self.engine.loaded.model.heads)
 
@@ -109,9 +108,8 @@ class Step:
         supply = Supplier(self.engine, sources, recipe, corpus, index, choosers).supply()
         self.engine, self.opened = building.update_cases(self.engine, self.journal, supply), True
         self.settle()
-        self.journal.skipped.update(
-            self.run.skips("cases")[0][["condition", "reason"]].itertuples(False, None)
-        )
+        skipped, _ = self.run.skips("cases")
+        self.journal.skipped.update(zip(skipped.condition, skipped.reason, strict=True))
         return {source.name: source.read for source in sources}
 
     def open(self) -> Run:
@@ -151,8 +149,9 @@ class Step:
         return building.sample(self.open().cases, self.options.limit, self.run.info["seed"])
 
     def cases(self, questions: tuple[str, ...] = (), subjects: tuple[str, ...] = ()) -> list[Case]:
-        """The cases to measure, given the default conditions for all questions and for whatever
-        has a subject. `retrieved` and the user's own conditions go wherever `gold` does."""
+        """The cases to measure. `questions` gives the default conditions for questions, and
+        `subjects` those for cases with a subject. `retrieved` and the user's conditions count as
+        `gold`."""
         ids, options, chosen = self.sample(), self.options, []
         further = tuple({case.condition for case in self.run.cases} - {*CONDITIONS})
         asked = (*CONDITIONS, *further) if options.conditions == CONDITIONS else options.conditions
@@ -330,14 +329,10 @@ class Step:
         command = {"options": json.loads(json.dumps(options, default=str)), **self.engine.ran()}
         takes_all = self.name == "build_passages" or self.sample() == {c.id for c in self.run.cases}
         state: dict[str, Any] = {"script": sys.argv[0]} if self.suffix else {}
-        state |= {
-            "drawn_with": self.drawn_with(),
-            "unfinished": Unfinished(self.run, self.journal.name).lines(),
-        }
+        state |= {"drawn_with": self.drawn_with(), "takes_all": takes_all}
+        state["unfinished"] = Unfinished(self.run, self.journal.name).lines()
         state["leader"] = (self.options.caller.leader or self).journal.name
-        gone = self.journal.record(
-            self.run, command, self.outputs.files, takes_all=takes_all, **state
-        )
+        gone = self.journal.record(self.run, command, self.outputs.files, **state)
         if gone and (self.options.key_source or self.options.split):
             warn(
                 "other summaries of this step lacked the new rows and are gone. The same command "

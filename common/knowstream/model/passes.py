@@ -8,6 +8,7 @@ Variants without windows only read, so those with the same tokens share a row.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -62,7 +63,7 @@ def measure_sums(
     """The same for results that are added up over the cases. `tokens` counts their positions, or
     the cases if they name none; `bad` lists those whose result is not finite."""
     results = Passes(model, cases, **method).run()
-    each = {case: sum(results[v][BASELINE] for v in case.variants).cpu().double() for case in cases}
+    each = {c: total_of([results[v] for v in c.variants], BASELINE).cpu().double() for c in cases}
     good = [case for case in cases if each[case].isfinite().all()]
     total = sum((each[case] for case in good), torch.zeros_like(each[cases[0]]))
     tokens = sum(sum(len(v.positions) for v in case.variants) or 1 for case in good)
@@ -78,7 +79,7 @@ def add_up(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ]
 
 
-def total_of(rows: list[dict[str, Any]], name: str) -> Any:
+def total_of(rows: list[dict[Any, Any]], name: Any) -> Any:
     return sum((row[name] for row in rows[1:]), rows[0][name])
 
 
@@ -104,13 +105,16 @@ class Passes:
 
     def run(self) -> Results:
         if self.new_tokens:
+            if any(variant.case.corruption for variant in self.variants):
+                raise RuntimeError("A corrupted case can be scored, but it cannot generate.")
             for same in grouped(self.variants, lambda variant: variant.experiment):
                 prompts = Prompts(self.model, same, self.new_tokens)
                 self.store(same, BASELINE, self.trace(self.model, prompts))
             return self.results
         inputs = [case for v in self.variants for case in (v.case, v.donor) if case]
         self.prompts = self.model.with_corruptions([*dict.fromkeys(inputs)])
-        for same in grouped(self.variants, lambda v: (bool(v.windows), v.donor is None)):
+        # A batch has one component. `sweep` splits variants with windows by theirs.
+        for same in grouped(self.variants, lambda v: (bool(v.windows) or v.component, not v.donor)):
             for some in self.within_budget(same):
                 if self.first_order:
                     self.estimate(some)
@@ -132,7 +136,8 @@ class Passes:
         return self.prompts[variant.case] + variant.answer[:-1]
 
     def past(self, variants: list[Variant], choose: Callable) -> tuple[Past, dict[Tokens, int]]:
-        """Each case up to the first (`min`) or last (`max`) of its variants' starts; its row."""
+        """The keys and values of each case, up to the first (`min`) or last (`max`) start of its
+        variants. Also returns each case's row in them."""
         by_case = grouped(variants, lambda variant: variant.case)
         stops = [choose(variant.start for variant in same) for same in by_case]
         if self.additive:  # rows are padded to the longest, so they may as well start earlier
@@ -166,19 +171,17 @@ class Passes:
                 self.results[variant][name] = value
 
     def rows_of(self, variants: list[Variant]) -> list[list[Variant]]:
-        """Variants that only read, by the row that they share. A row has one gradient."""
+        """Group the variants that can share a row. A row has only one gradient, so with gradients
+        their whole answers must agree."""
         extra = None if self.gradients or self.first_order else -1
-        return grouped(
-            variants, lambda variant: (variant.case, variant.donor, *variant.answer[:extra])
-        )
+        return grouped(variants, lambda v: (v.case, v.donor, *v.answer[:extra]))
 
     def in_rows(self, tokens: Continuation, rows: list[list[Variant]]) -> Batch:
         places: dict[Variant, Place] = {}
         for row, same in enumerate(rows):
             first = tokens.past.width - tokens.past.lengths[row]
-            places |= dict.fromkeys(
-                same, (row, range(first, tokens.past.width + tokens.lengths[row]))
-            )
+            keys = range(first, tokens.past.width + tokens.lengths[row])
+            places |= dict.fromkeys(same, (row, keys))
         return Batch(self.model, tokens, places)
 
     def read(self, variants: list[Variant]) -> None:
@@ -198,8 +201,8 @@ class Passes:
             for piece in pieces:
                 batch = self.in_rows(piece, some)
                 batch.backward = backward
-                if backward and not backward.at_end:
-                    batch.answers = None
+                if piece.followed or (backward and not backward.at_end):
+                    batch.answers = None  # only the last piece holds them
                 self.store(batch.variants, BASELINE, self.traced(batch))
 
     def record(self, batch: Batch, components: set[str], keep: Callable) -> dict[Any, Tensor]:
@@ -250,7 +253,8 @@ class Passes:
         self, fork: Fork, groups: list[list[Variant]], donors: dict[Variant, Variant]
     ) -> dict[Any, Tensor]:
         """Run the donors, and return their states by component and layer."""
-        sweep, components, donated = Sweep(self.model), {g[0].component for g in groups}, {}
+        sweep, components = Sweep(self.model), {group[0].component for group in groups}
+        donated: dict[Any, Tensor] = {}
         for group in groups:
             batch = self.in_fork(fork, [donors[variant] for variant in group])
             states = self.record(batch, components, lambda output, at=batch.positions: output[at])
@@ -265,7 +269,7 @@ class Passes:
             batch = self.in_fork(fork, group)
             batch.donated_states = donated
             for batch.window in longest_first(group[0].windows):
-                batch.walk = lambda b=batch, i=index: sweep.layers(b.window, i)  # type: ignore[misc]
+                batch.walk = partial(sweep.layers, batch.window, index)
                 self.store(group, batch.window, self.traced(batch))
 
     def estimate(self, variants: list[Variant]) -> None:
@@ -284,10 +288,8 @@ class Passes:
             values = self.traced(batch)
             self.store(order, BASELINE if some is rows else "donor", values)
             sides.append([state.detach()[batch.positions].float() for state in states.values()])
-        gradients = (
-            g[batch.positions].float() for g in batch.gradients(values, [*states.values()])
-        )
-        terms = zip(*sides, gradients, strict=True)
+        gradients = batch.gradients(values, [*states.values()])
+        terms = zip(*sides, (g[batch.positions].float() for g in gradients), strict=True)
         changes = torch.stack([((theirs - ours) * g).sum(-1).cpu() for theirs, ours, g in terms], 1)
         for variant, sums in zip(order, batch.total(changes.double()).tolist(), strict=True):
             change, results = dict(zip(states, sums, strict=True)), self.results[variant]

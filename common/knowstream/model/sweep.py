@@ -15,7 +15,7 @@ BASELINE = range(0)
 
 def longest_first(windows: Iterable[range]) -> list[range]:
     """The baseline and each window once, in the order in which they can build on each other."""
-    return [BASELINE, *sorted({*windows} - {BASELINE}, key=lambda own: (own.start, -own.stop))]
+    return [BASELINE, *sorted({*windows} - {BASELINE}, key=lambda w: (w.start, -w.stop))]
 
 
 class Sweep:
@@ -28,7 +28,7 @@ class Sweep:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.baseline: dict[int, Tensor] = {}  # each block's output
-        self.from_zero: dict[object, dict[int, Tensor]] = {}  # the same, of the longest such window
+        self.from_zero: dict[object, dict[int, Tensor]] = {}  # the same, for windows from layer 0
 
     def layers(self, window: range, change: object = None) -> Iterator[int]:
         """Inside a trace: the layers that have to run. `change` names what is done in the window.
@@ -62,5 +62,5 @@ class Sweep:
 def whole_passes(windows: Iterable[range], layers: int) -> float:
     """How many whole passes a sweep of these windows amounts to, its baseline included."""
     ordered = longest_first(windows)[1:]
-    starts = [own.start or (own.stop if index else 0) for index, own in enumerate(ordered)]
+    starts = [w.start or (w.stop if index else 0) for index, w in enumerate(ordered)]
     return 1 + sum(layers - start for start in starts) / layers

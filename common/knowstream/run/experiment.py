@@ -11,7 +11,7 @@ from knowstream.cases.case import KEY_COLUMNS, Case
 from knowstream.model.tokens import Skip, Tokens
 from knowstream.model.variant import Variant
 from knowstream.run.engine import Engine
-from knowstream.run.fingerprint import fingerprint
+from knowstream.run.fingerprint import describe, fingerprint
 from knowstream.run.tables import Cell, Request
 
 
@@ -60,14 +60,18 @@ class Measurement:
     def requests(self, experiments: list[Experiment], suffix: str = "") -> list[Request]:
         """Experiments on the same table and cases make one request, in which a skip counts once."""
         requests: dict[tuple, Request] = {}
+        firsts: dict[str, Experiment] = {}
         for experiment in experiments:
             table, cases = experiment.table + suffix, experiment.cases
             name = json.dumps([table, experiment.columns])
-            if self.experiments.setdefault(name, experiment) is experiment:
+            if [*experiment.columns] != [*firsts.setdefault(table, experiment).columns]:
+                raise ValueError(f"Give all Experiments of {table} the same columns, in one order.")
+            if (first := self.experiments.setdefault(name, experiment)) is experiment:
                 same = table, tuple(case.key for case in cases)
-                requests.setdefault(same, Request(table, cases, [])).cells.append(
-                    experiment.columns
-                )
+                request = requests.setdefault(same, Request(table, cases, []))
+                request.cells.append(experiment.columns)
+            elif first.cases != cases or describe(first.data, {}) != describe(experiment.data, {}):
+                raise ValueError(f"Two Experiments are both {name}. Tell them apart by a column.")
         return [*requests.values()]
 
     @cached_property
@@ -82,7 +86,7 @@ class Measurement:
 
         @cache
         def twin(condition: str) -> Tokens | None:
-            """Of several, the one with the same `variant`, such as the same gold position."""
+            """If there are several, the one with the same `variant` (the gold position)."""
             twins = [other for other in self.questions[case.id] if other.condition == condition]
             if len(twins) > 1 and not (twins := [t for t in twins if t.variant == case.variant]):
                 raise Skip(f"several {condition} twins, and none with the same `variant`")
@@ -106,19 +110,16 @@ class Measurement:
                 raise ValueError(f"A window has to lie within range({model.layers}), the layers.")
         if variants:
             case.variants += variants
-            self.planned.setdefault(case, []).append(
-                (request.table, self.experiments[name], variants)
-            )
+            planned = request.table, self.experiments[name], variants
+            self.planned.setdefault(case, []).append(planned)
         return None if variants else "nothing to measure"
 
     def task(self, name: str, **settings: Any) -> Any:
         from knowstream.model import jobs, passes
         from knowstream.model.workload import workload
 
-        first_order, layers = (
-            self.settings.get("first_order", False),
-            self.engine.loaded.model.layers,
-        )
+        layers = self.engine.loaded.model.layers
+        first_order = self.settings.get("first_order", False)
         gradients = first_order or self.settings.get("gradients", False)
         load = cache(lambda case: workload(case, layers, self.new_tokens, gradients, first_order))
         return jobs.Task(
@@ -140,11 +141,9 @@ class Measurement:
         for variant, results in zip(case.variants, returned[0]["results"], strict=True):
             variant.result, variant.results, variant.donor_result = results
             if self.new_tokens:
-                if variant.result["response"] is None:
-                    return [("", {"logits": float("nan")})]
-                variant.result["response"] = self.engine.loaded.encoder.decode(
-                    results[0]["response"]
-                )
+                if (response := variant.result["response"]) is None:
+                    return [("", {"logits": float("nan")})]  # which makes the case a counted skip
+                variant.result["response"] = self.engine.loaded.encoder.decode(response)
         rows = [
             (table, experiment.columns | row | experiment.columns)
             for table, experiment, variants in self.planned.pop(case)

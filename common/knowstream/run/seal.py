@@ -24,7 +24,7 @@ def file_hash(run: Run) -> str:
 
 
 def case_hashes(run: Run) -> dict[str, str]:
-    """By each case's key. Its `columns` only split summaries, and may be edited."""
+    """A hash of each case, by its key. The user's `columns` are left out, so may be edited."""
     with (run.path / "cases.jsonl").open(encoding="utf-8-sig") as lines:
         rows = [json.loads(line) for line in lines if line.strip()]
     keys = (json.dumps(case.key) for case in run.cases)
@@ -54,6 +54,8 @@ def altered_cases(run: Run) -> set[tuple[str, ...]]:
 
 def check_cases(run: Run, overwrite: bool = False) -> None:
     """With `overwrite`, the file is taken as it is, and the altered cases lose their results."""
+    if len({case.key for case in run.cases}) < len(run.cases):
+        raise UserError(f"{run.path / 'cases.jsonl'} holds a case twice. Delete the repeated line.")
     if not altered_cases(run):
         return
     with run.locked():
@@ -80,8 +82,7 @@ def drop_results(run: Run, keys: set[tuple[str, ...]]) -> None:
     for file in [*map(run.path.joinpath, run.table_files()), *run.state.glob("skipped/*.parquet")]:
         try:
             rows, about = read_parquet(file, compact=True)
-            write_parquet(
-                file, rows[~pd.MultiIndex.from_frame(rows[KEY_COLUMNS]).isin(keys)], about
-            )
+            altered = pd.MultiIndex.from_frame(rows[KEY_COLUMNS]).isin(keys)
+            write_parquet(file, rows[~altered], about)
         except (UserError, KeyError):  # it holds sums over the cases, which cannot be taken apart
             run.discard(str(file.resolve()))

@@ -35,6 +35,8 @@ class Selector:
         self, experiments: list[Experiment], select: Callable, name: str, set_aside: Iterable[Case]
     ) -> Neurons:
         keys = {case.key for experiment in experiments for case in experiment.cases}
+        if len(keys) < sum(len(experiment.cases) for experiment in experiments):
+            raise ValueError("A case can be added up in only one of the Experiments.")
         cases = [case for case in self.run.cases if case.key in keys]
         aside = sorted({question_hash(case.question) for case in set_aside})
         counted = digest([case.key for case in cases], self.options.get("tokens"), *aside)
@@ -47,37 +49,24 @@ class Selector:
             elif file in stored and not self.same_code(stored[file][1]):
                 raise other_code(file)
             # Another selection from the same sums needs no model.
-            pairs = [*filter(None, [stored.get(file)]), *stored.values()]
             same = [
-                pair
-                for pair in pairs
-                if pair[1]["counted"] == counted
-                and self.same_code(pair[1])
-                and pair[1].get("data", data) == data
+                (sums, about)
+                for sums, about in filter(None, [stored.get(file), *stored.values()])
+                if about["counted"] == counted and about.get("data", data) == data
+                if self.same_code(about)
             ]
             if same:
                 sums, about = same[0]
             else:
                 sums, tokens = self.add_up(experiments)
                 about = {field: self.run.info[field] for field in ("model", "commit")}
-                about |= {
-                    "counted": counted,
-                    "tokens": tokens,
-                    "code": self.method.code,
-                    "data": data,
-                    **sums.attrs,
-                }
+                about |= {"counted": counted, "tokens": tokens, "code": self.method.code}
+                about |= {"data": data, **sums.attrs}
                 about["questions"] = sorted({question_hash(case.question) for case in cases})
                 about, sums.attrs = about | ({"set_aside": aside} if aside else {}), {}
-            table, about = (
-                select(sums, about["tokens"], HALVES, self.options),
-                about | {"options": self.options},
-            )
-            if (
-                file not in stored
-                or stored[file][1] != about
-                or not stored[file][0].kind.equals(table.kind)
-            ):
+            table = select(sums, about["tokens"], HALVES, self.options)
+            about = about | {"options": self.options}
+            if file not in stored or stored[file][1] != about or not stored[file][0].equals(table):
                 self.journal.changed = True
                 with self.run.locked():
                     self.journal.record_table(self.run, file.name)
