@@ -52,9 +52,8 @@ def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> lis
     if is_control:
         spans[experiment.studied] = case.control(experiment.studied, experiment.seed)
     answer = case.answer() if "last" in spans else []
-    variant = ks.Variant(
-        case, edges=(spans[source], spans[destination]), answer=answer, is_flow=True
-    )
+    edges = spans[source], spans[destination]
+    variant = ks.Variant(case, edges=edges, answer=answer, is_flow=True)
     if not variant.edge_count:
         raise ks.Skip(f"no {source} token comes before a {destination} token")
     return [variant]

@@ -46,13 +46,9 @@ def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> lis
     edges = case.span(source), case.span(destination)
     if edges[0][0] >= edges[1][-1]:
         raise ks.Skip(f"no {source} token comes before a {destination} token")
-    ablates = experiment.method == "ablation"
-    windows = [range(layer, layer + 1) for layer in range(model.layers) if ablates]
-    return [
-        ks.Variant(
-            case, edges=edges, answer=case.answer(), windows=windows, method=experiment.method
-        )
-    ]
+    answer, method = case.answer(), experiment.method
+    windows = [range(layer, layer + 1) for layer in range(model.layers) if method == "ablation"]
+    return [ks.Variant(case, edges=edges, answer=answer, windows=windows, method=method)]
 
 
 def losses(model: ks.Model, batch: ks.Batch) -> Any:

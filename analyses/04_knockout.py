@@ -165,14 +165,12 @@ def main(
     sweeps += [(name, f"window {window or WINDOW}", of_windows) for name in windowed]
     experiments = []
     for name, sweep, cases in sweeps:
-        data, rest = (
-            {"studied": step.studied_span(name)},
-            {"sweep": sweep, "target": target, "seed": step.seed},
-        )
-        for control in (False, True) if data["studied"] else (False,):
-            experiments.append(
-                ks.Experiment("knockout", cases, data, edge=name, control=control, **rest)
-            )
+        data = {"studied": step.studied_span(name)}  # the span that a control replaces
+        same = {"sweep": sweep, "target": target, "seed": step.seed}
+        experiments += [
+            ks.Experiment("knockout", cases, data, edge=name, control=control, **same)
+            for control in ((False, True) if data["studied"] else (False,))
+        ]
     step.measure(experiments, variants, trace, rows)
 
     table, results = step.rows("knockout"), {}
@@ -181,15 +179,12 @@ def main(
     table["d"] = table.p_clean * table.d_relative
     asked = pd.DataFrame([experiment.columns for experiment in experiments]).drop_duplicates()
     if len(of_stages := table[table.stage != ""]):
-        summary, by = (
-            summarise_stages(step, of_stages).merge(asked),
-            ["edge", "control", "condition"],
-        )
+        summary = summarise_stages(step, of_stages).merge(asked)
+        by = ["edge", "control", "condition"]
         results["d = p(target) - p(target, cut)"] = ks.stats.brief(summary, by, "stage")
     if len(of_windows := table[table.stage == ""]):
-        shown = ks.stats.brief(
-            summarise_windows(step, of_windows).merge(asked), ["edge", "control"], "condition"
-        )
+        overall = summarise_windows(step, of_windows).merge(asked)
+        shown = ks.stats.brief(overall, ["edge", "control"], "condition")
         results["Relative change of p(target), mean over the windows"] = shown
     step.finish(results)
 

@@ -21,6 +21,7 @@ common/knowstream copied beside it. docs/api.md explains each name that it takes
 
 from __future__ import annotations
 
+from itertools import product
 from typing import Any
 
 import click
@@ -36,6 +37,7 @@ ROLES = ("first_subject", "middle_subject", "last_subject", "first_following", "
 ENDS = ["last_subject", "last"]  # the roles that the papers compare
 USUAL = {"samples": 10, "noise": "3 sigma", "corrupt_context": False, "seed": 1, "method": "exact"}
 USUAL |= {"corrupted": "subject", "control": False}
+ESTIMATE = " (a first-order estimate)"
 
 
 def corrupt(embeddings: Any, std: float, seed: int, sample: int, shape: list[list[int]]) -> Any:
@@ -48,10 +50,9 @@ def corrupt(embeddings: Any, std: float, seed: int, sample: int, shape: list[lis
 def roles_of(span: list[int], end: int) -> dict[int, str]:
     """The role of each position from the corrupted span on. Where two apply, the later one wins."""
     roles = {p: "middle_subject" if p in span else "further" for p in range(span[0], end)}
-    for position, role in zip(
-        (span[0], span[-1], span[-1] + 1), ROLES[:1] + ROLES[2:4], strict=True
-    ):
-        roles[position] = role
+    roles[span[0]] = "first_subject"
+    roles[span[-1]] = "last_subject"
+    roles[span[-1] + 1] = "first_following"
     return {position: role for position, role in roles.items() if position < end} | {end: "last"}
 
 
@@ -69,19 +70,15 @@ def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> lis
     in_context = case.positions("context_subject") if experiment.corrupt_context else []
     std = NOISE * experiment.sigma[case.dataset] if experiment.sigma else float(experiment.noise)
     shape = [[experiment.samples, len(span)], [experiment.samples, len(in_context)]]
-    same, restorations = (
-        {"answer": answer, "component": experiment.component, "windows": windows},
-        [],
-    )
+    same = {"answer": answer, "component": experiment.component, "windows": windows, "std": std}
+    restorations = []
     for sample in range(experiment.samples):
         noisy = case.corrupted(
             span + in_context, corrupt, std=std, seed=experiment.seed, sample=sample, shape=shape
         )
         for place in places:
             positions = case.span("last") if place == end else [place]
-            restorations.append(
-                ks.Variant(noisy, positions=positions, donor=noisy.clean, std=std, **same)
-            )
+            restorations.append(ks.Variant(noisy, positions=positions, donor=noisy.clean, **same))
     return restorations
 
 
@@ -103,14 +100,10 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
         draws = [variant for variant in measured if variant.positions[0] == position]
         corrupted = np.array([[variant.result] for variant in draws])  # (draw, 1)
         change = np.array([variant.results for variant in draws]) - corrupted  # (draw, layer)
-        restored = np.exp(corrupted) * (
-            np.exp(change) if experiment.method == "exact" else 1 + change
-        )
-        row = {
-            "noise_std": draws[0].std,
-            "position": position,
-            "p_corrupt": np.exp(corrupted).mean(),
-        }
+        ratio = np.exp(change) if experiment.method == "exact" else 1 + change
+        restored = np.exp(corrupted) * ratio
+        row = {"noise_std": draws[0].std, "position": position}
+        row["p_corrupt"] = np.exp(corrupted).mean()
         row["p_clean"] = np.exp([variant.donor_result for variant in draws]).mean()
         table += [{**row, "layer": n, "p_restored": p} for n, p in enumerate(restored.mean(0))]
     return table
@@ -135,14 +128,11 @@ def summarise(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
 
     def plot_grid(shown: pd.DataFrame) -> Any:
         reach = shown["mean"].abs().groupby(shown.component).max()  # one scale per column
-        panels = {
-            f"{component}, {condition}": ks.charts.heatmap(
-                part, "layer", "role", "AIE", reach[component], False
-            )
-            for (condition, component), part in ks.charts.panels(
-                shown, condition=None, component=COMPONENTS
-            )
-        }
+        panels = {}
+        parts = ks.charts.panels(shown, condition=None, component=COMPONENTS)
+        for (condition, name), part in parts:
+            heatmap = ks.charts.heatmap(part, "layer", "role", "AIE", reach[name], False)
+            panels[f"{name}, {condition}"] = heatmap
         return ks.charts.grid(panels, len(reach)).resolve_scale(color="independent")
 
     def plot_ends(shown: pd.DataFrame) -> Any:
@@ -155,7 +145,7 @@ def summarise(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
         return indirect | ks.charts.grid({"total effect": total.properties(width=190)}, 1)
 
     for method, part in by_layer.groupby("method"):
-        note = "" if method == "exact" else " (a first-order estimate)"
+        note = "" if method == "exact" else ESTIMATE
         title = f"Average indirect effect of restoring one state{note}"
         step.figures("causal_tracing", title, part.assign(low=np.nan), plot_grid, USUAL)
         title = f"Indirect and total effects, with and without context{note}"
@@ -165,63 +155,47 @@ def summarise(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
 
 @ks.script("causal_tracing", __doc__)
 @click.option("--samples", type=ks.flags.COUNT, default=10, show_default=True, help="Noise draws.")
-@click.option("--noise-std", type=ks.flags.Number(min=0), help="[default: 3 times the subjects']")
 @click.option(
-    "--components", type=ks.flags.Names(COMPONENTS), default="all", help=",".join(COMPONENTS)
+    "--noise-std",
+    type=ks.flags.Number(min=0),
+    help=f"The noise's standard deviation. [default: {NOISE} times the subjects' embeddings']",
 )
-@click.option("--roles", type=ks.flags.Names(ROLES), default="all", help=f"Of {','.join(ROLES)}.")
-@click.option(
-    "--corrupt", "span", default="subject", help="Another span to corrupt, with a control."
-)
+@click.option("--roles", type=ks.flags.Names(ROLES), default="all", help="The tokens to restore.")
+@click.option("--components", type=ks.flags.Names(COMPONENTS), default="all", help="Their states.")
+@click.option("--corrupt", default="subject", help="Corrupt this span instead, beside a control.")
 @click.option("--corrupt-context", is_flag=True, help="Corrupt the subject in the context too.")
-@click.option("--method", type=click.Choice(["exact", "attribution"]), default="exact")
-def main(
-    step: ks.Step, components: tuple, roles: tuple, span: str, method: str, **given: Any
-) -> None:
-    step.check_spans(span)
+@click.option(
+    "--method", type=click.Choice(["exact", "attribution"]), default="exact", show_default=True
+)
+def main(step: ks.Step, components: tuple, roles: tuple, method: str, **given: Any) -> None:
+    step.check_spans(span := given.pop("corrupt"))
     if given["corrupt_context"] and span != "subject":
         raise ks.UserError("--corrupt-context is for the subject. Leave it or --corrupt out.")
-    conditions, std = ("closed_book", "gold", "random"), given["noise_std"]
+    conditions, std = ("closed_book", "gold", "random"), given.pop("noise_std")
     cases = step.cases(() if span == "subject" else conditions, conditions)
     data = {"sigma": step.embedding_std(cases) if std is None else None}
-    asked = USUAL | {
-        "samples": given["samples"],
-        "noise": f"{NOISE} sigma" if std is None else str(std),
-    }
-    asked |= {
-        "corrupt_context": given["corrupt_context"],
-        "seed": step.seed,
-        "method": method,
-        "corrupted": span,
-    }
+    noise = f"{NOISE} sigma" if std is None else str(std)
+    asked = USUAL | given | {"noise": noise, "seed": step.seed, "method": method, "corrupted": span}
     settings = [asked] if span == "subject" else [asked, asked | {"control": True}]
     experiments = [
         ks.Experiment("causal_tracing", cases, data, component=component, role=role, **setting)
-        for setting in settings
-        for component in components
-        for role in roles
+        for setting, component, role in product(settings, components, roles)
     ]
-    step.measure(
-        experiments, variants, trace, rows, first_order=method != "exact", instead="--method exact"
-    )
+    estimate = method != "exact"
+    step.measure(experiments, variants, trace, rows, first_order=estimate, instead="--method exact")
 
     table, just_run = step.rows("causal_tracing"), pd.DataFrame(settings)
     table["value"] = table.p_restored - table.p_corrupt
-    shown = ks.stats.brief(
-        summarise(step, table).merge(just_run),
-        ["control"] * (span != "subject") + ["effect"],
-        "condition",
-    )
-    note = "" if method == "exact" else " (a first-order estimate)"
-    results = {f"The total effect, and AIE averaged over layers{note}": shown}
-    if len(
-        agreed := ks.stats.agreement(table, "method", [*USUAL, "component"], ["position", "layer"])
-    ):
-        caption = "Rank correlation of attribution with the exact grid, within a case"
-        step.summary("causal_tracing_agreement", agreed, f"{caption}.")
-        results[caption] = ks.stats.brief(
-            agreed.merge(just_run), ["control", "component"], "condition"
-        )
+    overall = summarise(step, table).merge(just_run)
+    by = ["effect"] if span == "subject" else ["control", "effect"]
+    title = "The total effect, and AIE averaged over layers" + ESTIMATE * estimate
+    results = {title: ks.stats.brief(overall, by, "condition")}
+    agreed = ks.stats.agreement(table, "method", [*USUAL, "component"], ["position", "layer"])
+    if len(agreed):
+        title = "Rank correlation of attribution with the exact grid, within a case"
+        step.summary("causal_tracing_agreement", agreed, f"{title}.")
+        agreed = agreed.merge(just_run)
+        results[title] = ks.stats.brief(agreed, ["control", "component"], "condition")
     step.finish(results)
 
 

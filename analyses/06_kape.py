@@ -34,7 +34,8 @@ SHARE = ks.flags.Number(0, 1, min_open=True)
 
 def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
     """The tokens to count in one case."""
-    counted = {position for span in experiment.spans for position in case.positions(span)}
+    spans = COUNTED[experiment.tokens]
+    counted = {position for span in spans for position in case.positions(span)}
     return [ks.Variant(case, positions=sorted(counted))]
 
 
@@ -143,7 +144,7 @@ def main(step: ks.Step, name: str | None, **options: Any) -> None:
     for case in ks.share_of(cases, options["find_share"]):
         kind = "ik" if case.condition == "closed_book" else "ek"
         tallies[f"{kind}_{'ab'[ks.half_of(case.question)]}"].append(case)
-    data = {"spans": COUNTED[options["tokens"]]}
+    data = {"tokens": options["tokens"]}
     experiments = [ks.Experiment("fired", tallies[tally], data, tally=tally) for tally in tallies]
     summary = step.select_neurons(experiments, variants, trace, select, plot, options, name).summary
 

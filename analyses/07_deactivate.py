@@ -75,10 +75,8 @@ def summarise(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
     by, same = ["neurons", "measure", "setting"], ["group", *ks.KEY_COLUMNS, "neurons"]
     normal = table.loc[table.setting == "normal", [*same, "response", "f1"]]
     table = table.merge(normal, on=same, suffixes=("", "_normal"))
-    said, said_normally = (
-        table[c].map(ks.metrics.normalise) for c in ("response", "response_normal")
-    )
-    table["flipped"] = said != said_normally
+    words = ks.metrics.normalise
+    table["flipped"] = table.response.map(words) != table.response_normal.map(words)
     for name in FOLLOWS:
         table[name] = (table.follows == name).where(table.follows != "")
     values = ks.stats.long(table, [*SCORES, "flipped", *FOLLOWS, "nll_internal", "nll_external"])

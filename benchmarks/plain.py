@@ -31,7 +31,7 @@ class Response:
     """Greedy tokens, and at each step the logits of the likeliest few."""
 
     def __init__(self, tokens: list[int], logits: Tensor) -> None:
-        values, rivals = (own.tolist() for own in logits.float().topk(RIVALS))
+        values, rivals = (top.tolist() for top in logits.float().topk(RIVALS))
         self.tokens = tokens
         self.logits = [dict(zip(*step, strict=True)) for step in zip(rivals, values, strict=True)]
 
@@ -84,10 +84,10 @@ class Plain:
             self.model.set_attn_implementation("sdpa")
 
     def outputs(self, modules: list[Any], ids: list[int]) -> list[Tensor]:
-        found: dict[Any, Tensor] = {}
-        with self.hooks({m: lambda x, m=m: found.update({m: x[0]}) for m in modules}):  # type: ignore[misc]
+        seen: dict[Any, Tensor] = {}
+        with self.hooks({m: lambda x, m=m: seen.update({m: x[0]}) for m in modules}):  # type: ignore[misc]
             self.run(ids)
-        return [found[module] for module in modules]
+        return [seen[module] for module in modules]
 
     def logprob(self, logits: Tensor, target: list[int]) -> Tensor:
         logprobs = logits[:, -len(target) :].float().log_softmax(-1)
@@ -111,35 +111,35 @@ class Plain:
 
     def deactivate(self, case: Tokens, neurons: list[list[int]], longest: int) -> Numbers:
         silenced = {
-            module: lambda x, own=own: x.index_fill_(-1, torch.tensor(own, device=x.device), 0)
-            for module, own in zip(self.activations, neurons, strict=True)
-            if own
+            module: lambda x, at=chosen: x.index_fill_(-1, torch.tensor(at, device=x.device), 0)
+            for module, chosen in zip(self.activations, neurons, strict=True)
+            if chosen
         }
         with self.hooks(silenced):  # type: ignore[arg-type]
-            found: Numbers = {("response",): self.respond(case, longest)}
+            numbers: Numbers = {("response",): self.respond(case, longest)}
             for name in {"internal", "external"} & case.answers.keys():
                 logprob = self.logprob(self.run(case.forced(name)).logits, case.answers[name])
-                found[f"nll_{name}",] = -float(logprob) / len(case.answers[name])
-        return found
+                numbers[f"nll_{name}",] = -float(logprob) / len(case.answers[name])
+        return numbers
 
     def sums(self, case: Tokens, flows: list[str], matrices: list[Tensor]) -> Numbers:
-        found: Numbers = {}
+        numbers: Numbers = {}
         for flow in flows:
             source, destination = (case.spans[span] for span in FLOWS[flow])
             mask = edges(source, destination, len(matrices[0])).to(matrices[0].device)
-            found |= {(flow, layer): float(m[mask].sum()) for layer, m in enumerate(matrices)}
-        return found
+            numbers |= {(flow, layer): float(m[mask].sum()) for layer, m in enumerate(matrices)}
+        return numbers
 
     def flows(self, case: Tokens, flows: list[str], sources: dict[str, list[int]]) -> Numbers:
         output = self.with_attention(case.prompt, use_cache=bool(sources))
-        found = self.sums(case, flows, [own[0].float().sum(0) for own in output.attentions])
+        numbers = self.sums(case, flows, [a[0].float().sum(0) for a in output.attentions])
         for layer, attention in enumerate(self.parts["attention"] if sources else []):
             paid = output.attentions[layer][0, :, -1, :, None]
             values = output.past_key_values.layers[layer].values[0]
             weighted = paid * values.repeat_interleave(len(paid) // len(values), 0)
             norms = (weighted.transpose(0, 1).flatten(1) @ attention.o_proj.weight.T).norm(dim=-1)
-            found |= {(name, layer): float(norms[own].mean()) for name, own in sources.items()}
-        return found
+            numbers |= {(name, layer): float(norms[at].mean()) for name, at in sources.items()}
+        return numbers
 
     def saliency(self, case: Tokens, flows: list[str]) -> Numbers:
         with self.hooks({self.embedding: Tensor.requires_grad_}):
@@ -162,7 +162,7 @@ class Plain:
             return float(self.logprob(self.run(case.forced()).logits, case.answers["target"]))
 
     def clean_states(self, case: Tokens) -> dict[Any, Tensor]:
-        modules = [module for own in self.parts.values() for module in own]
+        modules = [module for by_layer in self.parts.values() for module in by_layer]
         return dict(zip(modules, self.outputs(modules, case.forced()), strict=True))
 
     def restored(
@@ -186,17 +186,17 @@ class Plain:
 
     def firing(self, case: Tokens) -> Tensor:
         activations = self.outputs(self.activations, case.prompt)
-        return torch.stack([(own[case.spans["body"]] > 0).sum(0) for own in activations]).cpu()
+        return torch.stack([(a[case.spans["body"]] > 0).sum(0) for a in activations]).cpu()
 
     def lens(self, ids: list[int], tokens: dict[str, int]) -> Numbers:
         """All layers, components and targets that are read after `ids`, from one pass."""
         names = [(name, layer) for name in self.parts for layer in range(len(self.blocks))]
         states = self.outputs([self.parts[name][layer] for name, layer in names], ids)
-        logits = self.head(self.norm(torch.stack([own[-1] for own in states]))).float()
+        logits = self.head(self.norm(torch.stack([state[-1] for state in states]))).float()
         logprobs = logits.log_softmax(-1)
-        found: Numbers = {}
+        numbers: Numbers = {}
         for target, token in tokens.items():
             ranks = 1 + (logits > logits[:, [token]]).sum(-1)
             values = zip(names, logprobs[:, token].tolist(), ranks.tolist(), strict=True)
-            found |= {(target, *name): logprob for name, logprob, _ in values}
-        return found
+            numbers |= {(target, *name): logprob for name, logprob, _ in values}
+        return numbers

@@ -27,11 +27,11 @@ def gaps(together: Numbers, alone: Numbers) -> Row:
         columns=["cell", "together", "alone"],
     )
     single, means = (
-        (own.together - own.alone).abs() / own.alone.abs().clip(lower=1)
-        for own in (both, both.groupby("cell").mean())
+        (pair.together - pair.alone).abs() / pair.alone.abs().clip(lower=1)
+        for pair in (both, both.groupby("cell").mean())
     )
-    found = {"mean gap": single.mean(), "largest": single.max(), "largest of means": means.max()}
-    return {name: f"{gap:.1e}" for name, gap in found.items()}
+    sizes = {"mean gap": single.mean(), "largest": single.max(), "largest of means": means.max()}
+    return {name: f"{gap:.1e}" for name, gap in sizes.items()}
 
 
 @click.command(help=__doc__)

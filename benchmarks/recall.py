@@ -28,16 +28,16 @@ def main(dataset: str, corpus: str, limit: int) -> None:
     for rerank in (None, RERANKER):
         for method in ("bm25", "dense"):
             started = time.monotonic()
-            found = Retriever(method, rerank=rerank).rankings(source.questions, passages)
+            ranked = Retriever(method, rerank=rerank).rankings(source.questions, passages)
             hits = pd.DataFrame(
-                (q.id, k, any(contains(p.text, q.answers) for p in found[q.id][:k]))
+                (q.id, k, any(contains(p.text, q.answers) for p in ranked[q.id][:k]))
                 for q in source.questions
                 for k in (1, 5, 20)
             ).set_axis(["id", "k", "value"], axis=1)
             hits = hits.assign(value=100 * hits.value, group="", dataset="", condition="gold")
             shown = "  ".join(stats.summarise(hits, ["k"]).apply(stats.interval, axis=1))
             name = method + (" + rerank" if rerank else "")
-            click.echo(f"{name:<16}{shown}  n = {len(found)}, {time.monotonic() - started:.0f} s")
+            click.echo(f"{name:<16}{shown}  n = {len(ranked)}, {time.monotonic() - started:.0f} s")
 
 
 if __name__ == "__main__":

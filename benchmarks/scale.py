@@ -39,7 +39,7 @@ def measured(arguments: list[str]) -> str:
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M", show_default=True)
 @click.option("--dtype", default="float32", show_default=True)
 def main(facts: Path, model: str, dtype: str) -> None:
-    found: dict[int, dict[str, str]] = {}
+    costs: dict[int, dict[str, str]] = {}
     for limit in (100, 1000):
         with tempfile.TemporaryDirectory() as folder:
             shared = ["--run", folder, "--batch-tokens", "512"]  # 100 cases fill such batches too
@@ -48,8 +48,8 @@ def main(facts: Path, model: str, dtype: str) -> None:
                 [*build, "--conditions=closed_book", "--max-new-tokens=3", f"--dtype={dtype}"],
                 *map(str.split, STEPS),
             ]
-            found[limit] = {own[0]: measured(own + shared) for own in commands}
-    click.echo(pd.DataFrame(found).to_string())
+            costs[limit] = {words[0]: measured(words + shared) for words in commands}
+    click.echo(pd.DataFrame(costs).to_string())
 
 
 if __name__ == "__main__":

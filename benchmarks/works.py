@@ -38,7 +38,7 @@ def work(
     loaded: Loaded,
     cases: list[Tokens],
     experiments: list[ks.Experiment],
-    functions: list[Callable],
+    functions: list[Any],
     numbers: Callable[[Row], Numbers],
     plain: Callable[[Plain, Tokens, list[ks.Experiment]], Numbers],
     **how: Any,
@@ -188,7 +188,7 @@ def kape(loaded: Loaded, cases: list[Tokens]) -> Work:
     return work(
         loaded,
         cases,
-        [ks.Experiment("fired", [], {"spans": ["body"]}, tally="all")],
+        [ks.Experiment("fired", [], {"tokens": "body"}, tally="all")],
         [script("kape").variants, script("kape").trace],
         lambda row: {("fired",): row["fired"]},
         lambda plain, case, _: {("fired",): plain.firing(case)},

@@ -15,20 +15,30 @@ import pytest
 from helpers import ROOT, TABLES, assert_same_results, contents, info_of, succeed, table
 from knowstream import Results
 from knowstream.cli.scripts import script
-from knowstream.run.fingerprint import RELEASED
+from knowstream.run import fingerprint
 from knowstream.run.folder import FORMAT
 from knowstream.run.options import SCRIPTS
-from knowstream.run.parts import read_about
 from released_runs import COMMANDS, commands
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 FIXTURES = ROOT / "tests/fixtures"
 MODEL = FIXTURES / "model"
-OPTIONS = {  # with which the folders format-1 and format-2 were made
+OPTIONS = {  # with which the folders format-1 to format-3 were made
     "build_passages": "--dataset sample --limit 3 --max-new-tokens 3 --ner none",
     "causal_tracing": "--samples 2 --limit 1 --kind fact --roles last_subject,last",
     "kape": "--lowest 0.2",
+    "patching": "--span key",
 }
+
+
+@pytest.fixture(autouse=True)
+def only_released_code(monkeypatch):
+    """Each fingerprint that these tests take has to be listed, or an upgrade would refuse rows."""
+    taken, digest = set(), fingerprint.digest
+    monkeypatch.setattr(fingerprint, "digest", lambda code: taken.add(digest(code)) or digest(code))
+    yield
+    missing = taken - fingerprint.RELEASED
+    assert not missing, f"If the numbers are the same, add {missing} to run/released_code.txt."
 
 
 def arguments(name, folder):
@@ -47,9 +57,11 @@ def with_model(folder):
     return folder
 
 
-@pytest.fixture(params=[1, 2], ids="format-{}".format)
+@pytest.fixture(params=[1, 2, 3], ids="format-{}".format)
 def stored(request, tmp_path):
-    folder = shutil.copytree(FIXTURES / f"format-{request.param}", tmp_path / "stored")
+    name = f"format-{request.param}"
+    copy = shutil.copytree if (FIXTURES / name).is_dir() else shutil.unpack_archive
+    copy(next(FIXTURES.glob(f"{name}*")), folder := tmp_path / "stored")
     assert info_of(folder)["format"] == request.param
     return with_model(folder)
 
@@ -66,8 +78,9 @@ def test_a_stored_run_opens_whole_and_is_complete(stored):
         ("exact", "subject", False)
     }
     assert contents(stored) == before
-    for name in SCRIPTS:
+    for name in info_of(stored)["steps"]:
         assert "measured already" in succeed(name, *arguments(name, stored))
+    assert info_of(stored)["steps"].keys() >= SCRIPTS.keys()
     succeed("report", stored)
     after = contents(stored)
     for file in (file for file in before if file.suffix in (".parquet", ".jsonl")):
@@ -93,7 +106,7 @@ def released(tmp_path_factory):
 
 
 def assert_like_released(ours, theirs):
-    """The same files, the same tables and summaries, and all by code that is listed as released."""
+    """The same files, and the same tables and summaries."""
     files = {file.name for file in theirs.glob("*.*") if file.is_file()}
     # That release deleted a step's list of skips when a later command of the step skipped nothing.
     lists = {"knockout_skipped.csv"}
@@ -112,10 +125,6 @@ def assert_like_released(ours, theirs):
     for file in theirs.glob("dial_*.json"):
         now, then = (json.loads(f.read_text()) | {"model": ""} for f in (ours / file.name, file))
         assert now == then
-    for file in ours.glob("*.parquet"):
-        code = read_about(file).get("code", {})
-        codes = {code} if isinstance(code, str) else {*code.values()}
-        assert codes <= RELEASED, f"{file.name}: see run/released_code.txt"
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -40,6 +40,9 @@ class Names(click.ParamType):
     def __init__(self, choices: tuple[str, ...]) -> None:
         self.choices = choices
 
+    def get_metavar(self, param: Any, ctx: Any) -> str:
+        return f"[all|{','.join(self.choices)}]"
+
     def convert(self, value: Any, param: Any, ctx: Any) -> tuple[str, ...]:
         given = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
         if given == ["all"]:

@@ -68,7 +68,8 @@ class Tokens:
         """As many other tokens as a span has, drawn at random from the context, or from the query
         for those that lie there. Never the key, nor the prompt's first token, on which heads park
         their attention."""
-        span, drawn = set(self.span(name)), []
+        span = set(self.span(name))
+        drawn: list[int] = []
         draws = np.random.RandomState([seed, self.salt])
         in_query = len(span & {*self.positions("query")} - {*self.positions("context")})
         for part, count in (("context", len(span) - in_query), ("query", in_query)):

@@ -53,7 +53,8 @@ class Measurement:
     ) -> None:
         self.engine, self.variants, self.make_rows = engine, variants, rows
         self.settings, self.instead = {"trace": trace, **how}, instead
-        self.code, self.new_tokens = fingerprint(variants, trace, rows), how.get("new_tokens", 0)
+        self.code = fingerprint(variants, trace, rows, *sorted(n for n in how if how[n] is True))
+        self.new_tokens = how.get("new_tokens", 0)
         self.experiments: dict[str, Experiment] = {}
         self.planned: dict[Tokens, list[tuple[str, Experiment, list[Variant]]]] = {}
 

@@ -30,7 +30,7 @@ VALUE_TYPES = ("slice", "complex", "Decimal", "Fraction", "SimpleNamespace", "dt
 RELEASED = {*re.findall(r"(?m)^\w+", (PACKAGE / "run/released_code.txt").read_text("utf-8"))}
 
 
-def fingerprint(*functions: Callable | None) -> str:
+def fingerprint(*functions: Callable | str | None) -> str:
     return digest(describe(functions, {}))
 
 
