@@ -73,6 +73,15 @@ def test_an_edit_stops_and_both_ways_on_work(run, edited):
     assert "other code" in refused("logit-lens", "--run", run)
 
 
+def test_a_table_without_a_fingerprint_goes_on_and_warns_of_an_edited_script(run, edited):
+    succeed("logit-lens", "--run", run, "--limit", 1)
+    table(run, "logit_lens").to_parquet(run / "logit_lens.parquet")  # which drops the fingerprint
+    shutil.rmtree(run / ".state/skipped")
+    assert "fingerprints" not in succeed("logit-lens", "--run", run, "--limit", 1)
+    result = edited("logit_lens", PLUS_100)("--run", run, "--limit", 1)
+    assert result.exit_code == 0 and "older than fingerprints" in result.stderr
+
+
 def test_comments_summaries_and_figures_recompute_nothing(run, edited):
     succeed("logit-lens", "--run", run)
     copy = edited(
@@ -119,6 +128,7 @@ def test_neuron_counts_and_conditions_notice_an_edit(run, edited, model):
     succeed("kape", *start)
     before, copy = table(run, "kape"), edited("kape", ("(activations > 0)", "(activations <= 0)"))
     assert stops(copy(*start)) and copy(*start, "--as", "silent").exit_code == 0
+    assert stops(edited("kape", ('"body": ["body"]', '"body": ["query"]'))(*start))
     np.testing.assert_allclose(table(run, "kape-silent").p_ek, 1 - before.p_ek, atol=1e-9)
 
     start = ("--model", model, "--dataset", "sample", "--limit", 4, "--max-new-tokens", 4, "--run")
@@ -156,28 +166,14 @@ def measure(x):
 MODULE = "SIZE = 11\ndef imported(): return SIZE\ndef other(): return 12\ndef unused(): return 13\n"
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "noticed"),
-    [
-        *(
-            (a, b, True)
-            for a, b in [("[1, 2]", "[1, 9]"), ("{3}", "{4}"), ("arange(3)", "arange(4)")]
-        ),
-        *(
-            (a, b, True)
-            for a, b in [("factor = 2", "factor = 3"), ("x * self", "x / self"), ("=7", "=6")]
-        ),
-        *(
-            (a, b, True)
-            for a, b in [("=8", "=9"), ("2 * x", "3 * x"), ("= 11", "= 10"), ("n 12", "n 10")]
-        ),
-        *(
-            (a, b, False)
-            for a, b in [("UNUSED = 5", "UNUSED = 6"), ("n 13", "n 14"), ("(x):", "(x):  # why")]
-        ),
-    ],
-)
-def test_what_a_fingerprint_reaches(old, new, noticed, tmp_path, monkeypatch):
+REACHED = [("[1, 2]", "[1, 9]"), ("{3}", "{4}"), ("arange(3)", "arange(4)"), ("=7", "=6")]
+REACHED += [("factor = 2", "factor = 3"), ("x * self", "x / self"), ("=8", "=9")]
+REACHED += [("2 * x", "3 * x"), ("= 11", "= 10"), ("n 12", "n 10")]
+UNREACHED = [("UNUSED = 5", "UNUSED = 6"), ("n 13", "n 14"), ("(x):", "(x):  # why")]
+
+
+@pytest.mark.parametrize(("old", "new"), REACHED + UNREACHED)
+def test_what_a_fingerprint_reaches(old, new, tmp_path, monkeypatch):
     codes = []
     for folder, replacement in ((tmp_path / "a", old), (tmp_path / "b", new)):
         folder.mkdir()
@@ -188,7 +184,7 @@ def test_what_a_fingerprint_reaches(old, new, noticed, tmp_path, monkeypatch):
         )
         codes.append(fingerprint(runpy.run_path(str(folder / "script.py"))["measure"]))
         del sys.modules["users_tools"]
-    assert (codes[0] != codes[1]) == noticed
+    assert (codes[0] != codes[1]) == ((old, new) in REACHED)
 
 
 def guides_edit(edited, name):

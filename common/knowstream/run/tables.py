@@ -50,6 +50,12 @@ class Table:
         self.new: list[dict[str, Any]] = []
         self.new_skips: dict[tuple, str] = {}
         self.refresh()
+        edited = any(map(version, self.code.values()))
+        if edited and not attempt and self.file.exists() and not self.stored_code():
+            warn(
+                f"{self.file.name} is older than fingerprints, so its rows are taken for this "
+                "script's. If other code measured them, add --overwrite or --as NAME."
+            )
 
     def refresh(self) -> None:
         """Take in what other commands have measured. Only the names of rows are held."""
