@@ -2,7 +2,7 @@ PYTHON ?= $(shell command -v python3.11 || echo python3)
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo test test-browser test-pythons test-remote lint
+.PHONY: install demo test test-slow test-browser test-pythons test-remote lint
 
 install: $(READY)
 
@@ -18,6 +18,9 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -m slow
 
 # Needs Chromium on PATH.
 test-browser: $(READY)

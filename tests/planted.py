@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from knowstream.cases.case import Case
-from knowstream.run.folder import FORMAT, Run
+from knowstream.run.folder import FORMAT, REQUIRED, Run
 
 LAYERS = range(8)
 ASKED = ("closed_book", "gold", "fake", "hard", "hard_minus", "random")
@@ -43,7 +43,7 @@ def run(folder, sign, count=40):
     ]
     folder.mkdir(exist_ok=True)
     info = {"format": FORMAT, "model": "made-up", "layers": len(LAYERS), "seed": 1, "versions": {}}
-    (folder / "run.json").write_text(json.dumps(info))
+    (folder / "run.json").write_text(json.dumps(dict.fromkeys(REQUIRED) | info))
     Run(folder).write_cases(cases)
     tables = {}
 

@@ -54,6 +54,7 @@ def test_retrieved(model, tmp_path):
     assert "no passage ties the attribute to the subject" in output
 
 
+@pytest.mark.slow
 def test_generated(model, tmp_path):
     torch.set_num_threads(2)
     options = ("--contexts", "generate", "--writer", "HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -38,8 +38,8 @@ def test_a_family_that_is_not_listed_works_if_it_is_built_alike(start, tmp_path,
     [
         ("granite", {"residual_multiplier": 0.3}, "attention and MLP do not add up"),
         ("granite", {"logits_scaling": 4.0}, "the lens does not give its logits"),
-        ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 32}, "model/parts.py"),
-        ("mixtral", {"num_key_value_heads": 2}, "model/parts.py"),
+        ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 32}, "model/families.py"),
+        ("mixtral", {"num_key_value_heads": 2}, "model/families.py"),
     ],
 )
 def test_a_model_that_would_be_misread_is_refused(start, tmp_path, model_type, settings, reason):

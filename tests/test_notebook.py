@@ -101,6 +101,7 @@ def test_mistakes_are_named(model, run):
 
 
 PAGES = [p for p in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if "```python" in p.read_text()]
+PAGES.remove(ROOT / "docs/api.md")  # its example is a whole script, which test_experiments.py runs
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -243,6 +243,6 @@ def test_an_article_makes_no_contest(run, no_figures):
         if case["condition"] == "gold":
             case["internal_answer"] = f"The {case['external_answer']}"
     write_rows(run / "cases.jsonl", cases)
-    succeed("logit-lens", "--run", run)
+    succeed("logit-lens", "--run", run, "--overwrite")
     assert table(run, "logit_lens").query("condition == 'gold'").differ.all()
     assert set(pd.read_csv(run / "logit_lens_contest.csv").condition) == {"fake", "random"}

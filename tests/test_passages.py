@@ -5,7 +5,7 @@ import torch
 
 import knowstream as ks
 from helpers import cases_of, per_case, succeed, table, write_rows
-from knowstream.cases.case import Case
+from knowstream.cases.case import Case, Unbuildable
 from knowstream.cases.conditions import QuestionContexts
 from knowstream.cases.entities import Entities
 from knowstream.cases.fact_contexts import FactContexts
@@ -70,7 +70,7 @@ def test_supporting_paragraphs_are_gold_together_and_never_a_negative():
     assert choose(built, question, "gold", "").passage == "T0: The city is near. T1: Oslo."
     assert choose(built, question, "hard", "").passage == "T2: Other."
     question.answers = ["yes"]
-    with pytest.raises(ks.Skip, match="yes/no"):
+    with pytest.raises(Unbuildable, match="yes/no"):
         choose(built, question, "fake", "")
 
 

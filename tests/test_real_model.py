@@ -17,6 +17,7 @@ def two_threads():
     torch.set_num_threads(1)
 
 
+@pytest.mark.slow
 def test_smollm2(tmp_path, no_figures):
     succeed(
         *("all", "--run", tmp_path, "--model", MODEL, "--dataset", "sample", "--limit", 3),

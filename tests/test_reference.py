@@ -12,6 +12,7 @@ from helpers import (
     cases_of,
     info_of,
     per_case,
+    quick_only,
     succeed,
     table,
     without_figures,
@@ -47,7 +48,7 @@ def run_everything(folder, model, *options):
     return folder
 
 
-@pytest.fixture(scope="module", params=tiny.FAMILIES)
+@pytest.fixture(scope="module", params=quick_only(["llama-3", "gemma-2", "gpt-2"], tiny.FAMILIES))
 def family(request):
     return request.param
 
@@ -63,6 +64,7 @@ def run(family, model_of, tmp_path_factory):
 
 
 @pytest.mark.parametrize("family", ["llama-3", "gpt-2"], indirect=True)
+@pytest.mark.slow
 def test_a_case_alone_gives_what_it_gives_in_a_batch(family, model_of, run, tmp_path):
     alone = run_everything(tmp_path, model_of(family), "--batch-tokens", 1)
     assert_same_results(alone, run, [*TABLES, "patching"])

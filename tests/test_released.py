@@ -20,7 +20,6 @@ from knowstream.run.folder import FORMAT
 from knowstream.run.options import SCRIPTS
 from released_runs import COMMANDS, commands
 
-pytestmark = pytest.mark.usefixtures("no_figures")
 FIXTURES = ROOT / "tests/fixtures"
 MODEL = FIXTURES / "model"
 OPTIONS = {  # with which the folders format-1 to format-3 were made
@@ -66,7 +65,7 @@ def stored(request, tmp_path):
     return with_model(folder)
 
 
-def test_a_stored_run_opens_whole_and_is_complete(stored):
+def test_a_stored_run_opens_whole_and_is_complete(stored, no_figures):
     before = contents(stored)
     results = Results(stored)
     for name in TABLES:
@@ -88,7 +87,7 @@ def test_a_stored_run_opens_whole_and_is_complete(stored):
 
 
 @pytest.mark.slow
-def test_a_stored_run_takes_more_cases_and_experiments(stored):
+def test_a_stored_run_takes_more_cases_and_experiments(stored, no_figures):
     before = {name: Results(stored).table(name) for name in TABLES if name != "kape"}
     succeed("build_passages", *arguments("build_passages", stored), "--limit", 6)
     for name in [*SCRIPTS][1:]:
@@ -128,7 +127,7 @@ def assert_like_released(ours, theirs):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_the_old_commands_write_the_old_files_and_numbers(name, released, tmp_path):
+def test_the_old_commands_write_the_old_files_and_numbers(name, released, tmp_path, no_figures):
     for step, options in commands(name, tmp_path, MODEL, released / "facts.jsonl"):
         succeed(step, *options)
     assert_like_released(tmp_path, released / name)
@@ -136,7 +135,7 @@ def test_the_old_commands_write_the_old_files_and_numbers(name, released, tmp_pa
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", COMMANDS)
-def test_an_upgrade_recomputes_and_deletes_nothing(name, released, tmp_path):
+def test_an_upgrade_recomputes_and_deletes_nothing(name, released, tmp_path, no_figures):
     folder = with_model(shutil.copytree(released / name, tmp_path / name))
     for step, options in commands(name, folder, MODEL, released / "facts.jsonl"):
         said = succeed(step, *options)
@@ -153,7 +152,7 @@ def copies_in(archive, folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", COMMANDS)
-def test_copied_scripts_of_89b75f4_still_run(name, released, tmp_path):
+def test_copied_scripts_of_89b75f4_still_run(name, released, tmp_path, no_figures):
     copies = copies_in("scripts-89b75f4.zip", tmp_path)
     for step, options in commands(name, tmp_path / "run", MODEL, released / "facts.jsonl"):
         copies[step]["main"](options, standalone_mode=False)
@@ -163,7 +162,7 @@ def test_copied_scripts_of_89b75f4_still_run(name, released, tmp_path):
     assert "W12" in (tmp_path / "run/report.html").read_text()
 
 
-def test_copied_scripts_of_the_first_release_still_run(tmp_path):
+def test_copied_scripts_of_the_first_release_still_run(tmp_path, no_figures):
     copies, run = copies_in("first-scripts.zip", tmp_path), tmp_path / "run"
     for name, copy in copies.items():
         copy["main"](arguments(name, run), standalone_mode=False)

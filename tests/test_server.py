@@ -150,7 +150,40 @@ def test_passages_heads_and_the_dial_with_an_ordinary_key(llama, tmp_path):
     names = ["passage_flow", "attention_flow_heads", "knockout_passages", "knockout_heads"]
     assert_same_results(tmp_path / "there", tmp_path / "here", [*names, "knockout_head_sets"])
     assert_same_results(tmp_path / "there-facts", tmp_path / "here-facts", ["dial"])
-    assert "Use --select kape" in refused("kape", *start, "--select", "effect", "--remote")
+    assert "Use 06_kape.py" in refused("kape", *start, "--select", "effect", "--remote")
+
+
+def test_patching_and_the_users_spans_with_an_ordinary_key(llama, tmp_path):
+    question = {"question": "Where is Cairo?", "answers": ["Nile"], "spans": {"verb": "lies"}}
+    rows = [
+        {**question, "passage": "Cairo lies on the Nile, in Egypt.", "key": "Nile"},
+        {**question, "passage": "Cairo lies on the Blue Danube, in Egypt.", "key": "Blue Danube"},
+    ]
+    rows[1] |= {"condition": "fake", "planted": "Blue Danube"}
+    start = ("--model", llama, "--cases", write_rows(tmp_path / "a.jsonl", rows), "--run")
+    for name, *where in (("there", "--remote"), ("here",)):
+        for step in (
+            ("patching",),
+            ("attention-flow", "--flow", "verb>last"),
+            ("knockout", "--edge", "verb>last"),
+            ("causal-tracing", "--corrupt", "verb", "--samples", 2, "--roles", "last"),
+        ):
+            succeed(*step, *start, tmp_path / name, *where)
+    names = ["patching", "attention_flow", "knockout", "causal_tracing"]
+    assert_same_results(tmp_path / "there", tmp_path / "here", names)
+
+
+def test_an_edited_script_does_not_collect_the_old_ones_job(llama, own_cases, tmp_path):
+    run, copy = tmp_path / "run", tmp_path / "lens.py"
+    succeed("attention-flow", "--model", llama, "--cases", own_cases, "--run", run)
+    succeed("logit-lens", "--run", run, "--as", "local")
+    refused("logit-lens", "--run", run, "--remote", "--wait-seconds", 0.01)
+    assert (run / ".state/jobs/logit_lens.json").exists()
+    text = (ROOT / SCRIPTS["logit_lens"]).read_text()
+    copy.write_text(text.replace("stack([logit, ", "stack([logit + 100, "))
+    subprocess.run([sys.executable, copy, "--run", run, "--remote"], check=True)
+    shift = table(run, "logit_lens").logit - table(run, "logit_lens-local").logit
+    assert list(shift) == pytest.approx([100] * len(shift), abs=1e-3)
 
 
 def test_effects_and_heads_saliency_where_there_are_gradients(llama, tmp_path, trusted):

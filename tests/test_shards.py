@@ -96,6 +96,7 @@ def launch(launcher, *arguments):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_two_torchrun_processes(single, model, tmp_path):
     arguments = (*ALL, "--model", model, "--run", tmp_path)
     launch("torch.distributed.run", "-m", "--", "knowstream", *arguments)
@@ -105,6 +106,7 @@ def test_two_torchrun_processes(single, model, tmp_path):
     assert len(list(tmp_path.glob(".state/knockout-?-of-2.lock"))) == 2
 
 
+@pytest.mark.slow
 def test_torchrun_on_a_script_with_its_own_cases(model, own_cases, tmp_path):
     start = ("--model", model, "--cases", own_cases, "--max-new-tokens", 3, "--run")
     launch("torch.distributed.run", "--", ROOT / SCRIPTS["saliency"], *start, tmp_path / "two")

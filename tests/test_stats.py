@@ -2,11 +2,13 @@
 
 import itertools
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
 
+from helpers import ROOT
 from knowstream.cases.case import Case
 from knowstream.data import storage
 from knowstream.data.compact import categorical, compacted
@@ -322,7 +324,7 @@ def test_a_useless_column_is_refused_with_the_others_listed():
 def folder(tmp_path, monkeypatch):
     """An empty run, in which a figure is only its Vega-Lite text."""
     monkeypatch.setattr(charts, "render", lambda chart: {"vl.json": chart.to_json()})
-    (tmp_path / "run.json").write_text('{"format": 1, "model": "m"}')
+    shutil.copy(ROOT / "tests/fixtures/format-1/run.json", tmp_path)
     return Run(tmp_path)
 
 

@@ -24,7 +24,7 @@ LAYERS = [
     "cli",
 ]
 FILES = [ROOT / file for file in (SCRIPTS | FURTHER_SCRIPTS).values()]
-API = (ROOT / "docs/api.md").read_text()
+API = (ROOT / "docs/api.md").read_text().replace("```", "`")
 
 
 def imports(file):

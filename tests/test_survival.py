@@ -21,6 +21,7 @@ from helpers import (
     contents,
     info_of,
     invoke,
+    quick_only,
     refused,
     succeed,
     table,
@@ -74,7 +75,7 @@ def summaries(folder):
 FAULTS = [*[signal.SIGKILL] * 24, *[signal.SIGINT] * 8, *["full"] * 8]
 
 
-@pytest.mark.parametrize("number", range(len(FAULTS)))
+@pytest.mark.parametrize("number", quick_only([*range(8), 25, 35], range(len(FAULTS))))
 def test_the_same_command_goes_on_where_it_stopped(unbroken, model, tmp_path, number):
     (whole, steps), fault, step = unbroken, FAULTS[number], [*STEPS][number % 8]
     (before, events, cases), draws = steps[step], random.Random(number)
@@ -109,6 +110,7 @@ def test_finished_steps_do_not_import_torch(unbroken, model, tmp_path):
     assert output.count("measured already") == 8
 
 
+@pytest.mark.slow
 def test_a_larger_limit_computes_only_the_new_cases(unbroken, model, tmp_path):
     whole, steps = unbroken
     first = {s: counted(*command(s, tmp_path, model), "--limit", 3)[1] for s in STEPS}
@@ -128,6 +130,7 @@ def test_new_cases_name_the_steps_that_are_out_of_date(run):
     assert "out of date: logit-lens." in said
 
 
+@pytest.mark.slow
 def test_overwrite_leaves_the_old_table_until_the_new_one_is_whole(unbroken, model, tmp_path):
     whole, steps = unbroken
     folder, (_, events, cases) = shutil.copytree(whole, tmp_path / "run"), steps["logit-lens"]
@@ -141,6 +144,7 @@ def test_overwrite_leaves_the_old_table_until_the_new_one_is_whole(unbroken, mod
     assert len(counted(*arguments)[1]) == len(cases)  # and once it has finished, it starts over
 
 
+@pytest.mark.slow
 def test_a_replaced_run_is_always_the_old_one_or_the_new_one(model, model_of, own_cases, tmp_path):
     start = ("--cases", own_cases, "--max-new-tokens", 2)
     succeed("logit-lens", "--run", tmp_path / "old", "--model", model, *start)
@@ -240,10 +244,10 @@ def test_a_case_that_does_not_fit_in_memory_does_not_stop_the_others(run, monkey
     heavy = next(key for key in cases_of(run) if key[1] == "gold" and "question" in key[0])
 
     def work(model, job, work=jobs.work):
-        def measure(model, cases, cells):
+        def measure(model, cases, cells, **settings):
             if heavy in [case.key[:2] for case in cases]:
                 raise MemoryError
-            return job["measure"](model, cases, cells)
+            return job["measure"](model, cases, cells, **settings)
 
         return work(model, {**job, "measure": measure})
 
