@@ -49,7 +49,7 @@ def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> lis
     flow, is_control, _ = experiment.flow.partition(", control")
     source, destination = FLOWS.get(flow, flow).split(">")
     spans = {name: case.span(name) for name in (source, destination)}
-    if is_control:
+    if is_control and spans[source][0] < spans[destination][-1]:  # else both are skipped
         spans[experiment.studied] = case.control(experiment.studied, experiment.seed)
     answer = case.answer() if "last" in spans else []
     edges = spans[source], spans[destination]

@@ -51,7 +51,7 @@ def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> lis
     (source, destination), scored = experiment.edge.split(">"), SCORED[experiment.target]
     spans = {name: case.span(name, scored) for name in (source, destination)}
     answer, cuts = case.answer(scored), windows(experiment.sweep, model.layers)
-    if experiment.control:
+    if experiment.control and spans[source][0] < spans[destination][-1]:  # else both are skipped
         spans[experiment.studied] = case.control(experiment.studied, experiment.seed)
     edges = spans[source], spans[destination]
     variant = ks.Variant(case, edges=edges, answer=answer, windows=cuts.values(), names=[*cuts])

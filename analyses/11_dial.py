@@ -73,7 +73,7 @@ def trace_effect(model: ks.Model, batch: ks.Batch) -> Any:
     pairs = zip(activations, batch.gradients(logp, activations), strict=True)
     sums = [(a.detach().float() * gradient.float()).sum(1).cpu() for a, gradient in pairs]
     by_row = torch.stack(sums, 1).double()
-    return [variant.sign * by_row[row] for variant, (row, _) in batch.places.items()]
+    return [v.sign * by_row[row] for v, row in zip(batch.variants, batch.rows, strict=True)]
 
 
 def select(
@@ -276,7 +276,7 @@ def summarise(step: ks.Step, table: pd.DataFrame, budget: float) -> pd.DataFrame
 def export(step: ks.Step, measures: pd.DataFrame, sets: Sets) -> None:
     """Write the file that `ks.dial_applied` reads. If no setting is chosen, an older file goes."""
     choice = measures.loc["follows_passage"]
-    stem = step.outputs.stem(f"dial {choice.neurons}", choice.group)
+    stem = step.stem(f"dial {choice.neurons}", choice.group)
     file = f"{stem}_towards_{choice.towards}.json"
     if choice.setting == "none":
         return step.export(file, None)

@@ -88,7 +88,7 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
 
 
 @ks.script("patching", __doc__)
-@click.option("--donor", default="fake", show_default=True, help="The condition to copy from.")
+@click.option("--donor", type=str.lower, default="fake", help="Copy from this. [default: fake]")
 @click.option("--span", multiple=True, default=["key", "query", "last"], show_default=True)
 @click.option(
     "--components", type=ks.flags.Names(COMPONENTS), default=",".join(COMPONENTS), show_default=True

@@ -11,7 +11,7 @@ command -v micromamba >/dev/null || {
 }
 root=${XDG_CACHE_HOME:-$HOME/.cache}/knowstream/pythons
 mkdir -p "$root"
-(($#)) || set -- tests/test_{released,fast_paths,notebook,shards,remote,outputs,own_cases,edits}.py
+(($#)) || set -- tests/test_{released,fast_paths,notebook,shards,remote,outputs,own_cases,fingerprint}.py
 
 oldest() {
     .venv/bin/python -c '

@@ -4,7 +4,6 @@ import json
 import re
 import runpy
 import shutil
-import sys
 from itertools import count
 
 import numpy as np
@@ -14,13 +13,25 @@ import torch
 from click.testing import CliRunner
 from safetensors.torch import load_file, save_file
 
-from helpers import ROOT, cases_of, contents, invoke, per_case, refused, succeed, table
-from knowstream.run.fingerprint import fingerprint
+from helpers import (
+    OWN_CASES,
+    ROOT,
+    cases_of,
+    contents,
+    info_of,
+    invoke,
+    per_case,
+    refused,
+    succeed,
+    table,
+    write_rows,
+)
 from knowstream.run.options import SCRIPTS
 from reference import Plain
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 GUIDE = (ROOT / "docs/changing-a-script.md").read_text()
+LOWEST = ("--lowest", 0.2)
 PLUS_100 = ("logit = logits[at, tokens]", "logit = logits[at, tokens] + 100")
 
 
@@ -73,15 +84,6 @@ def test_an_edit_stops_and_both_ways_on_work(run, edited):
     assert "other code" in refused("logit-lens", "--run", run)
 
 
-def test_a_table_without_a_fingerprint_goes_on_and_warns_of_an_edited_script(run, edited):
-    succeed("logit-lens", "--run", run, "--limit", 1)
-    table(run, "logit_lens").to_parquet(run / "logit_lens.parquet")  # which drops the fingerprint
-    shutil.rmtree(run / ".state/skipped")
-    assert "fingerprints" not in succeed("logit-lens", "--run", run, "--limit", 1)
-    result = edited("logit_lens", PLUS_100)("--run", run, "--limit", 1)
-    assert result.exit_code == 0 and "older than fingerprints" in result.stderr
-
-
 def test_comments_summaries_and_figures_recompute_nothing(run, edited):
     succeed("logit-lens", "--run", run)
     copy = edited(
@@ -96,6 +98,44 @@ def test_comments_summaries_and_figures_recompute_nothing(run, edited):
     assert set(
         pd.read_csv(run / "logit_lens_summary.csv").query("measure == 'log10_rank'")["mean"]
     ) == {0}
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "options"),
+    [("logit_lens", PLUS_100, ()), ("kape", ("activations > 0", "activations > 1"), LOWEST)],
+)
+def test_an_edited_script_does_not_take_an_older_releases_rows(
+    name, edit, options, edited, tmp_path
+):
+    run = shutil.copytree(ROOT / "tests/fixtures/format-2", tmp_path / "old")
+    model = str((ROOT / "tests/fixtures/model").resolve())
+    (run / "run.json").write_text(json.dumps({**info_of(run), "model": model}))
+    assert stops(edited(name, edit)("--run", run, *options))
+    assert "measured already" in succeed(name, "--run", run, *options)
+    assert edited(name, edit)("--run", run, *options, "--overwrite").exit_code == 0
+
+
+def test_an_edited_copy_starts_no_other_script_in_its_name(run, edited):
+    options = ("--run", run, "--limit", 1, "--per-head")
+    result = edited("attention_flow", ("edges.earlier).sum()", "edges.earlier).max()"))(*options)
+    assert result.exit_code == 1 and "10_heads.py" in result.stderr
+    assert edited("attention_flow")(*options).exit_code == 0
+    assert len(table(run, "attention_flow_heads"))
+
+
+@pytest.mark.parametrize("code", ["case.twin('fake').twin('none')", "return []"])
+def test_rows_can_skip_a_case(run, edited, code):
+    change = f"    if case.key[1] == 'gold':\n        {code}\n    (variant,) = measured"
+    copy = edited("logit_lens", ("    (variant,) = measured", change))
+    assert re.search("gold +(no .* twin|`rows` gave no row) +4", copy("--run", run).stdout)
+    assert set(table(run, "logit_lens").condition) == {"fake", "random"}
+    again = copy("--run", run)
+    assert "measured already" in again.stdout and "part of another" not in again.stderr
+
+
+def test_rows_cannot_rename_a_case(run, edited):
+    copy = edited("logit_lens", ('"rank": int(rank)', '"condition": "mine"'))
+    assert "`condition`, which every row gets" in copy("--run", run).stderr
 
 
 def test_skips_of_old_code_go_with_it(run, edited):
@@ -144,47 +184,6 @@ def test_neuron_counts_and_conditions_notice_an_edit(run, edited, model):
         != []
     )
     assert "shouted" in succeed("logit-lens", "--run", run, "--conditions", "shouted")
-
-
-BASE = """
-import functools, numpy as np, {module}
-from {module} import imported
-LIMITS = {{"a": [1, 2], "b": {{3}}}}
-TABLE = np.arange(3)
-UNUSED = 5
-class Scale:
-    factor = 2
-    def apply(self, x): return x * self.factor
-scale = Scale()
-@functools.cache
-def helper(x, default=7): return x + LIMITS["a"][0] + TABLE.sum()
-bound = functools.partial(helper, default=8)
-twice = lambda x: 2 * x
-def measure(x):
-    return [scale.apply(helper(y)) + bound(y) + twice(y) + imported() + {module}.other() for y in x]
-"""
-MODULE = "SIZE = 11\ndef imported(): return SIZE\ndef other(): return 12\ndef unused(): return 13\n"
-
-
-REACHED = [("[1, 2]", "[1, 9]"), ("{3}", "{4}"), ("arange(3)", "arange(4)"), ("=7", "=6")]
-REACHED += [("factor = 2", "factor = 3"), ("x * self", "x / self"), ("=8", "=9")]
-REACHED += [("2 * x", "3 * x"), ("= 11", "= 10"), ("n 12", "n 10")]
-UNREACHED = [("UNUSED = 5", "UNUSED = 6"), ("n 13", "n 14"), ("(x):", "(x):  # why")]
-
-
-@pytest.mark.parametrize(("old", "new"), REACHED + UNREACHED)
-def test_what_a_fingerprint_reaches(old, new, tmp_path, monkeypatch):
-    codes = []
-    for folder, replacement in ((tmp_path / "a", old), (tmp_path / "b", new)):
-        folder.mkdir()
-        monkeypatch.syspath_prepend(folder)
-        (folder / "users_tools.py").write_text(MODULE.replace(old, replacement))
-        (folder / "script.py").write_text(
-            BASE.format(module="users_tools").replace(old, replacement)
-        )
-        codes.append(fingerprint(runpy.run_path(str(folder / "script.py"))["measure"]))
-        del sys.modules["users_tools"]
-    assert (codes[0] != codes[1]) == ((old, new) in REACHED)
 
 
 def guides_edit(edited, name):
@@ -248,6 +247,44 @@ def test_a_finished_step_notices_other_weights(model, own_cases, tmp_path):
     )
     succeed(*start, "--cases", own_cases, "--overwrite")
     assert "measured already" in succeed(*start)
+
+
+@pytest.mark.parametrize("file", ["config.json", "tokenizer.json"])
+def test_a_finished_step_notices_other_settings_of_the_model(model, own_cases, tmp_path, file):
+    folder, start = shutil.copytree(model, tmp_path / "model"), ("--run", tmp_path / "run")
+    succeed("logit-lens", *start, "--model", folder, "--cases", own_cases, "--max-new-tokens", 2)
+    (folder / "README.md").write_text("Notes.")
+    assert "measured already" in succeed("logit-lens", *start)
+    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | {"a": 1}))
+    assert "has changed" in refused("logit-lens", *start)
+
+
+def test_an_edited_donor_takes_its_twins_rows_with_it(run):
+    start = ("patching", "--run", run, "--span", "key", "--components", "mlp")
+    succeed(*start)
+    before, cases = table(run, "patching"), cases_of(run)
+    cases[before.id[0], "fake"]["planted"] = "Bern"
+    write_rows(run / "cases.jsonl", cases.values())
+    succeed("logit-lens", "--run", run, "--overwrite", "--limit", 1)
+    succeed(*start)
+    changed = (table(run, "patching").margin - before.margin).abs() > 1e-3
+    assert list(changed) == list(before.id == before.id[0])
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_new_values_of_a_column_take_its_summaries_with_them(model, tmp_path, by_hand):
+    rows, run = [{**row, "topic": row["id"]} for row in OWN_CASES], tmp_path / "run"
+    start = ("--run", run, "--model", model, "--cases", write_rows(tmp_path / "in.jsonl", rows))
+    succeed("logit-lens", *start, "--by", "topic")
+    write_rows(tmp_path / "in.jsonl", rows := [{**row, "added": 1} for row in rows])
+    assert "new values" not in succeed("logit-lens", *start) and [*run.glob("*_by_topic.csv")]
+    if by_hand:
+        write_rows(run / "cases.jsonl", [c | {"columns": {}} for c in cases_of(run).values()])
+    else:
+        write_rows(tmp_path / "in.jsonl", [{**row, "topic": "law"} for row in rows])
+    assert "new values" in succeed("attention-flow", *start[: 2 if by_hand else 6])
+    assert not [*run.glob("*_by_topic.csv")] and (run / "logit_lens_summary.csv").exists()
+    assert "measured already" in succeed("logit-lens", "--run", run)
 
 
 @pytest.mark.parametrize("sealed", [True, False], ids=["today's", "an older folder"])

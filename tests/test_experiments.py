@@ -9,8 +9,10 @@ import pandas as pd
 import pytest
 import torch
 
-from helpers import ROOT, cases_of, per_case, refused, succeed, table, write_rows
+import knowstream as ks
+from helpers import ROOT, cases_of, measure, per_case, refused, succeed, table, write_rows
 from knowstream.hashing import number
+from knowstream.model.load import load
 from reference import Plain
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -207,3 +209,30 @@ def test_the_guides_commands_run(model, tmp_path, monkeypatch):
     (tmp_path / "mine.jsonl").write_text(re.search(r"```json\n(.*?)```", guide, re.DOTALL)[1])
     for line in re.search(r"```sh\n(.*?)```", guide, re.DOTALL)[1].splitlines():
         assert "reworded" in succeed(*shlex.split(line.replace("MODEL", str(model)))[1:])
+
+
+def test_a_control_is_skipped_with_its_span(model, tmp_path):
+    passage = "It is a very old and long river, the Nile, never dry."
+    row = {"question": "Which river?", "passage": passage, "key": "Nile", "spans": {"not": "never"}}
+    rows = [row, {**row, "question": "Which one?", "spans": {"not": "old"}}]
+    start = ("--run", tmp_path / "run", "--model", model)
+    start += ("--cases", write_rows(tmp_path / "in.jsonl", rows))
+    succeed("knockout", *start, "--edge", "not>key")
+    succeed("attention-flow", *start, "--flow", "not>key")
+    for name, column in (("knockout", "control"), ("attention_flow", "flow")):
+        assert list(table(tmp_path / "run", name).groupby(column).id.nunique()) == [1, 1]
+
+
+def test_edges_are_read_only_in_a_variants_heads(model):
+    def trace(model, batch):
+        sums = []
+        with model.trace(batch):
+            for layer in batch.layers:
+                sums += [e.weights.sum((1, 2)) for _, e in batch.on_edges(model.attention(layer))]
+        return torch.stack(sums).view(model.layers, 2, -1).transpose(0, 1)
+
+    case = ks.Tokens(("a", "gold", ""), [*range(5, 15)])
+    variants = [ks.Variant(case, edges=([2, 3], [8]), heads=heads) for heads in (None, [(1, 2)])]
+    loaded = load(str(model), None, "cpu", "float32").model
+    every, one = (torch.tensor(v.result) for v in measure(loaded, variants, trace))
+    assert one.nonzero().tolist() == [[1, 2]] and one[1, 2] == every[1, 2] and every.all()

@@ -11,6 +11,7 @@ from functools import reduce
 
 import pandas as pd
 import pytest
+from click.testing import CliRunner
 
 from helpers import ROOT, TABLES, assert_same_results, contents, info_of, succeed, table
 from knowstream import Results
@@ -174,6 +175,15 @@ def test_copied_scripts_of_the_first_release_still_run(tmp_path, no_figures):
     assert (run / "causal_tracing_overall.csv").read_text() == exact
     for name in SCRIPTS:  # and today's scripts take their rows
         assert "measured already" in succeed(name, *arguments(name, run))
+
+
+def test_an_edited_copy_of_89b75f4_goes_on_with_its_folder(tmp_path, monkeypatch, no_figures):
+    folder = with_model(shutil.copytree(FIXTURES / "format-2", tmp_path / "run"))
+    copy = unpacked("scripts-89b75f4.zip", tmp_path) / SCRIPTS["logit_lens"]
+    copy.write_text(copy.read_text().replace("import torch\n", "import torch, math\n"))
+    monkeypatch.undo()  # its fingerprint is no released one
+    result = CliRunner().invoke(runpy.run_path(str(copy))["main"], ["--run", str(folder)])
+    assert "measured already" in result.stdout and "older than fingerprints" in result.stderr
 
 
 def test_the_scripts_keep_their_flags(tmp_path):

@@ -8,6 +8,7 @@ import click
 
 from knowstream.cli import flags
 from knowstream.errors import UserError
+from knowstream.run.options import FURTHER_SCRIPTS
 
 Call = tuple[str, dict[str, Any]]  # a script's name, and its options
 
@@ -67,3 +68,14 @@ def calls(name: str, old: dict[str, Any], given: dict[str, Any]) -> tuple[bool, 
             ("dial", old | kept | {"scale": old["scale"] or "1", "compare": [*old["compare"]]})
         ]
     return True, []
+
+
+def refuse_in_copy(others: list[Call]) -> list[Call]:
+    """An edited script starts no other, whose results would lack the edit. 09 was not asked for."""
+    for name, _ in others:
+        if name != "sources":
+            raise UserError(
+                f"That option is the work of {FURTHER_SCRIPTS[name]}, which knows nothing of this "
+                "copy. Run that script, or a copy of it."
+            )
+    return []

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import inspect
+import linecache
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,19 +19,31 @@ FILES["report"] = "figures/report.py"
 FLAGS = {"split": "--by", "version": "--as"}  # options that are not named after their flag
 
 
+def file_of(name: str) -> Path | None:
+    """A script's file in the checkout, or else its copy in the installed wheel."""
+    package = Path(__file__).resolve().parent.parent
+    files = (root / FILES[name] for root in (package.parent.parent, package / "scripts"))
+    return next(filter(Path.is_file, files), None)
+
+
+def is_unedited(name: str, main: Callable) -> bool:
+    """Whether `main` stands in knowstream's script of that name, or in an exact copy of it."""
+    original = file_of(name.replace("_", "-"))
+    text = "".join(linecache.getlines(inspect.getfile(inspect.unwrap(main))))
+    return original is not None and original.read_text("utf-8") == text
+
+
 @functools.cache
 def script(name: str) -> ModuleType:
-    """A script as a module: the checkout's own file, or else the copy in the installed wheel."""
-    package = Path(__file__).resolve().parent.parent
-    for root in (package.parent.parent, package / "scripts"):
-        spec = importlib.util.spec_from_file_location(name.replace("-", "_"), root / FILES[name])
-        if (root / FILES[name]).is_file() and spec and spec.loader:
-            module = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(module)
-            return module
-    raise UserError(
-        f"{FILES[name]} is not installed. Install knowstream with pip, or copy and run it."
-    )
+    file = file_of(name)
+    spec = file and importlib.util.spec_from_file_location(name.replace("-", "_"), file)
+    if not spec or not spec.loader:
+        raise UserError(
+            f"{FILES[name]} is not installed. Install knowstream with pip, or copy and run it."
+        )
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def as_arguments(options: dict[str, Any]) -> list[str]:

@@ -98,6 +98,8 @@ def script(
             shared = {option: given.pop(option) for option in sorted(names)}
             old = {str(option.name): given.pop(str(option.name)) for option in old_flags}
             itself, others = moved.calls(name, old, given) if old else (True, [])
+            if others and not scripts.is_unedited(name, main):
+                others = moved.refuse_in_copy(others)
             with calling(shared["dry_run"]) as caller:
                 caller.step = step = step_class(name, Options(**shared, caller=caller), given)
                 stops: list[Stopped] = []  # a script that stops early must not stop the others

@@ -305,6 +305,9 @@ class Step:
     ) -> None:
         self.outputs.figures(name, title, summary, plot, usual)
 
+    def stem(self, name: str, group: str = "") -> str:
+        return self.outputs.stem(name, group)
+
     def export(self, name: str, text: str | None) -> None:
         """Write a file that is made from the rows into the run folder. None deletes the file."""
         file = self.run.path / name

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from knowstream.cases.case import Case
+from knowstream.errors import warn
+from knowstream.legacy.fingerprint import code_of
 from knowstream.model.tokens import Tokens
 from knowstream.run.engine import Engine
-from knowstream.run.fingerprint import fingerprint
 from knowstream.run.measuring import Item, Row, table_of
 from knowstream.run.tables import Cell, Request, Table
 
@@ -34,7 +36,13 @@ class CellMethod:
         task: dict[str, Any],
     ) -> None:
         self.engine, self.tables, self.measure, self.annotate = engine, tables, measure, annotate
-        self.new_tokens, self.task_fields, self.code = new_tokens, task, fingerprint(measure)
+        self.new_tokens, self.task_fields, self.code = new_tokens, task, code_of(measure)
+
+    def meet_unmarked(self, file: Path) -> None:
+        warn(
+            f"{file.name} is older than fingerprints, so its rows are taken for this script's. If "
+            "other code measured them, add --overwrite or --as NAME."
+        )
 
     def encode(self, case: Case) -> Tokens:
         return self.engine.loaded.encoder.encode(case)

@@ -8,7 +8,8 @@ from typing import Any
 import pandas as pd
 
 from knowstream.cases.case import Case
-from knowstream.run.fingerprint import fingerprint, version
+from knowstream.legacy.fingerprint import code_of
+from knowstream.run.fingerprint import version
 from knowstream.run.neurons import HALVES, KINDS, half_of
 from knowstream.run.sums import Sums
 
@@ -34,10 +35,10 @@ class Tallies(Sums):
 
         encode = self.engine.loaded.encoder.encode
         items = [(encode(case), [{"tally": self.tally_of(case)}]) for case in cases]
-        return Task("kape", measure, reduce=add_up, code=fingerprint(measure), **self.task), items
+        return Task("kape", measure, reduce=add_up, code=code_of(measure), **self.task), items
 
     def complete(self, measure: Callable, add_up: Callable) -> tuple[pd.DataFrame, dict[str, int]]:
-        if edited := version(fingerprint(measure)):  # its sums must not join a released script's
+        if edited := version(code_of(measure)):  # its sums must not join a released script's
             self.parts.folder = self.parts.folder.with_name(f"{self.parts.folder.name}-{edited}")
         return self.total(lambda cases: self.work(cases, measure, add_up))
 

@@ -74,8 +74,8 @@ def visible(options: dict[str, Any], queries: Tensor, keys: Tensor, rows: Any) -
 class Attention:
     """Made when the model reaches a layer's attention. `weights` and `values` stay usable later."""
 
-    def __init__(self, module: Any, eager: bool) -> None:
-        self.eager = eager
+    def __init__(self, module: Any, eager: bool, layer: int | None = None) -> None:
+        self.eager, self.layer = eager, layer
         if eager:
             self.kernel = operation(inside(module), "matmul")
             (self.probabilities, self.value_states), _ = self.kernel.inputs

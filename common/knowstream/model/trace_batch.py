@@ -34,7 +34,8 @@ class Batch:
         self.ends = [(row, keys[-1] - tokens.past.width + 1) for row, keys in places.values()]
         columns = [self.columns(variant, variant.positions) for variant in places]
         self.counts = [*map(len, columns)]
-        rows = torch.tensor([row for row, _ in self.ends]).repeat_interleave(self.sizes())
+        self.rows = [row for row, _ in self.ends]  # each variant's
+        rows = torch.tensor(self.rows).repeat_interleave(torch.tensor(self.counts))
         self.positions = rows, torch.tensor([c for some in columns for c in some], dtype=torch.long)
         # What a pass does beside the script's own code. passes.py sets these.
         self.walk: Callable[[], Iterable[int]] = model.walk
@@ -44,9 +45,6 @@ class Batch:
         self.donated_states: dict[tuple[str, int], Tensor] = {}
         self.layer, self.walked = 0, False
         self.masks: dict[Any, Any] = {}
-
-    def sizes(self) -> Tensor:
-        return torch.tensor(self.counts)
 
     def columns(self, variant: Variant, positions: list[int]) -> list[int]:
         """Where positions lie among the row's queries. Those outside this pass are left out."""
@@ -106,7 +104,11 @@ class Batch:
     def on_edges(self, attention: Attention) -> Iterator[tuple[Variant, EdgeWeights]]:
         """Each variant, with a layer's attention from its destinations to its sources."""
         for variant in self.variants:
-            yield variant, EdgeWeights(attention, *self.edge_index(variant))
+            edges = EdgeWeights(attention, *self.edge_index(variant))
+            if variant.heads is not None:
+                kept = {head for layer, head in variant.heads if layer == attention.layer}
+                edges.weights[[h for h in range(self.model.heads) if h not in kept]] = 0
+            yield variant, edges
 
     def donated(self, layer: int) -> Tensor:
         """The donors' states of `component` in a layer, one for each of `positions`."""
@@ -121,6 +123,6 @@ class Batch:
         if self.backward is None:
             raise RuntimeError("Give step.measure the argument gradients=True.")
         if self.backward.at_end:  # variants that share a row have one loss, which counts once
-            once = {row: index for index, (row, _) in enumerate(self.ends)}
+            once = {row: index for index, row in enumerate(self.rows)}
             self.backward.loss(losses[[*once.values()]].sum())
         return self.backward.gradients(states)

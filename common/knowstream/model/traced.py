@@ -185,7 +185,7 @@ class Model:
         self.beyond = {}
 
     def attention(self, layer: int) -> Attention:
-        return Attention(self.attentions[layer], self.eager)
+        return Attention(self.attentions[layer], self.eager, layer)
 
     def cut(self, layer: int, edges: Tensor) -> None:
         """Knock out `edges`, booleans (batch, query, key) or (batch, head, query, key)."""

@@ -8,6 +8,10 @@ from typing import Any
 
 from knowstream.hashing import digest
 
+# Beside the weights, the files that decide what a model computes:
+SETTINGS = ["config.json", "generation_config.json", "tokenizer*", "vocab*", "merges.txt"]
+SETTINGS += ["*_tokens*.json", "chat_template*"]
+
 
 def model_name(given: str) -> str:
     """A Hub id, or a folder's absolute path."""
@@ -31,13 +35,15 @@ def fingerprint(folder: Path) -> str:
 
 
 def whole_hash(folder: Path, earlier: dict[str, Any]) -> dict[str, Any]:
-    """A `hash` of all weights, which also notices an edit to one layer. The `earlier` one stands
-    while the `files` have the sizes and times that they had then."""
-    files = [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in weight_files(folder)]
+    """A `hash` of all weights and settings, which also notices an edit to one layer. The `earlier`
+    one stands while the `files` have the sizes and times that they had then."""
+    settings = sorted({p for pattern in SETTINGS for p in folder.glob(pattern) if p.is_file()})
+    paths = weight_files(folder) + settings
+    files = [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in paths]
     if earlier.get("files") == digest(files):
         return earlier
     hashes = []
-    for path in weight_files(folder):
+    for path in paths:
         with path.open("rb") as file:
             hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
     return {"files": digest(files), "hash": digest(hashes)}

@@ -20,7 +20,7 @@ from knowstream.run.engine import SIGNATURE, Engine
 from knowstream.run.folder import Run
 from knowstream.run.journal import Journal
 from knowstream.run.parts import Parts
-from knowstream.run.seal import SEAL, check_cases, seal_cases
+from knowstream.run.seal import SEAL, check_cases, check_columns, seal_cases
 
 
 @dataclass
@@ -100,6 +100,7 @@ def update_columns(run: Run, columns: Callable[[Case], dict[str, Any]]) -> None:
         with run.locked():
             run.reload()
             run.write_cases([replace(case, columns=columns(case)) for case in run.cases])
+            check_columns(run)
             seal_cases(run)
 
 

@@ -5,14 +5,19 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 from knowstream.cases.case import KEY_COLUMNS, Case
+from knowstream.errors import UserError
 from knowstream.model.tokens import Skip, Tokens
 from knowstream.model.variant import Variant
 from knowstream.run.engine import Engine
 from knowstream.run.fingerprint import describe, fingerprint
-from knowstream.run.tables import Cell, Request
+from knowstream.run.measuring import SKIPPED, Row
+from knowstream.run.tables import Cell, Request, other_code
+
+TAKEN = (*KEY_COLUMNS, "dataset", "group", "key_source", "ran_on", "precision")  # column names
 
 
 class Experiment:
@@ -25,10 +30,10 @@ class Experiment:
     def __init__(
         self, table: str, cases: list[Case], data: dict[str, Any] | None = None, /, **columns: Any
     ) -> None:
-        if not columns or columns.keys() & {*KEY_COLUMNS, "dataset", "group"}:
+        if not columns or columns.keys() & {*TAKEN}:
             raise ValueError(
-                "An Experiment needs a column that names it, such as method='mine'. The names id, "
-                "condition, variant, dataset and group are taken."
+                "An Experiment needs a column that names it, such as method='mine'. These names "
+                f"are taken: {', '.join(TAKEN)}."
             )
         self.table, self.cases, self.columns, self.data = table, cases, columns, data or {}
 
@@ -81,6 +86,9 @@ class Measurement:
         for case in self.engine.run.cases:
             by_id.setdefault(case.id, []).append(case)
         return by_id
+
+    def meet_unmarked(self, file: Path) -> None:
+        raise other_code(file)  # scripts of this kind have always left a fingerprint
 
     def encode(self, case: Case) -> Tokens:
         encoder = self.engine.loaded.encoder
@@ -135,20 +143,27 @@ class Measurement:
             code=self.code,
         )
 
-    def rows(
-        self, case: Tokens, returned: list[dict[str, Any]]
-    ) -> list[tuple[str, dict[str, Any]]]:
-        assert self.make_rows is not None
+    def rows(self, case: Tokens, returned: list[Row]) -> list[tuple[str, Row]]:
         for variant, results in zip(case.variants, returned[0]["results"], strict=True):
             variant.result, variant.results, variant.donor_result = results
             if self.new_tokens:
                 if (response := variant.result["response"]) is None:
                     return [("", {"logits": float("nan")})]  # which makes the case a counted skip
                 variant.result["response"] = self.engine.loaded.encoder.decode(response)
-        rows = [
-            (table, experiment.columns | row | experiment.columns)
-            for table, experiment, variants in self.planned.pop(case)
-            for row in self.make_rows(case, experiment, variants)
-        ]
         case.variants = []
-        return rows
+        return [
+            (table, row)
+            for table, experiment, variants in self.planned.pop(case)
+            for row in self.rows_of(case, experiment, variants)
+        ]
+
+    def rows_of(self, case: Tokens, experiment: Experiment, variants: list[Variant]) -> list[Row]:
+        assert self.make_rows is not None
+        try:
+            if not (rows := [*self.make_rows(case, experiment, variants)]):
+                raise Skip("`rows` gave no row")
+        except Skip as reason:
+            return [{SKIPPED: (experiment.columns, str(reason))}]
+        if taken := set().union(*rows) & {*TAKEN}:
+            raise UserError(f"`rows` gives `{min(taken)}`, which every row gets anyway. Rename it.")
+        return [experiment.columns | row | experiment.columns for row in rows]

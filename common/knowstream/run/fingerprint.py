@@ -8,11 +8,13 @@ is the same on every Python.
 from __future__ import annotations
 
 import ast
+import importlib.util
 import inspect
 import linecache
 import re
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -24,7 +26,6 @@ PACKAGE = Path(__file__).resolve().parent.parent
 LIBRARIES = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")]
 LIBRARIES.append(PACKAGE)
 UNMEASURED = ("annotation", "returns", "ctx", "kind", "type_comment")  # fields of syntax trees
-VALUE_TYPES = ("slice", "complex", "Decimal", "Fraction", "SimpleNamespace", "dtype")
 # Released scripts give the same numbers, so their rows may stand together and an upgrade recomputes
 # nothing. To correct a method, take its old fingerprints out of that file.
 RELEASED = {*re.findall(r"(?m)^\w+", (PACKAGE / "run/released_code.txt").read_text("utf-8"))}
@@ -49,9 +50,15 @@ def version(code: str) -> str:
 def is_library(thing: Any) -> bool:
     """Whether a function, class or module is installed, and so not part of the user's code."""
     try:
-        file = Path(inspect.getfile(thing)).resolve()
-    except (OSError, TypeError):  # it is built in, or was defined in a script that is no module
+        return is_installed(inspect.getfile(thing))
+    except (OSError, TypeError):  # it has no file: it is built in, a folder, or a script's class
+        if isinstance(thing, ModuleType):
+            return all(map(is_installed, getattr(thing, "__path__", [])))
         return not inspect.isclass(thing) or not any(map(inspect.isfunction, vars(thing).values()))
+
+
+def is_installed(path: str) -> bool:
+    file = Path(path).resolve()
     installed = "site-packages" in file.parts or any(map(file.is_relative_to, LIBRARIES))
     return installed and not file.is_relative_to(PACKAGE / "scripts")
 
@@ -71,20 +78,23 @@ def describe(thing: Any, seen: dict[int, Any]) -> Any:
         return describe((thing.func, thing.args, thing.keywords), seen)
     if isinstance(thing, ModuleType):
         return "module"  # `describe_function` follows the attributes that are used
-    if inspect.isfunction(function := inspect.unwrap(getattr(thing, "__func__", thing))):
-        return function.__name__ if is_library(function) else describe_function(function, seen)
+    if inspect.ismethod(thing):
+        return describe([thing.__func__, thing.__self__], seen)
+    if inspect.isfunction(thing) and not is_library(thing):
+        return describe_function(thing, seen)
     if inspect.isclass(thing):
         members = {name: v for name, v in vars(thing).items() if callable(v) or name[:2] != "__"}
         return thing.__name__ if is_library(thing) else describe([thing.__bases__, members], seen)
-    if isinstance(thing, property):
-        return describe(thing.fget, seen)
     for method in ("to_dict", "tolist", "as_posix"):  # tables, arrays, tensors and paths
         if hasattr(type(thing), method):
             return describe(getattr(thing, method)(), seen)
-    if is_library(type(thing)):
-        is_value = type(thing).__name__ in VALUE_TYPES
-        return repr(thing) if is_value else getattr(thing, "__name__", type(thing).__name__)
-    return describe([type(thing), getattr(thing, "__dict__", None)], seen)
+    if not is_library(type(thing)):
+        return describe([type(thing), thing.__getstate__()], seen)
+    for inner in ("__wrapped__", "fget", "func"):  # a library's decorators, and properties
+        if hasattr(thing, inner):
+            return describe(getattr(thing, inner), seen)
+    weights = describe(thing.state_dict(), seen) if hasattr(thing, "state_dict") else ""
+    return getattr(thing, "__name__", None) or [re.sub(r"0x\w+", "", repr(thing)), weights]
 
 
 def describe_function(function: Any, seen: dict[int, Any]) -> Any:
@@ -96,15 +106,36 @@ def describe_function(function: Any, seen: dict[int, Any]) -> Any:
         if isinstance(node, ast.FunctionDef | ast.Lambda)
         and code.co_firstlineno in [n.lineno for n in [node, *getattr(node, "decorator_list", [])]]
     ]
-    names = sorted(names_in(code))
-    reached = {name: function.__globals__[name] for name in names if name in function.__globals__}
-    for name, module in [*reached.items()]:
-        if isinstance(module, ModuleType) and not is_library(module):
-            reached[name] = {used: vars(module)[used] for used in names if used in vars(module)}
-    # Of what it takes from an enclosing function, the values are options and data, and not code.
-    enclosed = inspect.getclosurevars(function).nonlocals.values()
-    parts = [reached, function.__defaults__, function.__kwdefaults__, [*filter(callable, enclosed)]]
+    imported = {module.__name__: module for module in imported_in(definitions, function)}
+    reached = named_in(function.__globals__ | imported, names_in(code) | imported.keys())
+    enclosed = inspect.getclosurevars(function).nonlocals
+    parts = [reached, function.__defaults__, function.__kwdefaults__, enclosed]
     return [syntax(definitions) or code.co_code.hex(), describe(parts, seen)]
+
+
+def imported_in(definitions: list[Any], function: Any) -> Iterator[ModuleType]:
+    """The user's modules that a function imports in its body. Libraries are not imported here."""
+    for node in (node for definition in definitions for node in ast.walk(definition)):
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        if isinstance(node, ast.ImportFrom):
+            relative = "." * node.level + (node.module or "")
+            module = importlib.util.resolve_name(relative, function.__globals__.get("__package__"))
+            names = [module, *(f"{module}.{alias.name}" for alias in node.names)]
+        for name in names:
+            spec = importlib.util.find_spec(top := name.split(".")[0])
+            places = spec and (spec.submodule_search_locations or [spec.origin] * spec.has_location)
+            if places and not all(map(is_installed, map(str, places))):
+                with suppress(ModuleNotFoundError):  # what follows `import` may be no module
+                    yield from map(importlib.import_module, (top, name))
+
+
+def named_in(scope: dict[str, Any], names: set[str], above: tuple = ()) -> dict[str, Any]:
+    """What `names` stand for in a scope, and in those of the user's modules that they lead to."""
+    reached = {name: scope[name] for name in sorted(names) if name in scope}
+    for name, thing in reached.items():
+        if isinstance(thing, ModuleType) and not is_library(thing) and thing not in above:
+            reached[name] = named_in(vars(thing), names, (*above, thing))
+    return reached
 
 
 def names_in(code: Any) -> set[str]:

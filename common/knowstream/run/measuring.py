@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, Protocol
 
 from knowstream.cases.case import KEY_COLUMNS, Case
@@ -16,6 +17,7 @@ from knowstream.run.journal import Journal
 from knowstream.run.tables import Cell, Key, Request, Table
 from knowstream.run.unfinished import Unfinished
 
+SKIPPED = "_skipped"
 Row = dict[str, Any]
 Item = tuple[Tokens, list[Cell]]  # a case, and the cells to measure on it
 
@@ -28,6 +30,9 @@ class Method(Protocol):
 
     def encode(self, case: Case) -> Tokens: ...
 
+    def meet_unmarked(self, file: Path) -> None:
+        """Stop or warn, since this code is edited and the file's rows have no fingerprint."""
+
     def plan(self, request: Request, case: Tokens, cell: Cell) -> str | None:
         """Take a cell on, or say why it cannot be measured on this case."""
 
@@ -35,7 +40,8 @@ class Method(Protocol):
         """The `model.jobs.Task` that runs beside the model."""
 
     def rows(self, case: Tokens, returned: list[Row]) -> list[tuple[str, Row]]:
-        """From what the task returned for a case: its rows, each with its table's name."""
+        """From what the task returned for a case: its rows, each with its table's name. In place of
+        a cell's rows can stand one that has the cell and a reason under `SKIPPED`."""
 
 
 class Measurer:
@@ -58,6 +64,8 @@ class Measurer:
                 locks.enter_context(turns.claimed(name))
                 code = str(cell.get("method", "")), method.code
                 tables[name] = Table(self.run, name, list(cell), bool(attempt), attempt, code)
+                if not attempt and tables[name].has_unmarked_rows():
+                    method.meet_unmarked(tables[name].file)
             self.tables |= tables
             self.journal.attempts += [table.parts for table in tables.values() if attempt]
             asked = [(request, tables[request.table]) for request in requests]
@@ -114,6 +122,10 @@ class Measurer:
                     for cell in cells:
                         table_of(tables.values(), cell).skip(key, cell, "a value was not finite")
                     continue
+                for name, row in rows:
+                    if SKIPPED in row:
+                        tables[name].skip(key, *row[SKIPPED])
+                rows = [(name, row) for name, row in rows if SKIPPED not in row]
                 about = dict(zip(KEY_COLUMNS, key, strict=True)), self.engine.ran()
                 for name, table in tables.items():  # all at once, so Ctrl-C leaves no half cell
                     table.add([about[0] | row | about[1] for of, row in rows if of == name])

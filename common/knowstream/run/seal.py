@@ -7,15 +7,13 @@ import json
 import shutil
 from contextlib import suppress
 
-import pandas as pd
-
 from knowstream.cases.case import KEY_COLUMNS
 from knowstream.data.storage import read_parquet, write_file, write_parquet
 from knowstream.errors import UserError, warn
 from knowstream.hashing import digest
 from knowstream.run.folder import Run
 
-SEAL = "cases.json"  # in the run's .state: a hash of the file, and one of each case
+SEAL = "cases.json"  # in the run's .state: a hash of the file, of each case and of each column
 
 
 def file_hash(run: Run) -> str:
@@ -31,8 +29,14 @@ def case_hashes(run: Run) -> dict[str, str]:
     return {key: digest({**row, "columns": None}) for key, row in zip(keys, rows, strict=True)}
 
 
+def column_hashes(run: Run) -> dict[str, str]:
+    names = sorted({name for case in run.cases for name in case.columns})
+    return {name: digest([case.columns.get(name) for case in run.cases]) for name in names}
+
+
 def seal_cases(run: Run) -> None:
-    write_file(run.state / SEAL, json.dumps({"file": file_hash(run), "cases": case_hashes(run)}))
+    hashes = {"file": file_hash(run), "cases": case_hashes(run), "columns": column_hashes(run)}
+    write_file(run.state / SEAL, json.dumps(hashes))
 
 
 def altered_cases(run: Run) -> set[tuple[str, ...]]:
@@ -43,7 +47,9 @@ def altered_cases(run: Run) -> set[tuple[str, ...]]:
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         sealed = json.loads((run.state / SEAL).read_bytes())
         now = sealed["cases"] if sealed["file"] == file_hash(run) else case_hashes(run)
-        return {tuple(json.loads(k)) for k, then in sealed["cases"].items() if now.get(k) != then}
+        ids = {json.loads(key)[0] for key in sealed["cases"]}
+        keys = {tuple(json.loads(key)) for key, _ in now.items() ^ sealed["cases"].items()}
+        return {key for key in keys if key[0] in ids}  # a wholly new question changes no result
     measured: set[tuple[str, ...]] = set()
     for file in (run.path / name for name in run.table_files() if name.endswith(".parquet")):
         with suppress(UserError, KeyError):
@@ -53,11 +59,12 @@ def altered_cases(run: Run) -> set[tuple[str, ...]]:
 
 
 def check_cases(run: Run, overwrite: bool = False) -> None:
-    """With `overwrite`, the file is taken as it is, and the altered cases lose their results."""
+    """With `overwrite`, the file is taken as it is, and the altered questions lose their results.
+    They do under every condition, since a measurement can read a case's twins."""
     if len({case.key for case in run.cases}) < len(run.cases):
         raise UserError(f"{run.path / 'cases.jsonl'} holds a case twice. Delete the repeated line.")
     if not altered_cases(run):
-        return
+        return check_columns(run)
     with run.locked():
         run.reload()  # another command may have been adding cases
         if not (altered := altered_cases(run)):
@@ -67,14 +74,37 @@ def check_cases(run: Run, overwrite: bool = False) -> None:
             raise UserError(
                 f"{run.path / 'cases.jsonl'} was edited or cut short: {count}, are changed or "
                 "gone. Restore it; or add --overwrite to 01 to build the cases again, or to an "
-                "analysis to take the file as it is and drop those cases' results."
+                "analysis to take the file as it is and drop their questions' results."
             )
-        warn(f"cases.jsonl is taken as it is. {count}, lose their results in every step.")
-        drop_results(run, altered)
+        warn(f"cases.jsonl is taken as it is. {count}, and their twins lose all their results.")
+        drop_results(run, {key[0] for key in altered})
         seal_cases(run)
 
 
-def drop_results(run: Run, keys: set[tuple[str, ...]]) -> None:
+def check_columns(run: Run) -> None:
+    """If a column of the user's has new values, delete the summaries that --by has split."""
+    changed = []
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        if (sealed := json.loads((run.state / SEAL).read_bytes()))["file"] != file_hash(run):
+            with run.locked():
+                run.reload()
+                sealed, now = json.loads((run.state / SEAL).read_bytes()), column_hashes(run)
+                changed = [n for n, then in sealed["columns"].items() if now.get(n) != then]
+    if not changed:
+        return
+    with run.editing() as info:
+        for outputs in (step.get("outputs", {}) for step in info.get("steps", {}).values()):
+            for name in [name for name in outputs if "_by_" in name]:
+                run.discard(name)
+                del outputs[name]
+        seal_cases(run)
+    warn(
+        f"these columns have new values: {', '.join(changed)}. Summaries by a column are deleted, "
+        "and --by draws them again. If your script reads one to measure, give it --overwrite."
+    )
+
+
+def drop_results(run: Run, ids: set[str]) -> None:
     with run.editing() as info:
         for name, step in info.get("steps", {}).items():
             step.update(stale="edited", behind=name != "build_passages")
@@ -82,7 +112,6 @@ def drop_results(run: Run, keys: set[tuple[str, ...]]) -> None:
     for file in [*map(run.path.joinpath, run.table_files()), *run.state.glob("skipped/*.parquet")]:
         try:
             rows, about = read_parquet(file, compact=True)
-            altered = pd.MultiIndex.from_frame(rows[KEY_COLUMNS]).isin(keys)
-            write_parquet(file, rows[~altered], about)
+            write_parquet(file, rows[~rows["id"].isin(ids)], about)
         except (UserError, KeyError):  # it holds sums over the cases, which cannot be taken apart
             run.discard(str(file.resolve()))

@@ -74,7 +74,7 @@ class Selector:
         return Neurons(file, table, about | {"layers": self.run.info["layers"]})
 
     def same_code(self, about: dict[str, Any]) -> bool:
-        return version(about.get("code", self.method.code)) == version(self.method.code)
+        return version(about.get("code", "")) == version(self.method.code)
 
     def stored(self) -> dict[Path, tuple[pd.DataFrame, dict[str, Any]]]:
         stored = {}

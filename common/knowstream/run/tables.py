@@ -50,12 +50,6 @@ class Table:
         self.new: list[dict[str, Any]] = []
         self.new_skips: dict[tuple, str] = {}
         self.refresh()
-        edited = any(map(version, self.code.values()))
-        if edited and not attempt and self.file.exists() and not self.stored_code():
-            warn(
-                f"{self.file.name} is older than fingerprints, so its rows are taken for this "
-                "script's. If other code measured them, add --overwrite or --as NAME."
-            )
 
     def refresh(self) -> None:
         """Take in what other commands have measured. Only the names of rows are held."""
@@ -74,6 +68,13 @@ class Table:
     def stored_code(self) -> dict[str, str]:
         """The fingerprint of each method. A table of an older release has none."""
         return self.run.skips(self.name)[1].get("code", {}) | read_about(self.file).get("code", {})
+
+    def has_unmarked_rows(self) -> bool:
+        """Whether the code is no released one, and its method has rows without a fingerprint."""
+        ((method, code),) = self.code.items()
+        if not version(code) or method in self.stored_code() or not self.file.exists():
+            return False
+        return not method or bool((self.read(["method"], compact=True).method == method).any())
 
     def is_other(self, code: dict[str, str]) -> bool:
         return any(version(code.get(m, ours)) != version(ours) for m, ours in self.code.items())
