@@ -132,8 +132,8 @@ def summarise_contributions(step: ks.Step, table: pd.DataFrame, borders: list[in
     "--flow",
     type=ks.flags.Edge(),
     multiple=True,
-    help="Measure this flow instead, between built-in spans or your own. Yours, or else the key, "
-    "gets a control: as many other tokens in its place. Can be repeated.",
+    help="Measure this flow instead, between built-in spans or your own. A control replaces "
+    "your span, or else the key, by as many other tokens. Can be repeated.",
 )
 @ks.flags.stages
 def main(step: ks.Step, flow: tuple[str, ...], stages: str | None) -> None:

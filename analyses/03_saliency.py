@@ -1,12 +1,13 @@
-"""03. Which of those flows does the answer depend on?
+"""03. Which flows of attention does the answer depend on?
 
-With L the mean cross-entropy of the target's tokens (Wang et al., Eq. 5, without its transpose):
+With A[l,h,d,s] the attention that position d pays to position s, and L the mean cross-entropy of
+the target's tokens (Wang et al., Eq. 5):
 
     gradient         S[l,d,s] = sum over heads h of |A[l,h,d,s] * dL/dA[l,h,d,s]|
     gradient_summed  S[l,d,s] = |sum over h of A * dL/dA|, as in "Label Words are Anchors"
 
-summed over the edges of each flow, as in 02. Where there are no gradients, as for an ordinary NDIF
-key, the third method measures what saliency estimates:
+summed over the edges of each flow in FLOWS. NDIF gives most users no gradients. The third method
+needs none, and measures what saliency estimates:
 
     ablation         L with one flow's edges in one layer set to zero after the softmax, minus L
 
@@ -122,7 +123,13 @@ def summarise(step: ks.Step, table: pd.DataFrame, method: str, borders: list[int
 
 
 @ks.script("saliency", __doc__)
-@click.option("--method", type=click.Choice(list(METHODS)), default="gradient", show_default=True)
+@click.option(
+    "--method",
+    type=click.Choice(list(METHODS)),
+    default="gradient",
+    show_default=True,
+    help="Which of the three formulas above to measure.",
+)
 @ks.flags.stages
 def main(step: ks.Step, method: str, stages: str | None) -> None:
     borders, cases = step.borders(stages), step.cases(questions=("gold", "fake"))

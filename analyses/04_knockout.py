@@ -31,7 +31,7 @@ import knowstream as ks
 BY_RELEVANCE = ("gold", "hard", "hard_minus", "random")
 WITH_AND_WITHOUT = ("closed_book", "gold", "random")
 WINDOW = 9  # Geva et al., 2023
-SCORED = {"external": "target", "internal": "internal"}
+SCORED = {"external": "target", "internal": "internal"}  # the answer for each value of --target
 EXPERIMENT = ["edge", "sweep", "target", "seed"]
 
 
@@ -87,7 +87,8 @@ def summarise_stages(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
     summary = ks.stats.summarise(values, by)
     caption = "Knockout by stage: d = p(target) - p(target, cut), and d_relative = d / p(target)."
     step.summary("knockout_stages", summary, caption)
-    # Key sources differ between a question's conditions, so each condition stands alone here.
+    # A key is copied freely under one condition and forced under another (`key_source`). Few
+    # questions would have one source under all conditions, so each condition is averaged apart.
     alone = [ks.stats.summarise(v, ["key_source", *by]) for _, v in values.groupby("condition")]
     by_source = pd.concat(alone).assign(questions="all")
     step.summary("knockout_key_sources", by_source, f"{caption} By key source.")
@@ -141,8 +142,8 @@ def by_stages(step: ks.Step, rule: str | None) -> str:
     type=ks.flags.Edge(),
     multiple=True,
     help="Cut this instead, between context, key, query, answer_prompt, subject, last, passage_N "
-    "or your own spans. Can be repeated. An edge is cut by windows if --window is given or it ends "
-    "in last, and otherwise by stages.",
+    "or your own spans. Can be repeated. The cut covers one stage (a quarter of the layers) at a "
+    "time. With --window, or if the edge ends in last, it is a window that slides over the layers.",
 )
 @click.option("--window", type=ks.flags.COUNT, help=f"Layers cut at a time. [default: {WINDOW}]")
 @ks.flags.stages
@@ -150,7 +151,8 @@ def by_stages(step: ks.Step, rule: str | None) -> str:
     "--target",
     type=click.Choice(list(SCORED)),
     default="external",
-    help="Score the answer from the passage (a fact's attribute), or the closed-book one.",
+    help="What to score. external: the answer from the passage, or for a fact the word that "
+    "completes it. internal: the model's closed-book answer. [default: external]",
 )
 def main(
     step: ks.Step, edge: tuple[str, ...], window: int | None, stages: str | None, target: str

@@ -41,7 +41,9 @@ ESTIMATE = " (a first-order estimate)"
 
 
 def corrupt(embeddings: Any, std: float, seed: int, sample: int, shape: list[list[int]]) -> Any:
-    """What the model reads in place of the corrupted tokens' embeddings, (token, d_model)."""
+    """What the model reads in place of the corrupted tokens' embeddings, (token, d_model).
+    `shape` has the numbers of samples and tokens, for the span and for its mentions in the context.
+    """
     draws = np.random.RandomState(seed)  # as ROME draws: all samples at once, span by span
     noise = np.concatenate([draws.randn(*part, embeddings.shape[1])[sample] for part in shape])
     return embeddings + embeddings.new_tensor(std * noise)
@@ -158,11 +160,18 @@ def summarise(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
 @click.option(
     "--noise-std",
     type=ks.flags.Number(min=0),
-    help=f"The noise's standard deviation. [default: {NOISE} times the subjects' embeddings']",
+    help=f"The noise's standard deviation. [default: {NOISE} times that of the subject embeddings]",
 )
 @click.option("--roles", type=ks.flags.Names(ROLES), default="all", help="The tokens to restore.")
-@click.option("--components", type=ks.flags.Names(COMPONENTS), default="all", help="Their states.")
-@click.option("--corrupt", default="subject", help="Corrupt this span instead, beside a control.")
+@click.option(
+    "--components", type=ks.flags.Names(COMPONENTS), default="all", help="The outputs to restore."
+)
+@click.option(
+    "--corrupt",
+    default="subject",
+    metavar="SPAN",
+    help="Corrupt this span instead of the subject. A control corrupts as many other tokens.",
+)
 @click.option("--corrupt-context", is_flag=True, help="Corrupt the subject in the context too.")
 @click.option(
     "--method", type=click.Choice(["exact", "attribution"]), default="exact", show_default=True

@@ -1,13 +1,15 @@
 """06. Which MLP neurons fire only without a passage, and which only with one?
 
-A neuron fires when act(gate) > 0. With p_ik and p_ek its shares of firing tokens under closed_book
-and gold, divided by their sum (Wang et al., Eq. 7 to 9):
+A neuron fires when act(gate) > 0. Take the share of tokens on which it fires under closed_book, and
+the share under gold. Divided by their sum, they are p_ik and p_ek. The knowledge activation
+probability entropy (Wang et al., Eq. 7 to 9) is low if a neuron fires under one condition only:
 
     KAPE = -p_ik ln p_ik - p_ek ln p_ek
 
-Of the 1% of neurons with the lowest KAPE, those whose larger raw share reaches 0.1 are kept: as
-`ik` (internal knowledge) or `ek` (external), by which share that is. Half of the questions find
-the neurons, and 07 tests them on the rest. Takes questions that have both conditions.
+Of the 1% of neurons with the lowest KAPE, those that fire on a tenth of one condition's tokens are
+kept: as `ik` (internal knowledge) if that is closed_book, or else as `ek` (external). They are
+selected on half of the questions, and 07 tests them on the rest. Takes questions that have both
+conditions.
 
     python analyses/06_kape.py --run runs/a
 
@@ -113,7 +115,7 @@ def paired_cases(step: ks.Step) -> tuple[list[ks.Case], str]:
     type=SHARE,
     default=0.5,
     show_default=True,
-    help="The share of questions that find the neurons.",
+    help="The share of questions on which the neurons are selected.",
 )
 @click.option(
     "--lowest",
@@ -134,7 +136,8 @@ def paired_cases(step: ks.Step) -> tuple[list[ks.Case], str]:
     type=click.Choice(["kape", "lape"]),
     default="kape",
     show_default=True,
-    help="Take the lowest and then apply the threshold, or, as LAPE does, the other way round.",
+    help="kape: take the lowest, then apply the threshold. lape: the other way round, as in Tang "
+    "et al.'s language activation probability entropy.",
 )
 @click.option("--name", help="Write kape-NAME.parquet.")
 def main(step: ks.Step, name: str | None, **options: Any) -> None:

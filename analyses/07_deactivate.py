@@ -1,7 +1,8 @@
-"""07. Do those neurons matter? What does the model answer without them?
+"""07. Do the neurons that 06 selects matter? What does the model answer without them?
 
-Holds 06's neurons at zero at every position, in the prompt and at every generated step, and scores
-the responses by EM, CEM and F1 (Wang et al., Table 2):
+Holds them at zero at every position, in the prompt and at every generated step. The responses are
+scored by exact match (EM), by whether they contain the answer (CEM) and by word overlap (F1), as in
+Wang et al.'s Table 2:
 
     normal                nothing is changed
     no_ik, no_ek          the internal or the external knowledge neurons are silent
@@ -9,7 +10,7 @@ the responses by EM, CEM and F1 (Wang et al., Table 2):
 
 Also gives the perplexity of the internal and the external answer, the answers that flip, and under
 a fake passage whether the response follows the passage, the memory or neither. Takes closed_book,
-gold, hard_minus (Wang's "noisy") and fake, for questions that did not find the neurons.
+gold, hard_minus (Wang's "noisy") and fake, for the questions that 06 did not use.
 
     python analyses/07_deactivate.py --run runs/a
     python analyses/07_deactivate.py --run runs/b --neurons runs/a/kape.parquet
@@ -80,7 +81,8 @@ def summarise(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
     for name in FOLLOWS:
         table[name] = (table.follows == name).where(table.follows != "")
     values = ks.stats.long(table, [*SCORES, "flipped", *FOLLOWS, "nll_internal", "nll_external"])
-    fake = values.condition == "fake"  # Table 2 has no fake row, so a question needs none for it
+    # Conditions are compared on shared questions. Many have no fake, so that is averaged apart.
+    fake = values.condition == "fake"
     summary = pd.concat(ks.stats.summarise(part, by) for part in (values[~fake], values[fake]))
     order = ks.charts.in_order(summary.setting)
     summary = summary.sort_values("setting", key=lambda s: s.map(order.index), kind="stable")

@@ -1,4 +1,4 @@
-"""08. In which layers, and through which component, does each answer come to the fore?
+"""08. In which layers, and through which component, does each answer become likely?
 
 Reads every layer as if it were the last (Wang et al., Eq. 10):
 
@@ -37,7 +37,7 @@ AXES = {"logit": "Logit", "logprob": "Log-probability"}
 
 
 def first_difference(case: ks.Tokens) -> int | None:
-    """None if an answer is missing, or is the other or its beginning."""
+    """The first token at which the internal and the external answer differ, if there is one."""
     pairs = zip(case.answers.get("internal", []), case.answers.get("external", []), strict=False)
     return next((index for index, (a, b) in enumerate(pairs) if a != b), None)
 
@@ -59,6 +59,7 @@ def trace(model: ks.Model, batch: ks.Batch) -> Any:
 
     tokens = [variant.answer[-1] for variant in batch.variants]
     # Answers that follow the same tokens share a position, which is unembedded only once.
+    # So `logits[at]` below has each variant's logits, and `logits[at, tokens]` its token's.
     positions, at = torch.stack(batch.positions).unique(dim=1, return_inverse=True)
     with model.trace(batch):
         states = [
@@ -96,7 +97,7 @@ def summarise(step: ks.Step, table: pd.DataFrame, borders: list[int]) -> pd.Data
     minus_gold = ks.stats.differences(comparable, by, "condition", "gold")
     caption = "Logits minus gold's; the internal answer's only where both read the same token."
     step.summary("logit_lens_differences", minus_gold, caption)
-    # "Thames" and "The Thames" differ in their tokens, but are no rivals.
+    # "Thames" and "The Thames" differ in their tokens, but are one answer, and so are not compared.
     words = ks.metrics.normalise
     agreeing = [
         c.key

@@ -355,7 +355,7 @@ def turn_dial(
     type=SHARE,
     default=0.5,
     show_default=True,
-    help="The share of questions that find the neurons.",
+    help="The share of questions on which the neurons are selected.",
 )
 @click.option(
     "--lowest", type=SHARE, default=0.01, show_default=True, help="The share of neurons to take."

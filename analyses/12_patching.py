@@ -1,8 +1,8 @@
 """12. Where does the difference between two conditions enter the answer?
 
 Copies a span's states from a question's donor case (fake) into its case under another condition
-(gold), in one component of one layer. A case's answer is the one that its passage states, or else
-the one that the model gave. In nats:
+(gold), in one component of one layer. A case's answer is the one that its passage states, at the
+span `planted`. If the case names none, it is the key: the model's answer from the passage. In nats:
 
     margin = log p(the donor's answer) - log p(the case's answer)
     effect = margin with the donor's states - margin without
@@ -30,6 +30,7 @@ import pandas as pd
 import knowstream as ks
 
 COMPONENTS = ("residual", "attention", "mlp")
+SPANS = ("planted", "query", "last")
 
 
 def answer_of(case: ks.Tokens) -> list[int]:
@@ -74,25 +75,19 @@ def trace(model: ks.Model, batch: ks.Batch) -> Any:
 
 def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant]) -> list[dict]:
     theirs, ours = measured
-    row = {
-        "tokens": ours.lengths[0],
-        "donor_tokens": ours.lengths[1],
-        "patched": len(ours.positions),
-    }
-    row |= {
-        "margin": theirs.result - ours.result,
-        "margin_donor": theirs.donor_result - ours.donor_result,
-    }
+    row = dict(zip(("tokens", "donor_tokens"), ours.lengths, strict=True))
+    row["patched"] = len(ours.positions)
+    row["answer"], row["donor_answer"] = (case.tokenizer.decode(v.answer) for v in (ours, theirs))
+    row["margin"] = theirs.result - ours.result
+    row["margin_donor"] = theirs.donor_result - ours.donor_result
     patched = (a - b for a, b in zip(theirs.results, ours.results, strict=True))
     return [{**row, "layer": n, "margin_patched": margin} for n, margin in enumerate(patched)]
 
 
 @ks.script("patching", __doc__)
 @click.option("--donor", type=str.lower, default="fake", help="Copy from this. [default: fake]")
-@click.option("--span", multiple=True, default=["key", "query", "last"], show_default=True)
-@click.option(
-    "--components", type=ks.flags.Names(COMPONENTS), default=",".join(COMPONENTS), show_default=True
-)
+@click.option("--span", multiple=True, default=SPANS, show_default=True, help="Can be repeated.")
+@click.option("--components", type=ks.flags.Names(COMPONENTS), default="all", help="What to copy.")
 def main(step: ks.Step, donor: str, span: tuple[str, ...], components: tuple[str, ...]) -> None:
     step.check_spans(*span)
     if donor not in (held := {case.condition for case in step.run.cases}):
@@ -104,28 +99,28 @@ def main(step: ks.Step, donor: str, span: tuple[str, ...], components: tuple[str
     ]
     step.measure(experiments, variants, trace, rows)
 
-    table = step.rows("patching")
+    table, by = step.rows("patching"), ["donor", "span", "component"]
     table["value"] = table.margin_patched - table.margin
-    summary = ks.stats.summarise(table, ["donor", "span", "component", "layer"])
+    summary = ks.stats.summarise(table, [*by, "layer"])
     step.summary("patching_summary", summary, "The effect of patching one layer, in nats.")
-    table = table.assign(
-        whole_gap=table.margin_donor - table.margin, unequal=table.tokens != table.donor_tokens
-    )
-    overall = ks.stats.summarise(
-        ks.stats.long(table, ["whole_gap", "unequal"]), ["donor", "span", "measure"]
-    )
-    caption = "The donor's margin minus the case's, and the share of spans that differ in length"
+    by_stage, _ = ks.stages.summarise(table, by, step.borders("quarters"))
+    results = {"The effect, by stage": ks.stats.brief(by_stage, ["condition", *by], "stage")}
+    table["whole_gap"] = table.margin_donor - table.margin
+    table["unequal"] = table.tokens != table.donor_tokens
+    values = ks.stats.long(table, ["whole_gap", "unequal"])
+    overall = ks.stats.summarise(values, ["donor", "span", "measure"])
+    caption = "whole_gap: the donor's margin minus the case's. unequal: share that differ in length"
     step.summary("patching_overall", overall, f"{caption}.")
+    results[caption] = ks.stats.brief(overall, ["condition", "donor", "span"], "measure")
 
     def plot(shown: pd.DataFrame) -> Any:
         parts = ks.charts.panels(shown, span=None, component=COMPONENTS)
         panels = {f"{component} at {name}": part for (name, component), part in parts}
-        return ks.charts.curves(
-            panels, "Effect (nats)", step.layers, columns=shown.component.nunique()
-        )
+        columns = shown.component.nunique()
+        return ks.charts.curves(panels, "Effect (nats)", step.layers, columns=columns, same_y=True)
 
     step.figures("patching", "Shift towards the donor's answer", summary, plot, {"donor": None})
-    step.finish({caption: ks.stats.brief(overall, ["donor", "condition", "span"], "measure")})
+    step.finish(results)
 
 
 if __name__ == "__main__":

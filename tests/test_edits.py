@@ -89,7 +89,7 @@ def test_comments_summaries_and_figures_recompute_nothing(run, edited):
     copy = edited(
         "logit_lens",
         ("# Answers that follow", "\n\n    # Those that follow"),
-        ("None if an answer is missing", "Nothing if an answer is missing"),
+        ("The first token at which", "The token at which"),
         ("batch: ks.Batch) -> Any:", "batch):"),
         ('np.log10(table["rank"])', '0 * table["rank"]'),
         ('"logit": "Logit"', '"logit": "Score"'),
@@ -189,7 +189,8 @@ def test_neuron_counts_and_conditions_notice_an_edit(run, edited, model):
 def guides_edit(edited, name):
     """The copy with the edit that docs/changing-a-script.md makes to this script."""
     file = (ROOT / SCRIPTS[name]).name
-    return edited(name, re.search(rf"`{file}`:\n\n```diff\n-(.*)\n\+(.*)\n", GUIDE).groups())
+    lines = re.search(rf"`{file}`:\n\n```diff\n(.*?)```", GUIDE, re.DOTALL)[1].splitlines(True)
+    return edited(name, ["".join(s[1:] for s in lines if s[0] != sign) for sign in "+-"])
 
 
 def test_the_guides_formula(run, edited, model):
@@ -208,27 +209,44 @@ def test_the_guides_formula(run, edited, model):
 
 
 def test_the_guides_corruption(run, edited, model):
-    options = ("--run", run, "--as", "zeros", "--samples", 1, "--limit", 1, "--kind", "fact")
-    guides_edit(edited, "causal_tracing")(*options, "--roles", "last", "--components", "residual")
+    options = ("--run", run, "--as", "swap", "--samples", 1, "--limit", 1, "--kind", "fact")
+    options += ("--roles", "last", "--components", "residual", "--remote", "--host", "local")
+    guides_edit(edited, "causal_tracing")(*options)
     plain = Plain(model)
-    for case, rows in per_case(run, "causal_tracing-zeros"):
-        prompt, subject = plain.prompt(case), torch.tensor(plain.span(case, "subject"))
-        with plain.hooks({plain.embedding: lambda x, at=subject: x.index_fill_(1, at, 0)}):
-            expected = float(plain.logprob(prompt, plain.answer(case, case["target"])))
+    for case, rows in per_case(run, "causal_tracing-swap"):
+        prompt, answer = plain.prompt(case), plain.answer(case, case["target"])
+        for position in plain.span(case, "subject"):
+            prompt[position] = plain.tokenizer(" thing")["input_ids"][-1]
+        expected = float(plain.logprob(prompt, answer))
         np.testing.assert_allclose(np.log(rows.p_corrupt), expected, atol=1e-4)
         assert abs(np.log(rows.p_clean.iloc[0]) - expected) > 1e-3
 
 
-def test_the_guides_edges(run, edited, model):
-    guides_edit(edited, "knockout")(
-        "--run", run, "--limit", 1, "--edge", "context>last", "--window", 1
-    )
-    plain = Plain(model)
+def test_the_guides_span(run, edited, model):
+    options = ("--run", run, "--limit", 2, "--edge", "commas>last", "--window", 1)
+    copy, plain = guides_edit(edited, "knockout"), Plain(model)
+    assert copy(*options).exit_code == 0
     for case, rows in per_case(run, "knockout"):
-        for row in rows.itertuples():
-            sources = plain.span(case, "context")[-1:]
-            expected = plain.knockout(case, case["target"], sources, "last", [row.layer])
-            assert row.logp_cut == pytest.approx(expected, abs=1e-4)
+        prompt = plain.prompt(case)
+        commas = [
+            p for p in plain.span(case, "context") if "," in plain.tokenizer.decode(prompt[p])
+        ]
+        cut, control = (rows[rows.control == flag] for flag in (False, True))
+        expected = [plain.knockout(case, case["target"], commas, "last", [n]) for n in cut.layer]
+        assert list(cut.logp_cut) == pytest.approx(expected, abs=1e-4)
+        assert list(control.edges) == list(cut.edges) and list(control.logp_cut) != list(
+            cut.logp_cut
+        )
+
+
+def test_an_edited_formula_is_not_added_up_over_a_long_prompts_pieces(run, edited):
+    total = "(edges.weights * edges.earlier).sum()"
+    copy = edited("attention_flow", (total, f"{total} ** 2"))
+    start = ("--run", run, "--limit", 1, "--flow", "key>context", "--batch-tokens", 32)
+    succeed("attention-flow", *start)
+    copy(*start, "--as", "squared")
+    sums, squares = (table(run, f"attention_flow{end}").value for end in ("", "-squared"))
+    np.testing.assert_allclose(squares, sums**2, rtol=1e-4)
 
 
 def test_a_finished_step_notices_other_weights(model, own_cases, tmp_path):
@@ -260,7 +278,7 @@ def test_a_finished_step_notices_other_settings_of_the_model(model, own_cases, t
 
 
 def test_an_edited_donor_takes_its_twins_rows_with_it(run):
-    start = ("patching", "--run", run, "--span", "key", "--components", "mlp")
+    start = ("patching", "--run", run, "--span", "last", "--components", "mlp")
     succeed(*start)
     before, cases = table(run, "patching"), cases_of(run)
     cases[before.id[0], "fake"]["planted"] = "Bern"
@@ -300,7 +318,8 @@ def test_cases_that_were_cut_short_are_noticed(run, sealed):
     for command in (("logit-lens", "--run", run), ("report", run)):
         assert "edited or cut short" in refused(*command)
     succeed("logit-lens", "--run", run, "--overwrite")
-    assert set(table(run, "attention_flow").id) == {name for name, *_ in cases_of(run)}
+    first, cut = dict.fromkeys(name for name, *_ in cases_of(run))  # one has lost some conditions
+    assert set(table(run, "attention_flow").id) == {first} != {cut}
     assert "attention_flow stopped early" in succeed("report", run)
 
 

@@ -1,5 +1,7 @@
 """The scripts agree with the plain reference, on every family."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -226,20 +228,28 @@ def test_logit_lens(run, plain):
 def test_patching(run, plain):
     cases = cases_of(run)
     patched = table(run, "patching")
-    assert set(patched.span) == {"key", "query", "last"} and patched.component.nunique() == 3
+    assert set(patched.span) == {"planted", "query", "last"} and patched.component.nunique() == 3
     assert (patched.margin_patched - patched.margin).abs().max() > 0.01
     for case, rows in per_case(run, "patching"):
         donor = cases[case["id"], "fake"]
         answers = [plain.answer(c, c["planted"]) for c in (donor, case)]
         margins = plain.margin(case, answers), plain.margin(donor, answers)
+        for side in (case, donor):  # every mention of the answer that its passage states
+            ((start, end),) = side["spans"]["context"]
+            hits = re.finditer(rf"(?i)\b{re.escape(side['planted'])}\b", side["prompt"][start:end])
+            side["spans"]["planted"] = [(start + m.start(), start + m.end()) for m in hits]
         for row in rows.itertuples():
+            assert [row.donor_answer.strip(), row.answer.strip()] == [
+                donor["planted"],
+                case["planted"],
+            ]
             assert (row.margin, row.margin_donor) == close(margins)
             ours, theirs = (
                 [len(plain.prompt(c)) - 1] if row.span == "last" else plain.span(c, row.span)
                 for c in (case, donor)
             )
             assert (row.tokens, row.donor_tokens) == (len(ours), len(theirs))
-            if row.span != "key":  # whose tokens differ, and so have no pairing that is plain
+            if row.span != "planted":  # whose tokens differ, and so have no pairing that is plain
                 module = plain.parts[row.component][row.layer]
                 states = plain.outputs([module], plain.prompt(donor))[0][theirs]
                 with plain.patched(module, ours, states):

@@ -27,7 +27,7 @@ OPTIONS = {  # with which the folders format-1 to format-3 were made
     "build_passages": "--dataset sample --limit 3 --max-new-tokens 3 --ner none",
     "causal_tracing": "--samples 2 --limit 1 --kind fact --roles last_subject,last",
     "kape": "--lowest 0.2",
-    "patching": "--span key",
+    "patching": "--span planted",
 }
 
 

@@ -53,6 +53,7 @@ class Step:
         self.engine = Engine(options, Run(folder))
         self.journal = Journal(self.name)
         self.opened = False
+        self.spans: dict[str, Callable] = {}  # those that the script computes
         self.selection: str | None = None  # the neuron file that it was asked for, of several
 
     @property
@@ -166,12 +167,17 @@ class Step:
                 chosen.append(case)
         return chosen
 
+    def add_span(self, name: str, positions: Callable) -> None:
+        """Give every case a span whose positions are `positions(case)`."""
+        self.spans[name] = positions
+
     def check_spans(self, *names: str) -> None:
-        held = {name for case in self.open().cases for name in case.spans} | {*SPANS}
+        held = {name for case in self.open().cases for name in case.spans}
+        held |= {*SPANS, "planted", *self.spans}
         if unknown := [n for n in names if n not in held and not re.fullmatch(r"passage_\d+", n)]:
             raise UserError(
-                f"No case has a span {unknown[0]!r}. Choose one of {', '.join(sorted(held))}, or "
-                'name it under "spans" in --cases.'
+                f"No case has a span {unknown[0]!r}. Choose one of {', '.join(sorted(held))}; "
+                'name it under "spans" in --cases; or compute it with step.add_span.'
             )
 
     def studied_span(self, edge: str) -> str | None:
@@ -215,7 +221,7 @@ class Step:
     ) -> None:
         """Add to each experiment's table the rows that it lacks."""
         how["new_tokens"] = self.open().info["max_new_tokens"] * generates
-        method = Measurement(self.engine, variants, trace, rows, **how)
+        method = Measurement(self.engine, variants, trace, rows, spans=self.spans, **how)
         self.measurer.fill(method.requests(experiments, self.suffix), method, whole)
 
     def select_neurons(
@@ -238,7 +244,7 @@ class Step:
         limited = len({case.id for case in self.open().cases}) > len(self.sample())
         options = options | {"limit": self.options.limit if limited else None}
         options |= {"kind": self.options.kind, "key_source": self.options.key_source}
-        method = Measurement(self.engine, variants, trace, additive=True, **how)
+        method = Measurement(self.engine, variants, trace, additive=True, spans=self.spans, **how)
         name = "-".join(filter(None, [name, self.options.version]))
         selector = Selector(self.engine, self.journal, method, options)
         chosen = selector.select(experiments, select, name, set_aside)

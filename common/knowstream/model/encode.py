@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from knowstream.cases.case import Case
-from knowstream.data.text import words
+from knowstream.data.text import Range, mentions, words
 from knowstream.errors import UserError
 from knowstream.hashing import number
 from knowstream.model.tokens import Tokens
@@ -44,9 +44,9 @@ class Encoder:
         opening = [] if case.chat or ids[: len(self.opening)] == self.opening else self.opening
         tokens = Tokens(case.key, opening + ids)
         tokens.dataset, tokens.salt = case.dataset, number(case.name, *case.key[1:])
-        tokens.text = case
+        tokens.text, tokens.tokenizer = case, self.tokenizer
         tokens.form = f"{case.kind} {case.passage is not None}"
-        for name, ranges in case.spans.items():
+        for name, ranges in {"planted": planted_ranges(case), **case.spans}.items():
             positions = [
                 len(opening) + index
                 for index, (start, end) in enumerate(offsets)
@@ -106,6 +106,17 @@ class Encoder:
             if stops:
                 stretches.append((ids[skipped : skipped + stops[-1]], stops))
         return stretches
+
+
+def planted_ranges(case: Case) -> list[Range]:
+    """Where the passage states its answer. If that is not known, the key stands in."""
+    if not case.planted:
+        return case.spans.get("key", [])
+    return [
+        (start + a, start + b)
+        for start, end in case.spans.get("context", [])
+        for a, b in mentions(case.prompt[start:end], [case.planted])
+    ]
 
 
 def joint(prompt: str) -> str:

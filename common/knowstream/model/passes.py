@@ -62,7 +62,7 @@ def measure_sums(
 ) -> list[dict[str, Any]]:
     """The same for results that are added up over the cases. `tokens` counts their positions, or
     the cases if they name none; `bad` lists those whose result is not finite."""
-    results = Passes(model, cases, **method).run()
+    results = Passes(model, cases, **method, as_tensors=True).run()
     each = {c: total_of([results[v] for v in c.variants], BASELINE).cpu().double() for c in cases}
     good = [case for case in cases if each[case].isfinite().all()]
     total = sum((each[case] for case in good), torch.zeros_like(each[cases[0]]))
@@ -95,9 +95,11 @@ class Passes:
         gradients: bool = False,
         new_tokens: int = 0,
         first_order: bool = False,
+        as_tensors: bool = False,
     ) -> None:
         self.model, self.trace, self.new_tokens = model, trace, new_tokens
         self.additive, self.gradients, self.first_order = additive, gradients, first_order
+        self.as_tensors = as_tensors or additive  # results are added up before they become lists
         self.variants = [variant for case in cases for variant in case.variants]
         self.results: Results = {variant: {} for variant in self.variants}
         self.budget = model.batch_tokens or PIECE
@@ -163,7 +165,7 @@ class Passes:
     def store(self, variants: list[Variant], name: Any, values: Any) -> None:
         if values is None or len(values) != len(variants):
             raise RuntimeError("The trace has to return one result for each of batch.variants.")
-        if self.additive:
+        if self.as_tensors:
             for variant, value in zip(variants, values, strict=True):
                 self.results[variant][name] = self.results[variant].get(name, 0) + value
         else:

@@ -38,10 +38,15 @@ class Tokens:
         self.copies: dict[str, Tokens] = {}
         # These stay here when the case is sent to a server:
         self.text: Any = None  # the `Case`
+        self.tokenizer: Any = None
         self.twins: Callable[[str], Tokens | None] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "text": None, "twins": None}
+        return {**vars(self), "text": None, "tokenizer": None, "twins": None}
+
+    def word(self, position: int) -> str:
+        """The text of one token of the prompt."""
+        return self.tokenizer.decode([self.prompt[position]])
 
     def span(self, name: str, answer: str = "target") -> list[int]:
         """A span's positions. Skips a case that has none."""
@@ -82,8 +87,9 @@ class Tokens:
     def corrupted(self, positions: list[int], change: Callable, **arguments: Any) -> Tokens:
         """A copy whose embeddings at these positions are `change(embeddings, **arguments)`.
 
-        Its `clean` has the true embeddings but is computed in the same way, so rounding cannot
-        differ between the two.
+        An argument `embedded` is a list of token ids, and reaches `change` as their embeddings.
+        The copy's `clean` has the true embeddings but is computed in the same way, so rounding
+        cannot differ between the two.
         """
         # The repr of an array leaves most of its entries out.
         whole = {n: v.tolist() if hasattr(v, "tolist") else v for n, v in arguments.items()}

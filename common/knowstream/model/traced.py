@@ -154,6 +154,8 @@ class Model:
             embeddings = self.embed(ids)
             for case, positions, change, arguments in corruptions:
                 clean = embeddings[count : count + len(positions)]
+                if change and "embedded" in arguments:
+                    arguments = arguments | {"embedded": self.embed([*arguments["embedded"]])}
                 changed = change(clean.clone(), **arguments) if change else clean
                 states.append(changed.to(clean).expand_as(clean))
                 for position in positions:

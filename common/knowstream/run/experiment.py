@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from knowstream.errors import UserError
 from knowstream.model.tokens import Skip, Tokens
 from knowstream.model.variant import Variant
 from knowstream.run.engine import Engine
-from knowstream.run.fingerprint import describe, fingerprint
+from knowstream.run.fingerprint import describe, fingerprint, version
 from knowstream.run.measuring import SKIPPED, Row
 from knowstream.run.tables import Cell, Request, other_code
 
@@ -54,11 +55,16 @@ class Measurement:
         trace: Callable,
         rows: Callable[..., Iterable[dict[str, Any]]] | None = None,
         instead: str = "",
+        spans: dict[str, Callable[[Tokens], Iterable[int]]] | None = None,
         **how: Any,
     ) -> None:
         self.engine, self.variants, self.make_rows = engine, variants, rows
         self.settings, self.instead = {"trace": trace, **how}, instead
-        self.code = fingerprint(variants, trace, rows, *sorted(n for n in how if how[n] is True))
+        self.spans = spans or {}
+        flags = sorted(name for name in how if how[name] is True)
+        self.code = fingerprint(variants, trace, rows, *flags, *self.spans.items())
+        if how.get("additive") is True and version(self.code):
+            self.settings["additive"] = False  # an edit may have made a sum into something else
         self.new_tokens = how.get("new_tokens", 0)
         self.experiments: dict[str, Experiment] = {}
         self.planned: dict[Tokens, list[tuple[str, Experiment, list[Variant]]]] = {}
@@ -93,17 +99,26 @@ class Measurement:
     def encode(self, case: Case) -> Tokens:
         encoder = self.engine.loaded.encoder
 
+        def with_spans(case: Case) -> Tokens:
+            tokens = encoder.encode(case)
+            for name, find in self.spans.items():
+                positions = []
+                with suppress(Skip):
+                    positions = sorted({*find(tokens)})
+                tokens.spans = {n: at for n, at in (tokens.spans | {name: positions}).items() if at}
+            return tokens
+
         @cache
         def twin(condition: str) -> Tokens | None:
             """If there are several, the one with the same `variant` (the gold position)."""
             twins = [other for other in self.questions[case.id] if other.condition == condition]
             if len(twins) > 1 and not (twins := [t for t in twins if t.variant == case.variant]):
                 raise Skip(f"several {condition} twins, and none with the same `variant`")
-            if twins and (reason := encoder.too_long(tokens := encoder.encode(twins[0]))):
+            if twins and (reason := encoder.too_long(tokens := with_spans(twins[0]))):
                 raise Skip(f"its twin is {reason}")
             return tokens if twins else None
 
-        encoded = encoder.encode(case)
+        encoded = with_spans(case)
         encoded.twins = twin
         return encoded
 

@@ -31,7 +31,7 @@ UNMEASURED = ("annotation", "returns", "ctx", "kind", "type_comment")  # fields 
 RELEASED = {*re.findall(r"(?m)^\w+", (PACKAGE / "run/released_code.txt").read_text("utf-8"))}
 
 
-def fingerprint(*functions: Callable | str | None) -> str:
+def fingerprint(*functions: Any) -> str:
     return digest(describe(functions, {}))
 
 
@@ -123,8 +123,8 @@ def imported_in(definitions: list[Any], function: Any) -> Iterator[ModuleType]:
             names = [module, *(f"{module}.{alias.name}" for alias in node.names)]
         for name in names:
             spec = importlib.util.find_spec(top := name.split(".")[0])
-            places = spec and (spec.submodule_search_locations or [spec.origin] * spec.has_location)
-            if places and not all(map(is_installed, map(str, places))):
+            file = [str(spec.origin)] if spec and spec.has_location else []
+            if spec and not all(map(is_installed, spec.submodule_search_locations or file)):
                 with suppress(ModuleNotFoundError):  # what follows `import` may be no module
                     yield from map(importlib.import_module, (top, name))
 
