@@ -227,21 +227,18 @@ def test_the_guides_span(run, edited, model):
     copy, plain = guides_edit(edited, "knockout"), Plain(model)
     assert copy(*options).exit_code == 0
     for case, rows in per_case(run, "knockout"):
-        prompt = plain.prompt(case)
-        commas = [
-            p for p in plain.span(case, "context") if "," in plain.tokenizer.decode(prompt[p])
-        ]
+        words = [*map(plain.tokenizer.decode, plain.prompt(case))]
+        commas = [p for p in plain.span(case, "context") if "," in words[p]]
         cut, control = (rows[rows.control == flag] for flag in (False, True))
         expected = [plain.knockout(case, case["target"], commas, "last", [n]) for n in cut.layer]
         assert list(cut.logp_cut) == pytest.approx(expected, abs=1e-4)
-        assert list(control.edges) == list(cut.edges) and list(control.logp_cut) != list(
-            cut.logp_cut
-        )
+        assert list(control.edges) == list(cut.edges)
+        assert list(control.logp_cut) != list(cut.logp_cut)
 
 
 def test_an_edited_formula_is_not_added_up_over_a_long_prompts_pieces(run, edited):
     total = "(edges.weights * edges.earlier).sum()"
-    copy = edited("attention_flow", (total, f"{total} ** 2"))
+    copy = edited("attention_flow", (total, f"{total}.square()"))
     start = ("--run", run, "--limit", 1, "--flow", "key>context", "--batch-tokens", 32)
     succeed("attention-flow", *start)
     copy(*start, "--as", "squared")

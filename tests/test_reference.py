@@ -239,10 +239,8 @@ def test_patching(run, plain):
             hits = re.finditer(rf"(?i)\b{re.escape(side['planted'])}\b", side["prompt"][start:end])
             side["spans"]["planted"] = [(start + m.start(), start + m.end()) for m in hits]
         for row in rows.itertuples():
-            assert [row.donor_answer.strip(), row.answer.strip()] == [
-                donor["planted"],
-                case["planted"],
-            ]
+            assert row.answer.strip() == case["planted"]
+            assert row.donor_answer.strip() == donor["planted"]
             assert (row.margin, row.margin_donor) == close(margins)
             ours, theirs = (
                 [len(plain.prompt(c)) - 1] if row.span == "last" else plain.span(c, row.span)
