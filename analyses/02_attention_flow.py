@@ -102,7 +102,8 @@ def summarise_flows(step: ks.Step, table: pd.DataFrame, borders: list[int]) -> p
         titles |= {flow: flow for flow in shown.flow if flow not in FLOWS}
         panels = {title: shown[shown.flow == flow] for flow, title in titles.items()}
         y = f"Summed attention {shown.measure.iloc[0].replace('_', ' ')}".removesuffix(" total")
-        return ks.charts.curves(panels, y, step.layers, columns=2, cuts=borders)
+        same_y = any(", control" in title for title in panels)  # to compare a flow with its control
+        return ks.charts.curves(panels, y, step.layers, columns=2, cuts=borders, same_y=same_y)
 
     step.figures(name, "Attention flow", by_layer, plot, {"measure": "total"})
     totals = by_stage[by_stage.measure == "total"]
