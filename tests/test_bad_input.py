@@ -133,6 +133,7 @@ def test_two_commands_do_not_write_one_table(run):
 
 
 @pytest.mark.parametrize("file", SCRIPTS.values())
+@pytest.mark.slow
 def test_help_does_not_import_torch(file):
     command = [sys.executable, "-X", "importtime", ROOT / file, "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)

@@ -26,7 +26,7 @@ from helpers import (
     table,
     write_rows,
 )
-from knowstream.run.options import SCRIPTS
+from knowstream.run.options import FURTHER_SCRIPTS, SCRIPTS
 from reference import Plain
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -41,7 +41,7 @@ def edited(tmp_path):
     numbers = count()
 
     def copy(name, *replacements):
-        text = (ROOT / SCRIPTS[name]).read_text()
+        text = (ROOT / (SCRIPTS | FURTHER_SCRIPTS)[name]).read_text()
         for old, new in replacements:
             assert text.count(old) == 1, old
             text = text.replace(old, new)
@@ -234,6 +234,28 @@ def test_the_guides_span(run, edited, model):
         assert list(cut.logp_cut) == pytest.approx(expected, abs=1e-4)
         assert list(control.edges) == list(cut.edges)
         assert list(control.logp_cut) != list(cut.logp_cut)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("attention_flow", "--flow SPAN>last"),
+        ("causal_tracing", "--corrupt SPAN --samples 1 --roles last --noise-std 1 --kind fact"),
+        ("heads", "--edge SPAN>last"),
+        ("patching", "--span SPAN --components mlp"),
+    ],
+)
+def test_a_computed_span_equals_the_built_in_one_that_it_copies(run, edited, name, options):
+    added = "    step.add_span('mine', lambda case: case.span('key'))\n"
+    first = "    ks.stages.check(" if name == "attention_flow" else "    step.check_spans("
+    start = ("--run", run, "--limit", 2)
+    succeed(name, *start, *options.replace("SPAN", "key").split())
+    copy = edited(name, (first, added + first))
+    assert copy(*start, *options.replace("SPAN", "mine").split(), "--as", "mine").exit_code == 0
+    stored = "knockout_heads" if name == "heads" else name
+    theirs, ours = (table(run, stored + end).select_dtypes("number") for end in ("", "-mine"))
+    assert len(ours) > 0
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
 def test_an_edited_formula_is_not_added_up_over_a_long_prompts_pieces(run, edited):

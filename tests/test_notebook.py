@@ -105,6 +105,7 @@ PAGES.remove(ROOT / "docs/api.md")  # its example is a whole script, which test_
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
     """Word for word, and so on SmolLM2-135M. Each page ends with something to show."""
     monkeypatch.chdir(tmp_path)

@@ -50,7 +50,7 @@ def run_everything(folder, model, *options):
     return folder
 
 
-@pytest.fixture(scope="module", params=quick_only(["llama-3", "gemma-2", "gpt-2"], tiny.FAMILIES))
+@pytest.fixture(scope="module", params=quick_only(["llama-3", "gemma-2"], tiny.FAMILIES))
 def family(request):
     return request.param
 

@@ -163,6 +163,7 @@ def test_copied_scripts_of_89b75f4_still_run(name, released, tmp_path, no_figure
     assert "W12" in (tmp_path / "run/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_copied_scripts_of_the_first_release_still_run(tmp_path, no_figures):
     copies, run = copies_in("first-scripts.zip", tmp_path), tmp_path / "run"
     for name, copy in copies.items():

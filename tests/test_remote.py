@@ -13,7 +13,7 @@ from nnsight import CONFIG
 from nnsight.intervention.backends.remote import RemoteBackend
 from nnsight.schema.request import RequestModel
 
-from helpers import assert_same_results, succeed
+from helpers import assert_same_results, quick_only, succeed
 from knowstream.errors import UserError
 from knowstream.model import remote
 from knowstream.model.jobs import Runner, Task
@@ -43,7 +43,7 @@ STEPS = {  # each with the tables that it writes
 SIMULATED = ("--remote", "--host", "local")
 
 
-@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("step", quick_only(["saliency", "kape --lowest 0.2"], STEPS))
 def test_each_script_in_nnsights_simulation(run, tmp_path, no_figures, step):
     if step == "deactivate":
         succeed("kape", "--run", run, "--lowest", 0.2)

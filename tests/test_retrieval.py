@@ -131,6 +131,7 @@ def test_a_files_passages_are_used_unless_a_retriever_is_named(corpus):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_dense_retrieval_is_e5_with_its_prefixes(corpus, monkeypatch):
     monkeypatch.setattr(dense, "SHARD", 70)
     tokenizer = transformers.AutoTokenizer.from_pretrained(ENCODER)
@@ -161,6 +162,7 @@ def test_dense_retrieval_is_e5_with_its_prefixes(corpus, monkeypatch):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_reranker_reorders_the_results_by_its_score(corpus):
     tokenizer = transformers.AutoTokenizer.from_pretrained(RERANKER)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(RERANKER)

@@ -173,6 +173,18 @@ def test_patching_and_the_users_spans_with_an_ordinary_key(llama, tmp_path):
     assert_same_results(tmp_path / "there", tmp_path / "here", names)
 
 
+def test_the_guides_corruption_with_an_ordinary_key(llama, own_cases, tmp_path):
+    guide = (ROOT / "docs/changing-a-script.md").read_text().split("## Edit 2")[1].split("```")[1]
+    old, new = ("".join(s[1:] for s in guide.splitlines(True) if s[0] == sign) for sign in "-+")
+    text = (ROOT / SCRIPTS["causal_tracing"]).read_text()
+    assert old in text
+    (copy := tmp_path / "swap.py").write_text(text.replace(old, new))
+    start = ["--model", llama, "--cases", own_cases, "--samples", "1", "--roles", "last", "--run"]
+    for name, *where in (("there", "--remote"), ("here",)):
+        subprocess.run([sys.executable, copy, *start, tmp_path / name, *where], check=True)
+    assert_same_results(tmp_path / "there", tmp_path / "here", ["causal_tracing"])
+
+
 def test_an_edited_script_does_not_collect_the_old_ones_job(llama, own_cases, tmp_path):
     run, copy = tmp_path / "run", tmp_path / "lens.py"
     succeed("attention-flow", "--model", llama, "--cases", own_cases, "--run", run)

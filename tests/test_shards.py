@@ -51,6 +51,7 @@ def test_three_shards_in_any_order(single, model, tmp_path):
     assert {f.name for f in tmp_path.glob("*.csv")} == {f.name for f in single.glob("*.csv")}
 
 
+@pytest.mark.slow
 def test_tasks_of_all_need_not_run_at_the_same_time(single, model, tmp_path):
     start = (*ALL, "--model", model, "--run", tmp_path, "--shard")
     assert "The last shard to finish" in succeed(*start, "1/2")

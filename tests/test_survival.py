@@ -75,7 +75,7 @@ def summaries(folder):
 FAULTS = [*[signal.SIGKILL] * 24, *[signal.SIGINT] * 8, *["full"] * 8]
 
 
-@pytest.mark.parametrize("number", quick_only([*range(8), 25, 35], range(len(FAULTS))))
+@pytest.mark.parametrize("number", quick_only([0, 1, 5, 27, 39], range(len(FAULTS))))
 def test_the_same_command_goes_on_where_it_stopped(unbroken, model, tmp_path, number):
     (whole, steps), fault, step = unbroken, FAULTS[number], [*STEPS][number % 8]
     (before, events, cases), draws = steps[step], random.Random(number)
@@ -165,6 +165,7 @@ def test_a_replaced_run_is_always_the_old_one_or_the_new_one(model, model_of, ow
     assert set(seen) == {"old", "new"}
 
 
+@pytest.mark.slow
 def test_all_replaces_a_run_after_its_last_step(unbroken, model_of, tmp_path):
     folder = shutil.copytree(unbroken[0], tmp_path / "run")
     start = ("all", "--model", model_of("phi-2"), *SAMPLE[:4], "--limit", 2)
@@ -201,6 +202,7 @@ def test_a_command_whose_run_is_replaced_meanwhile_adds_nothing(run, model_of, o
     assert not list(run.rglob("logit_lens*.parquet")) and len(table(run, "saliency"))
 
 
+@pytest.mark.slow
 def test_commands_at_once(unbroken, model, tmp_path):
     """Two of one step, and one each of two others."""
     folder = shutil.copytree(unbroken[1]["attention-flow"][0], tmp_path / "run")

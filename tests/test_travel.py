@@ -5,9 +5,10 @@ import subprocess
 
 import pytest
 
-from helpers import ROOT, TABLES, assert_same_results, environment, quick_only, succeed, table
+from helpers import ROOT, TABLES, assert_same_results, environment, succeed, table
 from knowstream.run.options import SCRIPTS
 
+pytestmark = pytest.mark.slow
 SAMPLE = ("--dataset", "sample", "--limit", 3, "--max-new-tokens", 2)
 OPTIONS = {
     "build_passages": ("--ner", "none", "--subjects", "given"),
@@ -30,7 +31,6 @@ def test_all_runs_from_a_wheel(from_wheel):
     assert "sample-questions" in (from_wheel / "report.html").read_text()
 
 
-@pytest.mark.slow
 def test_all_runs_from_a_git_url(from_wheel, model, tmp_path):
     unwanted = shutil.ignore_patterns(".*cache*", ".git", ".venv", "__pycache__", "runs", "tests")
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=unwanted)
@@ -53,7 +53,7 @@ def bare(tmp_path_factory):
 
 
 @pytest.mark.parametrize("beside", [False, True], ids=["installed", "copied beside it"])
-@pytest.mark.parametrize("name", quick_only(["logit_lens"], SCRIPTS))
+@pytest.mark.parametrize("name", SCRIPTS)
 def test_a_copied_script(name, beside, from_wheel, installed_wheel, bare, model, tmp_path):
     copy = shutil.copy(ROOT / SCRIPTS[name], tmp_path)
     (tmp_path / "common.py").write_text("raise SystemExit('This is the project\\'s own common.')")
