@@ -4,6 +4,10 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+# numpy comes first. In a conda environment, pyarrow would load the system's C++ library in place of
+# conda's newer one, and torch could then not be imported.
+import numpy  # noqa: F401
+
 from knowstream.cases import conflicts
 from knowstream.cases.case import KEY_COLUMNS, Case, Context
 from knowstream.cases.conditions import Candidates
