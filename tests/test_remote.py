@@ -64,18 +64,64 @@ def test_all_in_nnsights_simulation(model_of, family, tmp_path, no_figures):
     assert_same_results(tmp_path / "there", tmp_path / "here")
 
 
-def test_running_out_of_memory_halves_the_batch_until_it_cannot(model):
-    def measure(model, cases, cells, room):
+OUT_OF_MEMORY = [
+    torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB."),
+    RuntimeError("CUDA error: out of memory\nCUDA kernel errors might be reported later."),
+    RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"),
+    RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+    RuntimeError("CUDA driver error: CUDA_ERROR_OUT_OF_MEMORY"),
+    RuntimeError("cudaErrorMemoryAllocation"),
+    RuntimeError("miopenStatusAllocFailed"),
+    RuntimeError("Native API returns: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)"),
+    RuntimeError("MPS backend out of memory (MPS allocated: 17.4 GB, max allowed: 18.1 GB)."),
+    RuntimeError("Invalid buffer size: 36.00 GB"),
+    RuntimeError("Error: command buffer exited with error status. Insufficient Memory"),
+    RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes."),
+    RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 8 bytes."),
+    RuntimeError("Failed to allocate 1073741824 bytes"),
+    RuntimeError("std::bad_alloc"),
+    RuntimeError("bad allocation"),
+    OSError(12, "Cannot allocate memory"),
+    OSError("[WinError 1455] The paging file is too small for this operation to complete"),
+    MemoryError(),
+]
+OTHER_ERRORS = [
+    RuntimeError("CUDA error: an illegal memory access was encountered"),
+    RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasGemmEx`"),
+    RuntimeError("more than one element of the written-to tensor refers to one memory location"),
+    IndexError("index 9 is out of bounds for dimension 0 with size 4"),
+    KeyError("memory"),
+]
+
+
+def batch_sizes(model, room, error):
+    """The batches in which five cases are measured, if one of more than `room` raises `error`."""
+
+    def measure(model, cases, cells):
         if len(cases) > room:
-            raise torch.OutOfMemoryError("CUDA out of memory.")
+            raise error
         return [{"batch": len(cases)}]
 
     runner = Runner(load(str(model), None, "cpu", "float32").model, 512, None)
     items = [(Tokens((str(n), "gold", ""), [5] * 64), []) for n in range(5)]
-    jobs = runner.map(Task("test", measure, {"room": 2}), items)
-    assert [row["batch"] for _, rows in jobs for row in rows] == [2, 2, 1]
+    return [row["batch"] for _, rows in runner.map(Task("test", measure), items) for row in rows]
+
+
+@pytest.mark.parametrize("error", OUT_OF_MEMORY, ids=repr)
+def test_each_form_of_running_out_of_memory_halves_the_batch(model, error):
+    assert batch_sizes(model, 2, error) == [2, 2, 1]
+
+
+@pytest.mark.parametrize("error", OTHER_ERRORS, ids=repr)
+def test_another_error_does_not_halve_the_batch(model, error):
+    with pytest.raises(type(error)):
+        batch_sizes(model, 2, error)
+
+
+def test_one_case_that_does_not_fit_in_memory_is_an_error(model):
     with pytest.raises(UserError, match="out of memory even on one case"):
-        list(runner.map(Task("test", measure, {"room": 0}), items))
+        batch_sizes(model, 0, OUT_OF_MEMORY[0])
 
 
 class Scripted(BaseHTTPRequestHandler):
@@ -139,6 +185,65 @@ def test_passing_faults_are_retried_with_back_off(stage):
     assert stage.pauses == [1, 2, 4, 1, 2]
 
 
+SORRY = " Please try again later. Sorry for the inconvenience."
+PREEMPTED = failed("Your job was cancelled or preempted by the server.")
+NOT_STARTED = failed("Error starting model." + SORRY)
+FULL = failed("Could not deploy this model. CANT_ACCOMMODATE: placed 0 of 1 new replicas.")
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        PREEMPTED,
+        NOT_STARTED,
+        failed("Error provisioning model." + SORRY),
+        failed("Error submitting request to model deployment." + SORRY),
+        failed("Critical server error occurred." + SORRY),
+        failed("Replica was evicted while processing your request." + SORRY),
+    ],
+)
+def test_a_job_that_a_passing_fault_ends_is_submitted_again(stage, fault):
+    assert stage.play(*[RECEIVED, fault] * 3, RECEIVED, *stage.finish) == RESULT
+    assert stage.pauses == [5, 15, 45] and stage.submissions() == 4
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        FULL,
+        failed("Could not deploy this model. No GPU nodes available."),
+        failed("Could not deploy this model. Could not accommodate any replicas at this time."),
+    ],
+)
+def test_a_job_waits_for_capacity(stage, refusal, capsys):
+    replies = [*[RECEIVED, refusal] * 4, RECEIVED, NOT_STARTED, RECEIVED, *stage.finish]
+    assert stage.play(*replies, wait=7200) == RESULT
+    assert stage.pauses == [30, 60, 120, 240, 5]
+    assert "no GPU is free for org/model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("fault", "wait", "pauses", "said"),
+    [
+        (FULL, 7200, [30, 60, 120, 240, 480], "no capacity for org/model .* Try again later"),
+        (FULL, 100, [30, 60], "no capacity .* --revision"),
+        (NOT_STARTED, 7200, [5, 15, 45], "could not start org/model in 4 tries .* --revision"),
+        (PREEMPTED, 7200, [5, 15, 45], "keeps failing .*preempted.* again later"),
+    ],
+)
+def test_a_fault_that_does_not_pass_ends_in_an_error(stage, fault, wait, pauses, said):
+    with pytest.raises(UserError, match=said) as error:
+        stage.play(*[RECEIVED, fault] * 10, wait=wait)
+    assert "does not host" not in error.value.message and "Sorry" not in error.value.message
+    assert stage.pauses == pauses and not (stage.folder / "step.json").exists()
+
+
+@pytest.mark.parametrize("error", OUT_OF_MEMORY, ids=repr)
+def test_running_out_of_memory_on_the_server_is_a_memory_error(stage, error):
+    with pytest.raises(MemoryError):
+        stage.play(RECEIVED, failed(f"Traceback:\n  File x\n{type(error).__name__}: {error}"))
+
+
 def test_after_a_lost_connection_the_same_job_is_collected(stage):
     with pytest.raises(UserError, match="run the same command again"):
         stage.play(RECEIVED, RUNNING, *[HANG_UP] * 7)
@@ -176,6 +281,9 @@ def test_a_job_that_keeps_vanishing_is_given_up(stage, monkeypatch):
             "install the server's versions",
         ),
         ([RECEIVED, failed("Could not deploy this model.")], "does not host org/model"),
+        ([RECEIVED, failed("Could not deploy this model. Not found.")], "--revision: .* `main`"),
+        ([RECEIVED, failed("Request cancelled by operator.")], "cancelled by operator"),
+        ([RECEIVED, failed("Traceback:\n    note('out of memory')\nKeyError: 3")], "KeyError"),
         ([RECEIVED, failed("Traceback:\n  File x\nKeyError: 3")], "failed on http"),
         ([(200, b"<html>A web page</html>")], "Check --host"),
     ],

@@ -6,9 +6,10 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,23 +20,31 @@ from nnsight.intervention.backends.remote import RemoteBackend, RemoteError
 
 from knowstream.data.storage import write_json
 from knowstream.errors import UserError, warn
+from knowstream.model.memory import OUT_OF_MEMORY
 
 T = TypeVar("T")
 
-BACK_OFF = (1, 2, 4, 8, 16, 32)  # seconds before each new try
+# The seconds to wait before each new try:
+BACK_OFF = (1, 2, 4, 8, 16, 32)  # of a request that got no answer
+FAULT_PAUSES = (5, 15, 45)  # of a job that a passing fault ended
+CAPACITY_PAUSES = (30, 60, 120, 240, 480)  # of a job whose model found no free GPU
 UNKNOWN_JOB_SECONDS = 30  # a job is unknown to the server for a moment after it is submitted
 LOST_JOBS = 3  # how often one command submits a job that keeps vanishing
 PASSING = re.compile(
     r"reconnecting|temporarily unavailable|Internal server error|Bad Gateway|Gateway Time|"
-    r"Too Many Requests|Service Unavailable|evicted",
+    r"Too Many Requests|Service Unavailable|evicted|cancelled or preempted|"
+    r"Error (provisioning model|starting model|submitting request)|Critical server error",
     re.IGNORECASE,
 )
-NOT_HOSTED = re.compile(
-    r"Could not deploy|Error starting model|not (be )?(deployed|hosted|pinned)|hotswap"
-)
-OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|can't allocate memory|MemoryError")
+NO_CAPACITY = re.compile(r"CANT_ACCOMMODATE|Could not accommodate|No GPU nodes available")
+CANNOT_START = re.compile(r"Error (provisioning|starting) model")
+NOT_HOSTED = re.compile(r"Could not deploy|not (be )?(deployed|hosted|pinned)|hotswap")
 TIME_LIMIT = re.compile(r"exceeded the execution timeout of ([\d.]+)s")
 KEY_FIX = "Get one at login.ndif.us, then set NDIF_API_KEY or run `nnsight login`."
+MODEL_FIX = (
+    "`knowstream doctor --remote` lists the models that it hosts. If this one is listed, check "
+    "--revision: to NDIF each revision, even `main`, is another model than no --revision."
+)
 
 
 class JobTimedOut(Exception):
@@ -78,7 +87,8 @@ def last_line(error: BaseException) -> str:
     """What went wrong, without the server's traceback and never with the key."""
     lines = [line for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
     line = lines[0] if isinstance(error, httpx.HTTPError) else lines[-1]
-    line = line.removeprefix("Failed to send request: ").partition(" It may be ")[0].strip()
+    line = line.removeprefix("Failed to send request: ").partition(" It may be ")[0]
+    line = re.sub(r"Please try again later\.|Sorry for the inconvenience\.", "", line).strip()
     return (line.replace(api_key(), "<key>") if api_key() else line)[:300].rstrip(".")
 
 
@@ -107,7 +117,8 @@ class Server:
         with suppress(OSError, ValueError, AttributeError):  # with no readable note, it is new
             stored = json.loads(path.read_text())
             job_id = stored.get("id") if about.items() <= stored.items() else None
-        for _ in range(LOST_JOBS):
+        lost, after_fault, for_capacity = 0, iter(FAULT_PAUSES), self.capacity_pauses()
+        while lost < LOST_JOBS:
             if job_id is None:
                 job_id = self.retry(submit)
                 write_json(path, {**about, "id": job_id})
@@ -117,15 +128,29 @@ class Server:
                 result = self.collect(job_id, path)
             except RemoteError as error:
                 self.forget(name)
-                if not PASSING.search(last_line(error)):
+                cause, pause = last_line(error), None
+                if NO_CAPACITY.search(cause):
+                    cause, pause = f"no GPU is free for {self.model}", next(for_capacity, None)
+                elif PASSING.search(cause):
+                    pause = next(after_fault, None)
+                if pause is None:
                     raise self.explain(error) from None
-                result = None
-            if result is not None:
-                return result
-            warn(f"the server lost job {job_id}; submitting it again.")
+                warn(f"{cause}; submitting the job again in {pause} s.")
+                time.sleep(pause)
+            else:
+                if result is not None:
+                    return result
+                lost += 1
+                warn(f"the server lost job {job_id}; submitting it again.")
             job_id = None
         self.forget(name)
         raise UserError(f"{self.host} lost {LOST_JOBS} jobs in a row. Try again later.")
+
+    def capacity_pauses(self) -> Iterator[int]:
+        """The pauses of a wait for a free GPU. Together they stay within --wait-seconds."""
+        for pause, total in zip(CAPACITY_PAUSES, accumulate(CAPACITY_PAUSES), strict=True):
+            if total <= self.wait_seconds:
+                yield pause
 
     def forget(self, name: str) -> None:
         (self.folder / f"{name}.json").unlink(missing_ok=True)
@@ -194,7 +219,8 @@ class Server:
         if limit := TIME_LIMIT.search(text):
             self.job_seconds = min(self.job_seconds, float(limit[1])) / 2
             return JobTimedOut()
-        if OUT_OF_MEMORY.search(text):
+        # A traceback's indented lines quote source code, which can hold any words.
+        if OUT_OF_MEMORY.search(re.sub(r"(?m)^ .*", "", text)):
             return MemoryError(cause)
         if "API key" in text:
             fault = f"rejects the key ({cause})" if api_key() else "needs a key"
@@ -204,10 +230,25 @@ class Server:
                 f"The libraries here do not match those of {self.host} ({cause}). "
                 "`knowstream doctor --remote` shows both; install the server's versions."
             )
+        if NO_CAPACITY.search(cause):
+            return UserError(
+                f"{self.host} has no capacity for {self.model} now ({cause}). Try again later, "
+                f"or choose a --model that is running already: {MODEL_FIX}"
+            )
+        if CANNOT_START.search(cause):
+            return UserError(
+                f"{self.host} could not start {self.model} in {len(FAULT_PAUSES) + 1} tries "
+                f"({cause}). Try again later, or choose another --model: {MODEL_FIX}"
+            )
         if NOT_HOSTED.search(text):
             return UserError(
-                f"{self.host} does not host {self.model} ({cause}). Choose a --model that it "
-                "hosts: `knowstream doctor --remote` lists them."
+                f"{self.host} does not host {self.model} ({cause}). Choose another --model: "
+                f"{MODEL_FIX}"
+            )
+        if PASSING.search(cause):
+            return UserError(
+                f"The job keeps failing on {self.host} ({cause}). Run the same command again "
+                "later: it goes on where it stopped."
             )
         return UserError(
             f"The job failed on {self.host}: {cause}. `knowstream doctor --remote` checks the "
