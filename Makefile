@@ -32,7 +32,7 @@ test-pythons: $(READY)
 
 # Needs Linux, root and micromamba; docs/remote.md says why.
 test-remote: $(READY)
-	tests/ndif/run.sh $(BIN)/python -m pytest -m server
+	KNOWSTREAM_NDIF_CACHES=withheld tests/ndif/run.sh $(BIN)/python -m pytest -m server
 	KNOWSTREAM_NDIF_DTYPE=bfloat16 KNOWSTREAM_NDIF_TIMEOUT=20 \
 		tests/ndif/run.sh $(BIN)/python -m pytest -m strict_server
 

@@ -1,4 +1,7 @@
-"""--remote against a real NDIF server. `make test-remote` starts one, with an ordinary key set."""
+"""--remote against a real NDIF server. `make test-remote` starts one, with an ordinary key set.
+
+This server withholds KV caches from an ordinary key's jobs, as NDIF's code after 0.1.2 does.
+"""
 
 import json
 import os
@@ -9,9 +12,12 @@ import time
 import uuid
 from pathlib import Path
 
+import nnsight
 import pytest
+import torch
 from nnsight import CONFIG
-from nnsight.intervention.backends.remote import RemoteBackend
+from nnsight.intervention.backends.remote import RemoteBackend, RemoteError
+from transformers import DynamicCache
 
 import tiny
 from helpers import (
@@ -28,6 +34,7 @@ from helpers import (
     write_rows,
 )
 from knowstream.model import remote
+from knowstream.model.load import load
 from knowstream.run.options import SCRIPTS
 
 pytestmark = [pytest.mark.server, pytest.mark.usefixtures("no_figures")]
@@ -63,6 +70,38 @@ def traffic(monkeypatch):
     monkeypatch.setattr(RemoteBackend, "submit", submitting)
     monkeypatch.setattr(RemoteBackend, "finalize", finalizing)
     return seen
+
+
+@pytest.fixture
+def blocking(monkeypatch):
+    """For jobs that nnsight itself submits and waits for."""
+    monkeypatch.setattr(CONFIG.API, "APIKEY", os.environ["NDIF_API_KEY"])
+    monkeypatch.setattr(CONFIG.APP, "REMOTE_LOGGING", False)
+
+
+def test_the_server_withholds_and_refuses_caches(llama, blocking):
+    net, ids = load(llama, None, None, None).model.net, torch.tensor([[11, 23, 5]])
+    options = {"input_ids": ids, "max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
+    with net.session(remote=True):
+        seen = nnsight.save({})
+        with net.trace(input_ids=ids, use_cache=True):
+            cache = net.output.past_key_values
+            try:
+                seen["read"] = str(cache.get_seq_length())
+            except RuntimeError as error:
+                seen["read"] = str(error)
+        # A layer's inputs hold the cache, and each read is written back to the model.
+        with net.generate(**options) as tracer:
+            for _ in tracer.iter[:4]:
+                seen["handed"] = type(net.model.layers[1].inputs[1]["past_key_values"]).__name__
+            seen["tokens"] = tracer.result.tolist()
+        with net.generate(**options, use_cache=False) as tracer:
+            seen["tokens without a cache"] = tracer.result.tolist()
+    assert "stays on the host" in seen["read"] and seen["handed"] == "CacheStandIn"
+    assert seen["tokens"] == seen["tokens without a cache"]
+    with pytest.raises(RemoteError, match="takes no KV cache"):  # noqa: SIM117
+        with net.trace(input_ids=ids, past_key_values=DynamicCache(), remote=True):
+            nnsight.save(net.output.logits)
 
 
 def test_all_eight_scripts_with_an_ordinary_key(llama, tmp_path):
@@ -304,11 +343,12 @@ def test_a_bad_key(llama, own_cases, tmp_path, monkeypatch, key, said):
     assert "FAIL key" in invoke("doctor", "--remote").output
 
 
-def test_a_model_that_the_server_cannot_host(own_cases, tmp_path):
+def test_a_model_that_the_server_cannot_host(own_cases, tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "FAULT_PAUSES", ())  # test_remote.py has the further tries
     name = tiny.publish("tiny/weightless", "phi-2")
     Path(os.environ["KNOWSTREAM_TEST_HUB"], name, "model.safetensors").unlink()
     line = refused("kape", "--model", name, "--cases", own_cases, "--run", tmp_path, "--remote")
-    assert "does not host tiny/weightless" in line and "doctor --remote" in line
+    assert "could not start tiny/weightless" in line and "doctor --remote" in line
 
 
 def test_doctor(llama):

@@ -9,9 +9,8 @@ from ndif.services.ray.sandbox.model import SandboxModelDeployment
 from nnsight.modeling.huggingface import HuggingFaceModel
 
 
-@ray.remote(num_cpus=0, max_restarts=-1)
-class CpuModel(SandboxModelDeployment):
-    """Takes none of Ray's CPUs, so their number does not limit how many models are deployed."""
+class CpuDeployment(SandboxModelDeployment):
+    """A plain class, because Ray lets nothing inherit from an actor."""
 
     # Caching moves a model from its GPU to main memory and back.
     CACHEABLE = False
@@ -31,3 +30,8 @@ class CpuModel(SandboxModelDeployment):
         )
         model._module.requires_grad_(False)
         return model
+
+
+@ray.remote(num_cpus=0, max_restarts=-1)
+class CpuModel(CpuDeployment):
+    """Takes none of Ray's CPUs, so their number does not limit how many models are deployed."""

@@ -9,6 +9,8 @@
 #   KNOWSTREAM_NDIF_DIR      where the server is installed (~/.cache/knowstream/ndif, 2.7 GB)
 #   KNOWSTREAM_NDIF_DTYPE    the precision models are served in (float32)
 #   KNOWSTREAM_NDIF_TIMEOUT  the time limit of a job, in seconds (300)
+#   KNOWSTREAM_NDIF_CACHES   `given`, as in ndif 0.1.2, or `withheld`, as in later code: then a
+#                            sandboxed job can neither read a KV cache nor pass one in (given)
 #
 # COMMAND is given:
 #   NDIF_HOST                    the server
@@ -18,6 +20,8 @@
 #   HF_HOME                      an empty model cache, which the server does not share
 #   KNOWSTREAM_TEST_HUB          a folder: a model and tokenizer saved to <org>/<name> under it
 #                                become the repo <org>/<name>, which the server deploys on demand
+#   KNOWSTREAM_TEST_TRAFFIC      a folder: where caches are withheld, <job id>.json in it counts the
+#                                messages and bytes that crossed the sandbox's socket
 set -euo pipefail
 
 here=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
@@ -26,6 +30,7 @@ source "$here/common.sh"
 
 export KNOWSTREAM_NDIF_DTYPE=${KNOWSTREAM_NDIF_DTYPE:-float32}
 export KNOWSTREAM_NDIF_TIMEOUT=${KNOWSTREAM_NDIF_TIMEOUT:-300}
+export KNOWSTREAM_NDIF_CACHES=${KNOWSTREAM_NDIF_CACHES:-given}
 
 (($#)) || die "usage: $0 COMMAND..."
 ((EUID == 0)) || die "run this as root: it creates network, mount and process namespaces"
@@ -33,6 +38,8 @@ export KNOWSTREAM_NDIF_TIMEOUT=${KNOWSTREAM_NDIF_TIMEOUT:-300}
     die "KNOWSTREAM_NDIF_DTYPE must be float32, float16 or bfloat16"
 [[ $KNOWSTREAM_NDIF_TIMEOUT =~ ^[1-9][0-9]*$ ]] ||
     die "KNOWSTREAM_NDIF_TIMEOUT must be a positive whole number of seconds"
+[[ $KNOWSTREAM_NDIF_CACHES =~ ^(given|withheld)$ ]] ||
+    die "KNOWSTREAM_NDIF_CACHES must be given or withheld"
 command -v -- "$1" >/dev/null || die "$1: command not found"
 for need in unshare:util-linux setpriv:util-linux flock:util-linux mount:mount ip:iproute2 \
     pgrep:procps curl:curl; do

@@ -25,6 +25,11 @@ database_url=postgresql://ndif@127.0.0.1:5432/postgres
 untrusted_key=11111111-1111-4111-8111-111111111111
 trusted_key=22222222-2222-4222-8222-222222222222
 
+model_actor=cpu_model.CpuModel
+if [[ $KNOWSTREAM_NDIF_CACHES == withheld ]]; then
+    model_actor=withholding_model.WithholdingModel
+fi
+
 hub_settings=(
     HF_ENDPOINT="$hub_url"
     HF_HUB_DISABLE_TELEMETRY=1
@@ -40,6 +45,7 @@ server_settings=(
     OMP_NUM_THREADS=1
     PYTHONPATH="$here"
     HF_HOME="$state/server-cache"
+    KNOWSTREAM_TEST_TRAFFIC="$state/traffic"
     "${hub_settings[@]}"
 
     # Keep Ray and the S3 client from looking for a cloud, a route out or a place to report to.
@@ -53,7 +59,7 @@ server_settings=(
     RAY_OVERRIDE_RESOURCES='{"CPU": 2, "GPU": 1, "cuda_memory_bytes": 64000000000,
         "object_store_memory": 300000000}'
     RAY_AUTH_MODE=token
-    NDIF_DEFAULT_MODEL_ACTOR_CLASS=cpu_model.CpuModel
+    NDIF_DEFAULT_MODEL_ACTOR_CLASS="$model_actor"
     NDIF_CONTROLLER_IMPORT_PATH=compatible_controller.CompatibleController
 
     NDIF_HOME="$state/ndif"
@@ -151,6 +157,7 @@ set_client_environment() {
     export NDIF_API_KEY=$untrusted_key
     export KNOWSTREAM_TEST_TRUSTED_KEY=$trusted_key
     export KNOWSTREAM_TEST_HUB=$state/hub
+    export KNOWSTREAM_TEST_TRAFFIC=$state/traffic
 }
 
 # The kernel ends the remaining processes when this one exits.
@@ -174,7 +181,7 @@ trap finish EXIT
 trap 'exit 130' INT
 trap 'exit 143' TERM
 
-mkdir "$state"/{home,tmp,hub,store,server-cache,client-cache}
+mkdir "$state"/{home,tmp,hub,store,traffic,server-cache,client-cache}
 isolate
 start_hub
 start_store
