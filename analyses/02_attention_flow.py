@@ -62,18 +62,18 @@ def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> lis
 def trace(model: ks.Model, batch: ks.Batch) -> Any:
     """Each variant's sum over its edges, by layer."""
     import nnsight
-    import torch
 
     with model.trace(batch):
         sums = nnsight.save([])
         for layer in batch.layers:
-            for variant, edges in batch.on_edges(model.attention(layer)):
-                if variant.is_flow:  # weights are (head, destination, source)
-                    sums.append((edges.weights * edges.earlier).sum().cpu())
-                else:
-                    taken = torch.einsum("hds,hsv->dshv", edges.weights, edges.values)
-                    sums.append(model.project(layer, taken.flatten(2)).norm(dim=-1).sum().cpu())
-    return torch.stack(sums).view(model.layers, -1).T
+            attention = model.attention(layer)
+            edges = batch.on_edges(attention, is_flow=True)  # its weights are (edge, head)
+            flow = edges.total(edges.weights.sum(1) * edges.earlier)
+            edges = batch.on_edges(attention, is_flow=False)
+            taken = edges.weights[..., None] * edges.values  # (edge, head, d_head)
+            contribution = edges.total(model.project(layer, taken.flatten(1)).norm(dim=-1))
+            sums.append(flow + contribution.to(flow.device))  # for each variant, one of them is 0
+    return model.stack(sums, 1)
 
 
 def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant]) -> list[dict]:

@@ -49,7 +49,7 @@ def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> lis
         raise ks.Skip(f"no {source} token comes before a {destination} token")
     answer, method = case.answer(), experiment.method
     windows = [range(layer, layer + 1) for layer in range(model.layers) if method == "ablation"]
-    return [ks.Variant(case, edges=edges, answer=answer, windows=windows, method=method)]
+    return [ks.Variant(case, edges=edges, answer=answer, windows=windows)]
 
 
 def losses(model: ks.Model, batch: ks.Batch) -> Any:
@@ -59,25 +59,21 @@ def losses(model: ks.Model, batch: ks.Batch) -> Any:
 
 
 def trace_saliency(model: ks.Model, batch: ks.Batch) -> Any:
-    """Each variant's saliency, by layer."""
+    """Each variant's saliency, by layer: as `gradient` has it, and as `gradient_summed` does."""
     import nnsight
-    import torch
 
     with model.trace(batch):
-        attentions, outputs = nnsight.save([]), nnsight.save([])
+        attentions, outputs, sums = [], [], nnsight.save([])
         for layer in batch.layers:
             attentions.append(model.attention(layer))
             outputs.append(attentions[-1].output)
-        loss = nnsight.save(losses(model, batch))
-
-    sums = []
-    for attention, gradient in zip(attentions, batch.gradients(loss, outputs), strict=True):
-        for variant, edges in batch.on_edges(attention):
-            terms = edges.weights * edges.gradient(gradient)  # (head, destination, source)
-            if variant.method == "gradient_summed":
-                terms = terms.sum(0)
-            sums.append((terms.abs() * edges.earlier).sum().cpu())
-    return torch.stack(sums).view(model.layers, -1).T
+        gradients = batch.gradients(losses(model, batch), outputs)  # `with loss.backward():`
+        for attention, gradient in zip(attentions, gradients, strict=True):
+            edges = batch.on_edges(attention)
+            terms = edges.weights * edges.gradient(gradient)  # (edge, head)
+            both = model.stack([terms.abs().sum(1), terms.sum(1).abs()], 1)
+            sums.append(edges.total(both * edges.earlier[:, None]))
+    return model.stack(sums, 1)
 
 
 def trace_ablation(model: ks.Model, batch: ks.Batch) -> Any:
@@ -96,7 +92,7 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
     if experiment.method == "ablation":
         values = [ablated - variant.result for ablated in variant.results]
     else:
-        values = variant.result
+        values = [summed if "summed" in experiment.method else s for s, summed in variant.result]
     sizes = {"edges": variant.edge_count, "key_tokens": len(case.positions("key"))}
     return [{**sizes, "layer": layer, "value": value} for layer, value in enumerate(values)]
 

@@ -44,15 +44,14 @@ def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> lis
 def trace(model: ks.Model, batch: ks.Batch) -> Any:
     """On how many of its tokens each neuron fires: (variant, layer, neuron)."""
     import nnsight
-    import torch
 
     with model.trace(batch):
         counts = nnsight.save([])
         for layer in batch.layers:
             activations = model.activations[layer].output[batch.positions].float()
             fired = (activations > 0) + 0 * activations  # NaN and infinity stay visible as NaN
-            counts.append(batch.total(fired).cpu())
-    return torch.stack(counts, 1)
+            counts.append(batch.total(fired))
+    return model.stack(counts, 1)
 
 
 def select(

@@ -44,10 +44,11 @@ def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> lis
 
 def trace(model: ks.Model, batch: ks.Prompts) -> Any:
     """Each variant's response, and the log-probabilities of its answers."""
-    neurons = batch.variants[0].neurons  # by layer; a batch has one experiment
+    # By layer. A batch has one experiment.
+    neurons = [model.index(of_layer) for of_layer in batch.variants[0].neurons]
 
     def silence(layer: int) -> None:  # runs inside nnsight's traces, at every generated token
-        if neurons and neurons[layer]:
+        if neurons and len(neurons[layer]):
             model.activations[layer].output[..., neurons[layer]] = 0
 
     return batch.respond(silence, scored=ANSWERS)

@@ -57,7 +57,7 @@ def trace(model: ks.Model, batch: ks.Batch) -> Any:
     import nnsight
     import torch
 
-    tokens = [variant.answer[-1] for variant in batch.variants]
+    tokens = model.index([variant.answer[-1] for variant in batch.variants])
     # Answers that follow the same tokens share a position, which is unembedded only once.
     # So `logits[at]` below has each variant's logits, and `logits[at, tokens]` its token's.
     positions, at = torch.stack(batch.positions).unique(dim=1, return_inverse=True)
@@ -70,7 +70,7 @@ def trace(model: ks.Model, batch: ks.Batch) -> Any:
             logit = logits[at, tokens]
             logprob = logits.log_softmax(-1)[at, tokens]
             rank = 1 + (logits[at] > logit[:, None]).sum(-1, dtype=torch.int32)
-            readings.append(torch.stack([logit, logprob, rank], -1).cpu())
+            readings.append(torch.stack([logit, logprob, rank], -1))
     return torch.stack(readings, 1)
 
 

@@ -47,14 +47,13 @@ def flow_variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -
 def trace_flow(model: ks.Model, batch: ks.Batch) -> Any:
     """Each variant's attention on its edges, by layer."""
     import nnsight
-    import torch
 
     with model.trace(batch):
         sums = nnsight.save([])
         for layer in batch.layers:
-            for _, edges in batch.on_edges(model.attention(layer)):
-                sums.append(edges.weights.sum().cpu())  # over (head, destination, source)
-    return torch.stack(sums).view(model.layers, -1).T
+            edges = batch.on_edges(model.attention(layer))
+            sums.append(edges.total(edges.weights.sum(1)))  # the weights are (edge, head)
+    return model.stack(sums, 1)
 
 
 def flow_rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant]) -> list[dict]:

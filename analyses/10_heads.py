@@ -117,15 +117,13 @@ def flow_variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -
 def trace_flow(model: ks.Model, batch: ks.Batch) -> Any:
     """The attention on each variant's edges: (variant, head, layer)."""
     import nnsight
-    import torch
 
     with model.trace(batch):
         sums = nnsight.save([])
         for layer in batch.layers:
-            for _, edges in batch.on_edges(model.attention(layer)):
-                # The weights are (head, destination, source).
-                sums.append((edges.weights * edges.earlier).sum((1, 2)).cpu())
-    return torch.stack(sums).view(model.layers, -1, model.heads).permute(1, 2, 0)
+            edges = batch.on_edges(model.attention(layer))  # its weights are (edge, head)
+            sums.append(edges.total(edges.weights * edges.earlier[:, None]))
+    return model.stack(sums, 2)
 
 
 def losses(model: ks.Model, batch: ks.Batch) -> Any:
@@ -137,21 +135,18 @@ def losses(model: ks.Model, batch: ks.Batch) -> Any:
 def trace_saliency(model: ks.Model, batch: ks.Batch) -> Any:
     """The saliency of each variant's edges: (variant, head, layer)."""
     import nnsight
-    import torch
 
     with model.trace(batch):
-        attentions, outputs = nnsight.save([]), nnsight.save([])
+        attentions, outputs, sums = [], [], nnsight.save([])
         for layer in batch.layers:
             attentions.append(model.attention(layer))
             outputs.append(attentions[-1].output)
-        loss = nnsight.save(losses(model, batch))
-
-    sums = []
-    for attention, gradient in zip(attentions, batch.gradients(loss, outputs), strict=True):
-        for _, edges in batch.on_edges(attention):
-            terms = edges.weights * edges.gradient(gradient)  # (head, destination, source)
-            sums.append((terms.abs() * edges.earlier).sum((1, 2)).cpu())
-    return torch.stack(sums).view(model.layers, -1, model.heads).permute(1, 2, 0)
+        gradients = batch.gradients(losses(model, batch), outputs)  # `with loss.backward():`
+        for attention, gradient in zip(attentions, gradients, strict=True):
+            edges = batch.on_edges(attention)
+            terms = edges.weights * edges.gradient(gradient)  # (edge, head)
+            sums.append(edges.total(terms.abs() * edges.earlier[:, None]))
+    return model.stack(sums, 2)
 
 
 def trace_ablation(model: ks.Model, batch: ks.Batch) -> Any:

@@ -62,18 +62,17 @@ def margin_variants(model: ks.Model, case: ks.Tokens, _: ks.Experiment) -> list[
 def trace_effect(model: ks.Model, batch: ks.Batch) -> Any:
     """Each variant's part of the effect: (variant, layer, neuron)."""
     import nnsight
-    import torch
 
     with model.trace(batch):
-        activations = nnsight.save([])
+        activations, sums = [], nnsight.save([])
         for layer in batch.layers:
             activations.append(model.activations[layer].output)  # (row, query, neuron)
-        logp = nnsight.save(model.score(batch))
-
-    pairs = zip(activations, batch.gradients(logp, activations), strict=True)
-    sums = [(a.detach().float() * gradient.float()).sum(1).cpu() for a, gradient in pairs]
-    by_row = torch.stack(sums, 1).double()
-    return [v.sign * by_row[row] for v, row in zip(batch.variants, batch.rows, strict=True)]
+        gradients = batch.gradients(model.score(batch), activations)  # `with loss.backward():`
+        for activation, gradient in zip(activations, gradients, strict=True):
+            products = activation.detach().float() * gradient.float()
+            sums.append(batch.total(products[batch.positions]))
+    effects = model.stack(sums, 1)
+    return effects * effects.new_tensor([variant.sign for variant in batch.variants])[:, None, None]
 
 
 def select(
@@ -130,10 +129,11 @@ def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> lis
 
 def trace(model: ks.Model, batch: ks.Prompts) -> Any:
     """Each variant's response."""
-    neurons, scale = batch.variants[0].neurons, batch.variants[0].scale  # of one experiment
+    first = batch.variants[0]  # a batch has one experiment
+    neurons, scale = [model.index(of_layer) for of_layer in first.neurons], first.scale
 
     def turn(layer: int) -> None:  # This runs inside nnsight's traces, at every generated token.
-        if neurons and neurons[layer]:
+        if neurons and len(neurons[layer]):
             activations, chosen = model.activations[layer].output, neurons[layer]
             activations[..., chosen] = scale * activations[..., chosen] if scale else 0
 

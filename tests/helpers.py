@@ -15,7 +15,7 @@ from click.testing import CliRunner
 
 import tiny
 from knowstream.cli.main import main
-from knowstream.model import passes
+from knowstream.model.measure import measure as measure_batch
 from knowstream.results.outputs import Outputs
 from knowstream.run.folder import Run
 from reference import Plain
@@ -88,7 +88,7 @@ def measure(model, variants, trace, **how):
     cases = [*dict.fromkeys(variant.case for variant in variants)]
     for case in cases:
         case.variants = [variant for variant in variants if variant.case is case]
-    for case, row in zip(cases, passes.measure(model, cases, [], trace=trace, **how), strict=True):
+    for case, row in zip(cases, measure_batch(model, cases, [], trace=trace, **how), strict=True):
         for variant, results in zip(case.variants, row["results"], strict=True):
             variant.result, variant.results, variant.donor_result = results
     return variants

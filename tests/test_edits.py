@@ -117,7 +117,7 @@ def test_an_edited_script_does_not_take_an_older_releases_rows(
 
 def test_an_edited_copy_starts_no_other_script_in_its_name(run, edited):
     options = ("--run", run, "--limit", 1, "--per-head")
-    result = edited("attention_flow", ("edges.earlier).sum()", "edges.earlier).max()"))(*options)
+    result = edited("attention_flow", ("weights.sum(1)", "weights.amax(1)"))(*options)
     assert result.exit_code == 1 and "10_heads.py" in result.stderr
     assert edited("attention_flow")(*options).exit_code == 0
     assert len(table(run, "attention_flow_heads"))
@@ -259,7 +259,7 @@ def test_a_computed_span_equals_the_built_in_one_that_it_copies(run, edited, nam
 
 
 def test_an_edited_formula_is_not_added_up_over_a_long_prompts_pieces(run, edited):
-    total = "(edges.weights * edges.earlier).sum()"
+    total = "edges.total(edges.weights.sum(1) * edges.earlier)"
     copy = edited("attention_flow", (total, f"{total}.square()"))
     start = ("--run", run, "--limit", 1, "--flow", "key>context", "--batch-tokens", 32)
     succeed("attention-flow", *start)

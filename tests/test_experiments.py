@@ -228,8 +228,9 @@ def test_edges_are_read_only_in_a_variants_heads(model):
         sums = []
         with model.trace(batch):
             for layer in batch.layers:
-                sums += [e.weights.sum((1, 2)) for _, e in batch.on_edges(model.attention(layer))]
-        return torch.stack(sums).view(model.layers, 2, -1).transpose(0, 1)
+                edges = batch.on_edges(model.attention(layer))
+                sums.append(torch.stack([weights.sum(0) for weights in edges.split(edges.weights)]))
+        return torch.stack(sums, 1)
 
     case = ks.Tokens(("a", "gold", ""), [*range(5, 15)])
     variants = [ks.Variant(case, edges=([2, 3], [8]), heads=heads) for heads in (None, [(1, 2)])]

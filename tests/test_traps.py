@@ -12,7 +12,7 @@ import knowstream as ks
 import tiny
 from helpers import OWN_CASES, cases_of, measure, per_case, succeed, table, write_rows
 from knowstream.cases.case import Case
-from knowstream.model import attention
+from knowstream.model import edges
 from knowstream.model.generate import respond
 from knowstream.model.load import load
 from knowstream.model.tokens import Tokens
@@ -67,7 +67,7 @@ def test_an_output_holds_every_row_of_the_batch(model, component):
 
 
 def test_long_prompts_are_taken_a_few_rows_at_a_time(model, own_cases, tmp_path, monkeypatch):
-    monkeypatch.setattr(attention, "CHUNK", 7)
+    monkeypatch.setattr(edges, "CHUNK", 7)
     plain = Plain(model)
     for step in ("attention-flow", "saliency"):
         succeed(step, "--run", tmp_path, "--model", model, "--cases", own_cases)

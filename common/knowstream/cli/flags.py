@@ -132,7 +132,11 @@ SHARED = [
     option("--chat", is_flag=True, help="Put questions in the model's chat template."),
     option("--max-new-tokens", type=COUNT, help="The longest response. [default: 16]"),
     option(
-        "--batch-tokens", type=COUNT, default=4096, help="Tokens per batch. Fewer need less memory."
+        "--batch-tokens",
+        type=click.IntRange(min=0),
+        default=0,
+        help="Tokens per batch. Fewer need less memory. With 0 they are chosen from a local GPU's "
+        "free memory, or else 4096.",
     ),
     option("--job-seconds", type=SECONDS, default=1200, help="How long a remote job may work."),
     option("--wait-seconds", type=SECONDS, default=7200, help="How long to wait for a remote job."),

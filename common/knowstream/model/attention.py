@@ -9,6 +9,7 @@ and all, at every access.
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
@@ -36,6 +37,13 @@ def product(left: Tensor, right: Tensor) -> Tensor:
         return left.float() @ right.to(left.device).float()
 
 
+def grouped_product(by_head: Tensor, by_key_head: Tensor) -> Tensor:
+    """(row, head, n, m) times (row, key head, m, k). Neighbouring heads share a key head."""
+    rows, heads, length, _ = by_head.shape
+    together = by_head.reshape(rows, by_key_head.shape[1], -1, by_head.shape[3])
+    return product(together, by_key_head).view(rows, heads, length, -1)
+
+
 def share_keys(module: Any) -> None:
     """Let the kernel read grouped keys and values where they lie.
 
@@ -60,6 +68,16 @@ def cut(module: Any, eager: bool, edges: Tensor) -> None:
     (queries, keys, values), options = kernel.inputs
     allowed = visible(options, queries, keys, slice(None)) & ~edges.to(queries.device)
     kernel.inputs = (queries, keys, values), {**options, "attn_mask": allowed, "is_causal": False}
+
+
+def cut_in_mask(module: Any, edges: Tensor) -> None:
+    """The same as `cut`, for a pass that was given a whole mask. Only the layer's input then
+    crosses a sandbox's socket, which is a third of its queries, keys and values."""
+    edges = edges[:, None] if edges.ndim == 3 else edges
+    arguments, options = module.inputs
+    mask = options["attention_mask"]
+    mask = torch.where(edges.to(mask.device), mask.is_floating_point() and -torch.inf, mask)
+    module.inputs = arguments, {**options, "attention_mask": mask}
 
 
 def visible(options: dict[str, Any], queries: Tensor, keys: Tensor, rows: Any) -> Tensor:
@@ -95,25 +113,47 @@ class Attention:
 
     def weights(self, row: int, queries: slice | Tensor) -> Tensor:
         """A[head, query, key] of one row, in float32."""
+        rows, _, width, _ = (self.probabilities if self.eager else self.queries).shape
+        alone = copy.copy(self)
         if self.eager:
-            return self.probabilities[row][:, queries].detach().float()
-        asking, keys = self.queries[row][:, queries].detach(), self.keys[row].detach()
-        # Neighbouring heads share a key head, so their queries go into one product.
-        together = asking.unflatten(0, (len(keys), -1)).flatten(1, 2)
-        scores = product(together, keys.transpose(1, 2)).view(*asking.shape[:2], keys.shape[1])
-        scores *= self.options["scale"] or keys.shape[2] ** -0.5
-        allowed = visible(self.options, self.queries, self.keys, queries)[row]
-        return scores.add_(torch.where(allowed, 0.0, -torch.inf)).softmax(-1)
+            alone.probabilities = self.probabilities[row, None]
+        else:
+            alone.queries, alone.keys = self.queries[row, None], self.keys[row, None]
+            if (mask := self.options["attn_mask"]) is not None:
+                mask = mask.expand(rows, -1, -1, -1)[row, None]
+                alone.options = {**self.options, "attn_mask": mask}
+        return alone.weights_of(torch.arange(width)[None, queries])[0]
+
+    def picked(self, states: Tensor, queries: Tensor) -> Tensor:
+        """From (row, head, query, ...), the queries that `queries` (row, query) names."""
+        index = queries.to(states.device)[:, None, :, None]
+        return states.detach().take_along_dim(index, 2)
+
+    def weights_of(self, queries: Tensor) -> Tensor:
+        """A[row, head, query, key] for some queries of every row, in float32."""
+        if self.eager:
+            return self.picked(self.probabilities, queries).float()
+        scores = grouped_product(self.picked(self.queries, queries), self.keys.detach().mT)
+        scores *= self.options["scale"] or self.keys.shape[3] ** -0.5
+        if (mask := self.options["attn_mask"]) is not None:
+            allowed = self.picked(mask.to(scores.device), queries)
+        else:
+            keys = torch.arange(self.keys.shape[2], device=scores.device)
+            before = len(keys) - self.queries.shape[2]
+            allowed = keys <= before + queries.to(scores.device)[:, None, :, None]
+        return scores.masked_fill_(~allowed, -torch.inf).softmax(-1)
 
     def remove(self, edges: Tensor) -> None:
         """Set the weights on `edges`, booleans (row, head, query, key), to zero after the softmax.
         The other weights stay as they are."""
         gathered = self.output.to(torch.float32, copy=True)
-        for row, of_row in enumerate(edges):
-            for queries in of_row.any(0).any(1).nonzero()[:, 0].split(CHUNK):
-                weights = self.weights(row, queries)
-                removed = weights * of_row[:, queries].to(weights.device)
-                gathered[row, :, queries] -= self.gather(removed, row)
+        rows, _, width, _ = gathered.shape
+        every = torch.arange(width, device=gathered.device).expand(rows, -1)
+        for first in range(0, width, CHUNK):
+            some = slice(first, first + CHUNK)
+            weights = self.weights_of(every[:, some])
+            removed = weights * edges[:, :, some].to(weights.device)
+            gathered[:, :, some] -= grouped_product(removed, self.value_states.detach())
         self.output = gathered.to(self.value_states.dtype)
 
     def values(self, row: int) -> Tensor:
@@ -132,25 +172,3 @@ class Attention:
         """Under grouped-query attention, neighbouring heads share a key and value head."""
         states, group = states.detach().float(), self.heads // len(states)
         return states.repeat_interleave(group, dim=0) if group > 1 else states
-
-
-class EdgeWeights:
-    """One layer's attention from a variant's destinations to its sources, in float32."""
-
-    def __init__(
-        self, attention: Attention, row: int, queries: Tensor, keys: Tensor, earlier: Tensor
-    ) -> None:
-        self.attention, self.row, self.queries, self.keys = attention, row, queries, keys
-        pieces = [attention.weights(row, some)[..., keys] for some in queries.split(CHUNK)]
-        self.weights = torch.cat(pieces, 1)  # A[head, destination, source]
-        self.earlier = earlier.to(self.weights.device)  # whether the source comes first
-
-    @property
-    def values(self) -> Tensor:
-        """v[head, source, d_head]."""
-        return self.attention.per_head(self.attention.value_states[self.row][:, self.keys])
-
-    def gradient(self, at_output: Tensor) -> Tensor:
-        """dL/dA[head, destination, source], from the gradient at the attention's `output`. It is
-        the gradient at what a head gathered for the destination, dotted with the source's value."""
-        return product(at_output[self.row][:, self.queries], self.values.transpose(1, 2))

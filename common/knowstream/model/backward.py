@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 class Backward:
     """Yields batches: one, unless there is a single long sequence. The trace of each ends with
-    `loss` or `pass_on`, and `gradients` follows it. The first holds the last `scored` tokens."""
+    `loss` or `pass_on`, and then `in_trace`. The first holds the last `scored` tokens."""
 
     def __init__(self, model: Model, past: Past, sequences: list[list[int]], scored: int) -> None:
         self.model, self.past, self.sequences = model, past, sequences
@@ -51,6 +51,19 @@ class Backward:
         cache = self.model.net.output.past_key_values
         states = [part for layer in cache.layers for part in (layer.keys, layer.values)]
         self.objective = [(part * grad).sum() for part, grad in zip(states, self.owed, strict=True)]
+
+    def in_trace(self, states: list[Tensor]) -> tuple[Tensor, ...]:
+        """As `gradients`, but at the end of the trace and in nnsight's form, which a sandbox can
+        serve. The states must be in the order in which the model computed them."""
+        objective, self.objective = self.objective, []
+        if not self.at_end:  # There are no logits, but their sum gives every layer a gradient.
+            objective.append(self.model.net.output.logits.sum())
+        loss, grads = self.model.stack(objective).sum(), []
+        with loss.backward():
+            for state in reversed(states):
+                grads.append(state.grad)
+        self.owed = [state.grad for state in self.inputs]  # type: ignore[misc]
+        return tuple(reversed(grads))  # type: ignore[arg-type]
 
     def gradients(self, states: list[Tensor]) -> tuple[Tensor, ...]:
         """The loss's gradient at each of these states of the batch that was just traced."""

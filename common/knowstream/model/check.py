@@ -6,27 +6,33 @@ import torch
 from torch import Tensor
 
 from knowstream.model.fork import Fork, branch
-from knowstream.model.past import Past
+from knowstream.model.past import NoPast
 from knowstream.model.traced import Model
+from knowstream.model.tree import Tree
 
 PROBE = [11, 23, 5, 17, 29, 7]  # any tokens will do
+SPLIT_HEADS = "tensor parallelism"
 
 
 def self_check(model: Model) -> str | None:
     """Why knowstream would misread this model, or None. Also notes the precision that it runs in.
 
     In every layer, rebuilt attention must give the attention's output, and attention and MLP must
-    add up to the block's. The lens must give the logits, and neither a cached prefix nor packing
-    branches into one row may change anything.
+    add up to the block's. The lens must give the logits, and packing branches into one row
+    may change nothing. Nor may a cached prefix, where the job uses a cache.
     """
     pairs: list[tuple[str, Tensor, Tensor]] = []
     seen: list[Tensor] = []
+    devices: set[torch.device] = set()
     try:
-        with model.net.trace(**Past([], [0]).then([PROBE]).inputs()):
+        with model.net.trace(**NoPast(1).then([PROBE]).inputs()):
             seen.append(model.embedding.output)
             residual = None
             for layer in range(model.layers):
                 attention = model.attention(layer)
+                if attention.heads != model.heads:
+                    part = f"{attention.heads} of a layer's {model.heads} heads"
+                    raise ValueError(f"a trace sees {part}, as under {SPLIT_HEADS}")
                 heads = attention.gather(attention.weights(0, slice(None)), 0)
                 projected = model.projections[layer].output
                 rebuilt = model.projections[layer](heads.transpose(0, 1).flatten(1).to(projected))
@@ -42,19 +48,28 @@ def self_check(model: Model) -> str | None:
                     total = added + residual.to(added)
                     pairs.append(("attention and MLP do not add up to the block", total, output))
                 residual = output
+                devices.add(output.device)
             seen.append(model.norm(residual))
             lens = model.unembed(seen[1])
             pairs.append(("the lens does not give its logits", lens, model.net.output.logits))
-        past, config = model.read([PROBE[:3]]), model.net.config
-        with model.trace(past.then([PROBE])):
-            pairs.append(("a cached prefix changes it", model.norm.output, seen[1][:, 3:]))
-        heads = config.num_attention_heads
-        grouped = (getattr(config, "num_key_value_heads", None) or heads) < heads
+        devices |= {state.device for state in seen}
+        model.home = devices.pop() if len(devices) == 1 else torch.device("cpu")
+        heads = model.heads
+        grouped = (getattr(model.net.config, "num_key_value_heads", None) or heads) < heads
         model.shares_keys = grouped and not model.eager and seen[0].device.type == "cpu"
         apart = torch.cat([seen[1][:, 3:], seen[1][:, 1:]], 1)
-        with model.trace(Fork(model, past, [[branch(past, 0, PROBE, at) for at in (3, 1)]])):
-            list(model.walk())
-            pairs.append(("packing branches changes it", model.norm.output, apart))
+        packed: Fork | Tree = Tree(model, [(PROBE, 3), (PROBE, 1)])
+        if model.caches:
+            past = model.read([PROBE[:3]])
+            with model.trace(past.then([PROBE])):
+                pairs.append(("a cached prefix changes it", model.norm.output, seen[1][:, 3:]))
+            packed = Fork(model, past, [[branch(past, 0, PROBE, at) for at in (3, 1)]])
+        with model.trace(packed):
+            for layer in model.walk():
+                if layer == 0:
+                    model.cut(layer, torch.zeros_like(packed.mask, dtype=torch.bool))
+            branches = model.norm.output[:, -apart.shape[1] :]
+            pairs.append(("packing branches changes it", branches, apart))
     except Exception as error:  # an unforeseen architecture can fail in any way
         if "memory" in str(error):
             raise
@@ -72,11 +87,16 @@ def self_check(model: Model) -> str | None:
 
 
 def has_gradients(model: Model) -> bool:
-    """NDIF's sandbox hands out copies of activations, between which no gradient flows."""
-    ends = []
-    with model.trace(Past([], [0]).then([PROBE])):
-        ends.append(model.embedding.output.requires_grad_())
-        ends.append(model.norm.output.sum())
-    if not ends[1].requires_grad:
-        return False
-    return torch.autograd.grad(ends[1], ends[0], allow_unused=True)[0] is not None
+    """Whether `with loss.backward():` works. In the sandbox of ndif 0.1.2 it raises an error."""
+    grads = []
+    with model.trace(NoPast(1).then([PROBE])):
+        model.embedding.output.requires_grad_()
+        state = model.output("residual", 0)
+        loss = model.norm.output[..., 0].sum()
+        try:
+            with loss.backward():
+                grads.append(state.grad)
+        except Exception as error:  # each server fails in its own way
+            if "memory" in str(error):
+                raise
+    return bool(grads) and grads[0] is not None and bool(grads[0].any())

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from knowstream.model.jobs import CASES_PER_JOB, Item, Row, Runner, Task, in_order
-from knowstream.model.past import Past
+from knowstream.model.past import NoPast
 from knowstream.model.traced import Model
 
 # A server cannot be timed without a job, so these stand for one GPU that is kept busy.
@@ -21,7 +21,7 @@ SHORT, LONG, ROWS = 8, 128, 4
 
 def timed_pass(model: Model, rows: int, length: int) -> float:
     started = time.perf_counter()
-    with model.trace(Past([], [0] * rows).then([list(range(length))] * rows)):
+    with model.trace(NoPast(rows).then([list(range(length))] * rows)):
         model.norm.output.sum().item()
     return time.perf_counter() - started
 

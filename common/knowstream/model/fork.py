@@ -77,6 +77,27 @@ def slots(row: list[Branch]) -> list[int]:
     return sorted({slot for part in row for slot in part.seen})
 
 
+def with_windows(
+    model: Model, visible: Tensor, queries: Tensor, keys: Tensor
+) -> tuple[Tensor, dict[int, Tensor]]:
+    """The mask for `visible` (row, query, key), and the edges beyond each size of sliding window.
+    `queries` and `keys` are positions.
+
+    transformers takes such a mask as it is, so a sliding window has to be in it. Where only some
+    layers have one, `Model.walk` cuts what lies beyond it.
+    """
+    import torch
+
+    beyond = {
+        window: queries[:, :, None] - window >= keys[:, None]
+        for window in set(model.windows)
+        if window and window <= keys.max()
+    }
+    if beyond and len(set(model.windows)) == 1:
+        visible = visible & ~beyond.popitem()[1]
+    return (torch.where(visible, 0.0, -torch.inf) if model.eager else visible)[:, None], beyond
+
+
 class Fork:
     """A batch of branches, for `Model.trace`. Its trace must go through the layers with
     `Model.walk` or a `Sweep`. Positions count from the start of a sequence."""
@@ -107,17 +128,7 @@ class Fork:
                 self.ends.append((index, end))
                 self.keys.append(keys)
         self.positions, self.visible = at[:, before:], visible
-
-        # transformers takes such a mask as it is, so a sliding window has to be in it. Where only
-        # some layers have one, `Model.walk` cuts what lies beyond it.
-        self.beyond = {
-            window: self.positions[:, :, None] - window >= at[:, None]
-            for window in set(model.windows)
-            if window and window <= at.max()
-        }
-        if self.beyond and len(set(model.windows)) == 1:
-            visible = visible & ~self.beyond.popitem()[1]
-        self.mask = (torch.where(visible, 0.0, -torch.inf) if model.eager else visible)[:, None]
+        self.mask, self.beyond = with_windows(model, visible, self.positions, at)
 
     def inputs(self) -> dict[str, Any]:
         return {

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from knowstream.model.fork import Fork, branch, in_rows
+from knowstream.model.tree import ROOM, Tree, in_trees
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,6 +20,14 @@ if TYPE_CHECKING:
     from knowstream.model.traced import Model
 
 DROP_SHARE = 0.25  # of a batch's lines. Dropping them copies the cache, so not one at a time
+# What `generate` is told, whatever the checkpoint's own generation settings say.
+GREEDY: dict[str, Any] = {"do_sample": False, "num_beams": 1, "use_cache": True}
+GREEDY |= {"return_dict_in_generate": False, "min_length": 0, "no_repeat_ngram_size": 0}
+SWITCHED_OFF = """bad_words_ids begin_suppress_tokens cache_implementation guidance_scale max_time
+    encoder_no_repeat_ngram_size encoder_repetition_penalty exponential_decay_length_penalty
+    forced_bos_token_id forced_eos_token_id min_new_tokens remove_invalid_values repetition_penalty
+    sequence_bias stop_strings suppress_tokens watermarking_config"""
+GREEDY |= dict.fromkeys(SWITCHED_OFF.split())
 
 
 class Line:
@@ -35,26 +44,59 @@ class Line:
         self.ended = False
         self.finite = True
 
-    def choose(self, logits: Tensor) -> int:
-        """Take the likeliest token that is allowed, and return what the model should read next."""
+    def allowed(self) -> list[int] | None:
+        """The tokens that may come next; None if any may."""
+        if self.runs is None or self.ended:
+            return None
+        written = len(self.tokens)
+        allowed = sorted({tokens[written] for tokens, _ in self.runs if len(tokens) > written})
+        return allowed + self.ends * any(written in stops for _, stops in self.runs)
+
+    def take(self, token: int) -> int:
+        """Write a token, or -1 if the logits were not finite. Returns what the model reads."""
         if self.ended:
             return self.ends[0]
-        self.finite = bool(logits.abs().max().isfinite())
-        token = int(logits.argmax()) if self.runs is None else self.follow(logits, self.runs)
+        self.finite, written = token >= 0, len(self.tokens)
         self.ended = token in self.ends or not self.finite
+        if self.runs is not None:
+            self.runs = [pair for pair in self.runs if pair[0][written : written + 1] == [token]]
         if self.runs is None or not self.ended:  # a free line's last token can hold text: ".\n"
             self.tokens.append(token)
         self.ended |= len(self.tokens) == self.longest
         return self.ends[0] if self.ended else token
 
+    def choose(self, logits: Tensor) -> int:
+        """Take the likeliest token that is allowed, and return what the model should read next."""
+        return self.take(likeliest([self], logits[None])[0])
+
     def follow(self, logits: Tensor, runs: list[tuple[list[int], list[int]]]) -> int:
-        written = len(self.tokens)
-        allowed = sorted({tokens[written] for tokens, _ in runs if len(tokens) > written})
-        if any(written in stops for _, stops in runs):
-            allowed += self.ends
-        token = allowed[int(logits[allowed].argmax())]
+        """Narrow `runs` down to those that go on with the likeliest of their tokens."""
+        self.runs, written = runs, len(self.tokens)
+        (token,) = likeliest([self], logits[None])
         self.runs = [pair for pair in runs if pair[0][written : written + 1] == [token]]
         return token
+
+
+def likeliest(lines: list[Line], logits: Tensor) -> list[int]:
+    """Each line's likeliest allowed token, or -1, from logits (line, vocabulary) in one fetch."""
+    import torch
+
+    finite = logits.abs().amax(1).isfinite()
+    allowed = [line.allowed() for line in lines]
+    if pairs := [(row, token) for row, tokens in enumerate(allowed) for token in tokens or ()]:
+        rows, tokens = torch.tensor(pairs, device=logits.device).T
+        kept = logits[rows, tokens]
+        held = torch.tensor([*{row for row, _ in pairs}]).to(rows.device)
+        logits = logits.index_fill(0, held, -torch.inf).index_put_((rows, tokens), kept)
+    return torch.where(finite, logits.argmax(1), -1).tolist()
+
+
+def steer(logits: Tensor, tokens: list[int]) -> None:
+    """Change a step's logits (line, 1, vocabulary) so that `generate` goes on with these tokens."""
+    import torch
+
+    index = torch.tensor(tokens, device=logits.device)[:, None, None]
+    logits.fill_(-torch.inf).scatter_(2, index, 0)
 
 
 def generate(
@@ -90,17 +132,29 @@ class Prompts:
             for layer in model.walk():
                 change(layer)
 
-        past = model.read([case.prompt[:-1] for case in cases], during, self.variants[0].experiment)
-        lines = generate(model, past, cases, self.longest, during)
+        if model.caches:
+            prompts = [case.prompt[:-1] for case in cases]
+            past = model.read(prompts, during, self.variants[0].experiment)
+            lines = generate(model, past, cases, self.longest, during)
+        else:
+            lines = generate_whole(model, cases, self.longest, during)
         results: list[dict[str, Any]] = [{"response": line} for line in lines]
         asked = [(row, a) for row, case in enumerate(cases) for a in scored if a in case.answers]
-        if asked:  # a case's answers are branches off its prompt, and one pass scores them all
-            branches = [branch(past, r, cases[r].forced(a), past.lengths[r]) for r, a in asked]
-            fork = Fork(model, past, in_rows(branches))
-            with model.trace(fork):
+        # A case's answers are branches off its prompt, and one pass scores many of them.
+        strands = [(cases[row].forced(a), len(cases[row].prompt) - 1) for row, a in asked]
+        passes = [range(len(asked))] if model.caches else in_trees(strands, ROOM)
+        for some in passes if asked else ():
+            batch: Fork | Tree
+            if model.caches:
+                branches = [branch(past, asked[n][0], *strands[n]) for n in some]
+                batch = Fork(model, past, in_rows(branches))
+            else:
+                batch = Tree(model, [strands[n] for n in some])
+            these = [asked[n] for n in some]
+            with model.trace(batch):
                 during()
-                logprobs = model.score(fork, [cases[row].answers[a] for row, a in asked]).tolist()
-                for (row, answer), logprob in zip(asked, logprobs, strict=True):
+                logprobs = model.score(batch, [cases[row].answers[a] for row, a in these]).tolist()
+                for (row, answer), logprob in zip(these, logprobs, strict=True):
                     results[row][answer] = logprob
         return results
 
@@ -163,7 +217,7 @@ def write(
     without them, from the past that is then returned."""
     import torch
 
-    past, pasts, model.beyond = batch.past, [], {}
+    past, pasts, model.beyond, model.in_tree = batch.past, [], {}, False
     with model.net.generate(
         input_ids=torch.nn.functional.pad(batch.ids, (past.width, 0)),  # the past is not read again
         attention_mask=batch.mask,
@@ -171,14 +225,7 @@ def write(
         max_new_tokens=steps,
         eos_token_id=model.line_ends[0],
         pad_token_id=model.line_ends[0],
-        # Whatever the checkpoint's own generation settings say:
-        do_sample=False,
-        num_beams=1,
-        use_cache=True,
-        cache_implementation=None,
-        no_repeat_ngram_size=0,
-        min_length=0,
-        min_new_tokens=None,
+        **GREEDY,
     ) as tracer:
         for step in tracer.iter[:steps]:
             if during is None:
@@ -186,17 +233,57 @@ def write(
             else:
                 during()
             logits = model.head.output
-            chosen = [line.choose(logits[row, -1].float()) for row, line in enumerate(lines)]
+            chosen = [*map(Line.take, lines, likeliest(lines, logits[:, -1]))]
             ended = sum(line.ended for line in lines)
             stop = ended >= DROP_SHARE * len(lines) or step + 1 == steps
-            logits.fill_(-torch.inf)
-            logits[range(len(lines)), -1, model.line_ends[0] if stop else chosen] = 0
+            steer(logits, model.line_ends[:1] * len(lines) if stop else chosen)
             if stop:  # the model stops at this step too
                 if ended < len(lines):
                     cache = model.net.output.past_key_values
                     pasts.append(past.then_filled(cache, step + 1))
                 break
     return pasts.pop() if pasts else None
+
+
+def whole_prompts(model: Model, cases: list[Tokens], max_new_tokens: int) -> dict[str, Any]:
+    """The arguments with which `generate` reads the prompts itself, into a cache that it keeps."""
+    import torch
+
+    width, end = max(len(case.prompt) for case in cases), model.line_ends[0]
+    ids = [[end] * (width - len(case.prompt)) + case.prompt for case in cases]
+    mask = torch.arange(width) >= torch.tensor([[width - len(case.prompt)] for case in cases])
+    inputs = {"input_ids": torch.tensor(ids), "attention_mask": mask.long()}
+    return {**inputs, **GREEDY, "max_new_tokens": max_new_tokens, "pad_token_id": end}
+
+
+def generate_whole(
+    model: Model, cases: list[Tokens], max_new_tokens: int, during: Callable[[], None] | None = None
+) -> list[list[int] | None]:
+    """As `generate`, for a job that can neither read a cache nor pass one in."""
+    lines = [Line(case.runs, model.line_ends, max_new_tokens) for case in cases]
+    model.beyond, model.in_tree = {}, False
+    free = [row for row, case in enumerate(cases) if case.runs is None and during is None]
+    if free:  # nothing has to cross a sandbox's socket until these are done
+        arguments, written = whole_prompts(model, [cases[r] for r in free], max_new_tokens), []
+        with model.net.generate(**arguments, eos_token_id=model.line_ends) as tracer:
+            written.extend(tracer.result[:, arguments["input_ids"].shape[1] :].tolist())
+        for row, tokens in zip(free, written, strict=True):
+            for token in tokens:
+                lines[row].take(token)
+            if 0 in lines[row].tokens:  # logits that are not finite give token 0 too, so look
+                lines[row] = Line(None, model.line_ends, max_new_tokens)
+    if rows := [row for row, line in enumerate(lines) if not line.ended]:
+        going = [lines[row] for row in rows]
+        arguments = whole_prompts(model, [cases[row] for row in rows], max_new_tokens)
+        with model.net.generate(**arguments, eos_token_id=model.line_ends[0]) as tracer:
+            for _ in tracer.iter[:max_new_tokens]:
+                if during is not None:
+                    during()
+                logits = model.head.output
+                steer(logits, [*map(Line.take, going, likeliest(going, logits[:, -1]))])
+                if all(line.ended for line in going):  # the model stops at this step too
+                    break
+    return [line.tokens if line.finite else None for line in lines]
 
 
 def generation_cost(
@@ -216,10 +303,14 @@ def respond(
 ) -> list[dict[str, Any]]:
     """The measurement that gives cases their answers. It begins as many as fit, and more as those
     end, so that a few long responses do not keep the model to themselves."""
-    lines = Lines(model, cases, max_new_tokens)
-    while lines.going or lines.begun < len(cases):
-        if new := lines.next_cases(model.batch_tokens):
-            lines.begin(model.read([case.prompt[:-1] for case in new]))
-        lines.advance()
-    pairs = zip(cases, lines.responses(), strict=True)
+    if model.caches:
+        lines = Lines(model, cases, max_new_tokens)
+        while lines.going or lines.begun < len(cases):
+            if new := lines.next_cases(model.batch_tokens):
+                lines.begin(model.read([case.prompt[:-1] for case in new]))
+            lines.advance()
+        responses = lines.responses()
+    else:
+        responses = generate_whole(model, cases, max_new_tokens)
+    pairs = zip(cases, responses, strict=True)
     return [{"case": case.key, "tokens": line} for case, line in pairs]

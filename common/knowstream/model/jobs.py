@@ -6,17 +6,20 @@ that works through batches until its time is nearly up, and returns the rows so 
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import nnsight
 
 from knowstream.errors import NoGradients, UserError, progress, warn
 from knowstream.hashing import digest
-from knowstream.model.check import has_gradients, self_check
+from knowstream.model.check import SPLIT_HEADS, has_gradients, self_check
 from knowstream.model.generate import generation_cost, generation_size, respond
+from knowstream.model.hardware import batch_tokens_for
+from knowstream.model.portions import Portions
 from knowstream.model.remote import OUT_OF_MEMORY, JobTimedOut, Server
 from knowstream.model.tokens import Tokens
 from knowstream.model.traced import PADDING_PER_PASS, PIECE, Model
@@ -27,8 +30,15 @@ Item = tuple[Tokens, list[Row]]  # a case, and the experiments (cells) to measur
 LOCAL_JOB_SECONDS = 3  # the progress bar moves after each job
 CASES_PER_JOB = 1000  # bounds the size of a request
 SMALLEST_BATCH_TOKENS = 32
+# A job cannot stop within a batch. So a batch sends at most this many times --batch-tokens through
+# the model: by default 260,000 tokens, which take a 70B model some minutes.
+WORK_PER_BATCH = 64
+BATCHES_PER_JOB = 32  # a request holds at most the work of so many such batches
 ANSWERING_ROUNDS = 4  # more would keep the model a little busier, but a kill would lose more
 TOO_LARGE_CASES = 3  # after so many that do not fit even alone, the rest are not tried
+SERVER_RULES = re.compile(
+    r"sandbox|whitelist|not allowed|not permitted|refused|ImportError|ModuleNotFound|Permission"
+)
 
 nnsight.register("knowstream")  # or an installed copy would not be sent to the server
 
@@ -55,6 +65,7 @@ class Task:
     cost: Callable[[Tokens, list[Row]], tuple[int, float]] = one_pass
     rounds: int = 1  # a batch may hold this many times --batch-tokens, to be run in turns
     code: str = ""  # the fingerprint of the script's code, by which a stored remote job is known
+    in_portions: bool = False  # whether a case's variants may be divided between batches
 
 
 def answering_task(name: str, max_new_tokens: int) -> Task:
@@ -70,6 +81,7 @@ def answering_task(name: str, max_new_tokens: int) -> Task:
 
 def work(model: Model, job: dict[str, Any]) -> dict[str, Any]:
     """The body of a job. Travels to the server."""
+    model.caches = job.get("caches", True)
     if not model.precision and (fault := self_check(model)):
         return {"fault": fault}
     result: dict[str, Any] = {"precision": model.precision, "done": [], "rows": []}
@@ -111,29 +123,34 @@ def size(case: Tokens) -> int:
 
 
 def pack(
-    items: list[Item], batch_tokens: int, task: Task | None = None
+    items: list[Item],
+    batch_tokens: int,
+    task: Task | None = None,
+    per_pass: int = PADDING_PER_PASS,
 ) -> list[tuple[list[Tokens], list[Row]]]:
     """Batches of neighbours with the same form and cells. Each form's items go short to long.
 
-    A batch ends at its budget, or where padding would cost more than the passes of another batch.
-    A long case stays alone, to be read in pieces.
+    A batch ends at its budget of memory or of work, or where padding would cost more than the
+    passes of another batch, at `per_pass` tokens each. A long case stays alone, to be read in pieces.
     """
     batches: list[tuple[list[Tokens], list[Row]]] = []
-    tokens, padding, rounds = 0, 0, task.rounds if task else 1
+    tokens, padding, load, rounds = 0, 0, 0.0, task.rounds if task else 1
     for case, cells in items:
         cases, same = batches[-1] if batches else ([], [])
         share = share_of(case, cells, task)
+        passes, more = (task.cost if task else one_pass)(case, cells)
         fits = (len(cases) + 1) * share <= batch_tokens * rounds
+        fits &= load + more <= WORK_PER_BATCH * batch_tokens
         # Over that many rounds, the cases and the spread of their lengths both grow so much.
         fits &= len(cases) * share - tokens <= padding * rounds**2
         short = fits and max(size(case), size(cases[0]) if cases else 0) <= PIECE
         if cases and short and cases[0].form == case.form and same == cells:
             cases.append(case)
-            tokens += share
+            tokens, load = tokens + share, load + more
         else:
             batches.append(([case], cells))
-            tokens = share
-            padding = PADDING_PER_PASS * task.cost(case, cells)[0] if task else batch_tokens
+            tokens, load = share, more
+            padding = per_pass * passes if task else batch_tokens
     return batches
 
 
@@ -150,12 +167,22 @@ def in_order(items: list[Item], task: Task) -> list[Item]:
 @dataclass
 class Runner:
     model: Model
-    batch_tokens: int
+    batch_tokens: int  # 0: as many as fit
     precision: str | None  # the run's; a new remote run adopts the server's
     server: Server | None = None
     simulate: bool = False  # nnsight's remote="local"
     openings: dict[Any, Any] = field(default_factory=dict)  # cached prefixes, for the next job
     gives_gradients: bool = False  # once a job has had gradients, later ones skip the check
+    caches: bool = True  # whether passes may use a key-value cache; never with --remote
+    portions: Portions = field(default_factory=Portions)
+
+    def __post_init__(self) -> None:
+        self.batch_tokens = self.batch_tokens or batch_tokens_for(self.model)
+        self.caches &= not (self.server or self.simulate)
+
+    @property
+    def work_per_batch(self) -> int:
+        return WORK_PER_BATCH * max(self.batch_tokens, SMALLEST_BATCH_TOKENS)
 
     @property
     def place(self) -> str:
@@ -168,24 +195,42 @@ class Runner:
         try:
             with progress(None, task.name, "case", len(left)) as bar:
                 while left and len(too_large) < TOO_LARGE_CASES:
-                    batch_tokens = self.batch_tokens
+                    batch_tokens, some = self.batch_tokens, self.next_job(task, left)
                     try:
-                        result = self.attempt(task, left[:CASES_PER_JOB])
+                        result = self.attempt(task, some)
                     except TooLarge as error:  # the other cases go on
                         too_large.append(error)
                         self.batch_tokens, left = batch_tokens, left[1:]
                         continue
+                    if task.in_portions:
+                        rows = self.portions.finished(result["rows"], [case for case, _ in some])
+                        result = {"rows": rows, "done": [row["case"] for row in rows]}
                     done = set(result["done"])
                     left = [item for item in left if item[0].key not in done]
                     bar.update(len(done))
                     yield result["done"], result["rows"]
         finally:
             self.openings.clear()
+            self.portions.results.clear()
         if too_large:
             raise too_large[0]
 
+    def next_job(self, task: Task, items: list[Item]) -> list[Item]:
+        """The first items, as many as one request may hold."""
+        load = 0.0
+        for count, item in enumerate(items[:CASES_PER_JOB], 1):
+            if (load := load + task.cost(*item)[1]) > BATCHES_PER_JOB * self.work_per_batch:
+                return items[:count]
+        return items[:CASES_PER_JOB]
+
     def batches(self, task: Task, items: list[Item]) -> list[tuple[list[Tokens], list[Row]]]:
-        return pack(items, 0 if task.alone else self.budget(task), task)
+        if task.in_portions:
+            left_of, limit = self.portions.left_of, self.work_per_batch
+            items = [(part, cells) for case, cells in items for part in left_of(case, limit)]
+        if not self.caches and task.rounds > 1:  # new lines could join old ones only in a cache
+            task = replace(task, rounds=1)
+        budget = 0 if task.alone else self.budget(task)
+        return pack(items, budget, task, self.model.padding_per_pass)
 
     def budget(self, task: Task) -> int:
         """Autograd keeps every activation, so its batches are smaller."""
@@ -220,6 +265,7 @@ class Runner:
             "gradients": task.gradients and not self.gives_gradients,
             "batches": self.batches(task, items),
             "batch_tokens": self.budget(task),
+            "caches": self.caches,
             "openings": {} if self.server or self.simulate else self.openings,
             "precision": self.precision,
             "seconds": self.server.job_seconds if self.server else LOCAL_JOB_SECONDS,
@@ -229,7 +275,8 @@ class Runner:
         # A stored job is this job if it asks the same, however it was cut into batches.
         settings = {name: value for name, value in task.settings.items() if not callable(value)}
         cases = [(c.key, c.prompt, c.spans, c.answers, c.runs, cells) for c, cells in items]
-        asked = digest(task.code, settings, self.precision, cases)
+        begun = [(key, len(results)) for key, results in self.portions.results.items()]
+        asked = digest(task.code, settings, self.precision, cases, *begun)
         host = self.server.host
         return self.server.run(task.name, asked, lambda: launch(self.model, job, host))
 
@@ -241,10 +288,7 @@ class Runner:
         if self.server:
             self.server.forget(task.name)
         if "fault" in result:
-            raise UserError(
-                f"This model fails knowstream's self-check: {result['fault'][:300]}. "
-                "docs/models.md lists the families that work."
-            )
+            raise UserError(self.blame(result["fault"][:300]))
         if result.get("no_gradients"):
             raise NoGradients(
                 f"{self.place} gives this key no gradients. Use {task.instead}: it needs none."
@@ -253,4 +297,28 @@ class Runner:
             f"This run is in {self.precision}, but {self.place} runs the model in "
             f"{result['precision']}, and one run never mixes precisions. Build the cases in a new "
             "--run folder with --remote."
+        )
+
+    def blame(self, fault: str) -> str:
+        """What to tell the user about a failed self-check."""
+        if SPLIT_HEADS in fault:
+            return (
+                f"{self.place} divides this model's heads between GPUs ({SPLIT_HEADS}), so a trace "
+                "cannot see all of its attention. The model is not at fault. Use a deployment "
+                "that divides it by layers, as --device auto does."
+            )
+        if self.server and SERVER_RULES.search(fault):
+            return (
+                f"The rules of {self.place} forbid something that knowstream's self-check does "
+                f"({fault}). The model is not at fault. Ask the server's operators, or run locally."
+            )
+        if self.server and fault.startswith("tracing it failed"):
+            return (
+                f"knowstream's self-check does not run on {self.place}: {fault}. If docs/models.md "
+                "lists this model's family, the cause is the server: `knowstream doctor --remote` "
+                "compares its versions with yours."
+            )
+        return (
+            f"This model fails knowstream's self-check: {fault}. docs/models.md lists the families "
+            "that work."
         )

@@ -1,6 +1,7 @@
 """Turn a script's variants into as few passes as possible. Travels to the server.
 
-The tokens before a variant's `start` are read once for its case. What is left runs in one of two
+The tokens before a variant's `start` are read once for its case, into a key-value cache.
+tree_passes.py does without one. What is left runs in one of two
 layouts. Variants with windows are branches of a `Fork`, which is traced once for each window.
 Variants without windows only read, so those with the same tokens share a row.
 """
@@ -12,7 +13,6 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from knowstream.model.backward import Backward
@@ -22,10 +22,9 @@ from knowstream.model.past import Continuation, Past
 from knowstream.model.sweep import BASELINE, Sweep, longest_first
 from knowstream.model.tokens import Tokens
 from knowstream.model.trace_batch import Batch, Place
+from knowstream.model.trace_results import TraceResults
 from knowstream.model.traced import PIECE, Model
 from knowstream.model.variant import Variant
-
-Results = dict[Variant, dict[Any, Any]]  # by window, and for its donor under "donor"
 
 
 def grouped(items: Iterable[Any], name_of: Callable[[Any], Any]) -> list[list[Any]]:
@@ -35,56 +34,27 @@ def grouped(items: Iterable[Any], name_of: Callable[[Any], Any]) -> list[list[An
     return [*groups.values()]
 
 
-def plain(value: Any) -> Any:
-    """Tensors as numbers and lists."""
-    if isinstance(value, dict):
-        return {name: plain(part) for name, part in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(part) for part in value]
-    return value.tolist() if isinstance(value, Tensor) else value
+def same_layout(variants: list[Variant]) -> list[list[list[Variant]]]:
+    """Variants by their windows and component; and those groups by where their tokens lie."""
+
+    def layout(group: list[Variant]) -> tuple:
+        return tuple(
+            (v.case, v.start, v.donor, *map(tuple, (v.answer, v.positions, v.donor_positions)))
+            for v in group
+        )
+
+    return grouped(grouped(variants, lambda v: (v.windows, v.component)), layout)
 
 
-def measure(model: Model, cases: list[Tokens], cells: Any, **method: Any) -> list[dict[str, Any]]:
-    """A job's work on one batch of cases: the results of each one's variants."""
-    results = Passes(model, cases, **method).run()
-    return [
-        {"case": case.key, "results": [packed(v, results[v]) for v in case.variants]}
-        for case in cases
-    ]
-
-
-def packed(variant: Variant, results: dict[Any, Any]) -> list[Any]:
-    return plain([results[BASELINE], [results[w] for w in variant.windows], results.get("donor")])
-
-
-def measure_sums(
-    model: Model, cases: list[Tokens], cells: list[dict[str, Any]], summed: str, **method: Any
-) -> list[dict[str, Any]]:
-    """The same for results that are added up over the cases. `tokens` counts their positions, or
-    the cases if they name none; `bad` lists those whose result is not finite."""
-    results = Passes(model, cases, **method, as_tensors=True).run()
-    each = {c: total_of([results[v] for v in c.variants], BASELINE).cpu().double() for c in cases}
-    good = [case for case in cases if each[case].isfinite().all()]
-    total = sum((each[case] for case in good), torch.zeros_like(each[cases[0]]))
-    tokens = sum(sum(len(v.positions) for v in case.variants) or 1 for case in good)
-    bad = [case.key for case in cases if case not in good]
-    return [{**cells[0], "bad": bad, "tokens": tokens, summed: total}]
-
-
-def add_up(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """One row per `tally`, so that a job returns the same few bytes however many cases it had."""
-    return [
-        {name: same[0][name] if name == "tally" else total_of(same, name) for name in same[0]}
-        for same in grouped(rows, lambda row: row["tally"])
-    ]
-
-
-def total_of(rows: list[dict[Any, Any]], name: Any) -> Any:
-    return sum((row[name] for row in rows[1:]), rows[0][name])
+def one_each(values: Any, variants: list[Variant]) -> Any:
+    if values is None or len(values) != len(variants):
+        raise RuntimeError("The trace has to return one result for each of batch.variants.")
+    return values
 
 
 class Passes:
-    """docs/api.md explains the arguments after `trace`, under `step.measure`."""
+    """docs/api.md explains the arguments after `trace`, under `step.measure`. `edited` says
+    that `trace` is no released script's."""
 
     def __init__(
         self,
@@ -95,23 +65,24 @@ class Passes:
         gradients: bool = False,
         new_tokens: int = 0,
         first_order: bool = False,
-        as_tensors: bool = False,
+        edited: bool = False,
+        windows_together: bool = False,
     ) -> None:
         self.model, self.trace, self.new_tokens = model, trace, new_tokens
         self.additive, self.gradients, self.first_order = additive, gradients, first_order
-        self.as_tensors = as_tensors or additive  # results are added up before they become lists
+        self.edited, self.windows_together = edited, windows_together or not edited
         self.variants = [variant for case in cases for variant in case.variants]
-        self.results: Results = {variant: {} for variant in self.variants}
+        self.results = TraceResults()
         self.budget = model.batch_tokens or PIECE
         self.prompts: dict[Tokens, list[int]] = {}
 
-    def run(self) -> Results:
+    def run(self) -> TraceResults:
         if self.new_tokens:
             if any(variant.case.corruption for variant in self.variants):
                 raise RuntimeError("A corrupted case can be scored, but it cannot generate.")
             for same in grouped(self.variants, lambda variant: variant.experiment):
                 prompts = Prompts(self.model, same, self.new_tokens)
-                self.store(same, BASELINE, self.trace(self.model, prompts))
+                self.results.add(same, BASELINE, one_each(self.trace(self.model, prompts), same))
             return self.results
         inputs = [case for v in self.variants for case in (v.case, v.donor) if case]
         self.prompts = self.model.with_corruptions([*dict.fromkeys(inputs)])
@@ -160,17 +131,7 @@ class Passes:
         values = self.trace(self.model, batch)
         if not batch.walked:
             raise RuntimeError("The trace has to go through `for layer in batch.layers`, whole.")
-        return values
-
-    def store(self, variants: list[Variant], name: Any, values: Any) -> None:
-        if values is None or len(values) != len(variants):
-            raise RuntimeError("The trace has to return one result for each of batch.variants.")
-        if self.as_tensors:
-            for variant, value in zip(variants, values, strict=True):
-                self.results[variant][name] = self.results[variant].get(name, 0) + value
-        else:
-            for variant, value in zip(variants, plain(values), strict=True):
-                self.results[variant][name] = value
+        return one_each(values, batch.variants)
 
     def rows_of(self, variants: list[Variant]) -> list[list[Variant]]:
         """Group the variants that can share a row. A row has only one gradient, so with gradients
@@ -205,7 +166,7 @@ class Passes:
                 batch.backward = backward
                 if piece.followed or (backward and not backward.at_end):
                     batch.answers = None  # only the last piece holds them
-                self.store(batch.variants, BASELINE, self.traced(batch))
+                self.results.add(batch.variants, BASELINE, self.traced(batch))
 
     def record(self, batch: Batch, components: set[str], keep: Callable) -> dict[Any, Tensor]:
         """Make the next pass change nothing. The dict is filled with what `keep` takes of each
@@ -228,13 +189,7 @@ class Passes:
             past, row_of = pasts[side]
             return branch(past, row_of[variant.case], self.ids(variant), variant.start, index)
 
-        def layout(group: list[Variant]) -> tuple:
-            return tuple(
-                (v.case, v.start, v.donor, *map(tuple, (v.answer, v.positions, v.donor_positions)))
-                for v in group
-            )
-
-        for groups in grouped(grouped(variants, lambda v: (v.windows, v.component)), layout):
+        for groups in same_layout(variants):
             branches = [as_branch(variant, 0, index) for index, variant in enumerate(groups[0])]
             for rows in within(in_rows(branches), self.budget):
                 taken = [[group[part.about] for row in rows for part in row] for group in groups]
@@ -261,7 +216,7 @@ class Passes:
             batch = self.in_fork(fork, [donors[variant] for variant in group])
             states = self.record(batch, components, lambda output, at=batch.positions: output[at])
             batch.walk = lambda: sweep.layers(BASELINE)
-            self.store(group, "donor", self.traced(batch))
+            self.results.add(group, "donor", self.traced(batch))
             donated |= states
         return donated
 
@@ -272,7 +227,7 @@ class Passes:
             batch.donated_states = donated
             for batch.window in longest_first(group[0].windows):
                 batch.walk = partial(sweep.layers, batch.window, index)
-                self.store(group, batch.window, self.traced(batch))
+                self.results.add(group, batch.window, self.traced(batch))
 
     def estimate(self, variants: list[Variant]) -> None:
         """What patching each window would give, to first order: the unchanged result, plus the
@@ -284,17 +239,20 @@ class Passes:
             past = past.rows([row_of[row[0].case] for row in some])
             sequences = [self.ids(row[0]) for row in some]
             batch = self.in_rows(past.then(sequences), some)
+            states = self.record(batch, components, lambda output: output)
             if some is rows:
                 batch.backward = Backward(self.model, past, sequences, len(sequences[0]))
-            states = self.record(batch, components, lambda output: output)
+                batch.patched_states = states
             values = self.traced(batch)
-            self.store(order, BASELINE if some is rows else "donor", values)
+            self.results.add(order, BASELINE if some is rows else "donor", values)
             sides.append([state.detach()[batch.positions].float() for state in states.values()])
-        gradients = batch.gradients(values, [*states.values()])
+        if not (gradients := batch.slopes):
+            raise RuntimeError("With first_order=True, end the trace with batch.estimate(result).")
         terms = zip(*sides, (g[batch.positions].float() for g in gradients), strict=True)
-        changes = torch.stack([((theirs - ours) * g).sum(-1).cpu() for theirs, ours, g in terms], 1)
-        for variant, sums in zip(order, batch.total(changes.double()).tolist(), strict=True):
-            change, results = dict(zip(states, sums, strict=True)), self.results[variant]
-            for window in variant.windows:
+        changes = self.model.stack([((theirs - ours) * g).sum(-1) for theirs, ours, g in terms], 1)
+        table = self.model.stack([values.detach(), *batch.total(changes).T], 1).tolist()
+        for variant, (unchanged, *sums) in zip(order, table, strict=True):
+            change = dict(zip(states, sums, strict=True))
+            for window in {*variant.windows} - {BASELINE}:
                 added = sum(change[variant.component, layer] for layer in window)
-                results[window] = results[BASELINE] + added
+                self.results.add([variant], window, [unchanged + added])

@@ -23,11 +23,15 @@ Layers = list[tuple[Tensor, Tensor]]
 def taken(layers: Layers, rows: Tensor, slots: Tensor) -> Layers:
     """Keys and values at `slots` (row, key) of these rows, copied a whole vector at a time."""
 
+    indices: dict[tuple, Tensor] = {}  # all layers on one device use the same
+
     def take(states: Tensor) -> Tensor:
         _, heads, keys, size = states.shape
-        index = (rows[:, None, None] * heads + torch.arange(heads)[:, None]) * keys + slots[:, None]
-        flat = states.reshape(-1, size).index_select(0, index.flatten().to(states.device))
-        return flat.view(*index.shape, size)
+        if (kind := (heads, keys, states.device)) not in indices:
+            starts = (rows[:, None, None] * heads + torch.arange(heads)[:, None]) * keys
+            indices[kind] = (starts + slots[:, None]).to(states.device)
+        flat = states.reshape(-1, size).index_select(0, indices[kind].flatten())
+        return flat.view(*indices[kind].shape, size)
 
     return [(take(keys), take(values)) for keys, values in layers]
 
@@ -40,11 +44,15 @@ def joined(pasts: list[Past], rows: list[list[int]]) -> Past:
             lengths[row] = length
     width, filled = max(lengths), [(p, at) for p, at in zip(pasts, rows, strict=True) if p.width]
 
+    places: dict[tuple, Tensor] = {}
+
     def join(layer: int, part: int) -> Tensor:
         like = filled[0][0].layers[layer][part]
         whole = like.new_zeros(len(lengths), like.shape[1], width, like.shape[3])
-        for past, at in filled:
-            whole[at, :, width - past.width :] = past.layers[layer][part]
+        for index, (past, at) in enumerate(filled):
+            if (index, like.device) not in places:
+                places[index, like.device] = torch.tensor(at, device=like.device)
+            whole[places[index, like.device], :, width - past.width :] = past.layers[layer][part]
         return whole
 
     return Past([(join(i, 0), join(i, 1)) for i in range(len(filled[0][0].layers))], lengths)
@@ -64,13 +72,15 @@ class Past:
             return self
         lengths = [self.lengths[row] for row in rows]
         start = self.width - max(lengths)
-        index = slice(rows[0], rows[0] + 1) if len(set(rows)) == 1 else rows
-        shape = (len(rows), -1, -1, -1)
-        layers = [
-            (keys[index, :, start:].expand(shape), values[index, :, start:].expand(shape))
-            for keys, values in self.layers
-        ]
-        return Past(layers, lengths)
+        indices: dict[Any, Any] = {}
+        for device in {keys.device for keys, _ in self.layers}:
+            one = len(set(rows)) == 1
+            indices[device] = slice(rows[0], rows[0] + 1) if one else torch.tensor(rows).to(device)
+
+        def take(states: Tensor) -> Tensor:
+            return states[indices[states.device], :, start:].expand(len(rows), -1, -1, -1)
+
+        return Past([(take(keys), take(values)) for keys, values in self.layers], lengths)
 
     def beside(self, other: Past) -> Past:
         """These rows, and then the other's."""
@@ -179,6 +189,26 @@ class Continuation:
             index = (ends + torch.arange(-max(lengths), 0)).clamp(min=0)
             layers = taken(layers, torch.arange(len(lengths)), index)
         return Past(layers, lengths)
+
+
+class NoPast(Past):
+    """Nothing has been read, and nothing will be kept."""
+
+    def __init__(self, rows: int) -> None:
+        super().__init__([], [0] * rows)
+
+    def rows(self, rows: list[int]) -> Past:
+        return NoPast(len(rows))
+
+    def then(self, sequences: list[list[int]]) -> Continuation:
+        return WholeRows(self, sequences)
+
+
+class WholeRows(Continuation):
+    """One whole sequence in each row. The padding comes last, so no mask is needed."""
+
+    def inputs(self) -> dict[str, Any]:
+        return {"input_ids": self.ids, "use_cache": False}
 
 
 class Edges:

@@ -6,17 +6,19 @@ that have to be computed again. So a script finds its tokens through the batch, 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from knowstream.model.attention import Attention, EdgeWeights
+from knowstream.model.attention import Attention
 from knowstream.model.backward import Backward
+from knowstream.model.edges import EdgeList, EdgeWeights, totals
 from knowstream.model.fork import Fork
 from knowstream.model.past import Continuation
 from knowstream.model.traced import Model
+from knowstream.model.tree import Tree
 from knowstream.model.variant import Variant
 
 Place = tuple[int, Sequence[int]]  # a variant's row, and the key of each of its positions
@@ -24,7 +26,7 @@ Place = tuple[int, Sequence[int]]  # a variant's row, and the key of each of its
 
 class Batch:
     def __init__(
-        self, model: Model, tokens: Fork | Continuation, places: dict[Variant, Place]
+        self, model: Model, tokens: Fork | Tree | Continuation, places: dict[Variant, Place]
     ) -> None:
         self.model, self.tokens, self.places, self.variants = model, tokens, places, [*places]
         self.component = self.variants[0].component
@@ -32,24 +34,37 @@ class Batch:
         self.ids, self.inputs, self.beyond = tokens.ids, tokens.inputs, tokens.beyond
         self.answers: list[list[int]] | None = [variant.answer for variant in places]
         self.ends = [(row, keys[-1] - tokens.past.width + 1) for row, keys in places.values()]
-        columns = [self.columns(variant, variant.positions) for variant in places]
-        self.counts = [*map(len, columns)]
-        self.rows = [row for row, _ in self.ends]  # each variant's
-        rows = torch.tensor(self.rows).repeat_interleave(torch.tensor(self.counts))
-        self.positions = rows, torch.tensor([c for some in columns for c in some], dtype=torch.long)
+        # Each position's variant, row and column. A variant that names no token has them all.
+        listed = [
+            (owner, row, column)
+            for owner, (v, (row, _)) in enumerate(places.items())
+            for column in self.columns(v, v.positions or range(0 if v.destinations else v.length))
+        ]
+        self.listed = model.index(listed).view(-1, 3).T
         # What a pass does beside the script's own code. passes.py sets these.
         self.walk: Callable[[], Iterable[int]] = model.walk
-        self.window = range(model.layers)
+        self.window: Container[int] = range(model.layers)
         self.after_layer: Callable[[int], None] = lambda layer: None
         self.backward: Backward | None = None
         self.donated_states: dict[tuple[str, int], Tensor] = {}
+        self.patched_states: dict[Any, Tensor] = {}  # with first_order, `estimate` gives their:
+        self.slopes: tuple[Tensor, ...] = ()
+        self.changed: Tensor | None = None  # booleans (layer, variant): see `change_in`
         self.layer, self.walked = 0, False
-        self.masks: dict[Any, Any] = {}
+        self.made: dict[Any, Any] = {}  # indices and masks, which all layers and passes share
 
-    def columns(self, variant: Variant, positions: list[int]) -> list[int]:
+    def columns(self, variant: Variant, positions: Iterable[int]) -> list[int]:
         """Where positions lie among the row's queries. Those outside this pass are left out."""
         keys, before = self.places[variant][1], self.tokens.past.width
         return [keys[p] - before for p in positions if p < len(keys) and keys[p] >= before]
+
+    def change_in(self, windows: list[range]) -> None:
+        """Give each variant a window of its own. In a layer, `positions`, `edges` and `donated`
+        then cover only the variants whose window holds that layer."""
+        self.window, self.changed = {layer for window in windows for layer in window}, None
+        if len({*windows}) > 1:
+            inside = [[layer in window for window in windows] for layer in range(self.model.layers)]
+            self.changed = self.model.index(inside).bool()
 
     @property
     def layers(self) -> Iterator[int]:
@@ -69,60 +84,92 @@ class Batch:
         self.walked = True
 
     @property
-    def edges(self) -> Tensor:
-        """The variants' edges in the current layer, as booleans (row, head, query, key). Unless
-        variants name `heads`, one head stands for all. A token's edge to itself is never in it."""
-        if "edges" not in self.masks:
-            rows, width = self.ids.shape
-            edges = torch.zeros(rows, 1, width, self.tokens.past.width + width, dtype=torch.bool)
-            by_head = any(variant.heads is not None for variant in self.variants)
-            shape = self.model.layers, rows, self.model.heads, width, 1
-            heads = torch.zeros(shape if by_head else 0, dtype=torch.bool)
-            for variant in self.variants:
-                row, queries, keys, earlier = self.edge_index(variant)
-                edges[row, 0, queries[:, None], keys] |= earlier
-                if by_head and variant.heads is None:
-                    heads[:, row, :, queries] = True
-                elif variant.heads:
-                    layer, head = torch.tensor(variant.heads).T[..., None]
-                    heads[layer, row, head, queries] = True
-            self.masks["edges"] = edges, heads
-        edges, heads = self.masks["edges"]
-        return edges & heads[self.layer] if len(heads) else edges
+    def current(self) -> Tensor | slice:
+        """Which of the listed positions belong to the current layer."""
+        return slice(None) if self.changed is None else self.changed[self.layer][self.listed[0]]
 
-    def edge_index(self, variant: Variant) -> tuple[int, Tensor, Tensor, Tensor]:
-        """The row, the destinations as queries, the sources as keys, and which pairs are edges."""
-        if variant not in self.masks:
-            row, keys = self.places[variant]
-            reached = [p for p in variant.destinations if p >= variant.start]
-            queries = torch.tensor(self.columns(variant, reached), dtype=torch.long)
-            sources = [keys[p] for p in variant.sources if p < len(keys)]
-            at = torch.tensor(sources, dtype=torch.long)
-            self.masks[variant] = row, queries, at, at < queries[:, None] + self.tokens.past.width
-        return self.masks[variant]
-
-    def on_edges(self, attention: Attention) -> Iterator[tuple[Variant, EdgeWeights]]:
-        """Each variant, with a layer's attention from its destinations to its sources."""
-        for variant in self.variants:
-            edges = EdgeWeights(attention, *self.edge_index(variant))
-            if variant.heads is not None:
-                kept = {head for layer, head in variant.heads if layer == attention.layer}
-                edges.weights[[h for h in range(self.model.heads) if h not in kept]] = 0
-            yield variant, edges
+    @property
+    def positions(self) -> tuple[Tensor, Tensor]:
+        """The variants' positions, as an index into (row, query)."""
+        _, rows, columns = self.listed[:, self.current]
+        return rows, columns
 
     def donated(self, layer: int) -> Tensor:
         """The donors' states of `component` in a layer, one for each of `positions`."""
-        return self.donated_states[self.component, layer]
+        return self.donated_states[self.component, layer][self.current]
 
     def total(self, values: Tensor) -> Tensor:
         """From a value for each of `positions`, each variant's sum: (variant, ...)."""
-        return torch.stack([some.sum(0) for some in values.split(self.counts)])
+        return totals(values, self.listed[0, self.current], len(self.variants))
+
+    @property
+    def scored_places(self) -> Tensor:
+        if "scored" not in self.made:
+            self.made["scored"] = self.model.scored_places(self.ends, self.answers or [])
+        return self.made["scored"]
+
+    def ends_of(self, variant: Variant) -> tuple[int, Tensor, Tensor]:
+        """A variant's row, its destinations as queries and its sources as keys."""
+        row, keys = self.places[variant]
+        queries = self.columns(variant, (p for p in variant.destinations if p >= variant.start))
+        sources = [keys[p] for p in variant.sources if p < len(keys)]
+        return row, torch.tensor(queries, dtype=torch.long), torch.tensor(sources, dtype=torch.long)
+
+    def heads(self) -> Tensor | None:
+        """Booleans (layer, variant, head), unless all variants have all heads."""
+        if all(variant.heads is None for variant in self.variants):
+            return None
+        heads = torch.zeros(self.model.layers, len(self.variants), self.model.heads).bool()
+        for index, variant in enumerate(self.variants):
+            if variant.heads is None:
+                heads[:, index] = True
+            elif variant.heads:
+                layer, head = torch.tensor(variant.heads).T
+                heads[layer, index, head] = True
+        return heads
+
+    @property
+    def edges(self) -> Tensor:
+        """The variants' edges in the current layer, as booleans (row, head, query, key). Unless
+        variants name `heads`, one head stands for all. A token's edge to itself is never in it."""
+        if "edges" not in self.made:
+            (rows, width), before = self.ids.shape, self.tokens.past.width
+            edges = torch.zeros(rows, 1, width, before + width, dtype=torch.bool)
+            owners = torch.zeros(rows, width, dtype=torch.long)  # each destination's variant
+            for index, variant in enumerate(self.variants):
+                row, queries, keys = self.ends_of(variant)
+                edges[row, 0, queries[:, None], keys] |= keys < queries[:, None] + before
+                owners[row, queries] = index
+            made = edges, owners, self.heads()
+            self.made["edges"] = [m if m is None else m.to(self.model.home) for m in made]
+        edges, owners, heads = self.made["edges"]
+        if self.changed is not None:
+            edges = edges & self.changed[self.layer][owners][:, None, :, None]
+        return edges if heads is None else edges & heads[self.layer][owners].mT[..., None]
+
+    def on_edges(self, attention: Attention, **labels: Any) -> EdgeWeights:
+        """A layer's attention on the edges of all variants, or of those with these labels."""
+        if (name := ("on_edges", *labels.items())) not in self.made:
+            ends = []
+            for variant in self.variants:
+                row, queries, keys = self.ends_of(variant)
+                wanted = all(getattr(variant, label) == value for label, value in labels.items())
+                ends.append((row, queries if wanted else queries[:0], keys))
+            shape, before = self.ids.shape, self.tokens.past.width
+            self.made[name] = EdgeList(ends, shape, before, self.heads(), self.model.home)
+        return EdgeWeights(attention, self.made[name])
 
     def gradients(self, losses: Tensor, states: list[Tensor]) -> tuple[Tensor, ...]:
-        """After a trace: the gradient of each variant's loss at these states of that trace."""
+        """At the end of a trace: the gradient of each variant's loss at these states, which are
+        in the order in which the model computed them."""
         if self.backward is None:
             raise RuntimeError("Give step.measure the argument gradients=True.")
         if self.backward.at_end:  # variants that share a row have one loss, which counts once
-            once = {row: index for index, row in enumerate(self.rows)}
-            self.backward.loss(losses[[*once.values()]].sum())
-        return self.backward.gradients(states)
+            once = {row: index for index, (row, _) in enumerate(self.ends)}
+            self.backward.loss(losses[self.model.index([*once.values()])].sum())
+        return self.backward.in_trace(states)
+
+    def estimate(self, results: Tensor) -> None:
+        """At the end of a trace: with first_order, take the gradient of its results."""
+        if self.patched_states:
+            self.slopes = self.gradients(results, [*self.patched_states.values()])

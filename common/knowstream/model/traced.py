@@ -8,15 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from knowstream.model.attention import Attention, cut, share_keys
-from knowstream.model.past import Continuation, Past, joined
+from knowstream.model.attention import Attention, cut, cut_in_mask, share_keys
+from knowstream.model.past import Continuation, NoPast, Past, joined
 from knowstream.model.tokens import Tokens
+from knowstream.model.unembedding import Unembedding
 
 PIECE = 1024  # tokens of one sequence in one pass, at most; its mask grows with their square
 SHORTEST_PIECE = 32
-PADDING_PER_PASS = 64  # tokens that cost about as much as one more pass does
+PADDING_PER_PASS = 64  # tokens that cost a CPU about as much as one more pass does
 LENS_ROWS = 160  # states at a time: fewer would wait for the weights, more would take memory
 SCORED_ROWS = 128  # states that are unembedded at a time
+# A GPU computes about 1,000 tokens of an 8B model while Python starts one pass. So there the three
+# numbers above are larger by these factors. They are estimates; benchmarks/gpu.py tests them.
+GPU_PADDING, GPU_ROWS = 16, 4
 
 
 def common_length(sequences: list[list[int]]) -> int:
@@ -24,12 +28,14 @@ def common_length(sequences: list[list[int]]) -> int:
     return next((at for at, column in columns if len(set(column)) > 1), min(map(len, sequences)))
 
 
-def alike_in_length(sequences: list[list[int]]) -> list[list[int]]:
+def alike_in_length(
+    sequences: list[list[int]], per_pass: int = PADDING_PER_PASS
+) -> list[list[int]]:
     """Their indices, in groups that are cheaper to read apart than to pad to one length."""
     order = sorted(range(len(sequences)), key=lambda row: len(sequences[row]))
     best: list[tuple[int, list[list[int]]]] = [(0, [])]  # the cost and groups of the first n
     for end, longest in enumerate((len(sequences[row]) for row in order), 1):
-        costs = [best[n][0] + PADDING_PER_PASS + (end - n) * longest for n in range(end)]
+        costs = [best[n][0] + per_pass + (end - n) * longest for n in range(end)]
         start = costs.index(min(costs))
         best.append((costs[start], [*best[start][1], sorted(order[start:end])]))
     return best[-1][1]
@@ -64,14 +70,23 @@ class Model:
         self.openings: dict[Any, tuple[list[int], Past]] | None = None  # cached prefixes
         self.beyond: dict[Any, Tensor] = {}  # the edges outside a sliding window: see `Fork`
         self.corrupted: Tensor | None = None  # embeddings: see `with_corruptions`
+        self.caches = True  # whether passes may use a key-value cache; remote jobs do not
+        self.in_tree = False  # whether the running trace is of a `Tree`
+        self.unembedding: Unembedding | None = None
+        on_gpu = next(net.parameters()).device.type not in ("cpu", "meta")
+        self.padding_per_pass = PADDING_PER_PASS * (GPU_PADDING if on_gpu else 1)
+        self.more_rows = GPU_ROWS if on_gpu else 1
         self.precision = ""  # set by the self-check, as are:
         self.blocks_return_tuples = False
         self.shares_keys = False
+        self.home = torch.device("cpu")  # for indices and masks: the model's device, if it has one
 
     def trace(self, batch: Any) -> Any:
         """An nnsight trace of one forward pass. It makes no logits: `score` unembeds its rows."""
-        self.beyond = getattr(batch, "beyond", {})
+        beyond = getattr(batch, "beyond", {})
+        self.beyond = {window: edges.to(self.home) for window, edges in beyond.items()}
         inputs = batch.inputs()
+        self.in_tree = "attention_mask" in inputs and not inputs.get("use_cache", True)
         inputs["input_ids"] = inputs["input_ids"].clamp(min=0)
         return self.net.trace(**inputs, logits_to_keep=torch.zeros(0, dtype=torch.long))
 
@@ -94,7 +109,7 @@ class Model:
         past = self.extend_by_pieces(past, [opening], during)
         if past.width:
             kept[name] = opening, past
-        groups = alike_in_length(sequences)
+        groups = alike_in_length(sequences, self.padding_per_pass)
         pasts = [
             self.extend_by_pieces(past.rows([0] * len(rows)), [sequences[r] for r in rows], during)
             for rows in groups
@@ -167,19 +182,30 @@ class Model:
     def embed(self, ids: list[int]) -> Tensor:
         """(token, d_model). A remote job can call a module only inside a trace."""
         embeddings = []
-        with self.trace(Past([], [0]).then([[0]])):
+        with self.trace(NoPast(1).then([[0]])):
             device = self.embedding.output.device
             embeddings.append(self.embedding(torch.tensor(ids, device=device)))
         return embeddings[0]
 
     def corrupt(self, ids: Tensor) -> None:
         if self.corrupted is not None and (changed := ids < 0).any():
-            self.embedding.output[changed] = self.corrupted[-1 - ids[changed]]
+            rows, columns, which = self.index(
+                [*changed.nonzero().T.tolist(), (-1 - ids[changed]).tolist()]
+            )
+            self.embedding.output[rows, columns] = self.corrupted[which]
+
+    def index(self, numbers: Any) -> Tensor:
+        """Whole numbers as a tensor that can index any activation without a wait."""
+        return torch.as_tensor(numbers, dtype=torch.long).to(self.home)
+
+    def stack(self, tensors: list[Tensor], dim: int = 0) -> Tensor:
+        """torch.stack, also for tensors from layers on several devices."""
+        return torch.stack([tensor.to(tensors[-1].device) for tensor in tensors], dim)
 
     def walk(self, first: int = 0) -> Iterator[int]:
         """The layers from `first` on. Like `range`, but it prepares each one's attention."""
         for layer in range(first, self.layers):
-            if self.shares_keys:
+            if self.shares_keys and self.caches:
                 share_keys(self.attentions[layer])
             if self.windows[layer] in self.beyond:
                 self.cut(layer, self.beyond[self.windows[layer]])
@@ -191,7 +217,10 @@ class Model:
 
     def cut(self, layer: int, edges: Tensor) -> None:
         """Knock out `edges`, booleans (batch, query, key) or (batch, head, query, key)."""
-        cut(self.attentions[layer], self.eager, edges)
+        if self.in_tree:
+            cut_in_mask(self.attentions[layer], edges)
+        else:
+            cut(self.attentions[layer], self.eager, edges)
 
     def output(self, component: str, layer: int) -> Tensor:
         """(batch, query, d_model). Changing it in place changes the rest of the pass."""
@@ -214,8 +243,8 @@ class Model:
 
     def lens(self, states: list[Tensor]) -> Iterator[Tensor]:
         """The logit lens: each (row, d_model) state's logits, as if it were the last layer's."""
-        stacked = torch.stack([state.to(states[-1].device) for state in states])
-        for some in stacked.split(max(LENS_ROWS // stacked.shape[1], 1)):
+        stacked = self.stack(states)
+        for some in stacked.split(max(self.more_rows * LENS_ROWS // stacked.shape[1], 1)):
             yield from self.unembed(self.norm(some))
 
     def resume(self, layer: int, residual: Tensor) -> None:
@@ -227,7 +256,13 @@ class Model:
 
     def unembed(self, normalised: Tensor) -> Tensor:
         """Logits in float32, with the model's soft cap."""
-        logits = self.head(normalised).float()
+        if self.precision in ("", "float32"):
+            logits = self.head(normalised).float()
+        else:
+            if self.unembedding is None:
+                like = normalised.detach().to(getattr(torch, self.precision))
+                self.unembedding = Unembedding(self.head, like)
+            logits = self.unembedding(normalised)
         return self.cap * torch.tanh(logits / self.cap) if self.cap else logits
 
     def logprob(self, normalised: Tensor, tokens: Tensor) -> Tensor:
@@ -237,21 +272,26 @@ class Model:
 
     def score(self, batch: Any, targets: list[list[int]] | None = None) -> Tensor:
         """log p(answer) of each variant; or log p(target) of each row or branch that ends in it."""
-        targets = targets or batch.answers
-        if targets is None:  # an early piece of a long prompt, which holds no answer
-            return torch.zeros(len(batch.ends))
-        if not all(targets):
-            raise RuntimeError("To score a Variant, give it an `answer`.")
+        if not targets and batch.answers is None:  # an early piece of a long prompt
+            return torch.zeros(len(batch.ends), device=self.home)
         if self.beyond:
             raise RuntimeError("A Fork's trace has to go through all layers with model.walk().")
-        rows, columns, tokens = torch.tensor(
-            [
-                (row, end - len(target) + offset, token)
-                for (row, end), target in zip(batch.ends, targets, strict=True)
-                for offset, token in enumerate(target)
-            ]
-        ).T
-        states = self.norm.output[rows, columns].split(SCORED_ROWS)
-        each = torch.cat([*map(self.logprob, states, tokens.split(SCORED_ROWS))])
-        by_target = list(each.split([len(target) for target in targets]))
-        return torch.nn.utils.rnn.pad_sequence(by_target, batch_first=True).sum(1)
+        places = self.scored_places(batch.ends, targets) if targets else batch.scored_places
+        rows, columns, tokens, owners, offsets = places
+        states, at_once = self.norm.output[rows, columns], self.more_rows * SCORED_ROWS
+        each = torch.cat([*map(self.logprob, states.split(at_once), tokens.split(at_once))])
+        by_target = each.new_zeros(len(batch.ends), max(map(len, targets or batch.answers)))
+        by_target[owners, offsets] = each
+        return by_target.sum(1)
+
+    def scored_places(self, ends: list[tuple[int, int]], targets: list[list[int]]) -> Tensor:
+        """For each token of each target: the row and column that predict it, its id, its target's
+        index, and its place in the target."""
+        if not all(targets):
+            raise RuntimeError("To score a Variant, give it an `answer`.")
+        places = [
+            (row, end - len(target) + offset, token, owner, offset)
+            for owner, ((row, end), target) in enumerate(zip(ends, targets, strict=True))
+            for offset, token in enumerate(target)
+        ]
+        return self.index(places).T

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from functools import cache
 
 from knowstream.model.generate import generation_cost
 from knowstream.model.sweep import whole_passes
 from knowstream.model.tokens import Tokens
+from knowstream.model.tree import ROOM
+from knowstream.model.tree_passes import slots_for
 
 passes_of = cache(whole_passes)
 
 
 def workload(
-    case: Tokens, layers: int, new_tokens: int, gradients: bool, first_order: bool
+    case: Tokens,
+    layers: int,
+    new_tokens: int,
+    gradients: bool,
+    first_order: bool,
+    caches: bool = True,
+    windows_together: bool = True,
 ) -> tuple[int, int, float]:
     """The case's share of --batch-tokens, the passes of its batch, and the tokens that it sends
     through the whole model. `new_tokens` is the longest response, if its variants generate."""
@@ -35,6 +44,16 @@ def workload(
     read, widest = sum(rows.values()), max(branches.values(), default=0)
     sides = 1 + any(variant.donor for variant in case.variants)
     copied = sum(max(n - min(c.corruption[0]), 0) for c, n in starts.items() if c.corruption)
+    if not caches:  # every pass computes the tokens before its variants again
+        whole, shared = len(rows) * size, max(starts.values()) + copied
+        passes, tokens = sides * bool(rows), sides * whole + 1.5 * whole * gradients
+        for (windows, _), traced in branches.items():
+            count, room = len({*windows}), max(ROOM, size)
+            slots = slots_for(count, shared, traced, room) if windows_together else 1
+            trees = math.ceil(slots * traced / room)
+            passes += trees * (each := sides + math.ceil(count / slots))
+            tokens += each * (trees * max(starts.values()) + copied + slots * traced)
+        return max(size, whole), passes, tokens
     once = case.unshared_length() if branches else max(case.unshared_length() - read, 0)
     tokens = sides * (once + copied + read + widest) + 1.5 * read * gradients
     tokens += sum(n * (passes_of(windows, layers) - 1) for (windows, _), n in branches.items())

@@ -63,7 +63,8 @@ class Measurement:
         self.spans = spans or {}
         flags = sorted(name for name in how if how[name] is True)
         self.code = fingerprint(variants, trace, rows, *flags, *self.spans.items())
-        if how.get("additive") is True and version(self.code):
+        self.settings["edited"] = edited = bool(version(self.code))
+        if how.get("additive") is True and edited:
             self.settings["additive"] = False  # an edit may have made a sum into something else
         self.new_tokens = how.get("new_tokens", 0)
         self.experiments: dict[str, Experiment] = {}
@@ -139,23 +140,26 @@ class Measurement:
         return None if variants else "nothing to measure"
 
     def task(self, name: str, **settings: Any) -> Any:
-        from knowstream.model import jobs, passes
+        from knowstream.model import jobs, measure
         from knowstream.model.workload import workload
 
         layers = self.engine.loaded.model.layers
         first_order = self.settings.get("first_order", False)
         gradients = first_order or self.settings.get("gradients", False)
-        load = cache(lambda case: workload(case, layers, self.new_tokens, gradients, first_order))
+        together = self.settings.get("windows_together") or not self.settings["edited"]
+        how = self.new_tokens, gradients, first_order, not self.engine.options.remote, together
+        load = cache(lambda case: workload(case, layers, *how))
         return jobs.Task(
             name,
-            passes.measure_sums if settings else passes.measure,
+            measure.measure_sums if settings else measure.measure,
             self.settings | settings,
             gradients=gradients,
-            reduce=passes.add_up if settings else None,
+            reduce=measure.add_up if settings else None,
             instead=self.instead or "another method",
             size=lambda case, _: load(case)[0],
             cost=lambda case, _: load(case)[1:],
             code=self.code,
+            in_portions=not (settings or first_order),
         )
 
     def rows(self, case: Tokens, returned: list[Row]) -> list[tuple[str, Row]]:

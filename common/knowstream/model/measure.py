@@ -1,0 +1,70 @@
+"""A job's work on one batch of a script's cases. Travels to the server."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from knowstream.model.passes import Passes, grouped
+from knowstream.model.sweep import BASELINE
+from knowstream.model.tokens import Tokens
+from knowstream.model.trace_results import TraceResults
+from knowstream.model.traced import Model
+from knowstream.model.tree_passes import TreePasses
+from knowstream.model.variant import Variant
+
+
+def run(model: Model, cases: list[Tokens], **method: Any) -> TraceResults:
+    return (Passes if model.caches else TreePasses)(model, cases, **method).run()
+
+
+def plain(value: Any) -> Any:
+    """Tensors as numbers and lists."""
+    if isinstance(value, dict):
+        return {name: plain(part) for name, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(part) for part in value]
+    return value.tolist() if isinstance(value, Tensor) else value
+
+
+def measure(model: Model, cases: list[Tokens], cells: Any, **method: Any) -> list[dict[str, Any]]:
+    """The results of each case's variants."""
+    results = run(model, cases, **method).fetched().by_variant()
+    return [
+        {"case": case.key, "results": [packed(v, results[v]) for v in case.variants]}
+        for case in cases
+    ]
+
+
+def packed(variant: Variant, results: dict[Any, Any]) -> list[Any]:
+    return plain([results[BASELINE], [results[w] for w in variant.windows], results.get("donor")])
+
+
+def measure_sums(
+    model: Model, cases: list[Tokens], cells: list[dict[str, Any]], summed: str, **method: Any
+) -> list[dict[str, Any]]:
+    """The same for results that are added up over the cases. `tokens` counts their positions, or
+    the cases if they name none; `bad` lists those whose result is not finite."""
+    results = run(model, cases, **method).by_variant()
+    each = torch.stack([total_of([results[v] for v in c.variants], BASELINE) for c in cases])
+    finite = each.isfinite().reshape(len(cases), -1).all(1)
+    total = torch.where(finite[:, None], each.reshape(len(cases), -1), 0).double().sum(0)
+    total, finite = torch.cat([total, finite]).cpu().split([len(total), len(cases)])
+    good = [case for case, is_finite in zip(cases, finite, strict=True) if is_finite]
+    tokens = sum(sum(len(v.positions) for v in case.variants) or 1 for case in good)
+    bad = [case.key for case in cases if case not in good]
+    return [{**cells[0], "bad": bad, "tokens": tokens, summed: total.view(each.shape[1:])}]
+
+
+def add_up(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """One row per `tally`, so that a job returns the same few bytes however many cases it had."""
+    return [
+        {name: same[0][name] if name == "tally" else total_of(same, name) for name in same[0]}
+        for same in grouped(rows, lambda row: row["tally"])
+    ]
+
+
+def total_of(rows: list[dict[Any, Any]], name: Any) -> Any:
+    return sum((row[name] for row in rows[1:]), rows[0][name])

@@ -1,0 +1,130 @@
+"""The passes of a remote job, none of which reads a key-value cache or passes one in.
+
+The tokens before a variant's `start` stand in the same row as the variant, and are computed again
+in each pass. So that there are few passes, a variant has several slots: branches that are each
+changed in a window of their own. Travels to the server.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from knowstream.model.passes import Passes, grouped, same_layout
+from knowstream.model.past import NoPast, Past
+from knowstream.model.sweep import BASELINE, longest_first
+from knowstream.model.tokens import Tokens
+from knowstream.model.trace_batch import Batch
+from knowstream.model.tree import ROOM, Tree, in_trees
+from knowstream.model.variant import Variant
+
+SPILLED = (
+    "The trace changes tokens before its variant's first position or destination. On a server "
+    "other variants share those. Change only batch.positions or batch.edges, or list more tokens."
+)
+
+
+def slots_for(windows: int, shared: int, traced: int, room: int) -> int:
+    """How many windows go into one pass, for a case with so many shared and traced tokens.
+
+    With n slots there are 1 + windows / n passes of shared + n * traced tokens. Their product is
+    smallest at the square root below.
+    """
+    best = min(round(math.sqrt(windows * shared / traced)), room // traced)
+    passes = math.ceil(windows / max(best, 1))
+    return math.ceil(windows / passes)
+
+
+class TreePasses(Passes):
+    def __init__(self, *arguments: Any, **method: Any) -> None:
+        super().__init__(*arguments, **method)
+        self.additive = False  # pieces of a prompt would need each other's keys and values
+        self.room = min(self.budget, max(ROOM, *(variant.length for variant in self.variants)))
+
+    def past(self, variants: list[Variant], choose: Callable) -> tuple[Past, dict[Tokens, int]]:
+        return NoPast(1), {variant.case: 0 for variant in variants}
+
+    def in_tree(self, tree: Tree, by_strand: list[list[Variant]]) -> Batch:
+        strands = zip(by_strand, tree.keys, strict=True)
+        return Batch(self.model, tree, {v: (0, keys) for same, keys in strands for v in same})
+
+    def read(self, variants: list[Variant]) -> None:
+        """Gradients would add up in shared tokens. And under a mask, keys and values are copied
+        for every head, and would cross the socket so. Those passes get whole rows instead."""
+        if self.gradients or any(variant.destinations for variant in variants):
+            return super().read(variants)
+        rows = self.rows_of(variants)
+        strands = [(self.ids(same[0]), len(same[0].case.prompt) - 1) for same in rows]
+        for some in in_trees(strands, self.room):
+            tree = Tree(self.model, strands[some.start : some.stop])
+            batch = self.in_tree(tree, rows[some.start : some.stop])
+            self.results.add(batch.variants, BASELINE, self.traced(batch))
+
+    def sweep(self, variants: list[Variant]) -> None:
+        by_case = [v for same in grouped(variants, lambda variant: variant.case) for v in same]
+        for groups in same_layout(by_case):
+            cases = grouped(groups[0], lambda variant: variant.case.key)
+            traced = max(sum(v.length - v.start for v in same) for same in cases)
+            windows = max(len({*group[0].windows}) for group in groups)
+            shared = max(variant.start for variant in groups[0])
+            slots = slots_for(windows, shared, traced, self.room) if self.windows_together else 1
+            strands = [(self.ids(variant), variant.start) for variant in groups[0]]
+            for some in in_trees(strands, self.room, slots):
+                self.sweep_tree([group[some.start : some.stop] for group in groups], slots)
+
+    def in_slots(self, groups: list[list[Variant]], slots: int) -> list[Batch]:
+        """A batch for each group, over one tree. Each variant stands there `slots` times over."""
+        tree = Tree(self.model, [(self.ids(v), v.start) for v in groups[0] for _ in range(slots)])
+        copies = ([[copy.copy(v)] for v in group for _ in range(slots)] for group in groups)
+        return [self.in_tree(tree, each) for each in copies]
+
+    def sweep_tree(self, groups: list[list[Variant]], slots: int) -> None:
+        donated: dict[Any, Tensor] = {}
+        if groups[0][0].donor:
+            donors = self.in_slots([[v.in_donor() for v in group] for group in groups], slots)
+            for group, batch in zip(groups, donors, strict=True):
+                at = batch.positions
+                states = self.record(batch, {batch.component}, lambda output, at=at: output[at])
+                self.results.add(group, "donor", self.traced(batch)[::slots])
+                donated |= states
+        for group, batch in zip(groups, self.in_slots(groups, slots), strict=True):
+            batch.donated_states = donated
+            self.change_slots(group, batch, slots)
+
+    def change_slots(self, variants: list[Variant], batch: Batch, slots: int) -> None:
+        """One pass that changes nothing, and then one for every `slots` windows."""
+        shared = self.watch_shared(batch)
+        batch.change_in([BASELINE] * len(batch.variants))
+        unchanged = self.traced(batch)
+        self.results.add(variants, BASELINE, unchanged[::slots])
+        windows = longest_first(variants[0].windows)[1:]
+        for first in range(0, len(windows), slots):
+            some = windows[first : first + slots]
+            batch.change_in((some + [BASELINE] * slots)[:slots] * len(variants))
+            values = self.traced(batch)
+            if shared and not torch.allclose(shared.pop(), shared[0], 1e-4, 1e-5, equal_nan=True):
+                raise RuntimeError(SPILLED)
+            for slot, window in enumerate(some):
+                result = values[slot::slots]
+                if slot and isinstance(result, Tensor) and result.is_floating_point():
+                    # Slots round differently, so each one's change is taken from its own baseline.
+                    result = unchanged[::slots] + (result - unchanged[slot::slots])
+                self.results.add(variants, window, result)
+
+    def watch_shared(self, batch: Batch) -> list[Tensor]:
+        """If the script was edited, each pass adds its shared tokens' last states to the list."""
+        states: list[Tensor] = []
+        tree = batch.tokens
+        assert isinstance(tree, Tree)
+
+        def after_layer(layer: int) -> None:
+            if self.edited and layer == self.model.layers - 1:
+                states.append(self.model.output("residual", layer)[0, tree.shared])
+
+        batch.after_layer = after_layer
+        return states

@@ -1,0 +1,44 @@
+"""Logits in float32 from a model in 16 bits. Travels to the server.
+
+The model's head rounds its logits to 16 bits, which near 20 is a step of 0.125 in bfloat16. So we
+multiply by its matrix ourselves. A remote job cannot read weights, but it can call the head on the
+rows of an identity matrix.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from knowstream.model.attention import product
+
+ROWS = 512  # of the identity matrix at a time
+# The identity is scaled up so that the weights outweigh the head's bias. A power of two is exact.
+SCALES = {torch.bfloat16: 2.0**40, torch.float16: 2.0**10}
+
+
+class Unembedding:
+    """Made inside a trace. `like` is a state with the head's width, precision and device."""
+
+    def __init__(self, head: Any, like: Tensor) -> None:
+        width, self.dtype = like.shape[-1], like.dtype
+        self.bias = head(like.new_zeros(1, width))[0].float()
+        # CUDA multiplies 16-bit numbers into float32. Other devices need float32 factors.
+        kept = self.dtype if self.bias.is_cuda else torch.float32
+        self.matrix = self.bias.new_empty(len(self.bias), width, dtype=kept).T
+        scale = SCALES[self.dtype]
+        identity = torch.diag(like.new_full((width,), scale))
+        for first in range(0, width, ROWS):
+            scaled = head(identity[first : first + ROWS]).float() - self.bias
+            self.matrix[first : first + ROWS] = (scaled / scale).to(self.dtype)
+
+    def __call__(self, states: Tensor) -> Tensor:
+        states = states.to(self.matrix.device)
+        if self.matrix.dtype == torch.float32 or states.requires_grad:
+            return product(states, self.matrix) + self.bias
+        with torch.autocast("cuda", enabled=False):
+            flat = states.reshape(-1, states.shape[-1]).to(self.dtype)
+            logits = torch.mm(flat, self.matrix, out_dtype=torch.float32)
+        return logits.view(*states.shape[:-1], -1).add_(self.bias)
