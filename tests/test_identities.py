@@ -97,7 +97,7 @@ def test_contributions_add_up_to_the_attention_output(model, monkeypatch):
     experiment = ks.Experiment("attention_contribution", [], source="other_query")
     (variant,) = measure(traced, flow.variants(traced, case, experiment), flow.trace, additive=True)
     assert variant.result == pytest.approx([float(v.norm(dim=-1).sum()) for v in vectors])
-    totals = [of_layer.sum((0, 1)) for of_layer in vectors]
+    totals = [of_layer.sum(0) for of_layer in vectors]
     outputs = plain.outputs(plain.attentions, case.prompt)
     for total, attention, output in zip(totals, plain.attentions, outputs, strict=True):
         bias = getattr(attention, "o_proj", getattr(attention, "c_proj", None)).bias

@@ -131,7 +131,8 @@ def pack(
     """Batches of neighbours with the same form and cells. Each form's items go short to long.
 
     A batch ends at its budget of memory or of work, or where padding would cost more than the
-    passes of another batch, at `per_pass` tokens each. A long case stays alone, to be read in pieces.
+    passes of another batch, at `per_pass` tokens each.
+    A long case stays alone, to be read in pieces.
     """
     batches: list[tuple[list[Tokens], list[Row]]] = []
     tokens, padding, load, rounds = 0, 0, 0.0, task.rounds if task else 1
