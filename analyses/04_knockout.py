@@ -61,7 +61,7 @@ def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> lis
 
 
 def trace(model: ks.Model, batch: ks.Batch) -> Any:
-    """Each variant's log p(target). This runs once for each window, and once with no layer cut."""
+    """Each variant's log p(target), with its edges cut in one window, or in no layer."""
     import nnsight
 
     with model.trace(batch):

@@ -76,7 +76,7 @@ def set_variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) ->
 
 
 def trace_cut(model: ks.Model, batch: ks.Batch) -> Any:
-    """Each variant's log p(target). This runs once for each window, and once with no layer cut."""
+    """Each variant's log p(target), with its edges cut in one window, or in no layer."""
     import nnsight
 
     with model.trace(batch):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from knowstream.model.attention import Attention
 from knowstream.model.fork import Fork, branch
 from knowstream.model.past import NoPast
 from knowstream.model.traced import Model
@@ -12,6 +13,19 @@ from knowstream.model.tree import Tree
 
 PROBE = [11, 23, 5, 17, 29, 7]  # any tokens will do
 SPLIT_HEADS = "tensor parallelism"
+Pair = tuple[str, Tensor, Tensor]  # what is wrong unless the two tensors agree
+
+
+def parts_of(model: Model, layer: int, attention: Attention, pairs: list[Pair]) -> Tensor:
+    """Inside a trace: what attention and MLP add in a layer. Its attention joins `pairs`."""
+    heads = attention.gather(attention.weights(0, slice(None)), 0)
+    projected = model.projections[layer].output
+    rebuilt = model.projections[layer](heads.transpose(0, 1).flatten(1).to(projected))
+    pairs.append(("rebuilt attention is not the layer's", rebuilt, projected[0]))
+    added = model.output("attention", layer).float()
+    if model.activations[layer].output.shape[:-1] != (1, len(PROBE)):
+        raise ValueError("its MLP does not have one activation per token and neuron")
+    return added + model.output("mlp", layer).to(added)
 
 
 def self_check(model: Model) -> str | None:
@@ -21,7 +35,7 @@ def self_check(model: Model) -> str | None:
     add up to the block's. The lens must give the logits, and packing branches into one row
     may change nothing. Nor may a cached prefix, where the job uses a cache.
     """
-    pairs: list[tuple[str, Tensor, Tensor]] = []
+    pairs: list[Pair] = []
     seen: list[Tensor] = []
     devices: set[torch.device] = set()
     try:
@@ -33,29 +47,25 @@ def self_check(model: Model) -> str | None:
                 if attention.heads != model.heads:
                     part = f"{attention.heads} of a layer's {model.heads} heads"
                     raise ValueError(f"a trace sees {part}, as under {SPLIT_HEADS}")
-                heads = attention.gather(attention.weights(0, slice(None)), 0)
-                projected = model.projections[layer].output
-                rebuilt = model.projections[layer](heads.transpose(0, 1).flatten(1).to(projected))
-                pairs.append(("rebuilt attention is not the layer's", rebuilt, projected[0]))
-                added = model.output("attention", layer).float()
-                if model.activations[layer].output.shape[:-1] != (1, len(PROBE)):
-                    raise ValueError("its MLP does not have one activation per token and neuron")
-                added = added + model.output("mlp", layer).to(added)
+                # ndif 0.1.2 moves whatever a trace reads to the first GPU, and a layer on another
+                # one survives that only for some values. So a remote job reads only those there.
+                whole = model.caches or attention.value_states.device == seen[0].device
+                added = parts_of(model, layer, attention, pairs) if whole else None
                 output = model.components["residual"][layer].output
                 model.blocks_return_tuples = isinstance(output, tuple)
                 output = output[0] if model.blocks_return_tuples else output
-                if residual is not None:
+                if residual is not None and added is not None:
                     total = added + residual.to(added)
                     pairs.append(("attention and MLP do not add up to the block", total, output))
                 residual = output
-                devices.add(output.device)
+                devices.add(attention.value_states.device)
             seen.append(model.norm(residual))
             lens = model.unembed(seen[1])
             pairs.append(("the lens does not give its logits", lens, model.net.output.logits))
         devices |= {state.device for state in seen}
         model.home = devices.pop() if len(devices) == 1 else torch.device("cpu")
-        heads = model.heads
-        grouped = (getattr(model.net.config, "num_key_value_heads", None) or heads) < heads
+        key_heads = getattr(model.net.config, "num_key_value_heads", None) or model.heads
+        grouped = key_heads < model.heads
         model.shares_keys = grouped and not model.eager and seen[0].device.type == "cpu"
         apart = torch.cat([seen[1][:, 3:], seen[1][:, 1:]], 1)
         packed: Fork | Tree = Tree(model, [(PROBE, 3), (PROBE, 1)])

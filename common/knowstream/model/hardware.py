@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+
 import torch
 
 from knowstream.model.traced import Model
@@ -21,11 +23,18 @@ def bytes_per_token(model: Model) -> int:
     return model.layers * (6 * key_width + 2 * model.width) * weight.element_size() + 16 * neurons
 
 
+def release_memory() -> None:
+    """Hand unused memory back to the GPU, where libraries such as cuBLAS look for theirs."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
 def batch_tokens_for(model: Model) -> int:
     """As many as fit into the fullest of the model's GPUs."""
     gpus = {weight.device for weight in model.net.parameters() if weight.is_cuda}
     if not gpus:
         return USUAL
-    torch.cuda.empty_cache()  # or what an earlier step has freed would count as taken
+    release_memory()  # or what an earlier step has freed would count as taken
     free = min(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus)
     return min(max(int(SHARE * free / bytes_per_token(model)), FEWEST), MOST)

@@ -18,7 +18,7 @@ from knowstream.errors import NoGradients, UserError, progress, warn
 from knowstream.hashing import digest
 from knowstream.model.check import SPLIT_HEADS, has_gradients, self_check
 from knowstream.model.generate import generation_cost, generation_size, respond
-from knowstream.model.hardware import batch_tokens_for
+from knowstream.model.hardware import batch_tokens_for, release_memory
 from knowstream.model.portions import Portions
 from knowstream.model.remote import OUT_OF_MEMORY, JobTimedOut, Server
 from knowstream.model.tokens import Tokens
@@ -255,6 +255,7 @@ class Runner:
                     "finished is kept."
                 )
             self.openings.clear()
+            release_memory()
             self.batch_tokens //= 2
             warn(f"out of {lack}; going on with --batch-tokens {self.batch_tokens}.")
 
