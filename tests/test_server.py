@@ -3,7 +3,9 @@
 This server withholds KV caches from an ordinary key's jobs, as NDIF's code after 0.1.2 does.
 """
 
+import importlib
 import json
+import math
 import os
 import signal
 import subprocess
@@ -17,6 +19,7 @@ import pytest
 import torch
 from nnsight import CONFIG
 from nnsight.intervention.backends.remote import RemoteBackend, RemoteError
+from nnsight.modeling.transformers import TransformersModel
 from transformers import DynamicCache
 
 import tiny
@@ -33,8 +36,9 @@ from helpers import (
     table,
     write_rows,
 )
-from knowstream.model import remote
-from knowstream.model.load import load
+from knowstream.model import jobs, remote
+from knowstream.model.load import TASK, load, wrap
+from knowstream.run.folder import Run
 from knowstream.run.options import SCRIPTS
 
 pytestmark = [pytest.mark.server, pytest.mark.usefixtures("no_figures")]
@@ -173,6 +177,7 @@ def test_without_gradients_03_says_so_after_one_job(llama, own_cases, tmp_path, 
 
 
 def test_passages_heads_and_the_dial_with_an_ordinary_key(llama, tmp_path):
+    """Scripts 09, 10 and 11, which these options of 02, 03, 04 and 07 start."""
     passages = ["Rome is old.", "Cairo lies on the Nile."]
     rows = [
         {"question": f"{n}. Where is Cairo?", "passages": passages, "key": "Nile"} for n in range(4)
@@ -183,11 +188,13 @@ def test_passages_heads_and_the_dial_with_an_ordinary_key(llama, tmp_path):
         start = ("--model", llama, "--max-new-tokens", 3, "--run")
         for step in (("attention-flow", "--per-head"), ("knockout",), ("knockout", "--per-head")):
             succeed(*step, *start, tmp_path / name, *asked, *where)
+        succeed("saliency", "--per-head", "--method=ablation", *start, tmp_path / name, *where)
         start += (tmp_path / f"{name}-facts", *facts)
         succeed("kape", *start, "--kind", "fact", "--lowest", 0.2)
         succeed("deactivate", *start, "--scale", 3, *where)
     names = ["passage_flow", "attention_flow_heads", "knockout_passages", "knockout_heads"]
-    assert_same_results(tmp_path / "there", tmp_path / "here", [*names, "knockout_head_sets"])
+    names += ["knockout_head_sets", "saliency_heads"]
+    assert_same_results(tmp_path / "there", tmp_path / "here", names)
     assert_same_results(tmp_path / "there-facts", tmp_path / "here-facts", ["dial"])
     assert "Use 06_kape.py" in refused("kape", *start, "--select", "effect", "--remote")
 
@@ -243,6 +250,61 @@ def test_effects_and_heads_saliency_where_there_are_gradients(llama, tmp_path, t
         for step in (("kape", "--select", "effect"), ("saliency", "--per-head")):
             succeed(*step, *start, "--max-new-tokens", 3, "--run", tmp_path / name, *where)
     assert_same_results(tmp_path / "there", tmp_path / "here", ["effect", "saliency_heads"])
+
+
+@pytest.fixture
+def benchmark(monkeypatch):
+    """Imports a module of benchmarks/."""
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module
+
+
+def assert_crossed(counted):
+    """In the latest job. Its request and its result are one more message each way."""
+    files = Path(os.environ["KNOWSTREAM_TEST_TRAFFIC"]).iterdir()
+    real = json.loads(max(files, key=lambda file: file.stat().st_mtime_ns).read_text())
+    assert counted.round_trips == real["from_sandbox"] - 1 == real["to_sandbox"] - 1
+    assert counted.bytes == real["tensor_bytes"]
+
+
+def test_the_benchmark_counts_our_traffic(llama, own_cases, tmp_path, benchmark, monkeypatch):
+    succeed("logit-lens", "--model", llama, "--cases", own_cases, "--run", tmp_path)
+    monkeypatch.setattr(jobs, "LOCAL_JOB_SECONDS", math.inf)
+    works, cases = benchmark("works"), [c for c in Run(tmp_path).cases if c.condition == "gold"]
+    net, weightless = load(llama, None, "cpu", "float32").model.net, load(llama, None, None, None)
+    server = remote.Server(os.environ["NDIF_HOST"], llama, tmp_path, 600, 600)
+
+    def measure(loaded, make, **where):
+        work = make(loaded, [loaded.encoder.encode(case) for case in cases])
+        assert list(work.ours(jobs.Runner(loaded.model, 4096, "float32", **where)))
+
+    for make in (works.attention_flow, lambda *given: works.knockout(*given, "key>last", True)):
+        with benchmark("traffic_counter").counting() as counted:
+            measure(wrap(net, llama, ""), make, caches=False)
+        measure(weightless, make, server=server)
+        assert_crossed(counted)
+
+
+def plain_traces(plain, net):
+    prompt, answer, edges, neurons = [*range(5, 45)], [7, 8], ([3, 4], [9, 10]), [[1], [], [2]]
+    plain.respond_from(net, prompt, [[7], [8]])
+    plain.respond_scaled(net, prompt, 3, neurons, 0)
+    plain.flows(net, prompt, [edges], [3, 4])
+    plain.ablate(net, prompt, answer, edges, 1)
+    plain.knockout(net, prompt, answer, edges, range(3), 1)
+    plain.patch(net, prompt, answer, "attention", range(2), 3)
+    plain.lens(net, prompt, answer)
+
+
+def test_the_benchmark_counts_plain_traffic(llama, benchmark, blocking):
+    plain, options = benchmark("traffic_plain"), {"task": TASK, "attn_implementation": "eager"}
+    with benchmark("traffic_counter").counting() as counted:
+        plain_traces(plain, TransformersModel(llama, device="cpu", dispatch=True, **options))
+    net = TransformersModel(llama, **options)
+    nnsight.register(plain)  # The server does not have this module.
+    with net.session(remote=True):
+        plain_traces(plain, net)
+    assert_crossed(counted)
 
 
 def test_shards_and_pieces_with_an_ordinary_key(llama, own_cases, tmp_path):

@@ -1,6 +1,7 @@
 """A real NDIF server that runs models in bfloat16 and ends jobs after 20 seconds."""
 
 import os
+import shutil
 import time
 
 import pytest
@@ -32,6 +33,18 @@ def test_results_are_close_to_a_local_run_in_bfloat16(llama, own_cases, tmp_path
         there, here = (table(tmp_path / run, name) for run in ("there", "here"))
         assert set(there.precision) == {"bfloat16"}
         assert list(there[column]) == pytest.approx(list(here[column]), rel=0.03, abs=0.01)
+
+
+def test_an_ordinary_key_scores_in_bfloat16(llama, own_cases, tmp_path):
+    """The sandbox has no weights, so the job gets the unembedding matrix by calling the head."""
+    here, there = tmp_path / "here", tmp_path / "there"
+    succeed("logit-lens", "--model", llama, "--cases", own_cases, "--run", here, "--dtype=bfloat16")
+    succeed("knockout", "--run", shutil.copytree(here, there), "--remote")
+    succeed("knockout", "--run", here)
+    theirs, ours = table(there, "knockout"), table(here, "knockout")
+    assert set(theirs.ran_on) == {os.environ["NDIF_HOST"]} and set(theirs.precision) == {"bfloat16"}
+    for column in ("logp_clean", "logp_cut"):
+        assert list(theirs[column]) == pytest.approx(list(ours[column]), rel=0.03, abs=0.01)
 
 
 def test_a_float32_run_is_not_continued_in_bfloat16(llama, own_cases, tmp_path, trusted):
