@@ -154,7 +154,7 @@ def test_an_edit_to_one_method_leaves_the_other_alone(run, edited):
     start = ("--run", run, "--limit", 1, "--method")
     for method in ("gradient", "ablation"):
         succeed("saliency", *start, method)
-    before, copy = table(run, "saliency"), edited("saliency", ("terms.abs()", "terms.abs() * 2"))
+    before, copy = table(run, "saliency"), edited("saliency", ("terms.abs()", "2 * terms.abs()"))
     assert "measured already" in copy(*start, "ablation").output and stops(copy(*start, "gradient"))
     copy(*start, "gradient", "--overwrite")
     ratio = (
