@@ -20,10 +20,10 @@ class Entity(NamedTuple):
 
 
 class Entities:
-    """The model is small, runs on the CPU, and is loaded when it is first needed."""
+    """The model is small, and is loaded when it is first needed."""
 
-    def __init__(self, model: str = MODEL) -> None:
-        self.model = model
+    def __init__(self, model: str = MODEL, device: str | None = None) -> None:
+        self.model, self.device = model, device or "cpu"
         self.tag = cache(lambda text: self.pipeline(text))
 
     @cached_property
@@ -34,7 +34,7 @@ class Entities:
         transformers.logging.disable_progress_bar()
         try:
             pipeline = transformers.pipeline(
-                "token-classification", self.model, aggregation_strategy="first", device="cpu"
+                "token-classification", self.model, aggregation_strategy="first", device=self.device
             )
             if not any("PER" in label for label in pipeline.model.config.label2id):
                 raise ValueError("it has no label for persons")
@@ -42,6 +42,11 @@ class Entities:
             raise UserError(
                 f"Cannot load the named-entity model {self.model} ({gist(error)}). Check --ner and "
                 "the network, or type answers by patterns alone with --ner none."
+            ) from None
+        except (AssertionError, RuntimeError) as error:  # torch raises these for a device
+            raise UserError(
+                f"Cannot put the named-entity model {self.model} on {self.device} ({gist(error)}). "
+                "Check --device, or type answers by patterns alone with --ner none."
             ) from None
         return pipeline
 

@@ -2,18 +2,39 @@
 
 from __future__ import annotations
 
+import importlib
+import sys
 from array import array
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import bm25s
 import numpy as np
 
 from knowstream.data.corpus import BATCH, Corpus
 from knowstream.data.records import Passage
 from knowstream.data.text import fold
 from knowstream.errors import progress
+
+
+def import_without_jax(name: str) -> Any:
+    """Import a library as if JAX were not installed. JAX itself can be imported afterwards.
+
+    Where bm25s finds JAX, it runs a small computation with it, and JAX then reserves most of the
+    GPU's memory. Nothing here uses the part of bm25s that JAX speeds up.
+    """
+    hidden = ("jax", "jax.lax")
+    imported = {module: sys.modules[module] for module in hidden if module in sys.modules}
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None makes an import fail
+    try:
+        return importlib.import_module(name)
+    finally:
+        for module in hidden:
+            del sys.modules[module]
+        sys.modules.update(imported)
+
+
+bm25s = import_without_jax("bm25s")
 
 
 def terms(texts: Iterable[str]) -> list[list[str]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from knowstream.run.answering import Answering
 from knowstream.run.building import Supply
 from knowstream.run.engine import Engine
 from knowstream.run.fingerprint import fingerprint, version
+from knowstream.run.shards import launched
 from knowstream.run.writer import Writer
 
 OF_FACTS = ("gold", "fake", "random")
@@ -51,16 +53,6 @@ class Supplier:
             )
         if recipe.passages > 1 and not any(source.questions for source in sources):
             raise UserError("--passages is for questions. A fact's context grows by --segments.")
-        self.entities = None if recipe.ner == "none" else Entities(recipe.ner)
-        self.retriever = Retriever(
-            recipe.retriever,
-            recipe.encoder or ENCODER,
-            recipe.prefixes,
-            recipe.rerank,
-            recipe.rerank_depth,
-            recipe.top_k,
-            engine.options.device,
-        )
         given = Corpus(corpus, Columns(engine.options.columns), index) if corpus else None
         self.corpora: dict[str, Corpus | None] = {}
         for source in sources:
@@ -73,6 +65,35 @@ class Supplier:
                 raise UserError(f"{source.name} has no `context` column. Leave --contexts out.")
         self.rankings: dict[str, dict[str, list[Passage]]] = {}
         self.contexts: dict[str, dict[str, str | Unbuildable]] = {}
+
+    @cached_property
+    def device(self) -> str | None:
+        """Where the retriever, the reranker and the named-entity model run: on --device if that
+        names one device, and otherwise on this process's GPU. Finding it imports torch."""
+        asked = self.engine.options.device
+        if asked not in (None, "cuda", "auto"):
+            return asked
+        from knowstream.model.load import device_of_rank
+
+        _, _, local_rank = launched() or (0, 1, 0)
+        return device_of_rank(local_rank, None if asked == "auto" else asked)
+
+    @cached_property
+    def entities(self) -> Entities | None:
+        return None if self.recipe.ner == "none" else Entities(self.recipe.ner, self.device)
+
+    @cached_property
+    def retriever(self) -> Retriever:
+        recipe = self.recipe
+        return Retriever(
+            recipe.retriever,
+            recipe.encoder or ENCODER,
+            recipe.prefixes,
+            recipe.rerank,
+            recipe.rerank_depth,
+            recipe.top_k,
+            self.device if recipe.retriever == "dense" or recipe.rerank else None,
+        )
 
     def refuse_to_search(self, source: Source) -> None:
         if self.recipe.retriever or source.facts:
