@@ -88,7 +88,8 @@ class Model:
         inputs = batch.inputs()
         self.in_tree = "attention_mask" in inputs and not inputs.get("use_cache", True)
         inputs["input_ids"] = inputs["input_ids"].clamp(min=0)
-        return self.net.trace(**inputs, logits_to_keep=torch.zeros(0, dtype=torch.long))
+        # An empty tensor would be put on the first GPU, and could not index a state on the last.
+        return self.net.trace(**inputs, logits_to_keep=slice(0))
 
     def read(
         self,
