@@ -31,6 +31,11 @@ def inside(module: Any) -> Any:
     return operation(module.source, "attention_interface").source
 
 
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor on this device. A plain `.to` would wait until a GPU has finished its work."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 def product(left: Tensor, right: Tensor) -> Tensor:
     """A matrix product in float32, also under the autocast that NDIF puts around a job."""
     with torch.autocast(left.device.type, enabled=False):

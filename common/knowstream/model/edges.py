@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from knowstream.model.attention import CHUNK, Attention, grouped_product
+from knowstream.model.attention import CHUNK, Attention, grouped_product, upload
 
 
 def totals(values: Tensor, owners: Tensor, count: int) -> Tensor:
@@ -44,10 +44,11 @@ class EdgeList:
         for first in range(0, ordered.shape[1], CHUNK):
             edges = ((first <= ranks) & (ranks < first + CHUNK)).nonzero()[:, 0]
             places = edges, rows[edges], ranks[edges] - first, keys[edges]
-            self.chunks.append([t.to(device) for t in (ordered[:, first : first + CHUNK], *places)])
-        self.earlier = (keys < queries + before).to(device)
-        self.owners, self.rows, self.keys = owners.to(device), rows.to(device), keys.to(device)
-        self.heads = None if heads is None else heads.to(device)
+            chunk = ordered[:, first : first + CHUNK], *places
+            self.chunks.append([upload(part, device) for part in chunk])
+        self.earlier = upload(keys < queries + before, device)
+        self.owners, self.rows, self.keys = (upload(part, device) for part in (owners, rows, keys))
+        self.heads = None if heads is None else upload(heads, device)
 
 
 class EdgeWeights:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from knowstream.model.attention import CHUNK
+from knowstream.model.attention import CHUNK, upload
 
 Layers = list[tuple[Tensor, Tensor]]
 
@@ -29,7 +29,7 @@ def taken(layers: Layers, rows: Tensor, slots: Tensor) -> Layers:
         _, heads, keys, size = states.shape
         if (kind := (heads, keys, states.device)) not in indices:
             starts = (rows[:, None, None] * heads + torch.arange(heads)[:, None]) * keys
-            indices[kind] = (starts + slots[:, None]).to(states.device)
+            indices[kind] = upload(starts + slots[:, None], states.device)
         flat = states.reshape(-1, size).index_select(0, indices[kind].flatten())
         return flat.view(*indices[kind].shape, size)
 
@@ -51,7 +51,7 @@ def joined(pasts: list[Past], rows: list[list[int]]) -> Past:
         whole = like.new_zeros(len(lengths), like.shape[1], width, like.shape[3])
         for index, (past, at) in enumerate(filled):
             if (index, like.device) not in places:
-                places[index, like.device] = torch.tensor(at, device=like.device)
+                places[index, like.device] = upload(torch.tensor(at), like.device)
             whole[places[index, like.device], :, width - past.width :] = past.layers[layer][part]
         return whole
 
@@ -72,10 +72,9 @@ class Past:
             return self
         lengths = [self.lengths[row] for row in rows]
         start = self.width - max(lengths)
-        indices: dict[Any, Any] = {}
-        for device in {keys.device for keys, _ in self.layers}:
-            one = len(set(rows)) == 1
-            indices[device] = slice(rows[0], rows[0] + 1) if one else torch.tensor(rows).to(device)
+        one = slice(rows[0], rows[0] + 1) if len(set(rows)) == 1 else None
+        devices = {keys.device for keys, _ in self.layers}
+        indices = {device: one or upload(torch.tensor(rows), device) for device in devices}
 
         def take(states: Tensor) -> Tensor:
             return states[indices[states.device], :, start:].expand(len(rows), -1, -1, -1)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from knowstream.model.attention import Attention
+from knowstream.model.attention import Attention, upload
 from knowstream.model.backward import Backward
 from knowstream.model.edges import EdgeList, EdgeWeights, totals
 from knowstream.model.fork import Fork
@@ -141,7 +141,7 @@ class Batch:
                 edges[row, 0, queries[:, None], keys] |= keys < queries[:, None] + before
                 owners[row, queries] = index
             made = edges, owners, self.heads()
-            self.made["edges"] = [m if m is None else m.to(self.model.home) for m in made]
+            self.made["edges"] = [m if m is None else upload(m, self.model.home) for m in made]
         edges, owners, heads = self.made["edges"]
         if self.changed is not None:
             edges = edges & self.changed[self.layer][owners][:, None, :, None]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from knowstream.model.attention import Attention, cut, cut_in_mask, share_keys
+from knowstream.model.attention import Attention, cut, cut_in_mask, share_keys, upload
 from knowstream.model.past import Continuation, NoPast, Past, joined
 from knowstream.model.tokens import Tokens
 from knowstream.model.unembedding import Unembedding
@@ -84,10 +84,11 @@ class Model:
     def trace(self, batch: Any) -> Any:
         """An nnsight trace of one forward pass. It makes no logits: `score` unembeds its rows."""
         beyond = getattr(batch, "beyond", {})
-        self.beyond = {window: edges.to(self.home) for window, edges in beyond.items()}
+        self.beyond = {window: upload(edges, self.home) for window, edges in beyond.items()}
         inputs = batch.inputs()
         self.in_tree = "attention_mask" in inputs and not inputs.get("use_cache", True)
         inputs["input_ids"] = inputs["input_ids"].clamp(min=0)
+        inputs |= {name: upload(t, self.home) for name, t in inputs.items() if torch.is_tensor(t)}
         # An empty tensor would be put on the first GPU, and could not index a state on the last.
         return self.net.trace(**inputs, logits_to_keep=slice(0))
 
@@ -197,7 +198,7 @@ class Model:
 
     def index(self, numbers: Any) -> Tensor:
         """Whole numbers as a tensor that can index any activation without a wait."""
-        return torch.as_tensor(numbers, dtype=torch.long).to(self.home)
+        return upload(torch.as_tensor(numbers, dtype=torch.long), self.home)
 
     def stack(self, tensors: list[Tensor], dim: int = 0) -> Tensor:
         """torch.stack, also for tensors from layers on several devices."""
