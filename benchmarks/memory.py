@@ -12,6 +12,7 @@ import ctypes
 import gc
 import re
 import resource
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -23,10 +24,18 @@ import works
 from plain import Numbers
 
 from knowstream.cases import prompts
+from knowstream.cases.case import Case
 from knowstream.model.jobs import Runner
 from knowstream.model.load import Loaded
 from knowstream.model.tokens import Tokens
 from knowstream.run.folder import Run
+
+WORKS: dict[str, Callable[[Loaded, list[Tokens]], works.Work]] = {
+    "02": works.attention_flow,
+    "03": works.saliency,
+    "04": partial(works.knockout, edge="key>query", windows=False),
+    "08": works.logit_lens,
+}
 
 
 def status(name: str) -> int:
@@ -50,18 +59,18 @@ def peak(call: Callable[[], Numbers], cap: float) -> tuple[Numbers, str]:
         resource.setrlimit(resource.RLIMIT_DATA, limits)
 
 
-def of_length(run: Run, loaded: Loaded, length: int) -> Tokens:
-    gold = [
-        c for c in run.cases if (c.kind, c.condition) == ("question", "gold") and "key" in c.spans
-    ]
-    words = " ".join(case.passage or "" for case in gold * 40).split(" ")
-    for count in range(length // 3, length, 4):
+def of_length(gold: list[Case], forms: list[str], chat: bool, loaded: Loaded, size: int) -> Tokens:
+    """The first case, with so many words of the others' passages that it has `size` tokens."""
+    words = " ".join(case.passage or "" for case in gold).split(" ")
+    words *= size // len(words) + 1
+
+    def with_words(count: int) -> Tokens:
         case = replace(gold[0], passage=" ".join(words[:count]))
-        prompts.write_prompt(case, run.info["forms"], run.info["chat"])
+        prompts.write_prompt(case, forms, chat)
         case.spans["key"] = gold[0].spans["key"]
-        if len((tokens := loaded.encoder.encode(case)).prompt) >= length:
-            break
-    return tokens
+        return loaded.encoder.encode(case)
+
+    return with_words(bisect_left(range(size), size, key=lambda n: len(with_words(n).prompt)))
 
 
 @click.command(help=__doc__)
@@ -73,16 +82,12 @@ def of_length(run: Run, loaded: Loaded, length: int) -> Tokens:
 def main(run: Path, lengths: tuple[int, ...], cap: float) -> None:
     folder, rows = Run(run), []
     loaded, plain = speed.load_both(folder.info["model"], "cpu", "float32", None)
-    stages = partial(works.knockout, edge="key>query", windows=False)
-    makers: dict[str, Callable[[Loaded, list[Tokens]], works.Work]] = {
-        "02": works.attention_flow,
-        "03": works.saliency,
-        "04": stages,
-        "08": works.logit_lens,
-    }
-    for name, make in makers.items():
+    gold = [c for c in folder.cases if (c.kind, c.condition) == ("question", "gold")]
+    gold = [case for case in gold if "key" in case.spans]
+    prompt_of = partial(of_length, gold, folder.info["forms"], folder.info["chat"], loaded)
+    for name, make in WORKS.items():
         for length in lengths:
-            work = make(loaded, [of_length(folder, loaded, length)])
+            work = make(loaded, [prompt_of(length)])
             fast, ours = peak(partial(speed.ours, work, Runner(loaded.model, 4096, "float32")), cap)
             slow, theirs = peak(partial(speed.theirs, work, plain), cap)
             gap = f"{speed.gap(fast, slow, True):.0e}" if slow else ""

@@ -2,11 +2,15 @@
 
     python benchmarks/speed.py runs/bench
     python benchmarks/speed.py runs/bench --only 05 --share 1
+    python benchmarks/speed.py runs/bench --against cache-free
     python benchmarks/speed.py runs/bench --device cuda --dtype bfloat16 --llama-8b-layers 32
 
 RUN is a folder that step 01 has built with questions and facts; docs/performance.md gives the
 command. Both sides run in this process, on the same weights, precision and threads, with loading
 left out. TransformerLens joins in for 05 and 08 if it is installed.
+
+`--against cache-free` puts the path that remote jobs take, which uses no key-value cache, in the
+plain method's place. A ratio above 1 then says that the cache makes a local run faster.
 """
 
 from __future__ import annotations
@@ -46,19 +50,30 @@ CONTEXT = 100
 
 
 def load_both(name: str, device: str, dtype: str, layers: int | None) -> tuple[Loaded, Plain]:
-    """Two models over the same weights, so that nnsight's wrappers cost the plain one nothing."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    auto, options = transformers.AutoModelForCausalLM, {"dtype": getattr(torch, dtype)}
     if layers:
-        with torch.device(device):
-            config = transformers.LlamaConfig(**LLAMA_3_8B, num_hidden_layers=layers)
-            module = auto.from_config(config, **options)
+        module = random_llama(LLAMA_3_8B | {"num_hidden_layers": layers}, device, dtype)
     else:
-        module = auto.from_pretrained(name, device_map=device, **options)
+        auto = transformers.AutoModelForCausalLM
+        module = auto.from_pretrained(name, device_map=device, dtype=getattr(torch, dtype))
+    return both(module, transformers.AutoTokenizer.from_pretrained(name), name)
+
+
+def random_llama(shape: dict[str, Any], device: str, dtype: str) -> Any:
+    """Its weights are drawn on the device, so that they need no room anywhere else."""
+    config = transformers.LlamaConfig(**shape)
+    with torch.device("meta"):
+        module = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+    torch.manual_seed(0)
+    module.to_empty(device=device).initialize_weights()
+    return module.eval().requires_grad_(False)
+
+
+def both(module: Any, tokenizer: Any, name: str) -> tuple[Loaded, Plain]:
+    """Two models over the same weights, so that nnsight's wrappers cost the plain one nothing."""
     module.eval().requires_grad_(False)
-    twin = copy.deepcopy(module, {id(weight): weight for weight in module.parameters()})
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    twin = copy.deepcopy(module, {id(t): t for t in (*module.parameters(), *module.buffers())})
     net = TransformersModel(module, task=TASK, tokenizer=tokenizer, device=module.device)
     loaded = wrap(net, name, "")
     if fault := self_check(loaded.model):
@@ -98,6 +113,8 @@ def gap(fast: Numbers, slow: Numbers, whole: bool) -> float:
             gaps.append(float((fast[name] - value).abs().sum() / value.sum()))
         elif isinstance(value, Response):
             gaps.append(value.gap(fast[name]))
+        elif isinstance(value, list):  # a response without its logits, so a tie cannot be excused
+            gaps.append(float(value != fast[name]))
         else:
             gaps.append(abs(fast[name] - value) / max(abs(value), 1))
     return float(torch.tensor(gaps).max())  # NaN wins
@@ -154,7 +171,10 @@ def all_works(run: Run, loaded: Loaded, share: float) -> Iterator[tuple[str, wor
     help="Of 05's cells that the plain method runs (four times as many without context). Each "
     "takes one pass of the same shape, so its time is scaled up.",
 )
-@click.option("--batch-tokens", default=4096, show_default=True)
+@click.option(
+    "--against", type=click.Choice(["plain", "cache-free"]), default="plain", show_default=True
+)
+@click.option("--batch-tokens", default=0, help="[default: as the scripts choose]")
 @click.option("--device", default="cpu", show_default=True)
 @click.option("--dtype", type=click.Choice(list(TOLERANCE)), default="float32", show_default=True)
 @click.option(
@@ -164,6 +184,7 @@ def main(
     run: Path,
     only: str,
     share: float,
+    against: str,
     batch_tokens: int,
     device: str,
     dtype: str,
@@ -173,11 +194,15 @@ def main(
     if not folder.cases:
         raise click.ClickException(f"{run} has no cases. Build them with step 01.")
     loaded, plain = load_both(folder.info["model"], device, dtype, llama_8b_layers)
-    others: dict[str, Plain] = {"plain": plain}
-    if importlib.util.find_spec("transformer_lens") and not llama_8b_layers:
+    runner = partial(Runner, loaded.model, batch_tokens, dtype)
+    others: dict[str, Callable[[works.Work], Numbers]] = {"plain": partial(theirs, plain=plain)}
+    if against == "cache-free":
+        others, share = {against: lambda work: ours(work, runner(caches=False))}, 1
+    elif importlib.util.find_spec("transformer_lens") and not llama_8b_layers:
         from with_transformer_lens import Lens
 
-        others["TransformerLens"] = Lens(folder.info["model"], device, getattr(torch, dtype))
+        lens = Lens(folder.info["model"], device, getattr(torch, dtype))
+        others["TransformerLens"] = partial(theirs, plain=lens)
     plain.run(list(range(256)))  # the first large pass is slow, for whichever side has it
     shape = f"{llama_8b_layers} random layers of LLaMA-3-8B's shape" if llama_8b_layers else ""
     click.echo(
@@ -188,13 +213,13 @@ def main(
     for name, work in all_works(folder, loaded, share):
         if not name.startswith(tuple(only.split(","))):
             continue
-        fast, seconds, peak = timed(partial(ours, work, Runner(loaded.model, batch_tokens, dtype)))
+        fast, seconds, peak = timed(partial(ours, work, runner()))
         count = len(work.asked)
         tokens = round(sum(len(case.prompt) for case in work.asked) / count)
         for method, other in others.items():
-            if method != "plain" and not name.startswith(("05", "08")):
+            if method == "TransformerLens" and not name.startswith(("05", "08")):
                 continue
-            slow, their_seconds, their_peak = timed(partial(theirs, work, other))
+            slow, their_seconds, their_peak = timed(partial(other, work))
             their_seconds /= work.share
             differs = gap(fast, slow, work.share == 1)
             ratio = f"{their_seconds / seconds:.1f}x" if differs <= TOLERANCE[dtype] else "DISAGREE"

@@ -52,9 +52,10 @@ def work(
                 asked.setdefault(case, []).append(experiment)
     # The benchmark compares a response's tokens, and so leaves them as they are.
     parts = SimpleNamespace(model=loaded.model, encoder=SimpleNamespace(decode=list))
-    engine: Any = SimpleNamespace(loaded=parts)
 
     def ours(runner: Runner) -> Iterator[tuple[Any, Numbers]]:
+        options = SimpleNamespace(remote=not runner.caches)
+        engine: Any = SimpleNamespace(loaded=parts, options=options)
         method, by_key = Measurement(engine, *functions, **how), {case.key: case for case in asked}
         requests = {request.table: request for request in method.requests(experiments)}
         for case, possible in asked.items():
