@@ -2,7 +2,7 @@ PYTHON ?= $(shell command -v python3.11 || echo python3)
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo test test-slow test-browser test-pythons test-remote lint
+.PHONY: install demo test test-slow test-gpu test-browser test-pythons test-remote lint
 
 install: $(READY)
 
@@ -21,6 +21,10 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -m slow
+
+# Needs a CUDA device.
+test-gpu: $(READY)
+	KNOWSTREAM_TEST_GPU=real $(BIN)/python -m pytest -m gpu
 
 # Needs Chromium on PATH.
 test-browser: $(READY)

@@ -4,6 +4,11 @@ import shutil
 import subprocess
 import sys
 
+# The ordinary tests run on the CPU, and so in float32, as do the processes that they start. CUDA
+# reads this setting only once, so it comes before the imports. test_gpu.py explains the exception.
+if os.environ.get("KNOWSTREAM_TEST_GPU") != "real":
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+
 import pytest
 import torch
 import transformers

@@ -158,7 +158,8 @@ def test_the_model_and_the_writer_of_contexts_take_it_too(monkeypatch, model, tm
     assert devices == ["cuda:2", "cuda:2"]
 
 
-@pytest.mark.slow
-def test_a_device_that_the_named_entity_model_cannot_use_is_named():
+def test_a_device_that_the_named_entity_model_cannot_use_is_named(monkeypatch):
+    importlib.import_module("transformers.pipelines")
+    monkeypatch.setattr("transformers.pipeline", lambda *a, device, **k: torch.device(device))
     with pytest.raises(UserError, match="Check --device"):
         Entities(device="nowhere").at("Jane Austen wrote it.", (0, 11))

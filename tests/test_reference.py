@@ -24,6 +24,8 @@ from knowstream.run.neurons import question_hash, read_neurons
 from reference import Plain
 
 LONGEST = 4
+TIE = 1e-4  # logits that are closer than this may be ranked either way
+SHARE_GAP = 1e-9  # between two shares of tokens on which a neuron fires
 
 
 def close(expected):
@@ -168,7 +170,7 @@ def test_kape(run, plain):
         ]
         shares.append(plain.firing(cases, ["body"])[neurons.layer, neurons.neuron])
         # Rounding can tip an activation that is all but zero.
-        assert (np.abs(neurons[column] - shares[-1]) > 1e-9).mean() < 0.01
+        assert (np.abs(neurons[column] - shares[-1]) > SHARE_GAP).mean() < 0.01
     pair = torch.tensor(neurons[["p_ik", "p_ek"]].to_numpy())
     entropy = torch.special.entr(pair / pair.sum(1, keepdim=True)).sum(1)
     np.testing.assert_allclose(neurons.kape, entropy, atol=1e-9)
@@ -221,7 +223,7 @@ def test_logit_lens(run, plain):
             logits = plain.lens(plain.prompt(case) + tokens[:at], row.component, row.layer)
             logit, logprob = float(logits[tokens[at]]), float(logits.log_softmax(-1)[tokens[at]])
             assert (row.logit, row.logprob) == close((logit, logprob))
-            assert (logits > logit + 1e-4).sum() < row.rank <= (logits > logit - 1e-4).sum()
+            assert (logits > logit + TIE).sum() < row.rank <= (logits > logit - TIE).sum()
             assert row.differ == bool(differing)
 
 

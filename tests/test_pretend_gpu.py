@@ -1,0 +1,203 @@
+"""What a CPU can show about GPUs: no tensor is on the wrong device, and few results are fetched."""
+
+import re
+import subprocess
+import sys
+from functools import partial
+
+import gpu
+import pytest
+import sample_cases
+import speed
+import torch
+import waits
+import works
+from click.testing import CliRunner
+from pretend_gpu import PretendGPUs
+
+import tiny
+from devices import on_devices
+from helpers import (
+    TABLES,
+    assert_same_results,
+    conflicting_facts,
+    quick_only,
+    succeed,
+    without_figures,
+)
+from knowstream.model import jobs
+from knowstream.model.load import load
+
+SAMPLE = "--dataset sample --ner none --subjects given --limit 2 --max-new-tokens 2"
+# For each run folder, its commands and the tables that they leave.
+RUNS = {
+    "sample": (
+        f"""build-passages {SAMPLE} --conditions closed_book,gold,fake
+        attention-flow --conditions gold
+        saliency --conditions gold
+        saliency --method ablation --conditions gold --kind question --limit 1
+        knockout --conditions gold --limit 1
+        causal-tracing --conditions gold --kind fact --limit 1 --samples 2 --roles last_subject,last
+        logit-lens --conditions gold
+        patching --kind fact --limit 1 --components residual
+        heads --measure knockout --conditions gold""",
+        [*{*TABLES} - {"kape", "deactivate"}, "patching", "knockout_heads"],
+    ),
+    "passages": (
+        f"""build-passages {SAMPLE} --conditions closed_book,gold --passages 2 --gold-position 1
+        sources --conditions gold""",
+        ["passage_flow", "knockout_passages"],
+    ),
+    "facts": (
+        """kape --cases {facts} --max-new-tokens 2 --lowest 0.2 --kind fact
+        deactivate --kind fact --conditions gold
+        dial --select effect --lowest 0.2 --kind fact
+        dial --scale 0""",
+        ["kape", "deactivate", "effect", "dial"],
+    ),
+}
+# The number of devices, and whether passes use a key-value cache.
+SETUPS = {
+    "one": (1, True),
+    "two": (2, True),
+    "one-without-caches": (1, False),
+    "two-without-caches": (2, False),
+}
+
+
+def run_every_script(folder, model):
+    with without_figures():
+        for name, (commands, _) in RUNS.items():
+            for command in commands.splitlines():
+                words = [word.format(facts=model / "facts.jsonl") for word in command.split()]
+                succeed(*words, "--run", folder / name, "--model", model)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tiny.save(tmp_path_factory.mktemp("model"), "llama-3", num_hidden_layers=4)
+    conflicting_facts(folder, folder, 6)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def on_cpu(model, tmp_path_factory):
+    return run_every_script(tmp_path_factory.mktemp("cpu"), model)
+
+
+@pytest.mark.parametrize("setup", quick_only(["two", "one-without-caches"], SETUPS))
+def test_every_script_gives_on_pretend_gpus_what_it_gives_on_the_cpu(
+    setup, model, on_cpu, tmp_path, monkeypatch
+):
+    count, caches = SETUPS[setup]
+    monkeypatch.setattr(jobs, "Runner", partial(jobs.Runner, caches=caches))
+    options = ("--dtype", "float32", "--batch-tokens", 4096)
+    with on_devices(["cuda:0", "cuda:1"][:count], True, *options):
+        run_every_script(tmp_path, model)
+        used = load(str(model.resolve()), None, "cuda:0", "float32").model  # it is loaded already
+    assert used.precision and used.caches == caches
+    assert used.more_rows > 1 and not used.shares_keys  # the branches that only a GPU takes
+    for name, (_, tables) in RUNS.items():
+        assert_same_results(tmp_path / name, on_cpu / name, tables)
+
+
+def fetches_of_one_batch(layers, rows):
+    """By script, the number of fetches in knowstream's code, and the passes."""
+    tokenizer, fetches = tiny.tokenizer("bytes"), {}
+    shape = waits.NARROW | {"num_hidden_layers": layers, "vocab_size": len(tokenizer)}
+    with PretendGPUs() as gpus:
+        module = speed.random_llama(shape, "cuda", "float32")
+        loaded, _ = speed.both(module, tokenizer, "random")
+        facts = [*map(loaded.encoder.encode, sample_cases.facts(rows, loaded.encoder, 24))]
+        gold = [*map(loaded.encoder.encode, sample_cases.questions(rows, "gold", words=40))]
+        for name, work in {
+            "01": works.answers(loaded, facts),
+            "02": works.attention_flow(loaded, gold),
+            "03": works.saliency(loaded, gold),
+            "04": works.knockout(loaded, gold, "key>query", windows=True),
+            "05": works.tracing(loaded, facts, 0.1, 1),
+            "06": works.kape(loaded, gold),
+            "08": works.logit_lens(loaded, gold),
+        }.items():
+            counts = waits.Counts()
+            runner = waits.counting_runner(gpus, module, counts, caches=True)
+            speed.ours(work, runner(loaded.model, 10**6, "float32"))
+            assert counts.batches == 1 and len(work.asked) == rows
+            # transformers looks at the mask of some passes, and at every generated token.
+            theirs = ("transformers/", "generation/")
+            ours = sum(n for line, n in counts.fetches.items() if not line.startswith(theirs))
+            assert counts.fetches.total() - ours <= 4 * counts.passes
+            fetches[name] = ours
+    return fetches
+
+
+def test_the_fetches_of_a_batch_do_not_grow_with_its_rows_or_layers():
+    small, large = fetches_of_one_batch(layers=2, rows=1), fetches_of_one_batch(layers=4, rows=3)
+    assert small == large
+    assert small.pop("01") == works.LONGEST and all(1 <= count <= 2 for count in small.values())
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_runs_and_both_sides_agree(model):
+    arguments = ["--rehearse", "--only", "targets", "--tokenizer", str(model)]
+    result = CliRunner().invoke(gpu.main, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    assert len(re.findall(r" (50%|1\.5x|45x|80 GB) +\d", result.stdout)) == 5 + 2 + 1 + 4
+
+
+def on(device, *shape):
+    return torch.ones(shape, device=device)
+
+
+FAULTS = {
+    "a CPU tensor": lambda: on("cuda", 2) + on("cpu", 2),
+    "another GPU": lambda: torch.cat([on("cuda:0", 2), on("cuda:1", 2)]),
+    "a view": lambda: on("cuda", 2, 2).T[0] * on("cpu", 2),
+    "an index on another GPU": lambda: on("cuda:1", 2)[on("cuda:0", 1).long()],
+    "a GPU's index for the CPU": lambda: on("cpu", 2)[on("cuda", 1).long()],
+    "a CPU index in a function": lambda: on("cuda", 2).gather(0, on("cpu", 1).long()),
+    "scattered CPU values": lambda: on("cuda", 3).__setitem__([0, 1], on("cpu", 2)),
+    "a sum that is kept on the CPU": lambda: on("cpu").add_(on("cuda")),
+    "a module": lambda: torch.nn.Linear(2, 2).to("cuda:1")(on("cuda:0", 2)),
+    "a third GPU": lambda: on("cuda:2", 1),
+    "numpy": lambda: on("cuda", 1).numpy(),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_pretend_gpu_refuses_what_cuda_refuses(fault):
+    with PretendGPUs(2), pytest.raises((RuntimeError, TypeError), match="device"):
+        FAULTS[fault]()
+
+
+@pytest.mark.parametrize(
+    ("use", "fetches", "uploads"),
+    [
+        (lambda x: (x * torch.tensor(2.0)).sum().to("cuda:1"), 0, 0),
+        (lambda x: x[torch.arange(2, device=x.device)], 0, 0),
+        (lambda x: x + torch.ones(3).to(x.device, non_blocking=True), 0, 0),
+        (lambda x: (x.cpu(), x.tolist(), x[0].item(), x.nonzero(), x[x > 0]), 5, 0),
+        (lambda x: (bool(x[0]), int(x[0]), float(x[0]), x.unique(), torch.tensor([*x])), 7, 0),
+        (lambda x: (x[[0, 1]], x[torch.arange(2)], x.new_tensor([1]), torch.ones(3).to(x)), 0, 4),
+    ],
+)
+def test_a_pretend_gpu_counts_waits(use, fetches, uploads):
+    with PretendGPUs(2) as gpus:
+        use(on("cuda", 3))
+    assert (gpus.fetches.total(), gpus.uploads.total()) == (fetches, uploads)
+    assert all("test_pretend_gpu.py" in line for line in gpus.fetches + gpus.uploads)
+
+
+def test_a_gradient_lies_where_its_tensor_does():
+    with PretendGPUs(2):
+        first, seen = on("cuda:0", 2).requires_grad_(), []
+        second = first.to("cuda:1")
+        second.register_hook(lambda gradient: seen.append((gradient * 2).device))
+        (gradient,) = torch.autograd.grad(second.sum(), first)
+        assert (gradient.device, *seen) == (first.device, second.device) and gradient.is_cuda
+
+
+def test_the_ordinary_tests_and_their_processes_see_no_gpu():
+    said = subprocess.check_output([sys.executable, "-c", "import os; print(dict(os.environ))"])
+    assert b"'CUDA_VISIBLE_DEVICES': '-1'" in said and not torch.cuda.is_available()
