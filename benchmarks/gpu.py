@@ -52,14 +52,16 @@ REHEARSAL = Size(waits.NARROW | {"num_hidden_layers": 4, "vocab_size": 0}, 10, 1
 
 
 class Products(TorchFunctionMode):
-    """Counts the floating-point operations of products with the model's weights."""
+    """Counts the floating-point operations of products with the model's weights, and the passes."""
 
-    operations = 0
+    operations = passes = tokens = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if func.__name__ in ("linear", "mm"):
             self.operations += 2 * result.numel() * args[0].shape[-1]
+        elif func.__name__ == "embedding":
+            self.passes, self.tokens = self.passes + 1, self.tokens + args[0].numel()
         return result
 
 
@@ -92,7 +94,7 @@ def ratio(name: str, target: float, times: float, agree: bool, details: str) -> 
 class Bench:
     """The model and the cases. `shares`, `generation`, `tracing` and `peaks` give the rows."""
 
-    def __init__(self, tokenizer: Any, size: Size, batch_tokens: int) -> None:
+    def __init__(self, tokenizer: Any, size: Size, batch_tokens: int, caches: bool) -> None:
         needed = 64 * math.ceil((len(tokenizer) + works.LONGEST) / 64)  # with the countdown
         self.size, self.vocabulary = size, max(size.shape["vocab_size"], needed)
         shape = {"vocab_size": self.vocabulary, "max_position_embeddings": 2 * size.long_prompt}
@@ -100,7 +102,7 @@ class Bench:
         self.noise = 3 * float(module.get_input_embeddings().weight[:1000].float().std())
         self.loaded, self.plain = speed.both(module, tokenizer, "random")
         generation.plant_countdown(self.plain)
-        self.runner = partial(Runner, self.loaded.model, batch_tokens, DTYPE)
+        self.runner = partial(Runner, self.loaded.model, batch_tokens, DTYPE, caches=caches)
         encoder = self.loaded.encoder
         self.gold, self.closed = (
             [*map(encoder.encode, sample_cases.questions(size.questions, condition))]
@@ -131,7 +133,9 @@ class Bench:
                 self.ours(work)
             _, seconds, _ = speed.timed(partial(self.ours, work))
             share = products.operations / seconds / rate
-            details = f"{len(work.asked)} cases in {seconds:.1f} s; {rate / 1e12:.0f} TFLOP/s"
+            details = f"{len(work.asked)} cases in {seconds:.1f} s; "
+            details += f"{products.tokens // products.passes} tokens a pass; "
+            details += f"the card reaches {rate / 1e12:.0f} TFLOP/s"
             title = f"{name}, share of the matrix rate"
             yield result(title, f"{SHARE:.0%}", f"{share:.0%}", share >= SHARE, details)
 
@@ -199,8 +203,8 @@ def not_measured() -> list[Row]:
     return [{"measure": m, "target": t, "measured": "not measured"} for m, t in targets.items()]
 
 
-def measure_targets(tokenizer: Any, size: Size, batch_tokens: int) -> list[Row]:
-    bench, rows = Bench(tokenizer, size, batch_tokens), []
+def measure_targets(tokenizer: Any, size: Size, batch_tokens: int, caches: bool) -> list[Row]:
+    bench, rows = Bench(tokenizer, size, batch_tokens, caches), []
     click.echo(
         f"On {torch.cuda.get_device_name()}, with torch {torch.__version__} and "
         f"--batch-tokens {bench.runner().batch_tokens}:"
@@ -215,9 +219,9 @@ def measure_targets(tokenizer: Any, size: Size, batch_tokens: int) -> list[Row]:
     return rows
 
 
-def print_counts(tokenizer: Any, size: Size, lines: bool) -> None:
+def print_counts(tokenizer: Any, size: Size, caches: bool, lines: bool) -> None:
     layers = size.shape["num_hidden_layers"]
-    counted = waits.count(tokenizer, layers, size.counted).items()
+    counted = waits.count(tokenizer, layers, size.counted, caches).items()
     click.echo(f"Counted on a pretend GPU, with {layers} layers and {size.counted} questions:")
     click.echo(works.table([{"script": name, **counts.row()} for name, counts in counted]))
     for name, counts in counted if lines else ():
@@ -236,6 +240,11 @@ def print_counts(tokenizer: Any, size: Size, lines: bool) -> None:
 @click.option(
     "--batch-tokens", type=click.IntRange(min=0), default=0, help="[default: from free memory]"
 )
+@click.option(
+    "--caches/--no-caches",
+    default=True,
+    help="--no-caches takes the path of remote jobs, which uses no key-value cache.",
+)
 @click.option("--only", type=click.Choice(["counts", "targets"]), help="Print one table only.")
 @click.option("--lines", is_flag=True, help="Also name the lines of code that wait most often.")
 @click.option(
@@ -243,7 +252,9 @@ def print_counts(tokenizer: Any, size: Size, lines: bool) -> None:
     is_flag=True,
     help="Try all of this on a pretend GPU and a tiny model. The figures then mean nothing.",
 )
-def main(name: str, batch_tokens: int, only: str | None, lines: bool, rehearse: bool) -> None:
+def main(
+    name: str, batch_tokens: int, caches: bool, only: str | None, lines: bool, rehearse: bool
+) -> None:
     transformers.logging.set_verbosity_error()
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -257,12 +268,12 @@ def main(name: str, batch_tokens: int, only: str | None, lines: bool, rehearse: 
     rows: list[Row] = []
     if only != "counts" and (rehearse or torch.cuda.is_available()):
         with PretendGPUs() if rehearse else nullcontext():
-            rows = measure_targets(tokenizer, size, batch_tokens)
+            rows = measure_targets(tokenizer, size, batch_tokens, caches)
     elif only != "counts":
         click.echo("There is no CUDA device here, so speed and memory were not measured.")
         click.echo(works.table(not_measured()))
     if only != "targets":
-        print_counts(tokenizer, size, lines)
+        print_counts(tokenizer, size, caches, lines)
     if any(row["measured"] == "DISAGREE" for row in rows):
         raise click.ClickException("Some results disagree, so their ratio is not given.")
 

@@ -17,9 +17,9 @@ import torch
 import test_reference
 from reference import Plain
 
-# The error may be the sum of these three. Each check meets a third of that sum on a CPU.
-OF_SPREAD = 0.03  # of the expected numbers' standard deviation
-ABSOLUTE, RELATIVE = 200, 10  # times the tolerances that the check has in float32
+# The error may be this share of the numbers' size, plus the check's own absolute and relative
+# tolerances times these factors. On a CPU the errors are less than half of that.
+OF_SIZE, ABSOLUTE, RELATIVE = 0.015, 200, 10
 TIE = 0.1  # logits that are closer than this may be ranked either way
 SHARE_GAP = 0.05  # between two shares of tokens on which a neuron fires
 
@@ -89,6 +89,6 @@ def allowing_for_bfloat16():
     for (line, _, absolute, relative), noted in pairs.items():
         measured, expected = np.concatenate(noted, axis=1).astype(float)
         error, size = (np.sqrt(np.mean(numbers**2)) for numbers in (measured - expected, expected))
-        allowed = OF_SPREAD * expected.std() + ABSOLUTE * absolute + RELATIVE * relative * size
+        allowed = (OF_SIZE + RELATIVE * relative) * size + ABSOLUTE * absolute
         print(f"{line}: an error of {error:.2g}, where {allowed:.2g} is allowed")
         assert error <= allowed, line

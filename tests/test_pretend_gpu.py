@@ -27,6 +27,7 @@ from helpers import (
 )
 from knowstream.model import jobs
 from knowstream.model.load import load
+from rounding import allowing_for_bfloat16
 
 SAMPLE = "--dataset sample --ner none --subjects given --limit 2 --max-new-tokens 2"
 # For each run folder, its commands and the tables that they leave.
@@ -201,3 +202,16 @@ def test_a_gradient_lies_where_its_tensor_does():
 def test_the_ordinary_tests_and_their_processes_see_no_gpu():
     said = subprocess.check_output([sys.executable, "-c", "import os; print(dict(os.environ))"])
     assert b"'CUDA_VISIBLE_DEVICES': '-1'" in said and not torch.cuda.is_available()
+
+
+def test_the_tolerance_for_bfloat16_allows_rounding_and_no_more():
+    expected = torch.linspace(-20, -5, 50)
+
+    def check(measured):
+        with allowing_for_bfloat16():
+            assert measured.tolist() == pytest.approx(expected.tolist(), abs=1e-4)
+
+    check(expected.bfloat16())
+    for wrong in (expected * 1.03, expected.index_fill(0, torch.tensor(7), torch.nan)):
+        with pytest.raises(AssertionError, match="test_pretend_gpu"):
+            check(wrong)
