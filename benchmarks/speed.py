@@ -204,6 +204,8 @@ def main(
         lens = Lens(folder.info["model"], device, getattr(torch, dtype))
         others["TransformerLens"] = partial(theirs, plain=lens)
     plain.run(list(range(256)))  # the first large pass is slow, for whichever side has it
+    for caches in (True, False):  # so is nnsight's first trace of each kind
+        ours(works.answers(loaded, [loaded.encoder.encode(folder.cases[0])]), runner(caches=caches))
     shape = f"{llama_8b_layers} random layers of LLaMA-3-8B's shape" if llama_8b_layers else ""
     click.echo(
         f"{shape or folder.info['model']}, {device}, {dtype}, {torch.get_num_threads()} threads"

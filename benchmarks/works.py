@@ -200,7 +200,8 @@ def kape(loaded: Loaded, cases: list[Tokens]) -> Work:
 def deactivate(loaded: Loaded, cases: list[Tokens]) -> Work:
     """One setting: 1% of the neurons are silent."""
     draws, width = random.Random(0), loaded.model.net.config.intermediate_size
-    neurons = [sorted(draws.sample(range(width), width // 100)) for _ in range(loaded.model.layers)]
+    silent = max(width // 100, 1)
+    neurons = [sorted(draws.sample(range(width), silent)) for _ in range(loaded.model.layers)]
 
     def rows(case: Tokens, experiment: ks.Experiment, measured: list[ks.Variant]) -> list[Row]:
         result = measured[0].result
