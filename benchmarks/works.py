@@ -52,9 +52,10 @@ def work(
                 asked.setdefault(case, []).append(experiment)
     # The benchmark compares a response's tokens, and so leaves them as they are.
     parts = SimpleNamespace(model=loaded.model, encoder=SimpleNamespace(decode=list))
-    engine: Any = SimpleNamespace(loaded=parts)
 
     def ours(runner: Runner) -> Iterator[tuple[Any, Numbers]]:
+        options = SimpleNamespace(remote=not runner.caches)
+        engine: Any = SimpleNamespace(loaded=parts, options=options)
         method, by_key = Measurement(engine, *functions, **how), {case.key: case for case in asked}
         requests = {request.table: request for request in method.requests(experiments)}
         for case, possible in asked.items():
@@ -199,7 +200,8 @@ def kape(loaded: Loaded, cases: list[Tokens]) -> Work:
 def deactivate(loaded: Loaded, cases: list[Tokens]) -> Work:
     """One setting: 1% of the neurons are silent."""
     draws, width = random.Random(0), loaded.model.net.config.intermediate_size
-    neurons = [sorted(draws.sample(range(width), width // 100)) for _ in range(loaded.model.layers)]
+    silent = max(width // 100, 1)
+    neurons = [sorted(draws.sample(range(width), silent)) for _ in range(loaded.model.layers)]
 
     def rows(case: Tokens, experiment: ks.Experiment, measured: list[ks.Variant]) -> list[Row]:
         result = measured[0].result
