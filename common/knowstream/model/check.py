@@ -7,6 +7,7 @@ from torch import Tensor
 
 from knowstream.model.attention import Attention
 from knowstream.model.fork import Fork, branch
+from knowstream.model.memory import is_out_of_memory
 from knowstream.model.past import NoPast
 from knowstream.model.traced import Model
 from knowstream.model.tree import Tree
@@ -81,7 +82,7 @@ def self_check(model: Model) -> str | None:
             branches = model.norm.output[:, -apart.shape[1] :]
             pairs.append(("packing branches changes it", branches, apart))
     except Exception as error:  # an unforeseen architecture can fail in any way
-        if "memory" in str(error):
+        if is_out_of_memory(error):
             raise
         return f"tracing it failed with {type(error).__name__}: {error}"
     precision = str(seen[0].dtype).removeprefix("torch.")
@@ -107,6 +108,6 @@ def has_gradients(model: Model) -> bool:
             with loss.backward():
                 grads.append(state.grad)
         except Exception as error:  # each server fails in its own way
-            if "memory" in str(error):
+            if is_out_of_memory(error):
                 raise
     return bool(grads) and grads[0] is not None and bool(grads[0].any())

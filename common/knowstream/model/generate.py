@@ -1,8 +1,4 @@
-"""Greedy decoding of one line, free or held to runs of a passage. Travels to the server.
-
-A run is `(tokens, stops)`: the tokens of the passage from the start of one word on, and the
-lengths at which they end with a whole word.
-"""
+"""Generate the responses of a batch, over a key-value cache that we hold. Travels to the server."""
 
 from __future__ import annotations
 
@@ -10,6 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from knowstream.model.fork import Fork, branch, in_rows
+from knowstream.model.generate_whole import generate_whole
+from knowstream.model.line import GREEDY, Line, likeliest
 from knowstream.model.tree import ROOM, Tree, in_trees
 
 if TYPE_CHECKING:
@@ -20,75 +18,6 @@ if TYPE_CHECKING:
     from knowstream.model.traced import Model
 
 DROP_SHARE = 0.25  # of a batch's lines. Dropping them copies the cache, so not one at a time
-# What `generate` is told, whatever the checkpoint's own generation settings say.
-GREEDY: dict[str, Any] = {"do_sample": False, "num_beams": 1, "use_cache": True}
-GREEDY |= {"return_dict_in_generate": False, "min_length": 0, "no_repeat_ngram_size": 0}
-SWITCHED_OFF = """bad_words_ids begin_suppress_tokens cache_implementation guidance_scale max_time
-    encoder_no_repeat_ngram_size encoder_repetition_penalty exponential_decay_length_penalty
-    forced_bos_token_id forced_eos_token_id min_new_tokens remove_invalid_values repetition_penalty
-    sequence_bias stop_strings suppress_tokens watermarking_config"""
-GREEDY |= dict.fromkeys(SWITCHED_OFF.split())
-
-
-class Line:
-    """One response as it is written."""
-
-    def __init__(
-        self,
-        runs: list[tuple[list[int], list[int]]] | None,
-        ends: list[int],
-        longest: int | None = None,
-    ) -> None:
-        self.runs, self.ends, self.longest = runs, ends, longest
-        self.tokens: list[int] = []
-        self.ended = False
-        self.finite = True
-
-    def allowed(self) -> list[int] | None:
-        """The tokens that may come next; None if any may."""
-        if self.runs is None or self.ended:
-            return None
-        written = len(self.tokens)
-        allowed = sorted({tokens[written] for tokens, _ in self.runs if len(tokens) > written})
-        return allowed + self.ends * any(written in stops for _, stops in self.runs)
-
-    def take(self, token: int) -> int:
-        """Write a token, or -1 if the logits were not finite. Returns what the model reads."""
-        if self.ended:
-            return self.ends[0]
-        self.finite, written = token >= 0, len(self.tokens)
-        self.ended = token in self.ends or not self.finite
-        if self.runs is not None:
-            self.runs = [pair for pair in self.runs if pair[0][written : written + 1] == [token]]
-        if self.runs is None or not self.ended:  # a free line's last token can hold text: ".\n"
-            self.tokens.append(token)
-        self.ended |= len(self.tokens) == self.longest
-        return self.ends[0] if self.ended else token
-
-    def choose(self, logits: Tensor) -> int:
-        """Take the likeliest token that is allowed, and return what the model should read next."""
-        return self.take(likeliest([self], logits[None])[0])
-
-    def follow(self, logits: Tensor, runs: list[tuple[list[int], list[int]]]) -> int:
-        """Narrow `runs` down to those that go on with the likeliest of their tokens."""
-        self.runs, written = runs, len(self.tokens)
-        (token,) = likeliest([self], logits[None])
-        self.runs = [pair for pair in runs if pair[0][written : written + 1] == [token]]
-        return token
-
-
-def likeliest(lines: list[Line], logits: Tensor) -> list[int]:
-    """Each line's likeliest allowed token, or -1, from logits (line, vocabulary) in one fetch."""
-    import torch
-
-    finite = logits.abs().amax(1).isfinite()
-    allowed = [line.allowed() for line in lines]
-    if pairs := [(row, token) for row, tokens in enumerate(allowed) for token in tokens or ()]:
-        rows, tokens = torch.tensor(pairs, device=logits.device).T
-        kept = logits[rows, tokens]
-        held = torch.tensor([*{row for row, _ in pairs}]).to(rows.device)
-        logits = logits.index_fill(0, held, -torch.inf).index_put_((rows, tokens), kept)
-    return torch.where(finite, logits.argmax(1), -1).tolist()
 
 
 def steer(logits: Tensor, tokens: list[int]) -> None:
@@ -243,47 +172,6 @@ def write(
                     pasts.append(past.then_filled(cache, step + 1))
                 break
     return pasts.pop() if pasts else None
-
-
-def whole_prompts(model: Model, cases: list[Tokens], max_new_tokens: int) -> dict[str, Any]:
-    """The arguments with which `generate` reads the prompts itself, into a cache that it keeps."""
-    import torch
-
-    width, end = max(len(case.prompt) for case in cases), model.line_ends[0]
-    ids = [[end] * (width - len(case.prompt)) + case.prompt for case in cases]
-    mask = torch.arange(width) >= torch.tensor([[width - len(case.prompt)] for case in cases])
-    inputs = {"input_ids": torch.tensor(ids), "attention_mask": mask.long()}
-    return {**inputs, **GREEDY, "max_new_tokens": max_new_tokens, "pad_token_id": end}
-
-
-def generate_whole(
-    model: Model, cases: list[Tokens], max_new_tokens: int, during: Callable[[], None] | None = None
-) -> list[list[int] | None]:
-    """As `generate`, for a job that can neither read a cache nor pass one in."""
-    lines = [Line(case.runs, model.line_ends, max_new_tokens) for case in cases]
-    model.beyond, model.in_tree = {}, False
-    free = [row for row, case in enumerate(cases) if case.runs is None and during is None]
-    if free:  # nothing has to cross a sandbox's socket until these are done
-        arguments, written = whole_prompts(model, [cases[r] for r in free], max_new_tokens), []
-        with model.net.generate(**arguments, eos_token_id=model.line_ends) as tracer:
-            written.extend(tracer.result[:, arguments["input_ids"].shape[1] :].tolist())
-        for row, tokens in zip(free, written, strict=True):
-            for token in tokens:
-                lines[row].take(token)
-            if 0 in lines[row].tokens:  # logits that are not finite give token 0 too, so look
-                lines[row] = Line(None, model.line_ends, max_new_tokens)
-    if rows := [row for row, line in enumerate(lines) if not line.ended]:
-        going = [lines[row] for row in rows]
-        arguments = whole_prompts(model, [cases[row] for row in rows], max_new_tokens)
-        with model.net.generate(**arguments, eos_token_id=model.line_ends[0]) as tracer:
-            for _ in tracer.iter[:max_new_tokens]:
-                if during is not None:
-                    during()
-                logits = model.head.output
-                steer(logits, [*map(Line.take, going, likeliest(going, logits[:, -1]))])
-                if all(line.ended for line in going):  # the model stops at this step too
-                    break
-    return [line.tokens if line.finite else None for line in lines]
 
 
 def generation_cost(

@@ -6,7 +6,6 @@ that works through batches until its time is nearly up, and returns the rows so 
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -16,11 +15,13 @@ import nnsight
 
 from knowstream.errors import NoGradients, UserError, progress, warn
 from knowstream.hashing import digest
-from knowstream.model.check import SPLIT_HEADS, has_gradients, self_check
+from knowstream.model.check import has_gradients, self_check
+from knowstream.model.check_advice import explained
 from knowstream.model.generate import generation_cost, generation_size, respond
 from knowstream.model.hardware import batch_tokens_for, release_memory
+from knowstream.model.memory import is_out_of_memory
 from knowstream.model.portions import Portions
-from knowstream.model.remote import OUT_OF_MEMORY, JobTimedOut, Server
+from knowstream.model.remote import JobTimedOut, Server
 from knowstream.model.tokens import Tokens
 from knowstream.model.traced import PADDING_PER_PASS, PIECE, Model
 
@@ -36,9 +37,6 @@ WORK_PER_BATCH = 64
 BATCHES_PER_JOB = 32  # a request holds at most the work of so many such batches
 ANSWERING_ROUNDS = 4  # more would keep the model a little busier, but a kill would lose more
 TOO_LARGE_CASES = 3  # after so many that do not fit even alone, the rest are not tried
-SERVER_RULES = re.compile(
-    r"sandbox|whitelist|not allowed|not permitted|refused|ImportError|ModuleNotFound|Permission"
-)
 
 nnsight.register("knowstream")  # or an installed copy would not be sent to the server
 
@@ -245,7 +243,7 @@ class Runner:
             except JobTimedOut:
                 lack, fix = "time", "Ask for fewer experiments at a time"
             except Exception as error:
-                if not OUT_OF_MEMORY.search(f"{type(error).__name__} {error}"):
+                if not is_out_of_memory(error):
                     raise
                 lack, fix = "memory", "Use shorter passages, a smaller --dtype or a larger device"
             if self.batch_tokens <= SMALLEST_BATCH_TOKENS:
@@ -290,7 +288,7 @@ class Runner:
         if self.server:
             self.server.forget(task.name)
         if "fault" in result:
-            raise UserError(self.blame(result["fault"][:300]))
+            raise UserError(explained(result["fault"][:300], self.server and self.server.host))
         if result.get("no_gradients"):
             raise NoGradients(
                 f"{self.place} gives this key no gradients. Use {task.instead}: it needs none."
@@ -299,28 +297,4 @@ class Runner:
             f"This run is in {self.precision}, but {self.place} runs the model in "
             f"{result['precision']}, and one run never mixes precisions. Build the cases in a new "
             "--run folder with --remote."
-        )
-
-    def blame(self, fault: str) -> str:
-        """What to tell the user about a failed self-check."""
-        if SPLIT_HEADS in fault:
-            return (
-                f"{self.place} divides this model's heads between GPUs ({SPLIT_HEADS}), so a trace "
-                "cannot see all of its attention. The model is not at fault. Use a deployment "
-                "that divides it by layers, as --device auto does."
-            )
-        if self.server and SERVER_RULES.search(fault):
-            return (
-                f"The rules of {self.place} forbid something that knowstream's self-check does "
-                f"({fault}). The model is not at fault. Ask the server's operators, or run locally."
-            )
-        if self.server and fault.startswith("tracing it failed"):
-            return (
-                f"knowstream's self-check does not run on {self.place}: {fault}. If docs/models.md "
-                "lists this model's family, the cause is the server: `knowstream doctor --remote` "
-                "compares its versions with yours."
-            )
-        return (
-            f"This model fails knowstream's self-check: {fault}. docs/models.md lists the families "
-            "that work."
         )

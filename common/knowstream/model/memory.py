@@ -2,7 +2,6 @@
 
 import re
 
-# Search an error's type and its message together, since some errors have no message.
 OUT_OF_MEMORY = re.compile(
     "|".join(
         [
@@ -18,3 +17,7 @@ OUT_OF_MEMORY = re.compile(
     ),
     re.IGNORECASE,
 )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return bool(OUT_OF_MEMORY.search(f"{type(error).__name__} {error}"))  # some have no message

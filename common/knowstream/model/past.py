@@ -194,7 +194,7 @@ class NoPast(Past):
     """Nothing has been read, and nothing will be kept."""
 
     def __init__(self, rows: int) -> None:
-        super().__init__([], [0] * rows)
+        Past.__init__(self, [], [0] * rows)  # super() fails in code that was sent to a server
 
     def rows(self, rows: list[int]) -> Past:
         return NoPast(len(rows))

@@ -230,6 +230,12 @@ class Server:
                 f"The libraries here do not match those of {self.host} ({cause}). "
                 "`knowstream doctor --remote` shows both; install the server's versions."
             )
+        if "on the same device" in cause:
+            return UserError(
+                f"Tensors on two GPUs met on {self.host} ({cause}). The model is not at fault: "
+                "ndif 0.1.2 moves whatever a trace reads to its first GPU. docs/remote.md lists "
+                "the measurements that work there, under Several GPUs."
+            )
         if NO_CAPACITY.search(cause):
             return UserError(
                 f"{self.host} has no capacity for {self.model} now ({cause}). Try again later, "

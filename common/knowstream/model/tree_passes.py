@@ -42,7 +42,7 @@ def slots_for(windows: int, shared: int, traced: int, room: int) -> int:
 
 class TreePasses(Passes):
     def __init__(self, *arguments: Any, **method: Any) -> None:
-        super().__init__(*arguments, **method)
+        Passes.__init__(self, *arguments, **method)  # super() fails on a server
         self.additive = False  # pieces of a prompt would need each other's keys and values
         self.room = min(self.budget, max(ROOM, *(variant.length for variant in self.variants)))
 
@@ -57,7 +57,7 @@ class TreePasses(Passes):
         """Gradients would add up in shared tokens. And under a mask, keys and values are copied
         for every head, and would cross the socket so. Those passes get whole rows instead."""
         if self.gradients or any(variant.destinations for variant in variants):
-            return super().read(variants)
+            return Passes.read(self, variants)
         rows = self.rows_of(variants)
         strands = [(self.ids(same[0]), len(same[0].case.prompt) - 1) for same in rows]
         for some in in_trees(strands, self.room):

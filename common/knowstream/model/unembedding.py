@@ -31,7 +31,8 @@ class Unembedding:
         scale = SCALES[self.dtype]
         identity = torch.diag(like.new_full((width,), scale))
         for first in range(0, width, ROWS):
-            scaled = head(identity[first : first + ROWS]).float() - self.bias
+            rows = identity[first : first + ROWS].clone()  # a view would be sent with all the rest
+            scaled = head(rows).float() - self.bias
             self.matrix[first : first + ROWS] = (scaled / scale).to(self.dtype)
 
     def __call__(self, states: Tensor) -> Tensor:
