@@ -14,9 +14,9 @@ SERVER_RULES = re.compile(
 def explained(fault: str, host: str | None) -> str:
     if SPLIT_HEADS in fault:
         return (
-            f"{host or 'This process'} divides this model's heads between GPUs ({SPLIT_HEADS}), so a trace "
-            "cannot see all of its attention. The model is not at fault. Use a deployment "
-            "that divides it by layers, as --device auto does."
+            f"{host or 'This process'} divides this model's heads between GPUs ({SPLIT_HEADS}), "
+            "so a trace cannot see all of its attention. The model is not at fault. Use a "
+            "deployment that divides it by layers, as --device auto does."
         )
     if host and SERVER_RULES.search(fault):
         return (

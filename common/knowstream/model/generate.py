@@ -7,25 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from knowstream.model.fork import Fork, branch, in_rows
 from knowstream.model.generate_whole import generate_whole
-from knowstream.model.line import GREEDY, Line, likeliest
+from knowstream.model.line import GREEDY, Line, likeliest, steer
 from knowstream.model.tree import ROOM, Tree, in_trees
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from knowstream.model.past import Continuation, Past
     from knowstream.model.tokens import Tokens
     from knowstream.model.traced import Model
 
 DROP_SHARE = 0.25  # of a batch's lines. Dropping them copies the cache, so not one at a time
-
-
-def steer(logits: Tensor, tokens: list[int]) -> None:
-    """Change a step's logits (line, 1, vocabulary) so that `generate` goes on with these tokens."""
-    import torch
-
-    index = torch.tensor(tokens, device=logits.device)[:, None, None]
-    logits.fill_(-torch.inf).scatter_(2, index, 0)
 
 
 def generate(

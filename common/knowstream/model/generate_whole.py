@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from knowstream.model.line import GREEDY, Line, likeliest
+from knowstream.model.line import GREEDY, Line, likeliest, steer
 from knowstream.model.tokens import Tokens
 from knowstream.model.traced import Model
 
@@ -33,7 +33,6 @@ def generate_whole(
         arguments, written = whole_prompts(model, [cases[r] for r in free], max_new_tokens), []
         with model.net.generate(**arguments, eos_token_id=model.line_ends) as tracer:
             written.extend(tracer.result[:, arguments["input_ids"].shape[1] :].tolist())
-            tracer.stop()  # or the result would be sent twice more
         for row, tokens in zip(free, written, strict=True):
             for token in tokens:
                 lines[row].take(token)
@@ -49,23 +48,29 @@ def write_whole(
     model: Model, arguments: dict[str, Any], lines: list[Line], during: Callable[[], None] | None
 ) -> None:
     """Choose each token here, and put it in at the embedding. After the first step only the
-    unfinished lines are unembedded, since logits are the largest thing that a step sends."""
+    unfinished lines are unembedded, since logits are the largest thing that a step sends.
+
+    `generate` itself only learns whether to go on (token 0) or to end (token 1). `tracer.stop()`
+    would be shorter, but in ndif 0.1.2 it breaks the job's later traces.
+    """
     chosen = model.line_ends[:1] * len(lines)
-    with model.net.generate(**arguments, eos_token_id=None) as tracer:
+    with model.net.generate(**arguments, eos_token_id=1) as tracer:
         for step in tracer.iter[: arguments["max_new_tokens"]]:
             if step:
                 model.embedding.input = model.index(chosen)[:, None]
             if during is not None:
                 during()
             going = [row for row, line in enumerate(lines) if not line.ended]
-            if step:
-                states = model.norm.output
-                logits = model.head(states[model.index(going), -1])
-            else:
-                logits = model.head.output[:, -1]
-            for row, token in zip(going, likeliest([lines[r] for r in going], logits), strict=True):
+            logits = (
+                model.head(model.norm.output[model.index(going)]) if step else model.head.output
+            )
+            tokens = likeliest([lines[row] for row in going], logits[:, -1])
+            for row, token in zip(going, tokens, strict=True):
                 chosen[row] = lines[row].take(token)
-            if all(line.ended for line in lines):
-                tracer.stop()
+            ended = all(line.ended for line in lines)
+            signal = logits.new_empty(len(lines), 1, 2) if step else logits
+            steer(signal, [int(ended)] * len(lines))
             if step:
-                model.head.skip(states.new_zeros(len(lines), 1, 1))  # a vocabulary of one token
+                model.head.skip(signal)
+            if ended:
+                break

@@ -78,3 +78,9 @@ def likeliest(lines: list[Line], logits: Tensor) -> list[int]:
         held = torch.tensor([*{row for row, _ in pairs}]).to(rows.device)
         logits = logits.index_fill(0, held, -torch.inf).index_put_((rows, tokens), kept)
     return torch.where(finite, logits.argmax(1), -1).tolist()
+
+
+def steer(logits: Tensor, tokens: list[int]) -> None:
+    """Change a step's logits (line, 1, vocabulary) so that `generate` goes on with these tokens."""
+    index = torch.tensor(tokens, device=logits.device)[:, None, None]
+    logits.fill_(-torch.inf).scatter_(2, index, 0)
