@@ -13,6 +13,8 @@ import torch
 import waits
 import works
 from click.testing import CliRunner
+from nnsight.intervention.interleaver import Mediator
+from nnsight.util import apply
 from pretend_gpu import PretendGPUs
 
 import tiny
@@ -101,6 +103,30 @@ def test_every_script_gives_on_pretend_gpus_what_it_gives_on_the_cpu(
     assert used.more_rows > 1 and not used.shares_keys  # the branches that only a GPU takes
     for name, (_, tables) in RUNS.items():
         assert_same_results(tmp_path / name, on_cpu / name, tables)
+
+
+@pytest.mark.slow
+def test_what_works_where_every_value_that_is_read_goes_to_the_first_gpu(
+    model, on_cpu, tmp_path, monkeypatch
+):
+    """As in the sandbox of ndif 0.1.2. docs/remote.md lists these measurements."""
+
+    def handle(mediator, provider, value, handle=Mediator.handle):
+        crosses = mediator.pending is not None and mediator.pending.provider == provider
+        value = handle(mediator, provider, value)
+        return apply(value, lambda t: t.to("cuda:0"), torch.Tensor) if crosses else value
+
+    monkeypatch.setattr(Mediator, "handle", handle)
+    monkeypatch.setattr(jobs, "Runner", partial(jobs.Runner, caches=False))
+    start = ("--run", tmp_path, "--model", model)
+    with on_devices(["cuda:0", "cuda:1"], True, "--dtype", "float32"), without_figures():
+        for command in RUNS["sample"][0].splitlines():
+            if command.split()[0] not in ("causal-tracing", "logit-lens"):
+                succeed(*command.split(), *start)
+        with pytest.raises(RuntimeError, match="on the same device"):
+            succeed("logit-lens", *start)
+    tables = {*RUNS["sample"][1]} - {"causal_tracing", "logit_lens"}
+    assert_same_results(tmp_path, on_cpu / "sample", tables)
 
 
 def fetches_of_one_batch(layers, rows):

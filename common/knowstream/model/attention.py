@@ -158,7 +158,8 @@ class Attention:
             some = slice(first, first + CHUNK)
             weights = self.weights_of(every[:, some])
             removed = weights * edges[:, :, some].to(weights.device)
-            gathered[:, :, some] -= grouped_product(removed, self.value_states.detach())
+            lost = grouped_product(removed, self.value_states.detach())
+            gathered[:, :, some] -= lost.to(gathered.device)
         self.output = gathered.to(self.value_states.dtype)
 
     def values(self, row: int) -> Tensor:
