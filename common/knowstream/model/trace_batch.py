@@ -41,6 +41,7 @@ class Batch:
             for column in self.columns(v, v.positions or range(0 if v.destinations else v.length))
         ]
         self.listed = model.index(listed).view(-1, 3).T
+        self.owners = [owner for owner, _, _ in listed]
         # What a pass does beside the script's own code. passes.py sets these.
         self.walk: Callable[[], Iterable[int]] = model.walk
         self.window: Container[int] = range(model.layers)
@@ -50,6 +51,7 @@ class Batch:
         self.patched_states: dict[Any, Tensor] = {}  # with first_order, `estimate` gives their:
         self.slopes: tuple[Tensor, ...] = ()
         self.changed: Tensor | None = None  # booleans (layer, variant): see `change_in`
+        self.by_layer: tuple[Tensor, ...] = ()  # and which of the listed positions that leaves
         self.layer, self.walked = 0, False
         self.made: dict[Any, Any] = {}  # indices and masks, which all layers and passes share
 
@@ -65,6 +67,9 @@ class Batch:
         if len({*windows}) > 1:
             inside = [[layer in window for window in windows] for layer in range(self.model.layers)]
             self.changed = self.model.index(inside).bool()
+            # Indexing with booleans would wait for the GPU, to learn how many of them are true.
+            listed = torch.tensor(inside)[:, self.owners]
+            self.by_layer = self.model.index(listed.nonzero()[:, 1]).split(listed.sum(1).tolist())
 
     @property
     def layers(self) -> Iterator[int]:
@@ -86,7 +91,7 @@ class Batch:
     @property
     def current(self) -> Tensor | slice:
         """Which of the listed positions belong to the current layer."""
-        return slice(None) if self.changed is None else self.changed[self.layer][self.listed[0]]
+        return slice(None) if self.changed is None else self.by_layer[self.layer]
 
     @property
     def positions(self) -> tuple[Tensor, Tensor]:
