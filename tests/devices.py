@@ -46,9 +46,11 @@ def split(model, first, second):
 
 @contextmanager
 def on_devices(devices, pretend, *options):
-    """Inside, every command of a test runs its model on these devices, with these options."""
+    """Inside, every command of a test runs its model on these devices, with these options.
+    Yields the fetches that pretend GPUs count."""
     auto = transformers.AutoModelForCausalLM
     from_pretrained, invoke = auto.from_pretrained, helpers.invoke
+    gpus = PretendGPUs(len(devices))
 
     def spread(name, device_map, **settings):
         model, report = from_pretrained(name, device_map="cpu", **settings)
@@ -63,13 +65,13 @@ def on_devices(devices, pretend, *options):
         by_hand = pretend or len(devices) > 1
         with (
             mock.patch.object(auto, "from_pretrained", spread) if by_hand else nullcontext(),
-            PretendGPUs(len(devices)) if pretend else nullcontext(),
+            gpus if pretend else nullcontext(),
         ):
             return invoke(*arguments, "--device", devices[0], *options)
 
     load.load.cache_clear()
     try:
         with mock.patch.object(helpers, "invoke", placed):
-            yield
+            yield gpus.fetches
     finally:
         load.load.cache_clear()

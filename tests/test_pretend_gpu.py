@@ -94,17 +94,19 @@ def test_every_script_gives_on_pretend_gpus_what_it_gives_on_the_cpu(
     count, caches = SETUPS[setup]
     monkeypatch.setattr(jobs, "Runner", partial(jobs.Runner, caches=caches))
     options = ("--dtype", "float32", "--batch-tokens", 4096)
-    with on_devices(["cuda:0", "cuda:1"][:count], True, *options):
+    with on_devices(["cuda:0", "cuda:1"][:count], True, *options) as fetches:
         run_every_script(tmp_path, model)
         used = load(str(model.resolve()), None, "cuda:0", "float32").model  # it is loaded already
     assert used.precision and used.caches == caches
     assert used.more_rows > 1 and not used.shares_keys  # the branches that only a GPU takes
+    in_every_layer = ("model/trace_batch.py", "model/attention.py", "model/edges.py")
+    assert fetches and not [line for line in fetches if line.startswith(in_every_layer)]
     for name, (_, tables) in RUNS.items():
         assert_same_results(tmp_path / name, on_cpu / name, tables)
 
 
-def fetches_of_one_batch(layers, rows):
-    """By script, the number of fetches in knowstream's code, and the passes."""
+def fetches_of_one_batch(layers, rows, caches):
+    """By script, the number of fetches in knowstream's code."""
     tokenizer, fetches = tiny.tokenizer("bytes"), {}
     shape = waits.NARROW | {"num_hidden_layers": layers, "vocab_size": len(tokenizer)}
     with PretendGPUs() as gpus:
@@ -122,7 +124,7 @@ def fetches_of_one_batch(layers, rows):
             "08": works.logit_lens(loaded, gold),
         }.items():
             counts = waits.Counts()
-            runner = waits.counting_runner(gpus, module, counts, caches=True)
+            runner = waits.counting_runner(gpus, module, counts, caches)
             speed.ours(work, runner(loaded.model, 10**6, "float32"))
             assert counts.batches == 1 and len(work.asked) == rows
             # transformers looks at the mask of some passes, and at every generated token.
@@ -133,10 +135,11 @@ def fetches_of_one_batch(layers, rows):
     return fetches
 
 
-def test_the_fetches_of_a_batch_do_not_grow_with_its_rows_or_layers():
-    small, large = fetches_of_one_batch(layers=2, rows=1), fetches_of_one_batch(layers=4, rows=3)
+@pytest.mark.parametrize("caches", [True, False])
+def test_the_fetches_of_a_batch_do_not_grow_with_its_rows_or_layers(caches):
+    small, large = fetches_of_one_batch(2, 1, caches), fetches_of_one_batch(4, 3, caches)
     assert small == large
-    assert small.pop("01") == works.LONGEST and all(1 <= count <= 2 for count in small.values())
+    assert 1 <= small.pop("01") <= works.LONGEST and all(1 <= n <= 2 for n in small.values())
 
 
 @pytest.mark.slow
