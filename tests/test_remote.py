@@ -302,3 +302,9 @@ def test_a_server_that_is_down_is_reported_soon(stage):
         with pytest.raises(UserError, match=r"does not answer .* Check --host"):
             stage.play()
     assert sum(stage.pauses) < 5
+
+
+def test_a_device_fault_on_the_server_is_not_blamed_on_the_model(tmp_path):
+    fault = "Traceback\nRuntimeError: Expected all tensors to be on the same device, but found two"
+    said = str(remote.Server("https://ndif.test", "a/b", tmp_path, 1, 1).explain(Exception(fault)))
+    assert "not at fault" in said and "Several GPUs" in said

@@ -288,7 +288,9 @@ class Runner:
         if self.server:
             self.server.forget(task.name)
         if "fault" in result:
-            raise UserError(explained(result["fault"][:300], self.server and self.server.host))
+            raise UserError(
+                explained(result["fault"][:300], self.server.host if self.server else None)
+            )
         if result.get("no_gradients"):
             raise NoGradients(
                 f"{self.place} gives this key no gradients. Use {task.instead}: it needs none."
