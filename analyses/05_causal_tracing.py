@@ -92,7 +92,7 @@ def trace(model: ks.Model, batch: ks.Batch) -> Any:
         for layer in batch.layers:
             model.output(batch.component, layer)[batch.positions] = batch.donated(layer)
         logp = nnsight.save(model.score(batch))
-        batch.estimate(logp)  # takes its gradient for --method attribution, and else does nothing
+        batch.estimate(logp)  # For --method attribution, which never runs the loop's patch.
     return logp
 
 

@@ -54,7 +54,7 @@ def work(
     parts = SimpleNamespace(model=loaded.model, encoder=SimpleNamespace(decode=list))
 
     def ours(runner: Runner) -> Iterator[tuple[Any, Numbers]]:
-        options = SimpleNamespace(remote=not runner.caches)
+        options = SimpleNamespace(remote=not runner.caches, batch_tokens=runner.batch_tokens)
         engine: Any = SimpleNamespace(loaded=parts, options=options)
         method, by_key = Measurement(engine, *functions, **how), {case.key: case for case in asked}
         requests = {request.table: request for request in method.requests(experiments)}

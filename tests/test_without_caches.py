@@ -15,6 +15,8 @@ from knowstream.errors import UserError
 from knowstream.model import generate, jobs, tree_passes
 from knowstream.model.check import self_check
 from knowstream.model.load import load
+from knowstream.model.measure import measure as measure_batch
+from knowstream.model.portions import Portions
 from knowstream.model.traced import Model
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -244,3 +246,17 @@ def test_a_failed_self_check_names_the_server_where_that_is_the_cause(model, fau
     with pytest.raises(UserError, match=said) as raised:
         runner.accept(jobs.Task("test", print), jobs.work(loaded, {}))
     assert "This model fails" not in str(raised.value)
+
+
+def test_a_job_that_is_collected_later_holds_the_earlier_portions(model):
+    loaded, (case,) = checked(model), cases(1)
+    case.variants = [v for v in cuts(loaded) if v.case.key == case.key]
+    portions, job = Portions(), {"precision": None, "gradients": False, "reduce": None}
+    job |= {"batch_tokens": 99, "seconds": 0, "caches": False, "measure": measure_batch}
+    job["settings"] = {"trace": script("knockout").trace}
+    for collector, whole in ((portions, 0), (Portions(), 1)):  # the second is a new command's
+        batches = [([portion], []) for portion in portions.left_of(case, 1)]
+        rows = jobs.work(loaded, job | {"batches": batches, "rows": portions.rows()})["rows"]
+        assert len(finished := collector.finished(rows, [case])) == whole
+    expected = measure(loaded, case.variants, script("knockout").trace)
+    assert [r[0] for r in finished[0]["results"]] == pytest.approx([v.result for v in expected])

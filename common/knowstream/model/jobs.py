@@ -82,7 +82,8 @@ def work(model: Model, job: dict[str, Any]) -> dict[str, Any]:
     model.caches = job.get("caches", True)
     if not model.precision and (fault := self_check(model)):
         return {"fault": fault}
-    result: dict[str, Any] = {"precision": model.precision, "done": [], "rows": []}
+    result: dict[str, Any] = {"precision": model.precision, "done": []}
+    result["rows"] = [*job.get("rows", [])]
     if job["precision"] not in (None, model.precision):
         return result
     if job["gradients"] and not has_gradients(model):
@@ -204,6 +205,8 @@ class Runner:
                     if task.in_portions:
                         rows = self.portions.finished(result["rows"], [case for case, _ in some])
                         result = {"rows": rows, "done": [row["case"] for row in rows]}
+                        if self.server and not rows:  # the next job asks the same, but is new
+                            self.server.forget(task.name)
                     done = set(result["done"])
                     left = [item for item in left if item[0].key not in done]
                     bar.update(len(done))
@@ -266,6 +269,7 @@ class Runner:
             "batches": self.batches(task, items),
             "batch_tokens": self.budget(task),
             "caches": self.caches,
+            "rows": self.portions.rows(),
             "openings": {} if self.server or self.simulate else self.openings,
             "precision": self.precision,
             "seconds": self.server.job_seconds if self.server else LOCAL_JOB_SECONDS,
@@ -275,8 +279,7 @@ class Runner:
         # A stored job is this job if it asks the same, however it was cut into batches.
         settings = {name: value for name, value in task.settings.items() if not callable(value)}
         cases = [(c.key, c.prompt, c.spans, c.answers, c.runs, cells) for c, cells in items]
-        begun = [(key, len(results)) for key, results in self.portions.results.items()]
-        asked = digest(task.code, settings, self.precision, cases, *begun)
+        asked = digest(task.code, settings, self.precision, cases)
         host = self.server.host
         return self.server.run(task.name, asked, lambda: launch(self.model, job, host))
 

@@ -15,9 +15,54 @@ from knowstream.model.traced import Model
 from knowstream.model.tree_passes import TreePasses
 from knowstream.model.variant import Variant
 
+TOGETHER = (
+    "A variant's result changes with the other variants in its batch. Find its tokens through "
+    "batch.positions, and give `windows` to a variant that changes anything. Or give step.measure "
+    "the argument alone=True, which traces one variant at a time."
+)
 
-def run(model: Model, cases: list[Tokens], **method: Any) -> TraceResults:
-    return (Passes if model.caches else TreePasses)(model, cases, **method).run()
+
+def run(model: Model, cases: list[Tokens], alone: bool = False, **method: Any) -> TraceResults:
+    """With `alone`, no two variants or windows share a pass."""
+    variants = [variant for case in cases for variant in case.variants]
+    kind = Passes if model.caches else TreePasses
+
+    def apart(some: list[Variant]) -> TraceResults:
+        results = TraceResults()
+        plainly: dict[str, Any] = method | {"edited": True, "windows_together": False}
+        for variant in some:
+            results.entries += kind(model, [variant], **plainly).run().entries
+        return results
+
+    if alone:
+        return apart(variants)
+    passes = kind(model, variants, **method)
+    results = passes.run()
+    if passes.losses_differ:
+        raise RuntimeError(TOGETHER)
+    # An edited trace is tried once on a variant alone. In 16 bits, rounding would hide a fault.
+    tried = id(passes.trace) in model.tried_alone or len(variants) < 2
+    if passes.edited and model.precision == "float32" and not (tried or passes.new_tokens):
+        first, again = (plain(apart(variants[:1]).by_variant()[variants[0]]) for _ in range(2))
+        is_random = differ(first, again)
+        if not is_random and differ(first, plain(results.by_variant()[variants[0]])):
+            raise RuntimeError(TOGETHER)
+        model.tried_alone.add(id(passes.trace))
+    return results
+
+
+def numbers_in(value: Any) -> list[float]:
+    if isinstance(value, dict):
+        value = [value[name] for name in sorted(value, key=str)]
+    if isinstance(value, list):
+        return [number for part in value for number in numbers_in(part)]
+    return [value] if isinstance(value, int | float) else []
+
+
+def differ(ours: Any, theirs: Any) -> bool:
+    """Whether over a tenth of the numbers do. A few ranks or counts can differ through a tie."""
+    a, b = (torch.tensor(numbers_in(side), dtype=torch.float64) for side in (ours, theirs))
+    return a.shape != b.shape or bool((~a.isclose(b, 2e-4, 1e-3, True)).sum() > len(a) / 10)
 
 
 def plain(value: Any) -> Any:
@@ -50,8 +95,8 @@ def measure_sums(
     results = run(model, cases, **method).by_variant()
     each = torch.stack([total_of([results[v] for v in c.variants], BASELINE) for c in cases])
     finite = each.isfinite().reshape(len(cases), -1).all(1)
-    total = torch.where(finite[:, None], each.reshape(len(cases), -1), 0).double().sum(0)
-    total, finite = torch.cat([total, finite]).cpu().split([len(total), len(cases)])
+    total = torch.where(finite[:, None], each.reshape(len(cases), -1), 0).float().sum(0)
+    total, finite = torch.cat([total, finite]).cpu().double().split([len(total), len(cases)])
     good = [case for case, is_finite in zip(cases, finite, strict=True) if is_finite]
     tokens = sum(sum(len(v.positions) for v in case.variants) or 1 for case in good)
     bad = [case.key for case in cases if case not in good]

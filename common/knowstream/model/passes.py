@@ -59,7 +59,7 @@ class Passes:
     def __init__(
         self,
         model: Model,
-        cases: list[Tokens],
+        variants: list[Variant],
         trace: Callable[[Model, Any], Any],
         additive: bool = False,
         gradients: bool = False,
@@ -71,7 +71,8 @@ class Passes:
         self.model, self.trace, self.new_tokens = model, trace, new_tokens
         self.additive, self.gradients, self.first_order = additive, gradients, first_order
         self.edited, self.windows_together = edited, windows_together or not edited
-        self.variants = [variant for case in cases for variant in case.variants]
+        self.variants = variants
+        self.losses_differ = False  # among variants that share a row, which has only one gradient
         self.results = TraceResults()
         self.budget = model.batch_tokens or PIECE
         self.prompts: dict[Tokens, list[int]] = {}
@@ -84,6 +85,11 @@ class Passes:
                 prompts = Prompts(self.model, same, self.new_tokens)
                 self.results.add(same, BASELINE, one_each(self.trace(self.model, prompts), same))
             return self.results
+        if self.gradients and any(variant.windows for variant in self.variants):
+            raise RuntimeError("With gradients=True, give the variants no `windows`.")
+        of_residual = (w for v in self.variants if v.component == "residual" for w in v.windows)
+        if self.first_order and any(len(window) > 1 for window in of_residual):
+            raise RuntimeError("With first_order=True, a window of the residual has one layer.")
         inputs = [case for v in self.variants for case in (v.case, v.donor) if case]
         self.prompts = self.model.with_corruptions([*dict.fromkeys(inputs)])
         # A batch has one component. `sweep` splits variants with windows by theirs.
@@ -131,6 +137,7 @@ class Passes:
         values = self.trace(self.model, batch)
         if not batch.walked:
             raise RuntimeError("The trace has to go through `for layer in batch.layers`, whole.")
+        self.losses_differ |= self.edited and batch.has_several_losses_in_a_row()
         return one_each(values, batch.variants)
 
     def rows_of(self, variants: list[Variant]) -> list[list[Variant]]:
@@ -226,7 +233,9 @@ class Passes:
             batch = self.in_fork(fork, group)
             batch.donated_states = donated
             for batch.window in longest_first(group[0].windows):
-                batch.walk = partial(sweep.layers, batch.window, index)
+                # An edited trace may read in its window too, so none of those layers is skipped.
+                change = (index, batch.window) if self.edited else index
+                batch.walk = partial(sweep.layers, batch.window, change)
                 self.results.add(group, batch.window, self.traced(batch))
 
     def estimate(self, variants: list[Variant]) -> None:

@@ -31,8 +31,14 @@ class Portions:
             portion.variants = variants
         return copies
 
+    def rows(self) -> list[dict[str, Any]]:
+        """The results so far. The next job begins its rows with them, so that a command which
+        collects that job after an interrupt has them too."""
+        return [{"case": key, "results": results} for key, results in self.results.items()]
+
     def finished(self, rows: list[dict[str, Any]], cases: list[Tokens]) -> list[dict[str, Any]]:
         """Take in a job's rows, and return one for each of these cases that is now whole."""
+        self.results = {}  # the job has returned those too
         for row in rows:
             self.results.setdefault(row["case"], []).extend(row["results"])
         whole = [c.key for c in cases if len(self.results.get(c.key, [])) == len(c.variants)]

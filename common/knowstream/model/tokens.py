@@ -91,6 +91,8 @@ class Tokens:
         The copy's `clean` has the true embeddings but is computed in the same way, so rounding
         cannot differ between the two.
         """
+        if self.corruption:
+            raise ValueError("This case is a corrupted copy. Corrupt all positions in one call.")
         # The repr of an array leaves most of its entries out.
         whole = {n: v.tolist() if hasattr(v, "tolist") else v for n, v in arguments.items()}
         name = repr((positions, change, whole))

@@ -50,6 +50,7 @@ class Batch:
         self.donated_states: dict[tuple[str, int], Tensor] = {}
         self.patched_states: dict[Any, Tensor] = {}  # with first_order, `estimate` gives their:
         self.slopes: tuple[Tensor, ...] = ()
+        self.losses: Tensor | None = None  # those that `gradients` was given
         self.changed: Tensor | None = None  # booleans (layer, variant): see `change_in`
         self.by_layer: tuple[Tensor, ...] = ()  # and which of the listed positions that leaves
         self.layer, self.walked = 0, False
@@ -61,8 +62,8 @@ class Batch:
         return [keys[p] - before for p in positions if p < len(keys) and keys[p] >= before]
 
     def change_in(self, windows: list[range]) -> None:
-        """Give each variant a window of its own. In a layer, `positions`, `edges` and `donated`
-        then cover only the variants whose window holds that layer."""
+        """Give each variant a window of its own. In a layer, the positions and the edges
+        are then only those of the variants whose window holds that layer."""
         self.window, self.changed = {layer for window in windows for layer in window}, None
         if len({*windows}) > 1:
             inside = [[layer in window for window in windows] for layer in range(self.model.layers)]
@@ -162,7 +163,11 @@ class Batch:
                 ends.append((row, queries if wanted else queries[:0], keys))
             shape, before = self.ids.shape, self.tokens.past.width
             self.made[name] = EdgeList(ends, shape, before, self.heads(), self.model.home)
-        return EdgeWeights(attention, self.made[name])
+        edges = EdgeWeights(attention, self.made[name])
+        if self.changed is not None:
+            inside = self.changed[attention.layer][edges.edges.owners]
+            edges.weights *= inside[:, None].to(edges.weights.device)
+        return edges
 
     def gradients(self, losses: Tensor, states: list[Tensor]) -> tuple[Tensor, ...]:
         """At the end of a trace: the gradient of each variant's loss at these states, which are
@@ -171,8 +176,17 @@ class Batch:
             raise RuntimeError("Give step.measure the argument gradients=True.")
         if self.backward.at_end:  # variants that share a row have one loss, which counts once
             once = {row: index for index, (row, _) in enumerate(self.ends)}
+            self.losses = losses.detach()
             self.backward.loss(losses[self.model.index([*once.values()])].sum())
         return self.backward.in_trace(states)
+
+    def has_several_losses_in_a_row(self) -> bool:
+        """If so, `gradients` has given some variants the gradient of another's loss."""
+        if self.losses is None:
+            return False
+        rows, losses = [row for row, _ in self.ends], self.losses.cpu()
+        first = losses[[rows.index(row) for row in rows]]
+        return not torch.allclose(losses, first, 1e-4, 1e-4, equal_nan=True)
 
     def estimate(self, results: Tensor) -> None:
         """At the end of a trace: with first_order, take the gradient of its results."""

@@ -72,6 +72,8 @@ class Model:
         self.corrupted: Tensor | None = None  # embeddings: see `with_corruptions`
         self.caches = True  # whether passes may use a key-value cache; remote jobs do not
         self.in_tree = False  # whether the running trace is of a `Tree`
+        self.entered = -1  # the last layer whose attention function that trace has entered
+        self.tried_alone: set[int] = set()  # the ids of edited traces that measure.py has tried
         self.unembedding: Unembedding | None = None
         on_gpu = next(net.parameters()).device.type not in ("cpu", "meta")
         self.padding_per_pass = PADDING_PER_PASS * (GPU_PADDING if on_gpu else 1)
@@ -85,7 +87,7 @@ class Model:
         """An nnsight trace of one forward pass. It makes no logits: `score` unembeds its rows."""
         beyond = getattr(batch, "beyond", {})
         self.beyond = {window: upload(edges, self.home) for window, edges in beyond.items()}
-        inputs = batch.inputs()
+        inputs, self.entered = batch.inputs(), -1
         self.in_tree = "attention_mask" in inputs and not inputs.get("use_cache", True)
         inputs["input_ids"] = inputs["input_ids"].clamp(min=0)
         inputs |= {name: upload(t, self.home) for name, t in inputs.items() if torch.is_tensor(t)}
@@ -215,11 +217,12 @@ class Model:
         self.beyond = {}
 
     def attention(self, layer: int) -> Attention:
+        self.entered = layer
         return Attention(self.attentions[layer], self.eager, layer)
 
     def cut(self, layer: int, edges: Tensor) -> None:
         """Knock out `edges`, booleans (batch, query, key) or (batch, head, query, key)."""
-        if self.in_tree:
+        if self.in_tree and layer > self.entered:
             cut_in_mask(self.attentions[layer], edges)
         else:
             cut(self.attentions[layer], self.eager, edges)

@@ -55,8 +55,9 @@ class TreePasses(Passes):
 
     def read(self, variants: list[Variant]) -> None:
         """Gradients would add up in shared tokens. And under a mask, keys and values are copied
-        for every head, and would cross the socket so. Those passes get whole rows instead."""
-        if self.gradients or any(variant.destinations for variant in variants):
+        for every head, and would cross the socket so. Those passes get whole rows instead, as do
+        edited ones, which might change what they were to read."""
+        if self.gradients or self.edited or any(variant.destinations for variant in variants):
             return Passes.read(self, variants)
         rows = self.rows_of(variants)
         strands = [(self.ids(same[0]), len(same[0].case.prompt) - 1) for same in rows]
@@ -98,8 +99,8 @@ class TreePasses(Passes):
 
     def change_slots(self, variants: list[Variant], batch: Batch, slots: int) -> None:
         """One pass that changes nothing, and then one for every `slots` windows."""
-        shared = self.watch_shared(batch)
         batch.change_in([BASELINE] * len(batch.variants))
+        shared = self.watch_shared(batch)
         unchanged = self.traced(batch)
         self.results.add(variants, BASELINE, unchanged[::slots])
         windows = longest_first(variants[0].windows)[1:]
@@ -107,8 +108,9 @@ class TreePasses(Passes):
             some = windows[first : first + slots]
             batch.change_in((some + [BASELINE] * slots)[:slots] * len(variants))
             values = self.traced(batch)
-            if shared and not torch.allclose(shared.pop(), shared[0], 1e-4, 1e-5, equal_nan=True):
-                raise RuntimeError(SPILLED)
+            while len(shared) > 1:
+                if not torch.allclose(shared.pop(), shared[0], 1e-4, 1e-5, equal_nan=True):
+                    raise RuntimeError(SPILLED)
             for slot, window in enumerate(some):
                 result = values[slot::slots]
                 if slot and isinstance(result, Tensor) and result.is_floating_point():
@@ -117,7 +119,8 @@ class TreePasses(Passes):
                 self.results.add(variants, window, result)
 
     def watch_shared(self, batch: Batch) -> list[Tensor]:
-        """If the script was edited, each pass adds its shared tokens' last states to the list."""
+        """If the script was edited, each pass adds its shared tokens' last states to the list.
+        The first are those of a pass without the script."""
         states: list[Tensor] = []
         tree = batch.tokens
         assert isinstance(tree, Tree)
@@ -127,4 +130,7 @@ class TreePasses(Passes):
                 states.append(self.model.output("residual", layer)[0, tree.shared])
 
         batch.after_layer = after_layer
+        if self.edited:
+            with self.model.trace(batch):
+                list(batch.layers)
         return states

@@ -7,6 +7,7 @@ from collections import Counter
 from functools import cache
 
 from knowstream.model.generate import generation_cost
+from knowstream.model.hardware import USUAL
 from knowstream.model.sweep import whole_passes
 from knowstream.model.tokens import Tokens
 from knowstream.model.tree import ROOM
@@ -23,6 +24,7 @@ def workload(
     first_order: bool,
     caches: bool = True,
     windows_together: bool = True,
+    batch_tokens: int = 0,
 ) -> tuple[int, int, float]:
     """The case's share of --batch-tokens, the passes of its batch, and the tokens that it sends
     through the whole model. `new_tokens` is the longest response, if its variants generate."""
@@ -48,7 +50,7 @@ def workload(
         whole, shared = len(rows) * size, max(starts.values()) + copied
         passes, tokens = sides * bool(rows), sides * whole + 1.5 * whole * gradients
         for (windows, _), traced in branches.items():
-            count, room = len({*windows}), max(ROOM, size)
+            count, room = len({*windows}), min(max(ROOM, size), batch_tokens or USUAL)
             slots = slots_for(count, shared, traced, room) if windows_together else 1
             trees = math.ceil(slots * traced / room)
             passes += trees * (each := sides + math.ceil(count / slots))

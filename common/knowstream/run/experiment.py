@@ -147,8 +147,9 @@ class Measurement:
         first_order = self.settings.get("first_order", False)
         gradients = first_order or self.settings.get("gradients", False)
         together = self.settings.get("windows_together") or not self.settings["edited"]
-        how = self.new_tokens, gradients, first_order, not self.engine.options.remote, together
-        load = cache(lambda case: workload(case, layers, *how))
+        options = self.engine.options
+        how = self.new_tokens, gradients, first_order, not options.remote, together
+        load = cache(lambda case: workload(case, layers, *how, options.batch_tokens))
         return jobs.Task(
             name,
             measure.measure_sums if settings else measure.measure,
