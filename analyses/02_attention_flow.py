@@ -86,11 +86,15 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
     return [{**sizes, "layer": layer, "value": total} for layer, total in by_layer]
 
 
-def summarise_flows(step: ks.Step, table: pd.DataFrame, borders: list[int]) -> pd.DataFrame:
-    # Keys differ in length between conditions, and a sum over a longer key is larger.
+def measures(table: pd.DataFrame) -> pd.DataFrame:
+    """Keys differ in length between conditions, and a sum over a longer key is larger."""
     divisors = {"total": 1, "per_key_token": table.key_tokens, "per_edge": table.edges}
     table = table.assign(**{measure: table.value / n for measure, n in divisors.items()})
-    values, name = ks.stats.long(table.drop(columns="value"), [*divisors]), "attention_flow"
+    return ks.stats.long(table.drop(columns="value"), [*divisors])
+
+
+def summarise_flows(step: ks.Step, table: ks.Chunks, borders: list[int]) -> pd.DataFrame:
+    values, name = table.map(measures), "attention_flow"
     by_layer = ks.stats.summarise(values, ["measure", "flow", "layer"])
     step.summary(f"{name}_summary", by_layer, "Attention flow, by layer.")
     by_stage, minus_gold = ks.stages.summarise(values, ["measure", "flow"], borders)
@@ -110,7 +114,7 @@ def summarise_flows(step: ks.Step, table: pd.DataFrame, borders: list[int]) -> p
     return ks.stats.brief(totals, ["flow", "condition"], "stage")
 
 
-def summarise_contributions(step: ks.Step, table: pd.DataFrame, borders: list[int]) -> pd.DataFrame:
+def summarise_contributions(step: ks.Step, table: ks.Chunks, borders: list[int]) -> pd.DataFrame:
     name, title = "attention_contribution", "Attention contribution to the last prompt token"
     by_layer = ks.stats.summarise(table, ["source", "layer"])
     overall = ks.stats.summarise(table, ["source"])
@@ -149,13 +153,13 @@ def main(step: ks.Step, flow: tuple[str, ...], stages: str | None) -> None:
     step.measure(experiments, variants, trace, rows, additive=True)
 
     results, borders = {}, step.borders(stages)
-    if len(table := step.rows("attention_flow")):
+    if table := step.chunks("attention_flow"):
         shown = summarise_flows(step, table, borders)
         results["Attention flow, mean over each stage's layers"] = shown
         if stages == "fit":
             results["Fitted stages"] = spread = ks.stages.fit_spread(table)
             step.summary("stage_borders", spread, "Fitted stages, and their spread.")
-    if len(table := step.rows("attention_contribution")):
+    if table := step.chunks("attention_contribution"):
         shown = summarise_contributions(step, table, borders)
         results["Contribution per token, mean over layers"] = shown
     step.finish(results)

@@ -101,12 +101,16 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
     return [{**sizes, "layer": layer, "value": value} for layer, value in enumerate(values)]
 
 
-def summarise(step: ks.Step, table: pd.DataFrame, method: str, borders: list[int]) -> pd.DataFrame:
-    name, title, axis = METHODS[method]
-    # Keys differ in length between conditions, and a sum over a longer key is larger.
+def measures(table: pd.DataFrame) -> pd.DataFrame:
+    """Keys differ in length between conditions, and a sum over a longer key is larger."""
     divisors = {"total": 1, "per_key_token": table.key_tokens, "per_edge": table.edges}
     table = table.assign(**{measure: table.value / n for measure, n in divisors.items()})
-    values = ks.stats.long(table.drop(columns="value"), [*divisors])
+    return ks.stats.long(table.drop(columns="value"), [*divisors])
+
+
+def summarise(step: ks.Step, table: ks.Chunks, method: str, borders: list[int]) -> pd.DataFrame:
+    name, title, axis = METHODS[method]
+    values = table.query(f"method == {method!r}").map(measures)
     by_layer = ks.stats.summarise(values, ["measure", "flow", "layer"])
     step.summary(f"{name}_summary", by_layer, f"{title}, by layer.")
     by_stage, minus_gold = ks.stages.summarise(values, ["measure", "flow"], borders)
@@ -140,8 +144,8 @@ def main(step: ks.Step, method: str, stages: str | None) -> None:
         how: dict[str, Any] = {"additive": True, "gradients": True, "instead": "--method ablation"}
         step.measure(experiments, variants, trace_saliency, rows, **how)
 
-    tables = step.rows("saliency").groupby("method")
-    shown = {used: summarise(step, table, used, borders) for used, table in tables}
+    table = step.chunks("saliency")
+    shown = {used: summarise(step, table, used, borders) for used in table.unique("method")}
     step.finish({f"{METHODS[method][1]}, mean over each stage's layers": shown.get(method, [])})
 
 

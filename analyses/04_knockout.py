@@ -81,16 +81,22 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
     ]
 
 
-def summarise_stages(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
-    values = ks.stats.long(table, ["d", "d_relative", "p_clean"])
+def with_effects(table: pd.DataFrame) -> pd.DataFrame:
+    p_clean, d_relative = np.exp(table.logp_clean), -np.expm1(table.logp_cut - table.logp_clean)
+    return table.assign(p_clean=p_clean, d_relative=d_relative, d=p_clean * d_relative)
+
+
+def summarise_stages(step: ks.Step, table: ks.Chunks) -> pd.DataFrame:
+    values = table.map(lambda chunk: ks.stats.long(chunk, ["d", "d_relative", "p_clean"]))
     by = [*EXPERIMENT, "control", "measure", "stage"]
     summary = ks.stats.summarise(values, by)
     caption = "Knockout by stage: d = p(target) - p(target, cut), and d_relative = d / p(target)."
     step.summary("knockout_stages", summary, caption)
     # A key is copied freely under one condition and forced under another (`key_source`). Few
     # questions would have one source under all conditions, so each condition is averaged apart.
-    alone = [ks.stats.summarise(v, ["key_source", *by]) for _, v in values.groupby("condition")]
-    by_source = pd.concat(alone).assign(questions="all")
+    alone = [values.query(f"condition == {name!r}") for name in table.unique("condition")]
+    by_source = pd.concat(ks.stats.summarise(part, ["key_source", *by]) for part in alone)
+    by_source = by_source.assign(questions="all")
     step.summary("knockout_key_sources", by_source, f"{caption} By key source.")
     minus_gold = ks.stats.differences(values, by, "condition", "gold")
     step.summary("knockout_stage_differences", minus_gold, f"{caption} Minus gold.")
@@ -112,8 +118,9 @@ def summarise_stages(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
     return summary[summary.measure == "d"]
 
 
-def summarise_windows(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
-    values, by = table.assign(value=-table.d_relative), [*EXPERIMENT, "control"]
+def summarise_windows(step: ks.Step, table: ks.Chunks) -> pd.DataFrame:
+    values = table.map(lambda chunk: chunk.assign(value=-chunk.d_relative))
+    by = [*EXPERIMENT, "control"]
     summary, overall = ks.stats.summarise(values, [*by, "layer"]), ks.stats.summarise(values, by)
     caption = "Relative change of p(target) when a window of layers is cut"
     step.summary("knockout_windows", summary, f"{caption}, by its centre.")
@@ -175,17 +182,14 @@ def main(
         ]
     step.measure(experiments, variants, trace, rows)
 
-    table, results = step.rows("knockout"), {}
-    table["p_clean"] = np.exp(table.logp_clean)
-    table["d_relative"] = -np.expm1(table.logp_cut - table.logp_clean)
-    table["d"] = table.p_clean * table.d_relative
+    table, results = step.chunks("knockout").map(with_effects), {}
     asked = pd.DataFrame([experiment.columns for experiment in experiments]).drop_duplicates()
-    if len(of_stages := table[table.stage != ""]):
-        summary = summarise_stages(step, of_stages).merge(asked)
+    if stage_rows := table.query("stage != ''"):
+        summary = summarise_stages(step, stage_rows).merge(asked)
         by = ["edge", "control", "condition"]
         results["d = p(target) - p(target, cut)"] = ks.stats.brief(summary, by, "stage")
-    if len(of_windows := table[table.stage == ""]):
-        overall = summarise_windows(step, of_windows).merge(asked)
+    if window_rows := table.query("stage == ''"):
+        overall = summarise_windows(step, window_rows).merge(asked)
         shown = ks.stats.brief(overall, ["edge", "control"], "condition")
         results["Relative change of p(target), mean over the windows"] = shown
     step.finish(results)

@@ -111,17 +111,22 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
     return table
 
 
-def summarise(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
+def effects(table: pd.DataFrame) -> pd.DataFrame:
+    """The rows of the total effect and of the papers' indirect effects, named by `effect`."""
+    once = table[table.layer == 0]  # every layer has the same total effect
+    parts = {"total": once.assign(value=once.p_clean - once.p_corrupt)}
+    for (component, role), part in table[table.role.isin(ENDS)].groupby(["component", "role"]):
+        parts[f"{component} at {role}"] = part
+    return pd.concat(part.assign(effect=name) for name, part in parts.items())
+
+
+def summarise(step: ks.Step, table: ks.Chunks) -> pd.DataFrame:
     """Returns the effects, averaged over layers."""
-    flag = " Attribution is a first-order estimate." if any(table.method != "exact") else ""
     by_layer = ks.stats.summarise(table, [*USUAL, "component", "role", "layer"])
     by_layer = by_layer.sort_values("role", key=lambda r: r.map(ROLES.index), kind="stable")
+    flag = " Attribution is a first-order estimate." if any(by_layer.method != "exact") else ""
     step.summary("causal_tracing_summary", by_layer, f"Average indirect effect (AIE).{flag}")
-    once = table[table.layer == 0]  # every layer has the same total effect
-    effects = {"total": once.assign(value=once.p_clean - once.p_corrupt)}
-    for (component, role), part in table[table.role.isin(ENDS)].groupby(["component", "role"]):
-        effects[f"{component} at {role}"] = part
-    values = pd.concat(part.assign(effect=name) for name, part in effects.items())
+    values = table.map(effects)
     overall = ks.stats.summarise(values, [*USUAL, "effect"])
     minus_gold = ks.stats.differences(values, [*USUAL, "effect"], "condition", "gold")
     caption = "The total effect, and AIE averaged over layers"
@@ -193,8 +198,8 @@ def main(step: ks.Step, components: tuple, roles: tuple, method: str, **given: A
     estimate = method != "exact"
     step.measure(experiments, variants, trace, rows, first_order=estimate, instead="--method exact")
 
-    table, just_run = step.rows("causal_tracing"), pd.DataFrame(settings)
-    table["value"] = table.p_restored - table.p_corrupt
+    table, just_run = step.chunks("causal_tracing"), pd.DataFrame(settings)
+    table = table.map(lambda chunk: chunk.assign(value=chunk.p_restored - chunk.p_corrupt))
     overall = summarise(step, table).merge(just_run)
     by = ["effect"] if span == "subject" else ["control", "effect"]
     title = "The total effect, and AIE averaged over layers" + ESTIMATE * estimate

@@ -80,7 +80,9 @@ def summarise(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
     table["flipped"] = table.response.map(words) != table.response_normal.map(words)
     for name in FOLLOWS:
         table[name] = (table.follows == name).where(table.follows != "")
-    values = ks.stats.long(table, [*SCORES, "flipped", *FOLLOWS, "nll_internal", "nll_external"])
+    measures = [*SCORES, "flipped", *FOLLOWS, "nll_internal", "nll_external"]
+    labels = dict.fromkeys([*same, "dataset", "setting"], "category")  # which saves memory
+    values = ks.stats.long(table[[*labels, *measures]].astype(labels), measures)
     # Conditions are compared on shared questions. Many have no fake, so that is averaged apart.
     fake = values.condition == "fake"
     summary = pd.concat(ks.stats.summarise(part, by) for part in (values[~fake], values[fake]))

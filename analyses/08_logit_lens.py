@@ -85,16 +85,23 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
     ]
 
 
-def summarise(step: ks.Step, table: pd.DataFrame, borders: list[int]) -> pd.DataFrame:
-    values = ks.stats.long(table.assign(log10_rank=np.log10(table["rank"])), [*AXES, "log10_rank"])
-    summary = ks.stats.summarise(values, by := ["measure", "component", "target", "layer"])
+def measures(table: pd.DataFrame) -> pd.DataFrame:
+    return ks.stats.long(table.assign(log10_rank=np.log10(table["rank"])), [*AXES, "log10_rank"])
+
+
+def comparable(table: pd.DataFrame) -> pd.DataFrame:
+    """Where the internal answer is read depends on the external one, and so on the condition."""
+    gold = table[(table.condition == "gold") & (table.target == "internal")]
+    alike = table.offset == np.asarray(table.id.map(gold.groupby("id").offset.first()))
+    return table[alike | (table.target != "internal")]
+
+
+def summarise(step: ks.Step, table: ks.Chunks, borders: list[int]) -> pd.DataFrame:
+    by = ["measure", "component", "target", "layer"]
+    summary = ks.stats.summarise(table.map(measures), by)
     step.summary("logit_lens_summary", summary, "The logit lens on each answer.")
-    # Where the internal answer is read depends on the external one, and so on the condition.
-    logits = values[values.measure == "logit"]
-    gold = logits[(logits.condition == "gold") & (logits.target == "internal")]
-    alike = logits.offset == np.asarray(logits.id.map(gold.groupby("id").offset.first()))
-    comparable = logits[alike | (logits.target != "internal")]
-    minus_gold = ks.stats.differences(comparable, by, "condition", "gold")
+    logits = table.map(lambda chunk: ks.stats.long(chunk, ["logit"]))
+    minus_gold = ks.stats.differences(logits.map(comparable), by, "condition", "gold")
     caption = "Logits minus gold's; the internal answer's only where both read the same token."
     step.summary("logit_lens_differences", minus_gold, caption)
     # "Thames" and "The Thames" differ in their tokens, but are one answer, and so are not compared.
@@ -104,8 +111,9 @@ def summarise(step: ks.Step, table: pd.DataFrame, borders: list[int]) -> pd.Data
         for c in step.run.cases
         if words(c.internal_answer or "") == words(c.external_answer or "")
     ]
-    agree = pd.MultiIndex.from_frame(logits[ks.KEY_COLUMNS]).isin(agreeing)
-    rivals = logits[logits.differ & ~agree & (logits.target != "planted")]
+    rivals = logits.query("differ and target != 'planted'").map(
+        lambda chunk: chunk[~pd.MultiIndex.from_frame(chunk[ks.KEY_COLUMNS]).isin(agreeing)]
+    )
     contest = ks.stats.differences(rivals, by, "target", "internal")
     caption = "External minus internal logit, where the two answers differ"
     step.summary("logit_lens_contest", contest, f"{caption}.")
@@ -124,7 +132,7 @@ def summarise(step: ks.Step, table: pd.DataFrame, borders: list[int]) -> pd.Data
     drawn = summary[summary.measure.isin(list(AXES))]
     step.figures("logit_lens", "Logit lens", drawn, plot, {"measure": "logit"})
     step.figures("logit_lens_contest", caption, contest, plot_contest)
-    stream = values[(values.component == "residual") & (values.measure == "logprob")]
+    stream = table.query("component == 'residual'").map(lambda c: c.assign(value=c.logprob))
     by_stage, _ = ks.stages.summarise(stream, ["target"], borders)
     return ks.stats.brief(by_stage, ["condition", "target"], "stage")
 
@@ -135,7 +143,7 @@ def main(step: ks.Step, stages: str | None) -> None:
     borders, cases = step.borders(stages), step.cases(questions=("gold", "fake", "random"))
     experiments = [ks.Experiment("logit_lens", cases, target=target) for target in TARGETS]
     step.measure(experiments, variants, trace, rows)
-    shown = summarise(step, step.rows("logit_lens"), borders)
+    shown = summarise(step, step.chunks("logit_lens"), borders)
     step.finish({"Log-probability in the residual stream, mean over each stage's layers": shown})
 
 

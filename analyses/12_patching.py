@@ -84,6 +84,14 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
     return [{**row, "layer": n, "margin_patched": margin} for n, margin in enumerate(patched)]
 
 
+def with_effects(table: pd.DataFrame) -> pd.DataFrame:
+    return table.assign(
+        value=table.margin_patched - table.margin,
+        whole_gap=table.margin_donor - table.margin,
+        unequal=table.tokens != table.donor_tokens,
+    )
+
+
 @ks.script("patching", __doc__)
 @click.option("--donor", type=str.lower, default="fake", help="Copy from this. [default: fake]")
 @click.option("--span", multiple=True, default=SPANS, show_default=True, help="Can be repeated.")
@@ -99,15 +107,12 @@ def main(step: ks.Step, donor: str, span: tuple[str, ...], components: tuple[str
     ]
     step.measure(experiments, variants, trace, rows)
 
-    table, by = step.rows("patching"), ["donor", "span", "component"]
-    table["value"] = table.margin_patched - table.margin
+    table, by = step.chunks("patching").map(with_effects), ["donor", "span", "component"]
     summary = ks.stats.summarise(table, [*by, "layer"])
     step.summary("patching_summary", summary, "The effect of patching one layer, in nats.")
     by_stage, _ = ks.stages.summarise(table, by, step.borders("quarters"))
     results = {"The effect, by stage": ks.stats.brief(by_stage, ["condition", *by], "stage")}
-    table["whole_gap"] = table.margin_donor - table.margin
-    table["unequal"] = table.tokens != table.donor_tokens
-    values = ks.stats.long(table, ["whole_gap", "unequal"])
+    values = table.map(lambda chunk: ks.stats.long(chunk, ["whole_gap", "unequal"]))
     overall = ks.stats.summarise(values, ["donor", "span", "measure"])
     caption = "whole_gap: the donor's margin minus the case's. unequal: share that differ in length"
     step.summary("patching_overall", overall, f"{caption}.")

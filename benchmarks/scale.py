@@ -1,55 +1,92 @@
-"""Whole commands on 100 and on 1,000 cases: seconds and peak memory, with loading and drawing.
+"""Seconds and peak memory of summarising and reporting 3,000 and 30,000 questions on 32 layers.
 
-    python benchmarks/scale.py known_1000.json
+    python benchmarks/scale.py nq-bm25-top10.json.gz known_1000.json --folder /tmp/scale
 
-The cases are closed-book facts. Their passes are short, so what storing and summarising cost shows.
+A few questions and facts are measured on a tiny random model, and copied under new ids. Each
+command then runs twice. The first time it merges some new rows into its tables and summarises
+them, and the second time nothing is new. 30,000 take about 4 GB of disk.
 """
 
+from __future__ import annotations
+
+import multiprocessing
 import os
+import runpy
+import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import click
-import pandas as pd
 
-STEPS = (
-    "attention-flow",
-    "knockout",
-    "causal-tracing --method attribution --samples 1",
-    "logit-lens --kind fact --conditions closed_book",
-)
+LAYERS = 32
+COMMANDS = {  # by the kind of cases in the run
+    "questions": ["attention-flow", "saliency", "knockout", "deactivate", "logit-lens", "report"],
+    "facts": ["attention-flow", "knockout", "causal-tracing --samples 1", "report"],
+}
 
 
-def measured(arguments: list[str]) -> str:
+def knowstream(command: str, run: Path, *options: str) -> tuple[float, float]:
+    """Run a command. Returns its seconds and its peak resident MB."""
+    words = [*command.split(), *([] if command == "report" else ["--run"]), str(run), *options]
     started = time.monotonic()
     with subprocess.Popen(
-        [sys.executable, "-m", "knowstream", *arguments], stdout=subprocess.DEVNULL
+        [sys.executable, "-m", "knowstream", *words], stdout=subprocess.DEVNULL
     ) as process:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
-        raise click.ClickException(f"knowstream {' '.join(arguments)} failed.")
-    return f"{time.monotonic() - started:.0f} s, {usage.ru_maxrss * 1024 / 1e6:.0f} MB"
+        raise click.ClickException(f"knowstream {' '.join(words)} failed.")
+    return time.monotonic() - started, usage.ru_maxrss * 1024 / 1e6
+
+
+def apart(file: str, function: str, *arguments: object, **named: object) -> None:
+    """Call a file's function in another process. A command's peak starts at that of the process
+    that has started it, so this one has to stay small."""
+    process = multiprocessing.Process(target=call, args=(file, function, arguments, named))
+    process.start()
+    process.join()
+    if process.exitcode:
+        raise click.ClickException(f"{function} of {file} failed.")
+
+
+def call(file: str, function: str, arguments: tuple, named: dict[str, object]) -> None:
+    runpy.run_path(str(Path(__file__).parent.parent / file))[function](*arguments, **named)
+
+
+def small_run(folder: Path, kind: str, dataset: Path) -> Path:
+    """A real run of a few questions or facts. It is kept for the next time."""
+    model, run = folder / "model", folder / f"small-{kind}"
+    if not model.exists():
+        shape = {"num_hidden_layers": LAYERS, "max_position_embeddings": 2048}
+        apart("tests/tiny.py", "save", model, "llama-3", **shape)
+    if not (run / "report.html").exists():
+        options = f"--model={model}", f"--dataset={dataset}", "--max-new-tokens=4", "--ner=none"
+        knowstream("build-passages", run, *options, f"--limit={12 if kind == 'questions' else 4}")
+        for command in ["kape --lowest 0.2"] * (kind == "questions") + COMMANDS[kind]:
+            knowstream(command, run)
+    return run
 
 
 @click.command(help=__doc__)
+@click.argument("questions", type=Path)
 @click.argument("facts", type=Path)
-@click.option("--model", default="HuggingFaceTB/SmolLM2-135M", show_default=True)
-@click.option("--dtype", default="float32", show_default=True)
-def main(facts: Path, model: str, dtype: str) -> None:
-    costs: dict[int, dict[str, str]] = {}
-    for limit in (100, 1000):
-        with tempfile.TemporaryDirectory() as folder:
-            shared = ["--run", folder, "--batch-tokens", "512"]  # 100 cases fill such batches too
-            build = ["build-passages", f"--model={model}", f"--dataset={facts}", f"--limit={limit}"]
-            commands = [
-                [*build, "--conditions=closed_book", "--max-new-tokens=3", f"--dtype={dtype}"],
-                *map(str.split, STEPS),
-            ]
-            costs[limit] = {words[0]: measured(words + shared) for words in commands}
-    click.echo(pd.DataFrame(costs).to_string())
+@click.option("--folder", type=Path, required=True, help="Where the runs are made.")
+@click.option("--size", "sizes", type=int, multiple=True, default=(3000, 30000), show_default=True)
+@click.option("--new", default=50, show_default=True, help="Questions that are still to be merged.")
+@click.option("--only", multiple=True, help="Time only this command, such as logit-lens.")
+def main(folder: Path, sizes: tuple[int], new: int, only: tuple[str], **datasets: Path) -> None:
+    small = {kind: small_run(folder.resolve(), kind, datasets[kind]) for kind in COMMANDS}
+    for size in sizes:
+        for kind, commands in COMMANDS.items():
+            if not (chosen := [c for c in commands if not only or c.split()[0] in only]):
+                continue
+            shutil.rmtree(run := folder / f"{size}-{kind}", ignore_errors=True)
+            apart("benchmarks/synthetic_run.py", "enlarge", small[kind], run, size, min(new, size))
+            for command in chosen:
+                costs = ("{:4.0f} s {:5.0f} MB".format(*knowstream(command, run)) for _ in range(2))
+                click.echo(f"{size:>6} {kind:<10}{command.split()[0]:<16}{', again '.join(costs)}")
+            shutil.rmtree(run)
 
 
 if __name__ == "__main__":

@@ -26,8 +26,9 @@ from knowstream.data.storage import as_csv, read_csv, write_file
 from knowstream.errors import UserError, warn
 from knowstream.report import claim_table, exhibits, table2, viewer
 from knowstream.results import charts
-from knowstream.run.folder import Run
+from knowstream.run.folder import REPORT, Run
 from knowstream.run.options import SCRIPTS
+from knowstream.run.receipt import REDRAW, Receipt, code_state, stamps_of, state_of
 from knowstream.run.seal import check_cases
 
 QUESTIONS = {  # in the order of the scripts' numbers
@@ -148,23 +149,16 @@ def compose(runs: list[Run], viewed: int) -> tuple[str, dict[str, str], list[pd.
     return text, files, [*claims]
 
 
-@start.command(__doc__, [], "report")
-@click.argument("folders", nargs=-1, required=True, type=flags.PATH, metavar="RUN...")
-@click.option(
-    "--out",
-    type=flags.PATH,
-    help="The page to write. With NAME.html, the files beside it begin with NAME_. "
-    "[default: report.html in the first run folder]",
-)
-@click.option(
-    "--viewed",
-    type=click.IntRange(min=0),
-    default=VIEWED,
-    show_default=True,
-    help="Questions per data set in the viewer, which holds their passages.",
-)
-def main(folders: tuple[Path, ...], out: Path | None, viewed: int = VIEWED) -> None:
-    runs = [Run(folder) for folder in {path.resolve(): path for path in folders}.values()]
+def inputs(runs: list[Run]) -> list[Path]:
+    """The files that a report is made from."""
+    patterns = "run.json", "cases.jsonl", "*.parquet", "*.csv", "figures/*.svg"
+    files = [file for run in runs for pattern in patterns for file in run.path.glob(pattern)]
+    templates = Path(__file__).parent.glob("report.*")
+    return [file for file in [*files, *templates] if not file.name.endswith(REPORT)]
+
+
+def report(runs: list[Run], out: Path | None, viewed: int) -> list[Path]:
+    """Write the page and the files beside it, and print the verdicts. Returns those files."""
     for run in runs:
         if not run.cases:
             raise UserError(f"{run.path} holds no run. Give a folder that a script has written.")
@@ -189,6 +183,34 @@ def main(folders: tuple[Path, ...], out: Path | None, viewed: int = VIEWED) -> N
         "\n" + "\n".join(" ".join([f"{a:<4}", *rest]).rstrip() for a, *rest in table.to_numpy())
     )
     click.echo(f"\nBeside the report: {', '.join(prefix + name for name in files)}\nReport: {out}")
+    return [out, *(out.with_name(prefix + name) for name in files)]
+
+
+@start.command(__doc__, [REDRAW], "report")
+@click.argument("folders", nargs=-1, required=True, type=flags.PATH, metavar="RUN...")
+@click.option(
+    "--out",
+    type=flags.PATH,
+    help="The page to write. With NAME.html, the files beside it begin with NAME_. "
+    "[default: report.html in the first run folder]",
+)
+@click.option(
+    "--viewed",
+    type=click.IntRange(min=0),
+    default=VIEWED,
+    show_default=True,
+    help="Questions per data set in the viewer, which holds their passages.",
+)
+def main(
+    folders: tuple[Path, ...], out: Path | None, viewed: int = VIEWED, redraw: bool = False
+) -> None:
+    runs = [Run(folder) for folder in {path.resolve(): path for path in folders}.values()]
+    receipt, given = Receipt(runs[0], "report"), [str(Path.cwd()), repr([folders, out, viewed])]
+    settings = given, code_state(report), state_of(inputs(runs))
+    if redraw or not receipt.replay("The report is up to date.", *settings):
+        with receipt.listening():
+            written = report(runs, out, viewed)
+        receipt.write(stamps_of(written), *settings)
 
 
 if __name__ == "__main__":

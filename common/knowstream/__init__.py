@@ -17,6 +17,7 @@ from knowstream.cli.notebook import Results, analyse
 from knowstream.cli.start import script
 from knowstream.cli.step import Step
 from knowstream.data import metrics
+from knowstream.data.chunks import Chunks
 from knowstream.data.text import contains, stated
 from knowstream.errors import NothingToDo, UserError, warn
 from knowstream.model.hooks import applied as dial_applied
@@ -34,10 +35,11 @@ if TYPE_CHECKING:
 
 # fmt: off
 __all__ = [
-    "FEW_QUESTIONS", "KEY_COLUMNS", "Batch", "Candidates", "Case", "Context", "Experiment", "Model",
-    "Neurons", "NothingToDo", "Prompts", "Recipe", "Results", "Skip", "Step", "Tokens", "UserError",
-    "Variant", "__version__", "analyse", "charts", "conflicts", "contains", "dial_applied", "flags",
-    "half_of", "metrics", "script", "share_of", "stages", "stated", "stats", "warn",
+    "FEW_QUESTIONS", "KEY_COLUMNS", "Batch", "Candidates", "Case", "Chunks", "Context",
+    "Experiment", "Model", "Neurons", "NothingToDo", "Prompts", "Recipe", "Results", "Skip", "Step",
+    "Tokens", "UserError", "Variant", "__version__", "analyse", "charts", "conflicts", "contains",
+    "dial_applied", "flags", "half_of", "metrics", "script", "share_of", "stages", "stated",
+    "stats", "warn",
 ]
 # fmt: on
 # Importing torch takes seconds, which a command with nothing left to measure is spared.

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 CONDITIONS = ("closed_book", "gold", "fake", "hard", "hard_minus", "random", "retrieved")
 KEY_COLUMNS = ["id", "condition", "variant"]
+# The fields of a case that have the same few values all over a run.
+LABELS = ("dataset", "condition", "kind", "answer_type", "key_source", "target_source")
 
 
 class Context(NamedTuple):
@@ -55,6 +58,16 @@ class Case:
     # The spans that --cases names, as ranges of `passage` and of `question`.
     passage_spans: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
     question_spans: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
+
+    @classmethod
+    def from_row(cls, row: dict[str, Any]) -> Case:
+        """The reverse of `as_row`. To save memory, all cases share their labels and span names."""
+        case = cls(**{sys.intern(n): v for n, v in row.items() if n in cls.__dataclass_fields__})
+        case.spans = {sys.intern(name): ranges for name, ranges in case.spans.items()}
+        for name in LABELS:
+            if isinstance(label := getattr(case, name), str):
+                setattr(case, name, sys.intern(label))
+        return case
 
     def as_row(self) -> dict[str, Any]:
         """Its fields. Those that a later release added are left out while they are empty, so

@@ -14,11 +14,13 @@ from typing import Any
 import click
 
 from knowstream.cli import flags, moved, scripts
+from knowstream.cli.rerun import Rerun
 from knowstream.cli.step import Step
 from knowstream.errors import NothingToDo, Stopped, UserError
 from knowstream.run import dry_run
 from knowstream.run.fingerprint import pin_source
 from knowstream.run.options import Caller, Options
+from knowstream.run.receipt import REDRAW
 
 
 class Command(click.Command):
@@ -91,9 +93,13 @@ def script(
         old_flags = [] if taken & {option.name for option in old_flags} else old_flags
         # A script's own option of the same name goes before a shared one that came later.
         options = [o for o in flags.SHARED + flags.ANALYSIS * analysis if o.name not in taken]
+        # The scripts of earlier releases read files that the run does not note, so they always run.
+        has_receipt = analysis and step_class is Step and REDRAW.name not in taken
+        options += [REDRAW] * has_receipt
 
         @functools.wraps(main)
         def start(**given: Any) -> None:
+            redraw = has_receipt and given.pop("redraw")
             names = {field.name for field in fields(Options)} & given.keys() - taken
             shared = {option: given.pop(option) for option in sorted(names)}
             old = {str(option.name): given.pop(str(option.name)) for option in old_flags}
@@ -102,9 +108,12 @@ def script(
                 others = moved.refuse_in_copy(others)
             with calling(shared["dry_run"]) as caller:
                 caller.step = step = step_class(name, Options(**shared, caller=caller), given)
+                rerun = Rerun(step, main, others, has_receipt and itself)
+                if rerun.replay(redraw):
+                    return
                 stops: list[Stopped] = []  # a script that stops early must not stop the others
                 try:
-                    with noting(stops), step.journal.held:
+                    with noting(stops), step.journal.held, rerun.listening():
                         if itself:
                             main(step, **given)
                 except NothingToDo:  # 04 can still cut the passages of cases that have no key
@@ -113,11 +122,14 @@ def script(
                     ):
                         raise
                     return
+                followed = False
                 for other, its_options in others:
                     with noting(stops):
-                        follow(step, other, shared | its_options)
+                        followed |= follow(step, other, shared | its_options)
                 if stops:
                     raise min(stops, key=lambda stop: stop.complete)
+                if not followed:  # the receipt would know nothing of the other script's files
+                    rerun.leave_receipt()
 
         return command(doc, options + old_flags, name.replace("_", "-"))(start)
 

@@ -18,6 +18,7 @@ import pandas as pd
 
 from knowstream.cases.case import CONDITIONS, KEY_COLUMNS, Case
 from knowstream.cases.recipe import Recipe
+from knowstream.data.chunks import Chunks
 from knowstream.data.rows import Columns
 from knowstream.data.sources import read_sources
 from knowstream.data.storage import write_file
@@ -33,6 +34,7 @@ from knowstream.run.folder import Run
 from knowstream.run.journal import Journal, delete_abandoned_files
 from knowstream.run.measuring import Measurer
 from knowstream.run.options import SCRIPTS, Options
+from knowstream.run.receipt import REDRAWN
 from knowstream.run.seal import check_cases
 from knowstream.run.selector import Selector
 from knowstream.run.supply import Supplier
@@ -201,7 +203,7 @@ class Step:
             if self.measurer.unmerged:
                 self.settle()
             measured = f"attention_flow{self.suffix}" in self.measurer.tables
-            flows = self.run.table("attention_flow" + self.suffix * measured)
+            flows = self.run.chunks("attention_flow" + self.suffix * measured)
         return stages.borders(rule or "quarters", self.layers, flows)
 
     def embedding_std(self, cases: list[Case]) -> dict[str, float]:
@@ -261,6 +263,8 @@ class Step:
         if not self.options.cases:
             self.open()  # a run without cases is told of 01 before it is told of 06
         planned = self.options.dry_run and self.options.caller.in_all
+        for file in files:
+            self.run.note(file or self.run.path / "kape.parquet")
         return neurons.read_files(files, size, self.run.path, self.open, planned)
 
     def settle(self) -> None:
@@ -279,16 +283,36 @@ class Step:
         If `compact`, its text comes as categories, which take a quarter of the memory."""
         self.settle()
         self.journal.require_results(self.run)
-        name, options = name + self.suffix, self.options
-        stored, table = self.run.table(name, compact=compact), self.measurer.tables.get(name)
-        stored = table.usual_rows(stored) if table else stored
-        rows = stats.with_groups(stored, self.run.cases, options.key_source, options.split)
-        if rows.empty and len(stored) and not self.outputs.files:
+        stored = self.usual_rows(name, self.run.table(name + self.suffix, compact=compact))
+        rows = stats.with_members(stored, self.members)
+        if rows.empty and len(stored):
+            self.refuse_key_source()
+        return rows
+
+    def chunks(self, name: str) -> Chunks:
+        """The same rows, a few questions at a time, so that a table of any size fits in memory."""
+        self.settle()
+        self.journal.require_results(self.run)
+        stored = self.run.chunks(name + self.suffix).map(lambda rows: self.usual_rows(name, rows))
+        chunks = stored.map(lambda rows: stats.with_members(rows, self.members))
+        if not chunks and stored:
+            self.refuse_key_source()
+        return chunks
+
+    def usual_rows(self, name: str, rows: pd.DataFrame) -> pd.DataFrame:
+        table = self.measurer.tables.get(name + self.suffix)
+        return table.usual_rows(rows) if table else rows
+
+    @cached_property
+    def members(self) -> pd.DataFrame:
+        return stats.group_members(self.run.cases, self.options.key_source, self.options.split)
+
+    def refuse_key_source(self) -> None:
+        if not self.outputs.files:
             raise NothingToDo(
-                f"No measured case has the key source {options.key_source}. Choose another "
+                f"No measured case has the key source {self.options.key_source}. Choose another "
                 "--key-source, or leave it out."
             )
-        return rows
 
     def gathered(self, name: str, cases: list[Case]) -> pd.DataFrame:
         """These cases' rows, for a measurement that depends on all of them. Only the last shard
@@ -370,7 +394,7 @@ class Step:
             self.engine.run, self.engine.replaces = replaced, None
         delete_abandoned_files(self.run.path)
         if not journal.changed:
-            click.echo("Everything asked for was measured already; the summaries are redrawn.")
+            click.echo(REDRAWN)
         for title, table in {**results, "Left out, wholly or in part": skipped}.items():
             if len(table):
                 click.echo(f"\n{title}\n{table.to_string(index=False, na_rep='')}")

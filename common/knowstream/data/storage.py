@@ -96,25 +96,56 @@ def write_parquet(path: Path, table: pd.DataFrame, about: dict[str, Any] | None 
             writer.write_table(arrow.slice(start, ROWS_PER_GROUP).cast(schema))
 
 
-def read_parquet(
-    path: Path, columns: list[str] | None = None, compact: bool = False
-) -> tuple[pd.DataFrame, dict[str, Any]]:
-    """The table, with only those of `columns` that it has, and the `about` that was stored."""
+@contextmanager
+def explaining_damage(path: Path) -> Iterator[None]:
     try:
-        texts = [f.name for f in pq.read_schema(path) if f.type in TEXT] if compact else []
-        with pq.ParquetFile(path, read_dictionary=texts) as file:
-            arrow = file.read(columns and [c for c in columns if c in file.schema_arrow.names])
-            about = (file.schema_arrow.metadata or {}).get(METADATA, "{}")
+        yield
     except (pa.ArrowException, OSError) as error:
         raise UserError(
             f"{path} is not a readable Parquet file ({error}). Restore it, or make it again by "
             "running its step with --overwrite."
         ) from None
-    if not compact:
-        return arrow.to_pandas(), json.loads(about)
+
+
+def open_parquet(path: Path, compact: bool = False) -> pq.ParquetFile:
+    with explaining_damage(path):
+        texts = [f.name for f in pq.read_schema(path) if f.type in TEXT] if compact else []
+        return pq.ParquetFile(path, read_dictionary=texts)
+
+
+def about_of(file: pq.ParquetFile) -> dict[str, Any]:
+    return json.loads((file.schema_arrow.metadata or {}).get(METADATA, "{}"))
+
+
+def as_compact(arrow: pa.Table) -> pd.DataFrame:
+    """What was read from a file that is open as `compact`."""
     table = arrow.to_pandas()
-    for name in table.columns.intersection(texts):
-        table[name] = in_order(table[name].astype("category"))
+    for field in arrow.schema:
+        is_text = pa.types.is_dictionary(field.type) and field.type.value_type in TEXT
+        if is_text and field.name in table and not field.type.ordered:
+            table[field.name] = in_order(table[field.name].astype("category"))
+    return table
+
+
+def read_parquet(
+    path: Path, columns: list[str] | None = None, compact: bool = False
+) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """The table, with only those of `columns` that it has, and the `about` that was stored."""
+    with open_parquet(path, compact) as file, explaining_damage(path):
+        arrow = file.read(columns and [c for c in columns if c in file.schema_arrow.names])
+        about = about_of(file)
+    if not compact:
+        return arrow.to_pandas(), about
+    table = as_compact(arrow)
     del arrow
     pa.default_memory_pool().release_unused()
-    return table, json.loads(about)
+    return table, about
+
+
+def stamp(path: Path) -> list[int] | None:
+    """Numbers that change whenever the file is written; None if there is no file."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return [status.st_size, status.st_mtime_ns, status.st_ino]

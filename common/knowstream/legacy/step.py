@@ -16,6 +16,7 @@ from knowstream.legacy.begun import Begun
 from knowstream.run import building
 from knowstream.run.engine import Engine
 from knowstream.run.options import Options
+from knowstream.run.row_names import RowNames
 from knowstream.run.shards import Shard
 from knowstream.run.tables import Cell, Table
 
@@ -106,7 +107,7 @@ class Step(step.Step):
         self, table: Table, cases: list[Case], cells: list[Cell], lacks: Any, new_tokens: int
     ) -> list[Any]:
         if self.options.overwrite and not table.attempt:
-            table.measured, table.skips = set(), {}
+            table.measured, table.skips = RowNames(), {}
         asked = [(filling.Wanted(table.name, cases, cells, lacks), table)]
         return filling.plan(self, asked, {case.id for case in cases}, new_tokens)
 

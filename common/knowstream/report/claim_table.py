@@ -77,6 +77,10 @@ def gap(run: Run, name: str, claim: Claim) -> tuple[str, str]:
     return "", command(run, *claim.commands)
 
 
+def has_saliency(evidence: Evidence) -> bool:
+    return bool(evidence.chunks("saliency", group="questions", bare=False))
+
+
 def in_words(results: list[dict[str, Any]], outcome: str) -> list[str]:
     lines = []
     if sum(bool(row["claimed"]) for row in results) > LISTED:
@@ -103,7 +107,7 @@ def judge(run: Run) -> tuple[pd.DataFrame, pd.DataFrame]:
         lack, fill = gap(run, name, claim) if "not run" in parts and not evidence.void else ("", "")
         if len(counts) and counts.min() < FEW_QUESTIONS:
             evidence.notes.append(f"a test needs {FEW_QUESTIONS} questions")
-        if fill and not lack and "saliency" in claim.commands and len(evidence.rows("saliency")):
+        if fill and not lack and "saliency" in claim.commands and has_saliency(evidence):
             lack = "needs saliency by gradients"
         if results:
             evidence.notes += caveats(

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from knowstream.cases.case import KEY_COLUMNS
+from knowstream.data.chunks import Chunks
+from knowstream.data.compact import expanded
 from knowstream.data.metrics import covers, normalise
 from knowstream.report.columns import SUBJECT_CORRUPTED
 from knowstream.results import stages, stats
@@ -90,20 +92,24 @@ def arm(rows: pd.DataFrame, value: str = "value", **where: Any) -> pd.Series:
     rows = having(rows, where)
     if rows.empty:
         return pd.Series(dtype=float)
-    return rows.groupby(["dataset", "id"])[value].mean().dropna()
+    means = rows.groupby(["dataset", "id"], as_index=False)[value].mean()
+    return expanded(means).set_index(["dataset", "id"])[value].dropna()
 
 
 def having(rows: pd.DataFrame, where: dict[str, Any]) -> pd.DataFrame:
+    """The rows that have these values. A tuple stands for any of its values."""
     for column, value in where.items():
-        rows = rows[rows[column] == value] if len(rows) else rows
+        if len(rows):
+            is_any = isinstance(value, tuple)
+            rows = rows[rows[column].isin(value) if is_any else rows[column] == value]
     return rows
 
 
-def papers_table(run: Run, name: str) -> pd.DataFrame:
-    """A per-case table, without causal tracing of other spans than the subject or of controls."""
-    rows = run.table(name)
+def papers_rows(run: Run, name: str, where: dict[str, Any]) -> Chunks:
+    """The rows of a per-case table that have these values, without causal tracing of other spans
+    than the subject or of controls."""
     usual = SUBJECT_CORRUPTED if name == "causal_tracing" else {}
-    return having(rows, {column: value for column, value in usual.items() if column in rows})
+    return run.chunks(name).map(lambda rows: having(rows, where | usual))
 
 
 class Evidence:
@@ -121,18 +127,38 @@ class Evidence:
         self.notes: list[str] = []
         self.void = False  # whether the claim cannot be decided, whatever its intervals
 
+    @cached_property
+    def members(self) -> pd.DataFrame:
+        members = stats.group_members(self.run.cases, None)
+        bare = pd.MultiIndex.from_frame(members[KEY_COLUMNS]).isin(list(self.bare))
+        return members.assign(bare=bare & (members.group == "questions"))
+
+    def chunks(self, name: str, **where: Any) -> Chunks:
+        """The rows that have these values, with their group and stage. In a table whose numbers
+        depend on the key, `bare` marks the keys that are only an article."""
+        members = self.members if name in BY_KEY else self.members.drop(columns="bare")
+        members = having(members, {c: where.pop(c) for c in [*where] if c in members})
+        stage = {"stage": where.pop("stage")} if "stage" in where else {}
+
+        def described(rows: pd.DataFrame) -> pd.DataFrame:
+            rows = stats.with_members(rows, members)
+            if "layer" in rows:
+                rows["stage"] = 1 + np.searchsorted(self.quarters, rows.layer, side="right")
+            return having(rows, stage)
+
+        return papers_rows(self.run, name, where).map(described)
+
     def read(self, name: str) -> pd.DataFrame:
-        rows = stats.with_groups(papers_table(self.run, name), self.run.cases, None)
-        if name in BY_KEY and len(rows):
-            bare = pd.MultiIndex.from_frame(rows[KEY_COLUMNS]).isin(list(self.bare))
-            rows["bare"] = bare & (rows.group == "questions")
-        if "layer" in rows:
-            rows["stage"] = 1 + np.searchsorted(self.quarters, rows.layer, side="right")
-        return rows
+        """A whole table, which can be very large. A claim takes only the `rows` it needs."""
+        return expanded(self.collected(self.chunks(name)))
 
     def rows(self, name: str, group: str = "questions", **where: Any) -> pd.DataFrame:
-        rows = having(self.table(name), {"group": group, **where})
-        return rows[~rows.bare] if "bare" in rows else rows
+        chunks = self.chunks(name, group=group, **where)
+        return self.collected(chunks.map(lambda rows: rows[~rows.bare] if "bare" in rows else rows))
+
+    def collected(self, chunks: Chunks) -> pd.DataFrame:
+        rows = chunks.collect()
+        return rows if len(rows.columns) else pd.DataFrame(columns=[*self.members])
 
     def neurons(self) -> str | None:
         """The selection of neurons for W8 and W9: the one by KAPE that was tested on the most

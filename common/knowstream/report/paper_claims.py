@@ -58,23 +58,20 @@ def per_key_token(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def fake_like_gold(evidence: Evidence) -> list[Test]:
-    rows = per_key_token(evidence.rows("attention_flow"))
-    rows = rows[rows.flow.isin(FLOWS)] if len(rows) else rows
-    measured = set(arm(rows, condition="fake").index.get_level_values(-1))
+    arms: dict[tuple[str, int], list[pd.Series]] = {}
+    for flow in FLOWS:
+        rows = per_key_token(evidence.rows("attention_flow", flow=flow, condition=("fake", "gold")))
+        for stage in (1, 2, 3, 4):
+            arms[flow, stage] = [arm(rows, condition=c, stage=stage) for c in ("fake", "gold")]
+    measured = {name for fake, _ in arms.values() for name in fake.index.get_level_values(-1)}
     if fakes := [c for c in evidence.run.cases if c.condition == "fake" and c.id in measured]:
         planted = sum(covers(c.external_answer or "", [c.planted or ""]) for c in fakes)
         evidence.notes.append(
             f"the key holds the planted answer in {planted} of {len(fakes)} fakes"
         )
     return [
-        Test(
-            f"{flow} per key token in stage {stage}, fake / gold",
-            [arm(rows, condition=name, flow=flow, stage=stage) for name in ("fake", "gold")],
-            np.divide,
-            (0.75, 1.25),
-        )
-        for flow in FLOWS
-        for stage in (1, 2, 3, 4)
+        Test(f"{flow} per key token in stage {stage}, fake / gold", pair, np.divide, (0.75, 1.25))
+        for (flow, stage), pair in arms.items()
     ]
 
 
@@ -88,14 +85,13 @@ def saliency_order(evidence: Evidence) -> list[Test]:
 
 def less_relevance(evidence: Evidence) -> list[Test]:
     def tests(name: str, rows: pd.DataFrame) -> list[Test]:
-        rows = per_key_token(having(rows, {"flow": "kq", "stage": 2}))
-        arms = {c: arm(rows, condition=c) for c in ("gold", "hard", "random")}
+        arms = {c: arm(per_key_token(rows), condition=c) for c in ("gold", "hard", "random")}
         return ordered(name, arms, ("gold", "hard"), ("hard", "random"))
 
-    every = having(evidence.table("attention_flow"), {"group": "questions"})
+    every = evidence.chunks("attention_flow", group="questions", flow="kq", stage=2).collect()
     beside = tests("with articles as keys too", every) if evidence.bare else []
     return [
-        *tests("kq per key token in stage 2", evidence.rows("attention_flow")),
+        *tests("kq per key token in stage 2", having(every, {"bare": False})),
         *(replace(test, between=None) for test in beside),
     ]
 
@@ -144,11 +140,12 @@ def lens_change(evidence: Evidence, target: str, component: str) -> pd.Series:
     The lens reads the internal answer at its first token that differs from the external answer.
     A question counts only if that is the same token under both conditions.
     """
-    rows = evidence.rows("logit_lens", target=target, component=component)
+    where = {"target": target, "component": component, "condition": ("gold", "fake")}
+    rows = evidence.rows("logit_lens", "questions", **where, stage=(3, 4))
     if rows.empty:
         return arm(rows)
     same = ["dataset", "id", "layer", *["offset"] * (target == "internal")]
-    gold, fake = (rows[(rows.condition == c) & (rows.stage > 2)] for c in ("gold", "fake"))
+    gold, fake = (rows.loc[rows.condition == c, [*same, "logit"]] for c in ("gold", "fake"))
     pairs = gold.merge(fake, on=same, suffixes=("", "_fake"))
     return arm(pairs.assign(value=pairs.logit - pairs.logit_fake))
 
@@ -163,10 +160,11 @@ def mlps_notice(evidence: Evidence) -> list[Test]:
 
 
 def contest(evidence: Evidence) -> list[Test]:
-    tables = evidence.rows("attention_flow"), evidence.rows("saliency", method="gradient")
-    arms = [arm(rows, condition="gold", flow="ka", stage=s) for rows in tables for s in (4, 3)]
+    flows = evidence.rows("attention_flow", condition="gold", flow="ka")
+    saliency = evidence.rows("saliency", condition="gold", flow="ka", method="gradient")
+    arms = [arm(rows, stage=s) for rows in (flows, saliency) for s in (4, 3)]
     name = "ka in stage 4 / stage 3"
-    note_peak(evidence, having(tables[0], {"condition": "gold", "flow": "ka"}))
+    note_peak(evidence, flows)
     return [
         Test(f"{name}, attention", arms[:2], np.divide, (-math.inf, 1)),
         Test(f"{name}, saliency \u2212 attention", arms, lambda a, b, c, d: c / d - a / b),
@@ -230,7 +228,8 @@ def subject_contributes_less(evidence: Evidence) -> list[Test]:
 
 
 def attribute_takes_over(evidence: Evidence) -> list[Test]:
-    rows = evidence.rows("attention_contribution", FACTS)
+    where = {"source": ("key", "subject"), "condition": ("gold", "random")}
+    rows = evidence.rows("attention_contribution", FACTS, **where)
     arms = {source: arm(rows, condition="gold", source=source) for source in ("key", "subject")}
     beside = [arms["key"], arm(rows, condition="random", source="subject")]
     return [

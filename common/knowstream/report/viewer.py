@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 
 from knowstream.cases.case import KEY_COLUMNS, Case
+from knowstream.data.compact import expanded
 from knowstream.data.storage import read_csv
-from knowstream.report.evidence import having, papers_table
+from knowstream.report.evidence import papers_rows
 from knowstream.run.building import sample
 from knowstream.run.folder import Run
 
@@ -60,8 +61,8 @@ def marked(case: Case) -> list[tuple[str, str]]:
 def curves(run: Run, ids: set[str]) -> Iterator[tuple[tuple, str, str, list[float]]]:
     """A case's key, a title, a label and a value per layer."""
     for title, name, where, columns, value in CURVES:
-        rows = having(papers_table(run, name), where)
-        if (rows := rows[rows.id.isin(ids)]).empty:
+        rows = expanded(papers_rows(run, name, {"id": tuple(ids), **where}).collect())
+        if rows.empty:
             continue
         label = rows[columns[0]]
         for column in (column for column in columns[1:] if rows[column].nunique() > 1):
@@ -74,9 +75,8 @@ def curves(run: Run, ids: set[str]) -> Iterator[tuple[tuple, str, str, list[floa
 
 def questions(run: Run, limit: int) -> list[dict[str, Any]]:
     """At most `limit` questions of each data set, picked as --limit would, measured ones first."""
-    measured = {
-        name for table in {curve[1] for curve in CURVES} for name in run.table(table, ["id"]).id
-    }
+    tables = {curve[1] for curve in CURVES}
+    measured = {name for table in tables for name in run.chunks(table, ["id"]).unique("id")}
     first = sorted(run.cases, key=lambda case: case.id not in measured)
     ids, seed = set(), run.info["seed"]
     for dataset in {case.dataset for case in run.cases}:

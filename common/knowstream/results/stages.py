@@ -9,6 +9,8 @@ import re
 import numpy as np
 import pandas as pd
 
+from knowstream.data.chunks import Rows, as_chunks
+from knowstream.data.compact import is_compact
 from knowstream.errors import UserError
 from knowstream.results import stats
 
@@ -17,7 +19,7 @@ FITTED_FLOWS = ["kc", "kq", "ka"]
 FIT_RESAMPLES = 500
 
 
-def borders(rule: str, layers: int, flows: pd.DataFrame) -> list[int]:
+def borders(rule: str, layers: int, flows: Rows) -> list[int]:
     """The first layers of stages 2, 3 and 4. Only `fit` reads `flows`, the attention flows."""
     check(rule, layers)
     if rule == "quarters":
@@ -53,24 +55,33 @@ def windows(cuts: list[int], layers: int) -> dict[str, range]:
     return {f"{STAGES.index(name) + 1} {name}": range(a, b + 1) for name, (a, b) in ends}
 
 
-def summarise(rows: pd.DataFrame, by: list[str], cuts: list[int]) -> list[pd.DataFrame]:
+def summarise(rows: Rows, by: list[str], cuts: list[int]) -> list[pd.DataFrame]:
     """The mean over each stage's layers, and the same minus gold's."""
-    rows, by = with_stage(rows, cuts), [*by, "stage"]
-    layers = rows.groupby("stage").layer.agg(lambda layer: f"{layer.min()} to {layer.max()}")
-    both = stats.summarise(rows, by), stats.differences(rows, by, "condition", "gold")
+    measured: set[int] = set()
+
+    def staged(chunk: pd.DataFrame) -> pd.DataFrame:
+        measured.update(chunk["layer"].unique())
+        return with_stage(chunk, cuts)
+
+    chunks, by = as_chunks(rows).map(staged), [*by, "stage"]
+    both = stats.summarise(chunks, by), stats.differences(chunks, by, "condition", "gold")
+    of_stage = with_stage(pd.DataFrame({"layer": [*measured]}), cuts).groupby("stage").layer
+    layers = of_stage.agg(lambda layer: f"{layer.min()} to {layer.max()}")
     return [summary.assign(layers=summary.stage.map(layers)) for summary in both]
 
 
 def with_stage(rows: pd.DataFrame, cuts: list[int]) -> pd.DataFrame:
-    names = np.array([f"{number} {name}" for number, name in enumerate(STAGES, 1)])
-    return rows.assign(stage=names[np.searchsorted(cuts, rows["layer"], side="right")])
+    names = [f"{number} {name}" for number, name in enumerate(STAGES, 1)]
+    stage = pd.Categorical.from_codes(np.searchsorted(cuts, rows["layer"], side="right"), names)
+    return rows.assign(stage=stage if is_compact(rows) else stage.astype("str"))
 
 
-def gold_curves(flows: pd.DataFrame) -> np.ndarray:
+def gold_curves(flows: Rows) -> np.ndarray:
     """Flows as (question, layer, flow), under gold passages or else under retrieved ones."""
-    for condition in ("gold", "retrieved") if len(flows) else ():
-        rows = flows[(flows.condition == condition) & flows.flow.isin(FITTED_FLOWS)]
-        if rows.flow.nunique() == len(FITTED_FLOWS):
+    for condition in ("gold", "retrieved"):
+        fitted = as_chunks(flows).query(f"condition == {condition!r} and flow in {FITTED_FLOWS}")
+        rows = fitted.map(lambda chunk: chunk[["id", "layer", "flow", "value"]]).collect()
+        if len(rows) and rows.flow.nunique() == len(FITTED_FLOWS):
             wide = rows.pivot_table("value", "id", ["layer", "flow"]).dropna()
             return wide.to_numpy().reshape(len(wide), -1, len(FITTED_FLOWS))
     raise UserError(
@@ -92,7 +103,7 @@ def best_split(curves: np.ndarray) -> list[int]:
     return [int(border) for border in np.unravel_index(total.argmax(), total.shape)]
 
 
-def fit_spread(flows: pd.DataFrame) -> pd.DataFrame:
+def fit_spread(flows: Rows) -> pd.DataFrame:
     """The fitted borders, and where 95% of them fall when the questions are resampled."""
     curves = gold_curves(flows)
     weights = stats.resampling(len(curves), FIT_RESAMPLES)

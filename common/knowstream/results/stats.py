@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from knowstream.cases.case import CONDITIONS, KEY_COLUMNS, Case
-from knowstream.data.compact import alike, compacted, expanded, is_compact
+from knowstream.data.chunks import Rows, as_chunks
+from knowstream.data.compact import alike, compacted, is_compact
 from knowstream.results import groups
+from knowstream.results.matrix import Matrix, by_group
+from knowstream.results.matrix import as_matrix as as_matrix  # a released name of this module
 
 RESAMPLES = 2000
-CELLS_AT_ONCE = 512  # limits memory, since every mean of a summary has RESAMPLES resamples
+CELLS_AT_ONCE = 256  # limits memory, since every mean of a summary has RESAMPLES resamples
+RESAMPLES_AT_ONCE = 100  # likewise, since each has a weight for every question
 AVERAGE = "average"
 STATISTICS = ["mean", "low", "high", "n", "datasets"]
 
@@ -28,6 +33,11 @@ def with_groups(
     each group is split by the case's value of that column. Pass all of the run's cases, so that
     numbers fall into the same bins in every table.
     """
+    return with_members(table, group_members(cases, key_source, by))
+
+
+def group_members(cases: list[Case], key_source: str | None, by: str | None = None) -> pd.DataFrame:
+    """A row for each case and each group that it is in."""
     conditions: dict[str, set[str]] = {}
     for case in cases:
         conditions.setdefault(case.id, set()).add(case.condition)
@@ -51,10 +61,14 @@ def with_groups(
             for name in names
             for suffix in suffixes
         ]
-    about = pd.DataFrame(members, columns=[*KEY_COLUMNS, "dataset", "key_source", "group"])
+    return pd.DataFrame(members, columns=[*KEY_COLUMNS, "dataset", "key_source", "group"])
+
+
+def with_members(table: pd.DataFrame, members: pd.DataFrame) -> pd.DataFrame:
     if is_compact(table):
-        table, about = alike([table, compacted(about)])
-    return table.merge(about, on=KEY_COLUMNS)
+        members = members[members["id"].isin(table["id"].cat.categories)]
+        table, members = alike([table, compacted(members)])
+    return table.merge(members, on=KEY_COLUMNS)
 
 
 def long(rows: pd.DataFrame, measures: list[str]) -> pd.DataFrame:
@@ -70,7 +84,7 @@ def long(rows: pd.DataFrame, measures: list[str]) -> pd.DataFrame:
     return pd.concat(parts, ignore_index=True)
 
 
-def summarise(rows: pd.DataFrame, by: list[str], value: str = "value") -> pd.DataFrame:
+def summarise(rows: Rows, by: list[str], value: str = "value") -> pd.DataFrame:
     """The mean of `value` for each group, data set, condition and combination of `by`.
 
     `questions` is "shared" for the questions that have every condition of that combination, on
@@ -80,25 +94,47 @@ def summarise(rows: pd.DataFrame, by: list[str], value: str = "value") -> pd.Dat
     A split such as --by right can put a question's conditions into different groups. Each case then
     counts in the group of its value, and the "all" rows are drawn, so that no case is left out.
     """
-    cell = ["group", *by]
-    rows = per_question(narrowed(rows, [*cell, "condition"], value), [*cell, "condition"], value)
-    cells = rows.groupby(cell).ngroup()
-    needed = rows["condition"].groupby(cells).transform("nunique")
-    shared = cells.groupby([cells, rows["id"]]).transform("size") == needed
-    partial = ~shared.groupby(cells).transform("all")
-    most = (
-        cells.groupby([cells, rows["condition"]]).transform("size").groupby(cells).transform("max")
-    )
-    enough = 2 * shared.groupby(cells).transform("sum") >= needed * most
-    if is_split(rows):
-        whole = rows["group"].map(groups.unsplit)
-        scattered = rows["group"].groupby([whole, rows["id"]]).transform("nunique") > 1
-        enough &= ~(partial & scattered.groupby(whole).transform("any"))
-    both = [
-        compacted(rows[shared].assign(questions="shared", shown=enough[shared])),
-        compacted(rows[partial].assign(questions="all", shown=~enough[partial])),
-    ]
-    return means(pd.concat(alike(both)), ["group", "questions", "condition", *by, "shown"], value)
+    cell = ["group", "condition", *by]
+    scattered: set[str] = set()
+
+    def reduced(chunk: pd.DataFrame) -> pd.DataFrame:
+        chunk = per_question(narrowed(chunk, cell, value), cell, value)
+        scattered.update(scattered_groups(chunk))
+        return chunk
+
+    parts: list[pd.DataFrame] = []
+    for values in by_group(as_chunks(rows).map(reduced), cell, value):
+        is_scattered = groups.unsplit(values.cells["group"].iloc[0]) in scattered
+        parts += means_of(values, *shared_and_all(values, by, is_scattered))
+    return as_summary(parts, ["group", "questions", "condition", *by, "shown"])
+
+
+def scattered_groups(rows: pd.DataFrame) -> set[str]:
+    """The groups whose split has put the cases of some question into different parts."""
+    if not is_split(rows):
+        return set()
+    pairs = rows[["group", "id"]].drop_duplicates().astype(object)
+    pairs["group"] = pairs["group"].map(groups.unsplit)
+    return set(pairs["group"][pairs.duplicated()])
+
+
+def shared_and_all(
+    values: Matrix, by: list[str], is_scattered: bool
+) -> tuple[pd.DataFrame, np.ndarray]:
+    """The means that `summarise` takes of one group, as `means_of` wants them."""
+    present, means, counted = values.present(), [], []
+    for cells in values.cells.groupby(["group", *by]).indices.values():  # one for each condition
+        shared = present[cells].all(0)
+        partial = (present[cells] != shared).any()
+        enough = 2 * shared.sum() >= present[cells].sum(1).max() and not (partial and is_scattered)
+        for cell in cells if shared.any() else ():
+            means.append((cell, "shared", enough))
+            counted.append(shared)
+        for cell in cells if partial else ():
+            means.append((cell, "all", not enough))
+            counted.append(present[cell])
+    numbers, questions, shown = map(list, zip(*means, strict=True))
+    return values.cells.loc[numbers].assign(questions=questions, shown=shown), np.stack(counted)
 
 
 def is_split(rows: pd.DataFrame) -> bool:
@@ -111,7 +147,7 @@ def narrowed(rows: pd.DataFrame, cell: list[str], value: str) -> pd.DataFrame:
 
 
 def differences(
-    rows: pd.DataFrame, by: list[str], column: str, baseline: object, value: str = "value"
+    rows: Rows, by: list[str], column: str, baseline: object, value: str = "value"
 ) -> pd.DataFrame:
     """The mean of `value` minus its value where `column` is `baseline`, paired by question.
 
@@ -119,6 +155,14 @@ def differences(
     has no gold case in that group, its gold cases in the split's other groups are subtracted.
     """
     cell = list(dict.fromkeys(["group", "condition", *by, column]))
+    pairs = as_chunks(rows).map(lambda chunk: paired(chunk, cell, column, baseline, value))
+    return means(pairs, [*cell, "minus"], value)
+
+
+def paired(
+    rows: pd.DataFrame, cell: list[str], column: str, baseline: object, value: str
+) -> pd.DataFrame:
+    """Each question's difference in each cell."""
     same = [name for name in cell if name != column]
     rows = narrowed(rows, cell, value)
     base = rows[rows[column] == baseline].rename(columns={value: "base"})
@@ -129,22 +173,26 @@ def differences(
         elsewhere = whole.drop(columns="base").merge(per_question(base, same, "base"), how="left")
         pairs["base"] = pairs["base"].fillna(elsewhere["base"])
     pairs = pairs.dropna(subset="base")
-    pairs = pairs.assign(**{value: pairs[value] - pairs["base"], "minus": baseline})
-    return means(pairs, [*cell, "minus"], value)
+    return pairs.assign(**{value: pairs[value] - pairs["base"], "minus": baseline})
 
 
-def agreement(rows: pd.DataFrame, column: str, by: list[str], within: list[str]) -> pd.DataFrame:
+def agreement(rows: Rows, column: str, by: list[str], within: list[str]) -> pd.DataFrame:
     """The mean of Spearman's correlation between the values of a column's two experiments. It is
     taken in each case and combination of `by`, over the combinations of `within`."""
     by = [name for name in by if name != column]
     case = ["group", "dataset", *KEY_COLUMNS, *by]
-    if rows[column].nunique() != 2:
+
+    def correlations(chunk: pd.DataFrame) -> pd.DataFrame:
+        pairs = chunk.pivot(index=case + within, columns=column, values="value").dropna()
+        if pairs.empty or chunk[column].nunique() != 2:
+            return pd.DataFrame()
+        each = pairs.groupby(case).rank().groupby(case).corr().iloc[::2, 1]
+        return each.rename("value").reset_index()
+
+    if len((chunks := as_chunks(rows)).unique(column)) != 2:
         return pd.DataFrame()
-    pairs = rows.pivot(index=case + within, columns=column, values="value").dropna()
-    if pairs.empty:
-        return pd.DataFrame()
-    each = pairs.groupby(case).rank().groupby(case).corr().iloc[::2, 1]
-    return summarise(each.rename("value").reset_index(), by)
+    each = chunks.map(correlations).collect()
+    return summarise(each, by) if len(each) else pd.DataFrame()
 
 
 def per_question(rows: pd.DataFrame, cell: list[str], value: str) -> pd.DataFrame:
@@ -154,38 +202,34 @@ def per_question(rows: pd.DataFrame, cell: list[str], value: str) -> pd.DataFram
     return rows.groupby([*cell, "dataset", "id"], as_index=False)[value].mean()
 
 
-def means(rows: pd.DataFrame, cell: list[str], value: str) -> pd.DataFrame:
+def means(rows: Rows, cell: list[str], value: str) -> pd.DataFrame:
     """Each data set's mean of each cell. Several data sets also get an `average`, in which they
     weigh the same. Its column `datasets` says how many of them have that cell."""
+    parts: list[pd.DataFrame] = []
+    for values in by_group(as_chunks(rows), cell, value):
+        parts += means_of(values, values.cells, values.present())
+    return as_summary(parts, cell)
+
+
+def means_of(values: Matrix, cells: pd.DataFrame, counted: np.ndarray) -> Iterator[pd.DataFrame]:
+    """`cells` with their statistics. Their index has their numbers in the matrix, and `counted`,
+    (cell, question), says which questions each mean is taken over."""
+    datasets = {name: values.datasets == name for name in sorted(set(values.datasets))}
+    order = np.argsort(counted.sum(1), kind="stable")  # cells of one size share their resamples
+    for start in range(0, len(order), CELLS_AT_ONCE):
+        some = order[start : start + CELLS_AT_ONCE]
+        wide = values.values(cells.index.to_numpy()[some])
+        wide[~counted[some].T] = np.nan
+        for numbers in statistics({name: wide[members] for name, members in datasets.items()}):
+            yield cells.iloc[some].assign(**numbers)
+
+
+def as_summary(parts: list[pd.DataFrame], cell: list[str]) -> pd.DataFrame:
     columns = [cell[0], "dataset", *cell[1:], *STATISTICS]
-    parts = []
-    for _, members in rows.groupby("group"):
-        names, datasets, wide = as_matrix(members, cell, value)
-        for start in range(0, len(names), CELLS_AT_ONCE):
-            some = slice(start, start + CELLS_AT_ONCE)
-            matrices = {name: wide[datasets == name, some] for name in pd.unique(datasets)}
-            parts += [names.iloc[some].assign(**numbers) for numbers in statistics(matrices)]
     if not parts:
         return pd.DataFrame(columns=columns)
     table = pd.concat(parts, ignore_index=True).query("n > 0")[columns]
     return table.sort_values(columns[: -len(STATISTICS)], key=reading_order, ignore_index=True)
-
-
-def as_matrix(
-    rows: pd.DataFrame, cell: list[str], value: str
-) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
-    """The cells, each question's data set, and a (question, cell) matrix of the values. Questions
-    and cells are sorted, which `pivot` does not promise for categorical columns."""
-    cells, questions = rows.groupby(cell).ngroup(), rows.groupby(["dataset", "id"]).ngroup()
-    names = expanded(rows[cell].iloc[np.unique(cells, return_index=True)[1]])
-    datasets = rows["dataset"].iloc[np.unique(questions, return_index=True)[1]].to_numpy(object)
-    filled = np.zeros((len(datasets), len(names)), bool)
-    filled[questions, cells] = True
-    if filled.sum() < len(rows):
-        raise ValueError("A question has several rows in one cell. Take `per_question` first.")
-    wide = np.full(filled.shape, np.nan)
-    wide[questions, cells] = rows[value]
-    return names, datasets, wide
 
 
 def statistics(matrices: dict[str, np.ndarray]) -> Iterator[dict[str, Any]]:
@@ -211,19 +255,33 @@ def bootstrap(matrix: np.ndarray, stream: int) -> tuple[np.ndarray, np.ndarray]:
     """
     present = ~np.isnan(matrix)
     draws = np.full((1 + RESAMPLES, matrix.shape[1]), np.nan)
-    patterns, which = np.unique(present, axis=1, return_inverse=True)
-    for index, pattern in enumerate(patterns.T):
-        values = matrix[pattern][:, which == index]
-        if len(values) > 0:
-            draws[0, which == index] = values.mean(0)
-        if len(values) > 1:
-            draws[1:, which == index] = resampling(len(values), RESAMPLES, stream) @ values
+    patterns: dict[bytes, list[int]] = {}  # the cells that have the same questions
+    for cell, pattern in enumerate(present.T):
+        patterns.setdefault(pattern.tobytes(), []).append(cell)
+    for cells in patterns.values():
+        values = matrix[np.ix_(present[:, cells[0]], cells)]
+        if (n := len(values)) > 0:
+            draws[0, cells] = values.mean(0)
+        if n > 1:
+            blocks = times_drawn(n, RESAMPLES, stream)
+            draws[1:, cells] = np.concatenate([(times / n) @ values for times in blocks])
     return draws, present.sum(0)
+
+
+@lru_cache(maxsize=3)
+def times_drawn(n: int, resamples: int, stream: int) -> list[np.ndarray]:
+    """How often each resample draws each of n questions, in blocks of (resample, question).
+    A byte holds that, since the chance of drawing one question 256 times is below 1e-500."""
+    draws, chances = np.random.RandomState(stream), np.full(n, 1 / n)
+    return [
+        draws.multinomial(n, chances, min(RESAMPLES_AT_ONCE, resamples - start)).astype(np.uint8)
+        for start in range(0, resamples, RESAMPLES_AT_ONCE)
+    ]
 
 
 def resampling(n: int, resamples: int, stream: int = 0) -> np.ndarray:
     """(resample, question) weights that add up to 1. The same n gives the same weights."""
-    return np.random.RandomState(stream).multinomial(n, np.full(n, 1 / n), resamples) / n
+    return np.concatenate(times_drawn(n, resamples, stream)) / n
 
 
 def ordered_conditions(names: Iterable[str]) -> list[str]:

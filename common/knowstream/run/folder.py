@@ -7,7 +7,6 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,9 @@ import pandas as pd
 from filelock import FileLock, Timeout
 
 from knowstream.cases.case import KEY_COLUMNS, Case
-from knowstream.data.storage import read_parquet, write_file, write_json
+from knowstream.data.chunk_files import read_chunks
+from knowstream.data.chunks import Chunks
+from knowstream.data.storage import read_parquet, stamp, write_file, write_json
 from knowstream.errors import UserError, warn
 
 FORMAT = 3
@@ -39,6 +40,9 @@ class Run:
         if self.path.is_file():
             raise UserError(f"{self.path} is a file. Give --run a folder.")
         self.lock = FileLock(self.state / "run.lock")
+        self.stamps: dict[
+            Path, list[int] | None
+        ] = {}  # the files that were read, as they were then
         self.info = self.read_info()
         if (self.state / COMMITTED).exists():
             with self.lock:
@@ -127,11 +131,10 @@ class Run:
         file = self.path / "cases.jsonl"
         if not self.info or not file.exists():
             return []
-        names = {field.name for field in fields(Case)}
+        self.note(file)
         try:
             with file.open(encoding="utf-8-sig") as lines:
-                rows = [json.loads(line) for line in lines if line.strip()]
-            return [Case(**{name: row[name] for name in names & row.keys()}) for row in rows]
+                return [Case.from_row(json.loads(line)) for line in lines if line.strip()]
         except (ValueError, TypeError, AttributeError):
             raise UserError(
                 f"{file} is damaged. Restore it, or delete it and build the cases with --overwrite."
@@ -141,6 +144,11 @@ class Run:
         lines = (json.dumps(case.as_row()) + "\n" for case in cases)
         write_file(self.path / "cases.jsonl", "".join(lines))
         self.cases = cases
+        self.note(self.path / "cases.jsonl")
+
+    def note(self, file: Path) -> None:
+        """Remember that this command's results depend on the file as it is now."""
+        self.stamps[file] = stamp(file)
 
     def subjects(self) -> dict[str, list[str]]:
         """The subjects of each whole data set, in the run's sample or not."""
@@ -157,13 +165,22 @@ class Run:
     ) -> pd.DataFrame:
         """A per-case table, or some of its columns; empty if no step has written it.
         If `compact`, its text comes as categories."""
-        rows = self.read(self.path / f"{name}.parquet", columns, compact)
-        added = ADDED_COLUMNS.get(name, {})
-        return rows.assign(**{column: v for column, v in added.items() if column not in rows})
+        return with_added_columns(self.read(self.path / f"{name}.parquet", columns, compact), name)
+
+    def chunks(self, name: str, columns: list[str] | None = None) -> Chunks:
+        """The same table, compact and a few questions at a time."""
+
+        def read() -> Iterator[pd.DataFrame]:
+            self.note(file := self.path / f"{name}.parquet")
+            for (rows,) in read_chunks([file], columns) if file.exists() else ():
+                yield with_added_columns(rows, name)
+
+        return Chunks(read)
 
     def read(
         self, file: Path, columns: list[str] | None = None, compact: bool = False
     ) -> pd.DataFrame:
+        self.note(file)
         if not file.exists():
             return pd.DataFrame(columns=KEY_COLUMNS)
         return read_parquet(file, columns, compact)[0]
@@ -227,3 +244,8 @@ class Run:
         file = self.path / name
         if file.resolve().is_relative_to(self.path.resolve()):
             file.unlink(missing_ok=True)
+
+
+def with_added_columns(rows: pd.DataFrame, table: str) -> pd.DataFrame:
+    added = ADDED_COLUMNS.get(table, {})
+    return rows.assign(**{column: v for column, v in added.items() if column not in rows})

@@ -10,12 +10,13 @@ import json
 import shutil
 import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from knowstream.data.storage import read_parquet, write_parquet
+from knowstream.data.storage import about_of, open_parquet, read_parquet, write_parquet
 from knowstream.errors import UserError
 from knowstream.run.folder import Run
 
@@ -23,7 +24,8 @@ from knowstream.run.folder import Run
 def read_about(file: Path) -> dict[str, Any]:
     """What a Parquet file says about itself; nothing if it is missing or damaged."""
     try:
-        return read_parquet(file, ["id"], compact=True)[1]
+        with open_parquet(file) as opened:
+            return about_of(opened)
     except UserError:
         return {}
 
@@ -49,15 +51,19 @@ class Parts:
     def read(
         self, columns: list[str] | None = None, compact: bool = False
     ) -> list[tuple[pd.DataFrame, dict[str, Any]]]:
-        """A part that cannot be read is left out, and so its work is done again."""
-        parts = []
         with self.run.locked():
-            for file in self.files():
-                try:
-                    parts.append(read_parquet(file, columns, compact))
-                except UserError:
-                    continue
-        return parts
+            return [*self.each(columns, compact)]
+
+    def each(
+        self, columns: list[str] | None = None, compact: bool = False
+    ) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
+        """One part after another, for a caller that holds the run's lock. A part that cannot be
+        read is left out, and so its work is done again."""
+        for file in self.files():
+            try:
+                yield read_parquet(file, columns, compact)
+            except UserError:
+                continue
 
     def records(self) -> list[tuple[list[Any], dict[str, Any]]]:
         return [([json.loads(text) for text in rows["json"]], about) for rows, about in self.read()]

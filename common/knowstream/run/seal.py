@@ -8,10 +8,12 @@ import shutil
 from contextlib import suppress
 
 from knowstream.cases.case import KEY_COLUMNS
-from knowstream.data.storage import read_parquet, write_file, write_parquet
+from knowstream.data.chunk_files import joint_schema, read_chunks, write_chunks
+from knowstream.data.storage import write_file
 from knowstream.errors import UserError, warn
 from knowstream.hashing import digest
 from knowstream.run.folder import Run
+from knowstream.run.parts import read_about
 
 SEAL = "cases.json"  # in the run's .state: a hash of the file, of each case and of each column
 
@@ -24,9 +26,8 @@ def file_hash(run: Run) -> str:
 def case_hashes(run: Run) -> dict[str, str]:
     """A hash of each case, by its key. The user's `columns` are left out, so may be edited."""
     with (run.path / "cases.jsonl").open(encoding="utf-8-sig") as lines:
-        rows = [json.loads(line) for line in lines if line.strip()]
-    keys = (json.dumps(case.key) for case in run.cases)
-    return {key: digest({**row, "columns": None}) for key, row in zip(keys, rows, strict=True)}
+        hashes = [digest({**json.loads(line), "columns": None}) for line in lines if line.strip()]
+    return dict(zip((json.dumps(case.key) for case in run.cases), hashes, strict=True))
 
 
 def column_hashes(run: Run) -> dict[str, str]:
@@ -46,15 +47,18 @@ def altered_cases(run: Run) -> set[tuple[str, ...]]:
         return set()
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         sealed = json.loads((run.state / SEAL).read_bytes())
-        now = sealed["cases"] if sealed["file"] == file_hash(run) else case_hashes(run)
+        if sealed["file"] == file_hash(run):
+            return set()
+        now = case_hashes(run)
         ids = {json.loads(key)[0] for key in sealed["cases"]}
         keys = {tuple(json.loads(key)) for key, _ in now.items() ^ sealed["cases"].items()}
         return {key for key in keys if key[0] in ids}  # a wholly new question changes no result
     measured: set[tuple[str, ...]] = set()
     for file in (run.path / name for name in run.table_files() if name.endswith(".parquet")):
         with suppress(UserError, KeyError):
-            rows = run.read(file, KEY_COLUMNS, compact=True)[KEY_COLUMNS].drop_duplicates()
-            measured.update(rows.itertuples(index=False, name=None))
+            for rows in run.chunks(file.stem, KEY_COLUMNS):
+                distinct = rows[KEY_COLUMNS].drop_duplicates()
+                measured.update(distinct.itertuples(index=False, name=None))
     return measured - {case.key for case in run.cases}
 
 
@@ -111,7 +115,7 @@ def drop_results(run: Run, ids: set[str]) -> None:
     shutil.rmtree(run.state / "parts", ignore_errors=True)
     for file in [*map(run.path.joinpath, run.table_files()), *run.state.glob("skipped/*.parquet")]:
         try:
-            rows, about = read_parquet(file, compact=True)
-            write_parquet(file, rows[~rows["id"].isin(ids)], about)
+            kept = (rows[~rows["id"].isin(ids)] for (rows,) in read_chunks([file]))
+            write_chunks(file, kept, joint_schema([file]), read_about(file))
         except (UserError, KeyError):  # it holds sums over the cases, which cannot be taken apart
             run.discard(str(file.resolve()))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from knowstream.run.journal import Journal
 from knowstream.run.parts import Parts
 
 Part = tuple[pd.DataFrame, dict[str, Any]]
+WORK_PER_SAVE = 20  # between two saves, work goes on this many times as long as the first one took
 
 
 class Sums:
@@ -78,20 +81,32 @@ class Sums:
         return table, tokens
 
     def add(self, task: Any, items: list[Any]) -> None:
+        """A large model has millions of sums, so they are not saved after every job. An error or
+        Ctrl-C loses no finished job, and a kill only those since the last save."""
         self.journal.changed, file = True, None
         tallies: list[dict[str, Any]] = []
         counted: list[Any] = []
-        for done, rows in self.engine.runner.map(task, items):
-            tallies, counted = task.reduce(tallies + rows), counted + done
-            layer, neuron = np.indices(tallies[0][self.summed].shape).reshape(2, -1)
-            counts = pd.DataFrame({"layer": layer, "neuron": neuron})
-            tokens = dict.fromkeys(self.names, 0)
-            counts[[f"{self.summed}_{name}" for name in self.names]] = 0
-            for tally in tallies:
-                sums = tally[self.summed].flatten()
-                whole = (sums == sums.long()).all()  # counts are stored as whole numbers
-                counts[f"{self.summed}_{tally['tally']}"] = (sums.long() if whole else sums).numpy()
-                tokens[tally["tally"]] = tally["tokens"]
-            bad = [key for tally in tallies for key in tally["bad"]]
-            about = {"cases": counted, "bad": bad, "tokens": tokens, "ran": self.engine.ran()}
-            file = self.parts.add(counts, about, file)
+        saved, next_save = 0, time.monotonic()
+        try:
+            for done, rows in self.engine.runner.map(task, items):
+                tallies, counted = task.reduce(tallies + rows), counted + done
+                if (started := time.monotonic()) >= next_save:
+                    file, saved = self.save(tallies, counted, file), len(counted)
+                    next_save = (now := time.monotonic()) + WORK_PER_SAVE * (now - started)
+        finally:
+            if len(counted) > saved:
+                self.save(tallies, counted, file)
+
+    def save(self, tallies: list[dict[str, Any]], counted: list[Any], file: Path | None) -> Path:
+        layer, neuron = np.indices(tallies[0][self.summed].shape).reshape(2, -1)
+        counts = pd.DataFrame({"layer": layer, "neuron": neuron})
+        tokens = dict.fromkeys(self.names, 0)
+        counts[[f"{self.summed}_{name}" for name in self.names]] = 0
+        for tally in tallies:
+            sums = tally[self.summed].flatten()
+            whole = (sums == sums.long()).all()  # counts are stored as whole numbers
+            counts[f"{self.summed}_{tally['tally']}"] = (sums.long() if whole else sums).numpy()
+            tokens[tally["tally"]] = tally["tokens"]
+        bad = [key for tally in tallies for key in tally["bad"]]
+        about = {"cases": counted, "bad": bad, "tokens": tokens, "ran": self.engine.ran()}
+        return self.parts.add(counts, about, file)

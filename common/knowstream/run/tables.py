@@ -7,21 +7,28 @@ A cell is a dict of the column values that name an experiment, such as
 from __future__ import annotations
 
 import json
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from knowstream.cases.case import KEY_COLUMNS, Case
+from knowstream.data import chunk_files
+from knowstream.data.chunk_files import joint_schema, read_chunks, write_chunks
 from knowstream.data.compact import alike
 from knowstream.data.storage import write_parquet
 from knowstream.errors import UserError, warn
 from knowstream.run.fingerprint import version
-from knowstream.run.folder import ADDED_COLUMNS, Run
+from knowstream.run.folder import ADDED_COLUMNS, Run, with_added_columns
 from knowstream.run.parts import Parts, read_about
+from knowstream.run.row_names import RowNames
 
 Key = tuple[str, str, str]
 Cell = dict[str, Any]
+CHUNKS_SORTED_AT_ONCE = 3  # how many chunks' worth of new rows are held in memory
 
 
 class Table:
@@ -54,16 +61,27 @@ class Table:
     def refresh(self) -> None:
         """Take in what other commands have measured. Only the names of rows are held."""
         columns = [*self.columns, *self.implied]
+        self.measured, abouts = RowNames(), []
         with self.run.locked():
-            parts = self.parts.read(columns, compact=True)
-            stored = [] if self.attempt else [self.read(columns, compact=True)]
+            is_stored = not self.attempt and self.has_file()
+            for rows in self.run.chunks(self.name, columns) if is_stored else ():
+                self.measured.update(self.names(self.usual_rows(rows).drop_duplicates()))
+            for rows, about in self.parts.each(columns, compact=True):
+                self.measured.update(self.names(self.usual_rows(rows).drop_duplicates()))
+                abouts.append(about)
             self.skips = {} if self.attempt else self.stored_skips()
             if not self.attempt:
-                self.refuse_other_code(parts)
-        self.measured: set[tuple] = set()
-        for rows in [*stored, *(rows for rows, _ in parts)]:
-            self.measured.update(self.names(self.usual_rows(rows).drop_duplicates()))
-        self.skips.update(skips_in(parts))
+                self.refuse_other_code(abouts)
+        self.skips.update(skips_of(abouts))
+
+    def has_file(self) -> bool:
+        """With `overwrite`, the file is read through to see that it is whole."""
+        try:
+            for _ in self.run.chunks(self.name) if self.overwrite else ():
+                pass
+        except UserError:
+            return False
+        return self.file.exists()
 
     def stored_code(self) -> dict[str, str]:
         """The fingerprint of each method. A table of an older release has none."""
@@ -74,13 +92,13 @@ class Table:
         ((method, code),) = self.code.items()
         if not version(code) or method in self.stored_code() or not self.file.exists():
             return False
-        return not method or bool((self.read(["method"], compact=True).method == method).any())
+        return not method or method in self.run.chunks(self.name, ["id", "method"]).unique("method")
 
     def is_other(self, code: dict[str, str]) -> bool:
         return any(version(code.get(m, ours)) != version(ours) for m, ours in self.code.items())
 
-    def refuse_other_code(self, parts: list[tuple[pd.DataFrame, dict[str, Any]]]) -> None:
-        if any(map(self.is_other, [self.stored_code(), *(a.get("code", {}) for _, a in parts)])):
+    def refuse_other_code(self, abouts: list[dict[str, Any]]) -> None:
+        if any(map(self.is_other, [self.stored_code(), *(a.get("code", {}) for a in abouts)])):
             raise other_code(self.file)
 
     def read(self, columns: list[str] | None = None, compact: bool = False) -> pd.DataFrame:
@@ -97,7 +115,8 @@ class Table:
 
     def stored_skips(self) -> dict[tuple, str]:
         skipped, _ = self.run.skips(self.name)
-        return {(r.id, r.condition, r.variant, r.cell): r.reason for r in skipped.itertuples()}
+        rows = skipped.reindex(columns=[*KEY_COLUMNS, "cell", "reason"]).itertuples(index=False)
+        return {tuple(map(sys.intern, name)): sys.intern(reason) for *name, reason in rows}
 
     def usual_rows(self, rows: pd.DataFrame) -> pd.DataFrame:
         """The rows that a script may take for its own, if it does not know all columns."""
@@ -151,60 +170,117 @@ class Table:
         """Merge the parts into the table. Of rows with the same case and cell, the newest stay."""
         self.flush()
         with self.run.locked():
-            if not (parts := self.parts.read(compact=True)):
+            new, abouts = self.sorted_parts()
+            if not abouts:
                 return
-            stored, stored_skips = self.read(compact=True), self.stored_skips()
-            code = self.stored_code()
-            if self.attempt:
-                stored, stored_skips = self.without_other_code(stored, stored_skips)
-            else:
-                self.refuse_other_code(parts)
-            for _, about in parts:
+            stored = [self.file] if self.has_file() else []
+            code, stored_skips, skips = self.stored_code(), self.stored_skips(), skips_of(abouts)
+            is_outdated = bool(self.attempt) and self.has_other_code()
+            if not self.attempt:
+                self.refuse_other_code(abouts)
+            elif is_outdated:
+                stored_skips = self.skips_of_other_methods(stored_skips)
+                if stored:
+                    self.keep_copy_of_lost_rows()
+            for about in abouts:
                 code |= about.get("code", {})
-            skips = skips_in(parts)
-            if self.attempt and skips and len(stored):  # a skip replaces a row too
-                named = stored[self.columns].to_dict("records")
-                gone = [(*map(n.pop, KEY_COLUMNS), self.label(n)) in skips for n in named]
-                stored = stored.drop(self.usual_rows(stored[gone]).index)
             listed = [(*name, why) for name, why in {**stored_skips, **skips}.items()]
             skipped = pd.DataFrame(listed, columns=[*KEY_COLUMNS, "cell", "reason"])
             # The table comes last: until it is there, a kill leaves it under its old fingerprint.
             write_parquet(self.run.skipped_file(self.name), skipped, {"code": code})
-            if tables := [rows for rows in (stored, *(rows for rows, _ in parts)) if len(rows)]:
-                del stored, parts
-                write_parquet(self.file, self.merged(tables), {"code": code})
+
+            def kept(rows: pd.DataFrame) -> pd.DataFrame:
+                rows = rows[~self.is_of_method(rows)] if is_outdated else rows
+                return self.without_skipped(rows, skips) if self.attempt and skips else rows
+
+            if files := stored + new:
+                rows = self.merged_chunks(files, kept)
+                if not write_chunks(self.file, rows, joint_schema(files), {"code": code}):
+                    self.run.discard(self.file.name)
             elif self.attempt:
                 self.run.discard(self.file.name)
+            self.run.note(self.file)
             if not self.attempt:  # those stay until their command has finished
                 self.parts.clear()
 
-    def without_other_code(self, stored: pd.DataFrame, skips: dict) -> tuple[pd.DataFrame, dict]:
-        """For --overwrite: what is left of the rows and skips if this method's code has changed."""
+    def sorted_parts(self) -> tuple[list[Path], list[dict[str, Any]]]:
+        """The parts' rows in a few sorted files, the oldest first; and what each part says about
+        itself. The files lie among the parts, and go when those are cleared."""
+        files: list[Path] = []
+        waiting: list[pd.DataFrame] = []
+        abouts = []
+
+        def write_waiting() -> None:
+            files.append(self.parts.folder / f"sorted-{len(files)}.parquet")
+            write_parquet(files[-1], self.merged(waiting))
+
+        for rows, about in self.parts.each(compact=True):
+            abouts.append(about)
+            waiting += [rows] if len(rows) else []
+            if sum(map(len, waiting)) >= CHUNKS_SORTED_AT_ONCE * chunk_files.ROWS_PER_CHUNK:
+                write_waiting()
+        if waiting:
+            write_waiting()
+        return files, abouts
+
+    def merged_chunks(self, files: list[Path], kept: Callable) -> Iterator[pd.DataFrame]:
+        """The files' rows, merged. Of the table's stored rows, only `kept(rows)` are taken."""
+        for tables in read_chunks(files):
+            if files[0] == self.file and len(tables[0]):
+                tables[0] = kept(with_added_columns(tables[0], self.name))
+            if tables := [rows for rows in tables if len(rows)]:
+                yield self.merged(tables) if len(tables) > 1 else tables[0]
+
+    def without_skipped(self, rows: pd.DataFrame, skips: dict[tuple, str]) -> pd.DataFrame:
+        """For --overwrite, in which a skip replaces a row too."""
+        names = self.usual_rows(rows)[self.columns]
+        numbers = names.groupby(self.columns, dropna=False).ngroup()
+        firsts = numbers.drop_duplicates()
+        cells = names.loc[firsts.index].to_dict("records")
+        gone = [(*map(cell.pop, KEY_COLUMNS), self.label(cell)) in skips for cell in cells]
+        return rows.drop(numbers.index[numbers.isin(firsts[gone])])
+
+    def has_other_code(self) -> bool:
+        """For --overwrite: whether this method's code has changed. Parts of other code go now."""
         for file in Parts(self.run, self.name).files():
             if self.is_other(read_about(file).get("code", {})):
                 file.unlink()
         code = self.stored_code()
         # Rows without a fingerprint are taken for a released script's.
         comparable = self.code.keys() <= code.keys() or not any(map(version, self.code.values()))
-        if comparable and not self.is_other(code):
-            return stored, skips
+        return not comparable or self.is_other(code)
+
+    def is_of_method(self, rows: pd.DataFrame) -> pd.Series:
         (method,) = self.code
-        by_method = method and "method" in stored
-        old = stored.method == method if by_method else pd.Series(True, stored.index)
-        named = self.names(stored[old]) if set(self.columns) <= set(stored) else [()]
-        if old.any() and not self.measured.issuperset(named):
-            copy = self.run.state / "replaced" / f"{self.name}-{code.get(method, 'old')}.parquet"
-            write_parquet(copy, stored[old])
-            warn(
-                f"{self.file.name} loses rows of the old code that were not measured again. "
-                f"They are in {copy}."
-            )
-        kept = {
+        return rows.method == method if method and "method" in rows else pd.Series(True, rows.index)
+
+    def skips_of_other_methods(self, skips: dict[tuple, str]) -> dict[tuple, str]:
+        usual = self.usual.get("method", "")
+        return {
             name: why
             for name, why in skips.items()
-            if json.loads(name[-1]).get("method", self.usual.get("method", "")) != method
+            if json.loads(name[-1]).get("method", usual) not in self.code
         }
-        return stored[~old], kept
+
+    def keep_copy_of_lost_rows(self) -> None:
+        """Copy the old code's rows aside, unless all of them have been measured again."""
+
+        def is_replaced(rows: pd.DataFrame) -> bool:
+            if not set(self.columns) <= set(rows):
+                return False
+            return all(n in self.measured for n in self.names(rows[self.columns].drop_duplicates()))
+
+        old = self.run.chunks(self.name).map(lambda rows: rows[self.is_of_method(rows)])
+        if all(map(is_replaced, old)):
+            return
+        (method,) = self.code
+        old_code = self.stored_code().get(method, "old")
+        copy = self.run.state / "replaced" / f"{self.name}-{old_code}.parquet"
+        write_chunks(copy, old, joint_schema([self.file]), {})
+        warn(
+            f"{self.file.name} loses rows of the old code that were not measured again. "
+            f"They are in {copy}."
+        )
 
 
 @dataclass
@@ -229,5 +305,10 @@ def other_code(file: object) -> UserError:
     )
 
 
+def skips_of(abouts: list[dict[str, Any]]) -> dict[tuple, str]:
+    return {tuple(name): reason for about in abouts for *name, reason in about["skips"]}
+
+
 def skips_in(parts: list[tuple[pd.DataFrame, dict[str, Any]]]) -> dict[tuple, str]:
-    return {tuple(name): reason for _, about in parts for *name, reason in about["skips"]}
+    """For programs of release 89b75f4."""
+    return skips_of([about for _, about in parts])

@@ -6,6 +6,7 @@ import json
 
 import pandas as pd
 
+from knowstream.data.storage import read_parquet
 from knowstream.hashing import digest
 from knowstream.run.folder import Run
 from knowstream.run.parts import Parts, read_about
@@ -32,7 +33,7 @@ class Unfinished:
                 if not (about := read_about(file)):
                     file.unlink()
                     continue
-                rows = self.run.read(file)
+                rows, _ = read_parquet(file)
                 cells, keys = about["cells"], [tuple(json.loads(key)) for key in rows.key]
                 table = Table(self.run, about["table"], [*cells[0]], overwrite=False)
                 done = sum(all(table.has(k, c) or table.reason(k, c) for c in cells) for k in keys)

@@ -1,0 +1,80 @@
+"""A large run folder that is made of copies of a small one's questions, without a model."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from knowstream.cases.case import KEY_COLUMNS
+from knowstream.data.storage import ROWS_PER_GROUP, read_parquet, write_parquet
+from knowstream.run.folder import Run
+from knowstream.run.parts import Parts
+from knowstream.run.seal import seal_cases
+
+LACKING = 0.02  # the share of cases that are left out, so that conditions differ in their questions
+QUESTIONS_AT_ONCE = 250
+
+
+def enlarge(small: Path, folder: Path, questions: int, unmerged: int) -> None:
+    """Fill `folder` with so many questions. The rows of `unmerged` of them, spread over all ids,
+    are left in parts, as if a command had just measured them."""
+    shutil.copytree(small, folder, ignore=shutil.ignore_patterns("*.csv", "figures", "receipts"))
+    run, draws = Run(folder), np.random.default_rng(0)
+    copies = copy_cases(run, questions, draws)
+    is_new = copies["copy"].isin(draws.choice(copies["copy"].unique(), unmerged, replace=False))
+    for file in map(Path, run.table_files()):
+        rows, about = read_parquet(folder / file)
+        if "id" not in rows:  # a neuron file does not grow with the run
+            continue
+        skipped, about_skipped = run.skips(file.stem)
+        write_parquet(run.skipped_file(file.stem), copied(skipped, copies), about_skipped)
+        schema = pq.read_schema(folder / file)
+        with pq.ParquetWriter(folder / file, schema) as writer:
+            for some in batches(copies[~is_new], in_order=True):
+                table = pa.Table.from_pandas(jittered(copied(rows, some), draws), schema, False)
+                writer.write_table(table, ROWS_PER_GROUP)
+        for some in batches(copies[is_new], in_order=False):
+            Parts(run, file.stem).add(jittered(copied(rows, some), draws), about | {"skips": []})
+
+
+def copy_cases(run: Run, questions: int, draws: np.random.Generator) -> pd.DataFrame:
+    """Write the cases. Returns the key of each one's original, with its new id under `copy`."""
+    originals, ids, copies = run.cases, sorted({case.id for case in run.cases}), []
+    with (run.path / "cases.jsonl").open("w", encoding="utf-8") as lines:
+        for number in range(questions):
+            known = bool(draws.random() < 0.5)  # a random model knows no fact by itself
+            for case in (case for case in originals if case.id == ids[number % len(ids)]):
+                if case.condition == "closed_book" or draws.random() > LACKING:
+                    copy = replace(case, id=f"{case.dataset}/{number:06}")
+                    copy.known = known if case.kind == "fact" else None
+                    lines.write(json.dumps(copy.as_row()) + "\n")
+                    copies.append((*case.key, copy.id))
+    run.reload()
+    seal_cases(run)
+    return pd.DataFrame(copies, columns=[*KEY_COLUMNS, "copy"])
+
+
+def batches(copies: pd.DataFrame, in_order: bool) -> list[pd.DataFrame]:
+    """Runs of neighbouring questions; or else batches that each have questions from everywhere."""
+    number = copies.groupby("copy").ngroup()
+    count = -(-number.nunique() // QUESTIONS_AT_ONCE)
+    batch = number // QUESTIONS_AT_ONCE if in_order else number % max(count, 3)
+    return [part for _, part in copies.groupby(batch)]
+
+
+def copied(rows: pd.DataFrame, copies: pd.DataFrame) -> pd.DataFrame:
+    table = copies.sort_values(["copy", *KEY_COLUMNS[1:]]).merge(rows, on=KEY_COLUMNS)
+    return table.assign(id=table["copy"])[[*rows]]
+
+
+def jittered(rows: pd.DataFrame, draws: np.random.Generator) -> pd.DataFrame:
+    """Exact copies would take far less room in a Parquet file than real numbers do."""
+    numbers = rows.select_dtypes(float)
+    return rows.assign(**numbers * draws.uniform(0.9, 1, numbers.shape))

@@ -1,0 +1,159 @@
+"""Tables that are read and merged a few questions at a time give what whole tables give."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from helpers import ROOT, info_of, succeed
+from knowstream.cases.case import KEY_COLUMNS, Case
+from knowstream.data import chunk_files, storage
+from knowstream.data.compact import expanded
+from knowstream.model.passes import add_up
+from knowstream.results import stats
+from knowstream.run import sums
+from knowstream.run.folder import Run
+from knowstream.run.tables import Table
+
+FIXTURES = ROOT / "tests/fixtures"
+
+
+def make_chunks_tiny(monkeypatch, rows):
+    monkeypatch.setattr(storage, "ROWS_PER_GROUP", rows)
+    monkeypatch.setattr(chunk_files, "ROWS_PER_CHUNK", rows)
+    monkeypatch.setattr(stats, "CELLS_AT_ONCE", 50)
+
+
+@pytest.fixture
+def empty_run(tmp_path):
+    shutil.copy(FIXTURES / "format-1/run.json", tmp_path)
+    return Run(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "attention_flow --by right",
+        "saliency",
+        "knockout",
+        "causal_tracing --samples 2 --limit 1 --kind fact --roles last_subject,last",
+        "logit_lens",
+        "report",
+    ],
+    ids=lambda command: command.split()[0],
+)
+def test_tiny_chunks_give_the_same_files_as_one(command, tmp_path, monkeypatch, no_figures):
+    name, *options = command.split()
+    shutil.copytree(FIXTURES / "format-2", folder := tmp_path / "run")
+    info = info_of(folder) | {"model": str((FIXTURES / "model").resolve())}
+    (folder / "run.json").write_text(json.dumps(info))
+
+    def written():
+        for file in folder.glob("*.csv") if name != "report" else ():
+            file.unlink()
+        succeed(name, *["--run"] * (name != "report"), folder, *options, "--redraw")
+        return {f.name: f.read_text() for f in [*folder.glob("*.csv"), *folder.glob("*.html")]}
+
+    whole = written()
+    for file in folder.glob("*.parquet"):
+        rows, about = storage.read_parquet(file)
+        make_chunks_tiny(monkeypatch, len(rows) // 5 + 1)
+        storage.write_parquet(file, rows, about)
+    make_chunks_tiny(monkeypatch, 1)
+    assert len([*Run(folder).chunks("attention_flow")]) > 1
+    assert written() == whole and len(whole) > 2
+
+
+def ragged_rows():
+    """Conditions, and so cells, that only some of the questions have."""
+    draws = np.random.RandomState(0)
+    rows = pd.DataFrame(
+        {"id": f"{n:02}", "dataset": "ab"[n % 2], "group": "questions", "condition": condition}
+        | {"layer": layer, "value": draws.randn()}
+        for n in range(30)
+        for condition in ("gold", "hard", "fake")[: 2 + (n > 12)]
+        for layer in range(3)
+    )
+    return rows[draws.rand(len(rows)) > 0.2].reset_index(drop=True)
+
+
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_a_chunk_holds_whole_questions_even_if_the_file_is_not_sorted(
+    is_sorted, empty_run, monkeypatch
+):
+    make_chunks_tiny(monkeypatch, 20)
+    rows = ragged_rows() if is_sorted else ragged_rows().sort_values("layer")
+    storage.write_parquet(empty_run.path / "mine.parquet", rows)
+    chunks = empty_run.chunks("mine")
+    assert [name for chunk in chunks for name in sorted(set(chunk.id))] == sorted(set(rows.id))
+    assert not is_sorted or max(map(len, chunks)) < 30
+    for summary in (
+        lambda rows: stats.summarise(rows, ["layer"]),
+        lambda rows: stats.differences(rows, ["layer"], "condition", "gold"),
+    ):
+        pd.testing.assert_frame_equal(summary(chunks), summary(rows))
+
+
+def test_resamples_in_blocks_are_those_of_one_draw():
+    plain = np.random.RandomState(1).multinomial(300, np.full(300, 1 / 300), 250) / 300
+    assert (stats.resampling(300, 250, 1) == plain).all()
+
+
+def test_merging_in_chunks_keeps_the_newest_rows_of_each_case_and_cell(empty_run, monkeypatch):
+    make_chunks_tiny(monkeypatch, 8)
+    draws, newest = np.random.RandomState(0), {}
+    for turn in range(3):
+        table = Table(empty_run, "mine", ["edge"], overwrite=False)
+        for part in range(6):
+            for n, edge in zip(draws.permutation(20)[:5], "ababa", strict=True):
+                row = {"id": f"q{n:02}", "condition": "gold", "variant": "", "edge": edge}
+                # Whole numbers become fractions, text is missing from some parts, a column is new.
+                row |= {"value": turn + part / 8 if turn else part, "note": "x" if part else None}
+                row |= {"later": n} if turn == 2 else {}
+                newest[n, edge] = [row | {"layer": layer} for layer in range(3)]
+                table.add(newest[n, edge])
+            table.flush()
+        assert len(table.sorted_parts()[0]) > 1
+        table.save()
+    stored, order = expanded(empty_run.table("mine")), ["id", "edge", "layer"]
+    expected = pd.DataFrame(row for rows in newest.values() for row in rows)[[*stored]]
+    assert stored.id.is_monotonic_increasing and not table.parts.folder.exists()
+    stored, expected = (rows.sort_values(order, ignore_index=True) for rows in (stored, expected))
+    pd.testing.assert_frame_equal(stored, expected)
+    measured = Table(empty_run, "mine", ["edge"], overwrite=False).measured
+    assert set(measured) == set(expected[[*KEY_COLUMNS, "edge"]].itertuples(index=False))
+
+
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_sums_are_saved_seldom_and_no_finished_job_is_lost(is_interrupted, empty_run, monkeypatch):
+    """On a made-up clock, on which a job takes three seconds and a save takes two."""
+    cases, clock, saves = [Case(str(n), "d", "gold", "Q?") for n in range(100)], [0], []
+
+    def jobs(task, items):
+        for case in items:
+            clock[0] += 3
+            yield [case.key], [{"tally": "a", "fired": torch.ones(2, 3), "tokens": 1, "bad": []}]
+        if is_interrupted:
+            raise KeyboardInterrupt
+
+    def slowly(counts, about, file):
+        clock[0] += 2
+        saves.append(len(about["cases"]))
+        return add(counts, about, file)
+
+    options, runner = SimpleNamespace(overwrite=False), SimpleNamespace(map=jobs)
+    engine = SimpleNamespace(run=empty_run, options=options, runner=runner, ran=dict)
+    added = sums.Sums(engine, SimpleNamespace(), "fired", {"a": cases})
+    add, added.parts.add = added.parts.add, slowly
+    monkeypatch.setattr(sums, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    try:
+        added.add(SimpleNamespace(reduce=add_up), cases)
+    except KeyboardInterrupt:
+        assert is_interrupted
+    ((counts, _),), left = added.usable()
+    assert set(counts.fired_a) == {100} and left == []
+    assert saves[0] == 1 and len(saves) < 10 and max(np.diff(saves)) < 15
