@@ -200,12 +200,13 @@ def main(step: ks.Step, components: tuple, roles: tuple, method: str, **given: A
 
     table, just_run = step.chunks("causal_tracing"), pd.DataFrame(settings)
     table = table.map(lambda chunk: chunk.assign(value=chunk.p_restored - chunk.p_corrupt))
-    overall = summarise(step, table).merge(just_run)
+    overall = summarise(step, table)
     by = ["effect"] if span == "subject" else ["control", "effect"]
     title = "The total effect, and AIE averaged over layers" + ESTIMATE * estimate
-    results = {title: ks.stats.brief(overall, by, "condition")}
-    agreed = ks.stats.agreement(table, "method", [*USUAL, "component"], ["position", "layer"])
-    if len(agreed):
+    results = {title: ks.stats.brief(overall.merge(just_run), by, "condition")}
+    per, within = [*USUAL, "component"], ["position", "layer"]
+    has_both = overall.method.nunique() > 1
+    if has_both and len(agreed := ks.stats.agreement(table, "method", per, within)):
         title = "Rank correlation of attribution with the exact grid, within a case"
         step.summary("causal_tracing_agreement", agreed, f"{title}.")
         agreed = agreed.merge(just_run)

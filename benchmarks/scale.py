@@ -9,6 +9,7 @@ them, and the second time nothing is new. 30,000 take about 4 GB of disk.
 
 from __future__ import annotations
 
+import json
 import multiprocessing
 import os
 import runpy
@@ -23,12 +24,12 @@ import click
 LAYERS = 32
 COMMANDS = {  # by the kind of cases in the run
     "questions": ["attention-flow", "saliency", "knockout", "deactivate", "logit-lens", "report"],
-    "facts": ["attention-flow", "knockout", "causal-tracing --samples 1", "report"],
+    "facts": ["causal-tracing --samples 1", "attention-flow", "knockout", "report"],
 }
 
 
-def knowstream(command: str, run: Path, *options: str) -> tuple[float, float]:
-    """Run a command. Returns its seconds and its peak resident MB."""
+def knowstream(command: str, run: Path, *options: str) -> str:
+    """Run a command. Returns its seconds, those in which it had a core, and its peak memory."""
     words = [*command.split(), *([] if command == "report" else ["--run"]), str(run), *options]
     started = time.monotonic()
     with subprocess.Popen(
@@ -37,7 +38,8 @@ def knowstream(command: str, run: Path, *options: str) -> tuple[float, float]:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise click.ClickException(f"knowstream {' '.join(words)} failed.")
-    return time.monotonic() - started, usage.ru_maxrss * 1024 / 1e6
+    seconds, busy = time.monotonic() - started, usage.ru_utime + usage.ru_stime
+    return f"{seconds:4.0f} s ({busy:4.0f} s of CPU) {usage.ru_maxrss * 1024 / 1e6:5.0f} MB"
 
 
 def apart(file: str, function: str, *arguments: object, **named: object) -> None:
@@ -61,6 +63,9 @@ def small_run(folder: Path, kind: str, dataset: Path) -> Path:
         shape = {"num_hidden_layers": LAYERS, "max_position_embeddings": 2048}
         apart("tests/tiny.py", "save", model, "llama-3", **shape)
     if not (run / "report.html").exists():
+        if kind == "facts":  # under the tiny tokenizer, the shortest are as long as a usual fact
+            facts = sorted(json.loads(dataset.read_bytes()), key=lambda fact: len(fact["prompt"]))
+            (dataset := folder / "facts.json").write_text(json.dumps(facts[:50]))
         options = f"--model={model}", f"--dataset={dataset}", "--max-new-tokens=4", "--ner=none"
         knowstream("build-passages", run, *options, f"--limit={12 if kind == 'questions' else 4}")
         for command in ["kape --lowest 0.2"] * (kind == "questions") + COMMANDS[kind]:
@@ -84,7 +89,7 @@ def main(folder: Path, sizes: tuple[int], new: int, only: tuple[str], **datasets
             shutil.rmtree(run := folder / f"{size}-{kind}", ignore_errors=True)
             apart("benchmarks/synthetic_run.py", "enlarge", small[kind], run, size, min(new, size))
             for command in chosen:
-                costs = ("{:4.0f} s {:5.0f} MB".format(*knowstream(command, run)) for _ in range(2))
+                costs = [knowstream(command, run) for _ in range(2)]
                 click.echo(f"{size:>6} {kind:<10}{command.split()[0]:<16}{', again '.join(costs)}")
             shutil.rmtree(run)
 

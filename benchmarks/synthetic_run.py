@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import json
 import shutil
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from numpy.random import Generator
 
 from knowstream.cases.case import KEY_COLUMNS
 from knowstream.data.storage import ROWS_PER_GROUP, read_parquet, write_parquet
@@ -34,19 +37,21 @@ def enlarge(small: Path, folder: Path, questions: int, unmerged: int) -> None:
         if "id" not in rows:  # a neuron file does not grow with the run
             continue
         skipped, about_skipped = run.skips(file.stem)
-        write_parquet(run.skipped_file(file.stem), copied(skipped, copies), about_skipped)
-        schema = pq.read_schema(folder / file)
-        with pq.ParquetWriter(folder / file, schema) as writer:
+        skipped = skipped.merge(copies).assign(id=lambda rows: rows["copy"])[[*skipped]]
+        write_parquet(run.skipped_file(file.stem), skipped, about_skipped)
+        table, places = pq.read_table(folder / file), rows.groupby(KEY_COLUMNS).indices
+        with pq.ParquetWriter(folder / file, table.schema) as writer:
             for some in batches(copies[~is_new], in_order=True):
-                table = pa.Table.from_pandas(jittered(copied(rows, some), draws), schema, False)
-                writer.write_table(table, ROWS_PER_GROUP)
+                writer.write_table(copied_rows(table, places, some, draws), ROWS_PER_GROUP)
         for some in batches(copies[is_new], in_order=False):
-            Parts(run, file.stem).add(jittered(copied(rows, some), draws), about | {"skips": []})
+            part = copied_rows(table, places, some, draws).to_pandas()
+            Parts(run, file.stem).add(part, about | {"skips": []})
 
 
-def copy_cases(run: Run, questions: int, draws: np.random.Generator) -> pd.DataFrame:
+def copy_cases(run: Run, questions: int, draws: Generator) -> pd.DataFrame:
     """Write the cases. Returns the key of each one's original, with its new id under `copy`."""
-    originals, ids, copies = run.cases, sorted({case.id for case in run.cases}), []
+    originals, sizes, copies = run.cases, Counter(case.id for case in run.cases), []
+    ids = sorted(name for name in sizes if sizes[name] == max(sizes.values()))  # all conditions
     with (run.path / "cases.jsonl").open("w", encoding="utf-8") as lines:
         for number in range(questions):
             known = bool(draws.random() < 0.5)  # a random model knows no fact by itself
@@ -69,12 +74,17 @@ def batches(copies: pd.DataFrame, in_order: bool) -> list[pd.DataFrame]:
     return [part for _, part in copies.groupby(batch)]
 
 
-def copied(rows: pd.DataFrame, copies: pd.DataFrame) -> pd.DataFrame:
-    table = copies.sort_values(["copy", *KEY_COLUMNS[1:]]).merge(rows, on=KEY_COLUMNS)
-    return table.assign(id=table["copy"])[[*rows]]
-
-
-def jittered(rows: pd.DataFrame, draws: np.random.Generator) -> pd.DataFrame:
-    """Exact copies would take far less room in a Parquet file than real numbers do."""
-    numbers = rows.select_dtypes(float)
-    return rows.assign(**numbers * draws.uniform(0.9, 1, numbers.shape))
+def copied_rows(
+    table: pa.Table, places: dict[tuple, np.ndarray], copies: pd.DataFrame, draws: Generator
+) -> pa.Table:
+    """The rows of these copies. `places` has the row numbers of each original case."""
+    copies = copies.sort_values(["copy", *KEY_COLUMNS[1:]])
+    keys = copies[KEY_COLUMNS].itertuples(index=False, name=None)
+    numbers = [places.get(key, np.zeros(0, int)) for key in keys]
+    rows = table.take(np.concatenate(numbers))
+    columns = {name: rows[name] for name in rows.column_names}
+    columns["id"] = copies["copy"].repeat([*map(len, numbers)])
+    # Exact copies would take far less room in a Parquet file than real numbers do.
+    for name in (field.name for field in rows.schema if pa.types.is_floating(field.type)):
+        columns[name] = pc.multiply(rows[name], draws.uniform(0.9, 1, len(rows)))
+    return pa.table(columns, schema=rows.schema)

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 
-from helpers import ROOT, info_of, succeed
+from helpers import ROOT, info_of, quick_only, succeed
 from knowstream.cases.case import KEY_COLUMNS, Case
 from knowstream.data import chunk_files, storage
 from knowstream.data.compact import expanded
@@ -34,20 +34,19 @@ def empty_run(tmp_path):
     return Run(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "command",
-    [
-        "attention_flow --by right",
-        "saliency",
-        "knockout",
-        "causal_tracing --samples 2 --limit 1 --kind fact --roles last_subject,last",
-        "logit_lens",
-        "report",
-    ],
-    ids=lambda command: command.split()[0],
-)
-def test_tiny_chunks_give_the_same_files_as_one(command, tmp_path, monkeypatch, no_figures):
-    name, *options = command.split()
+OPTIONS = {
+    "attention_flow": "--by right",
+    "saliency": "",
+    "knockout": "",
+    "causal_tracing": "--samples 2 --limit 1 --kind fact --roles last_subject,last",
+    "logit_lens": "",
+    "report": "",
+}
+
+
+@pytest.mark.parametrize("name", quick_only(["causal_tracing", "logit_lens"], OPTIONS))
+def test_tiny_chunks_give_the_same_files_as_one(name, tmp_path, monkeypatch, no_figures):
+    options = OPTIONS[name].split()
     shutil.copytree(FIXTURES / "format-2", folder := tmp_path / "run")
     info = info_of(folder) | {"model": str((FIXTURES / "model").resolve())}
     (folder / "run.json").write_text(json.dumps(info))

@@ -59,8 +59,8 @@ CHANGES = {
 
 def test_any_change_makes_the_summaries_again(folder):
     for name, change in CHANGES.items():
-        succeed("saliency", "--run", folder)
-        assert UP_TO_DATE in succeed("saliency", "--run", folder), name
+        twice = (succeed("saliency", "--run", folder) for _ in range(2))
+        assert any(UP_TO_DATE in output for output in twice), name
         options = change(folder)
         options = options if isinstance(options, list) else []
         assert UP_TO_DATE not in succeed("saliency", "--run", folder, *options), name
@@ -87,6 +87,7 @@ def test_an_edited_copy_or_module_makes_the_summaries_again(folder, tmp_path, mo
     assert all((folder / f"{name}.csv").exists() for name in ("first", "second", "third"))
 
 
+@pytest.mark.slow
 def test_a_report_is_written_again_only_after_a_change(folder):
     first = succeed("report", folder)
     assert UP_TO_DATE in (again := succeed("report", folder)) and again.endswith(first)

@@ -62,7 +62,7 @@ class Case:
     @classmethod
     def from_row(cls, row: dict[str, Any]) -> Case:
         """The reverse of `as_row`. To save memory, all cases share their labels and span names."""
-        case = cls(**{sys.intern(n): v for n, v in row.items() if n in cls.__dataclass_fields__})
+        case = cls(**{name: row[name] for name in cls.__dataclass_fields__ if name in row})
         case.spans = {sys.intern(name): ranges for name, ranges in case.spans.items()}
         for name in LABELS:
             if isinstance(label := getattr(case, name), str):

@@ -44,6 +44,7 @@ def read_chunks(
                 for path, file, of_file in zip(paths, files, groups, strict=True)
             ]
             after = until
+    pa.default_memory_pool().release_unused()
 
 
 def statistics(file: pq.ParquetFile, name: str) -> list[Any]:

@@ -12,7 +12,7 @@ import pandas as pd
 
 from knowstream.data.compact import expanded
 
-Block = tuple[pd.DataFrame, np.ndarray, np.ndarray]  # what `as_matrix` gives
+Block = tuple[pd.DataFrame, np.ndarray, np.ndarray]  # what `averaged` gives
 
 
 class Matrix:
@@ -22,7 +22,7 @@ class Matrix:
     def __init__(self, blocks: list[Block]) -> None:
         names, datasets, self.blocks = zip(*blocks, strict=True)
         every = pd.concat(names, ignore_index=True)
-        numbers = every.groupby([*every]).ngroup().to_numpy()
+        numbers = numbered(every, [*every])
         self.cells = every.iloc[one_row_of_each(numbers)].reset_index(drop=True)
         self.datasets = np.concatenate(datasets)  # one for each question
         # For each block and cell, the block's column of that cell, or -1 if it has none.
@@ -43,27 +43,48 @@ class Matrix:
 
 
 def by_group(chunks: Iterable[pd.DataFrame], cell: list[str], value: str) -> list[Matrix]:
-    """A matrix for each group, from chunks with one row for each question and cell."""
+    """A matrix for each group."""
     blocks: dict[str, list[Block]] = {}
     for rows in chunks:
-        for group, members in rows.groupby("group"):
-            blocks.setdefault(group, []).append(as_matrix(members, cell, value))
+        for group in rows["group"].unique():
+            members = rows[rows["group"] == group]
+            blocks.setdefault(group, []).append(averaged(members, cell, value))
     return [Matrix(of_group) for of_group in blocks.values()]
 
 
-def as_matrix(rows: pd.DataFrame, cell: list[str], value: str) -> Block:
-    """The cells, each question's data set, and a (question, cell) matrix of the values. Questions
-    and cells are sorted, which `pivot` does not promise for categorical columns."""
-    cells, questions = (rows.groupby(by).ngroup().to_numpy() for by in (cell, ["dataset", "id"]))
+def averaged(rows: pd.DataFrame, cell: list[str], value: str) -> Block:
+    """The cells, each question's data set, and a (question, cell) matrix of each question's mean
+    value. Questions and cells are sorted, which `pivot` does not promise for categories."""
+    cells, questions = numbered(rows, cell), numbered(rows, ["dataset", "id"])
     names = expanded(rows[cell].iloc[one_row_of_each(cells)])
     datasets = rows["dataset"].iloc[one_row_of_each(questions)].to_numpy(object)
-    filled = np.zeros((len(datasets), len(names)), bool)
-    filled[questions, cells] = True
-    if filled.sum() < len(rows):
+    places, size = questions * len(names) + cells, len(datasets) * len(names)
+    sums = np.bincount(places, rows[value].to_numpy(float), size)
+    with np.errstate(invalid="ignore"):  # no row gives 0 / 0, which is NaN
+        wide = sums / np.bincount(places, minlength=size)
+    return names, datasets, wide.reshape(len(datasets), len(names))
+
+
+def refuse_repeats(rows: pd.DataFrame, cell: list[str]) -> pd.DataFrame:
+    if rows.duplicated([*cell, "dataset", "id"]).any():
         raise ValueError("A question has several rows in one cell. Take `per_question` first.")
-    wide = np.full(filled.shape, np.nan)
-    wide[questions, cells] = rows[value]
-    return names, datasets, wide
+    return rows
+
+
+def numbered(rows: pd.DataFrame, columns: list[str]) -> np.ndarray:
+    """For each row, the rank of its values of these columns: what `groupby(columns).ngroup()`
+    gives, in a fraction of the time. The columns must have no missing value."""
+    numbers, count = np.zeros(len(rows), np.int64), 1
+    for column in (rows[name] for name in columns):
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            codes, values = column.cat.codes.to_numpy(), column.cat.categories
+        else:
+            codes, values = pd.factorize(column, sort=True)
+        if count * len(values) >= 2**63:  # close the gaps, or the numbers would overflow
+            numbers, count = pd.factorize(numbers, sort=True)[0], len(rows)
+        if len(values) > 1:
+            numbers, count = numbers * len(values) + codes, count * len(values)
+    return pd.factorize(numbers, sort=True)[0]
 
 
 def one_row_of_each(numbers: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -13,11 +13,10 @@ from knowstream.cases.case import CONDITIONS, KEY_COLUMNS, Case
 from knowstream.data.chunks import Rows, as_chunks
 from knowstream.data.compact import alike, compacted, is_compact
 from knowstream.results import groups
-from knowstream.results.matrix import Matrix, by_group
-from knowstream.results.matrix import as_matrix as as_matrix  # a released name of this module
+from knowstream.results.matrix import Block, Matrix, averaged, by_group, refuse_repeats
 
 RESAMPLES = 2000
-CELLS_AT_ONCE = 256  # limits memory, since every mean of a summary has RESAMPLES resamples
+CELLS_AT_ONCE = 128  # limits memory, since every mean of a summary has RESAMPLES resamples
 RESAMPLES_AT_ONCE = 100  # likewise, since each has a weight for every question
 AVERAGE = "average"
 STATISTICS = ["mean", "low", "high", "n", "datasets"]
@@ -97,13 +96,13 @@ def summarise(rows: Rows, by: list[str], value: str = "value") -> pd.DataFrame:
     cell = ["group", "condition", *by]
     scattered: set[str] = set()
 
-    def reduced(chunk: pd.DataFrame) -> pd.DataFrame:
-        chunk = per_question(narrowed(chunk, cell, value), cell, value)
+    def usable(chunk: pd.DataFrame) -> pd.DataFrame:
+        chunk = narrowed(chunk, cell, value).astype({value: float}).dropna()
         scattered.update(scattered_groups(chunk))
         return chunk
 
     parts: list[pd.DataFrame] = []
-    for values in by_group(as_chunks(rows).map(reduced), cell, value):
+    for values in by_group(as_chunks(rows).map(usable), cell, value):
         is_scattered = groups.unsplit(values.cells["group"].iloc[0]) in scattered
         parts += means_of(values, *shared_and_all(values, by, is_scattered))
     return as_summary(parts, ["group", "questions", "condition", *by, "shown"])
@@ -120,7 +119,7 @@ def scattered_groups(rows: pd.DataFrame) -> set[str]:
 
 def shared_and_all(
     values: Matrix, by: list[str], is_scattered: bool
-) -> tuple[pd.DataFrame, np.ndarray]:
+) -> tuple[pd.DataFrame, list[np.ndarray]]:
     """The means that `summarise` takes of one group, as `means_of` wants them."""
     present, means, counted = values.present(), [], []
     for cells in values.cells.groupby(["group", *by]).indices.values():  # one for each condition
@@ -134,7 +133,7 @@ def shared_and_all(
             means.append((cell, "all", not enough))
             counted.append(present[cell])
     numbers, questions, shown = map(list, zip(*means, strict=True))
-    return values.cells.loc[numbers].assign(questions=questions, shown=shown), np.stack(counted)
+    return values.cells.loc[numbers].assign(questions=questions, shown=shown), counted
 
 
 def is_split(rows: pd.DataFrame) -> bool:
@@ -156,7 +155,7 @@ def differences(
     """
     cell = list(dict.fromkeys(["group", "condition", *by, column]))
     pairs = as_chunks(rows).map(lambda chunk: paired(chunk, cell, column, baseline, value))
-    return means(pairs, [*cell, "minus"], value)
+    return unchecked_means(pairs, [*cell, "minus"], value)
 
 
 def paired(
@@ -205,21 +204,31 @@ def per_question(rows: pd.DataFrame, cell: list[str], value: str) -> pd.DataFram
 def means(rows: Rows, cell: list[str], value: str) -> pd.DataFrame:
     """Each data set's mean of each cell. Several data sets also get an `average`, in which they
     weigh the same. Its column `datasets` says how many of them have that cell."""
+    return unchecked_means(
+        as_chunks(rows).map(lambda chunk: refuse_repeats(chunk, cell)), cell, value
+    )
+
+
+def unchecked_means(rows: Rows, cell: list[str], value: str) -> pd.DataFrame:
+    """`means` of rows that are known to be one for each question and cell."""
     parts: list[pd.DataFrame] = []
     for values in by_group(as_chunks(rows), cell, value):
-        parts += means_of(values, values.cells, values.present())
+        parts += means_of(values, values.cells, [*values.present()])
     return as_summary(parts, cell)
 
 
-def means_of(values: Matrix, cells: pd.DataFrame, counted: np.ndarray) -> Iterator[pd.DataFrame]:
-    """`cells` with their statistics. Their index has their numbers in the matrix, and `counted`,
-    (cell, question), says which questions each mean is taken over."""
+def means_of(
+    values: Matrix, cells: pd.DataFrame, counted: Sequence[np.ndarray]
+) -> Iterator[pd.DataFrame]:
+    """`cells` with their statistics. Their index has their numbers in the matrix, and `counted`
+    marks for each one the questions that its mean is taken over."""
     datasets = {name: values.datasets == name for name in sorted(set(values.datasets))}
-    order = np.argsort(counted.sum(1), kind="stable")  # cells of one size share their resamples
+    sizes = [np.count_nonzero(questions) for questions in counted]
+    order = np.argsort(sizes, kind="stable")  # cells of one size share their resamples
     for start in range(0, len(order), CELLS_AT_ONCE):
         some = order[start : start + CELLS_AT_ONCE]
         wide = values.values(cells.index.to_numpy()[some])
-        wide[~counted[some].T] = np.nan
+        wide[~np.stack([counted[cell] for cell in some], axis=1)] = np.nan
         for numbers in statistics({name: wide[members] for name, members in datasets.items()}):
             yield cells.iloc[some].assign(**numbers)
 
@@ -268,7 +277,7 @@ def bootstrap(matrix: np.ndarray, stream: int) -> tuple[np.ndarray, np.ndarray]:
     return draws, present.sum(0)
 
 
-@lru_cache(maxsize=3)
+@lru_cache(maxsize=2)
 def times_drawn(n: int, resamples: int, stream: int) -> list[np.ndarray]:
     """How often each resample draws each of n questions, in blocks of (resample, question).
     A byte holds that, since the chance of drawing one question 256 times is below 1e-500."""
@@ -347,6 +356,11 @@ def brief(summary: pd.DataFrame, rows: list[str], columns: str) -> pd.DataFrame:
 def count_range(counts: pd.Series) -> str:
     low, high = counts.min(), counts.max()
     return f"{low}" if low == high else f"{low}-{high}"
+
+
+def as_matrix(rows: pd.DataFrame, cell: list[str], value: str) -> Block:
+    """For programs of release 89b75f4."""
+    return averaged(refuse_repeats(rows, cell), cell, value)
 
 
 span_of = count_range

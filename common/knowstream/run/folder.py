@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import re
 import shutil
@@ -133,7 +134,7 @@ class Run:
             return []
         self.note(file)
         try:
-            with file.open(encoding="utf-8-sig") as lines:
+            with file.open(encoding="utf-8-sig") as lines, without_garbage_collection():
                 return [Case.from_row(json.loads(line)) for line in lines if line.strip()]
         except (ValueError, TypeError, AttributeError):
             raise UserError(
@@ -249,3 +250,15 @@ class Run:
 def with_added_columns(rows: pd.DataFrame, table: str) -> pd.DataFrame:
     added = ADDED_COLUMNS.get(table, {})
     return rows.assign(**{column: v for column, v in added.items() if column not in rows})
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """While a million objects are made, Python would spend most of its time searching them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
