@@ -17,6 +17,7 @@ from helpers import without_figures
 from knowstream.cli.main import main
 from knowstream.model import jobs
 from knowstream.model.traced import Model
+from knowstream.run import sums
 
 # Children are forked from one process that has imported everything, so they start at once.
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -39,6 +40,7 @@ def watched(event=lambda: None, finished=lambda keys: None):
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(jobs, "LOCAL_JOB_SECONDS", 0))
+        stack.enter_context(mock.patch.object(sums, "WORK_PER_SAVE", 0))
         stack.enter_context(mock.patch.object(jobs.Runner, "accept", accept))
         stack.enter_context(mock.patch.object(Model, "trace", before(Model.trace)))
         stack.enter_context(mock.patch.object(os, "replace", before(os.replace)))
