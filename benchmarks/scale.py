@@ -9,7 +9,6 @@ them, and the second time nothing is new. 30,000 take about 4 GB of disk.
 
 from __future__ import annotations
 
-import json
 import multiprocessing
 import os
 import runpy
@@ -63,11 +62,10 @@ def small_run(folder: Path, kind: str, dataset: Path) -> Path:
         shape = {"num_hidden_layers": LAYERS, "max_position_embeddings": 2048}
         apart("tests/tiny.py", "save", model, "llama-3", **shape)
     if not (run / "report.html").exists():
-        if kind == "facts":  # under the tiny tokenizer, the shortest are as long as a usual fact
-            facts = sorted(json.loads(dataset.read_bytes()), key=lambda fact: len(fact["prompt"]))
-            (dataset := folder / "facts.json").write_text(json.dumps(facts[:50]))
         options = f"--model={model}", f"--dataset={dataset}", "--max-new-tokens=4", "--ner=none"
-        knowstream("build-passages", run, *options, f"--limit={12 if kind == 'questions' else 4}")
+        knowstream("build-passages", run, *options, f"--limit={12 if kind == 'questions' else 40}")
+        if kind == "facts":  # under the tiny tokenizer, the shortest are as long as a usual fact
+            apart("benchmarks/synthetic_run.py", "keep_shortest", run, 2)
         for command in ["kape --lowest 0.2"] * (kind == "questions") + COMMANDS[kind]:
             knowstream(command, run)
     return run

@@ -25,6 +25,16 @@ LACKING = 0.02  # the share of cases that are left out, so that conditions diffe
 QUESTIONS_AT_ONCE = 250
 
 
+def keep_shortest(folder: Path, count: int) -> None:
+    """Drop all but the shortest questions that have every condition, before they are measured."""
+    run = Run(folder)
+    sizes = Counter(case.id for case in run.cases)
+    lengths = {case.id: len(case.question) for case in run.cases}
+    kept = sorted(sizes, key=lambda name: (-sizes[name], lengths[name]))[:count]
+    run.write_cases([case for case in run.cases if case.id in kept])
+    seal_cases(run)
+
+
 def enlarge(small: Path, folder: Path, questions: int, unmerged: int) -> None:
     """Fill `folder` with so many questions. The rows of `unmerged` of them, spread over all ids,
     are left in parts, as if a command had just measured them."""

@@ -62,7 +62,7 @@ class Rerun:
 
     def leave_receipt(self) -> None:
         step, run, entry = self.step, self.step.run, self.run_state()["step"]
-        is_settled = "drawn_with" in entry and not (entry.get("stale") or entry.get("unfinished"))
+        is_settled = "drawn_with" in entry and not entry.get("stale")
         # A selection of neurons depends on files that the run does not note.
         if not (self.is_possible and is_settled and "measurer" in vars(step)) or step.selection:
             return

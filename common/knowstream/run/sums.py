@@ -18,7 +18,7 @@ from knowstream.run.journal import Journal
 from knowstream.run.parts import Parts
 
 Part = tuple[pd.DataFrame, dict[str, Any]]
-WORK_PER_SAVE = 20  # between two saves, work goes on this many times as long as the first one took
+WORK_PER_SAVE = 20  # after a save, work goes on for this many times as long as the save took
 
 
 class Sums:
