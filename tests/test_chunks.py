@@ -13,7 +13,7 @@ from helpers import ROOT, info_of, quick_only, succeed
 from knowstream.cases.case import KEY_COLUMNS, Case
 from knowstream.data import chunk_files, storage
 from knowstream.data.compact import expanded
-from knowstream.model.passes import add_up
+from knowstream.model.measure import add_up
 from knowstream.results import stats
 from knowstream.run import sums
 from knowstream.run.folder import Run

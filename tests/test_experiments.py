@@ -186,7 +186,7 @@ def test_patching_equals_the_plain_way(model_of, family, tmp_path):
 
 
 def test_the_api_pages_script_equals_the_plain_way(run, model, tmp_path):
-    (text,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
+    text, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
     (tmp_path / "mlp_zero.py").write_text(text)
     main = runpy.run_path(str(tmp_path / "mlp_zero.py"))["main"]
     main(["--run", str(run), "--limit", "2", "--remote", "--host", "local"], standalone_mode=False)
