@@ -29,17 +29,22 @@ def first(output):
 class Plain:
     def __init__(self, name):
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, attn_implementation="eager", dtype=torch.float32
-        )
+        config = transformers.AutoConfig.from_pretrained(name)
+        auto = transformers.AutoModelForCausalLM
+        if hasattr(config, "vision_config"):
+            auto, config = transformers.AutoModelForImageTextToText, config.text_config
+        self.model = auto.from_pretrained(name, attn_implementation="eager", dtype=torch.float32)
         self.model.eval().requires_grad_(False)
-        body = self.model.base_model
+        self.config, body = config, self.model.base_model
+        body = getattr(body, "language_model", body)
         self.blocks = child(body, "layers", "h")
         self.norm = child(body, "norm", "ln_f", "final_layernorm", "final_layer_norm")
         self.embedding = self.model.get_input_embeddings()
         self.attentions = [child(b, "self_attn", "attn", "attention") for b in self.blocks]
-        self.activations = [child(b.mlp, "act_fn", "activation_fn", "act") for b in self.blocks]
-        gemma = self.model.config.model_type == "gemma2"
+        self.has_experts = hasattr(self.blocks[-1].mlp, "experts")
+        dense = [] if self.has_experts else self.blocks
+        self.activations = [child(b.mlp, "act_fn", "activation_fn", "act") for b in dense]
+        gemma = hasattr(self.blocks[0], "post_feedforward_layernorm")
         self.parts = {
             "residual": list(self.blocks),
             "attention": [
@@ -61,12 +66,24 @@ class Plain:
         return self.encode(case)["input_ids"]
 
     def answer(self, case, text):
-        return self.encode(case, " " + text)["input_ids"][len(self.prompt(case)) :]
+        return self.after(case, case.get("gap", " ") + text)
+
+    def after(self, case, text):
+        """Where the text would share a token with the prompt, it is split as after a line break."""
+        for front in (case, {**case, "prompt": "\n"}):
+            before, whole = self.prompt(front), self.encode(front, text)["input_ids"]
+            if whole[: len(before)] == before:
+                return whole[len(before) :]
 
     def span(self, case, name):
         characters = {c for start, end in case["spans"].get(name, []) for c in range(start, end)}
         offsets = self.encode(case)["offset_mapping"]
-        return [i for i, (start, end) in enumerate(offsets) if characters & set(range(start, end))]
+        tokens = self.tokenizer.convert_ids_to_tokens(self.prompt(case))
+        return [
+            i
+            for i, (start, end) in enumerate(offsets)
+            if characters & set(range(start, end)) and (tokens[i], start) != ("\u2581", 0)
+        ]
 
     # Passes
 
@@ -89,9 +106,14 @@ class Plain:
         softmax, seen = torch.nn.functional.softmax, []
 
         def edited(scores, *args, **options):
-            weights = softmax(before(len(seen), scores) if before else scores, *args, **options)
+            if scores.ndim < 4:  # a router's
+                return softmax(scores, *args, **options)
+            length = scores.shape[2]  # gpt-oss has one more column, its sink
+            scores, sink = scores[..., :length], scores[..., length:]
+            scores = torch.cat([before(len(seen), scores) if before else scores, sink], -1)
+            weights, sink = softmax(scores, *args, **options).split([length, sink.shape[-1]], -1)
             seen.append(after(len(seen), weights) if after else weights)
-            return seen[-1]
+            return torch.cat([seen[-1], sink], -1)
 
         with mock.patch("torch.nn.functional.softmax", edited):
             yield seen
@@ -139,7 +161,7 @@ class Plain:
             logits = self.model(torch.tensor([ids + written]), use_cache=False).logits
             written.append(int(logits[0, -1].argmax()))
         text = self.tokenizer.decode(written, skip_special_tokens=True)
-        return text.split("\n")[0].split("\r")[0].strip()
+        return text.lstrip().split("\n")[0].split("\r")[0].strip()
 
     def loss(self, case, text):
         target = self.answer(case, text)
@@ -173,7 +195,7 @@ class Plain:
             self.model(torch.tensor([self.prompt(case)]), past_key_values=cache)
         for layer in self.layers:
             paid, values = weights[layer][0, :, -1], cache.layers[layer].values[0]
-            projection = child(self.attentions[layer], "o_proj", "dense", "c_proj")
+            projection = child(self.attentions[layer], "o_proj", "dense", "c_proj", "out_proj")
             linear = isinstance(projection, torch.nn.Linear)
             w_o = (projection.weight.T if linear else projection.weight).chunk(len(paid))
             group = len(paid) // len(values)
@@ -280,7 +302,9 @@ class Plain:
     def lens(self, ids, component, layer):
         state = self.outputs([self.parts[component][layer]], ids)[0][-1]
         logits = self.model.get_output_embeddings()(self.norm(state))
-        cap = getattr(self.model.config, "final_logit_softcapping", None)
+        logits = logits * getattr(self.config, "logit_scale", 1)
+        logits = logits / getattr(self.config, "logits_scaling", 1)
+        cap = getattr(self.config, "final_logit_softcapping", None)
         return cap * torch.tanh(logits / cap) if cap else logits
 
     # 12

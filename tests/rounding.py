@@ -39,7 +39,7 @@ def nearly_greedy(plain, case, longest):
     def texts(written):
         if len(written) == longest or plain.tokenizer.eos_token_id in written:
             text = plain.tokenizer.decode(written, skip_special_tokens=True)
-            return {text.split("\n")[0].split("\r")[0].strip()}
+            return {text.lstrip().split("\n")[0].split("\r")[0].strip()}
         logits = plain.model(torch.tensor([plain.prompt(case) + written])).logits[0, -1]
         rivals = (logits > logits.max() - TIE).nonzero()[:, 0].tolist()
         return {text for token in rivals for text in texts([*written, token])}

@@ -170,7 +170,7 @@ def test_one_half_chooses_and_the_other_reports(run, model, tmp_path):
     assert chosen["mean"][["follows_passage", "gold_f1"]].tolist() == [1, -1]
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.DENSE)
 def test_a_file_scales_every_family(model_of, family, tmp_path):
     plain, ids = Plain(model_of(family)), torch.tensor([[5, 6, 7]])
     neurons = [[1, 4] * (layer == 1) for layer in plain.layers]

@@ -15,6 +15,7 @@ from helpers import (
     info_of,
     per_case,
     quick_only,
+    refused,
     succeed,
     table,
     without_figures,
@@ -34,6 +35,7 @@ def close(expected):
 
 def run_everything(folder, model, *options):
     sample = ("--dataset", "sample", "--limit", 4, "--max-new-tokens", LONGEST)
+    has_experts = "num_experts_per_tok" in (model / "config.json").read_text()
     with without_figures():
         for step in (
             ("build-passages", "--model", model, *sample),
@@ -48,7 +50,8 @@ def run_everything(folder, model, *options):
             ("logit-lens", "--limit", 2),
             ("patching", "--limit", 1),
         ):
-            succeed(*step, "--run", folder, *options)
+            if not (has_experts and step[0] in ("kape", "deactivate")):
+                succeed(*step, "--run", folder, *options)
     return folder
 
 
@@ -161,6 +164,9 @@ def finding(case):
 
 
 def test_kape(run, plain):
+    if plain.has_experts:
+        assert "mixture of experts" in refused("kape", "--run", run)
+        return
     neurons, shares = table(run, "kape"), []
     for condition, column in (("closed_book", "p_ik"), ("gold", "p_ek")):
         cases = [
@@ -182,6 +188,9 @@ def test_kape(run, plain):
 
 
 def test_deactivation(run, plain):
+    if plain.has_experts:
+        assert "mixture of experts" in refused("deactivate", "--run", run)
+        return
     neurons, about = read_neurons(run / "kape.parquet")
     selection = ks.Neurons(run / "kape.parquet", neurons, about | {"layers": len(plain.layers)})
     sets = {"normal": []}

@@ -27,6 +27,17 @@ LLAMA_3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+SOME_WINDOWS = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"] * 2}
+GRANITE_SCALES = {"residual_multiplier": 0.4, "logits_scaling": 1.5, "embedding_multiplier": 2.0}
+GRANITE_SCALES |= {"attention_multiplier": 0.2}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 8}
+VISION |= {"num_attention_heads": 2, "patch_size": 4}
+# Models of images and text: the type of their text side, and their other settings.
+WITH_VISION = {
+    "gemma3": ("gemma3_text", {"mm_tokens_per_image": 4}),
+    "mistral3": ("mistral", {}),
+}
 # Model type, tokenizer, settings. Twelve layers are more than the windows of 04 and 05 cover.
 FAMILIES = {
     "llama-3": (
@@ -58,7 +69,25 @@ FAMILIES = {
     "phi-2": ("phi", "bytes", {}),
     "phi-3": ("phi3", "pieces", {**GROUPED, "sliding_window": 40}),
     "gpt-neox": ("gpt_neox", "bytes", {}),
+    "gpt-j": ("gptj", "bytes", {"rotary_dim": 4}),
+    "exaone-4": ("exaone4", "bytes", {**GROUPED, **SOME_WINDOWS}),
+    "gemma-3": ("gemma3", "pieces", {**ODD_HEADS, **SOME_WINDOWS, "tie_word_embeddings": False}),
+    "mistral-3": ("mistral3", "bytes+bos", {**ODD_HEADS, "tie_word_embeddings": False}),
+    "granite": ("granite", "bytes", {**GROUPED, **GRANITE_SCALES}),
+    "cohere": (
+        "cohere",
+        "bytes+bos",
+        {**GROUPED, "logit_scale": 0.6, "tie_word_embeddings": False},
+    ),
+    "mixtral": ("mixtral", "pieces", {**GROUPED, **EXPERTS}),
+    "qwen-3-moe": (
+        "qwen3_moe",
+        "bytes",
+        {**ODD_HEADS, **EXPERTS, "moe_intermediate_size": 16, "mlp_only_layers": [0]},
+    ),
+    "gpt-oss": ("gpt_oss", "bytes", {**ODD_HEADS, **EXPERTS, "sliding_window": 9}),
 }
+DENSE = [name for name, (*_, settings) in FAMILIES.items() if "num_local_experts" not in settings]
 
 
 @functools.cache
@@ -96,13 +125,17 @@ def tokenizer(style):
 def build(model_type, **settings):
     """No norm is 1 and no bias 0, and attention is far from even, so forgetting one shows."""
     shape = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 4}
-    shape["n_inner" if model_type == "gpt2" else "intermediate_size"] = 48
+    shape["n_inner" if model_type in ("gpt2", "gptj") else "intermediate_size"] = 48
     ids = {"bos_token_id": 1, "eos_token_id": 0, "pad_token_id": None, "vocab_size": VOCABULARY}
     settings = {**shape, **ids, "max_position_embeddings": 512, **settings}
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(model_type, **settings)
-    )
+    auto = transformers.AutoModelForCausalLM
+    if model_type in WITH_VISION:
+        auto, (text_type, more) = transformers.AutoModelForImageTextToText, WITH_VISION[model_type]
+        text = {**settings, "model_type": text_type}
+        settings = {"text_config": text, "vision_config": dict(VISION), **more}
+        settings["tie_word_embeddings"] = False
+    model = auto.from_config(transformers.AutoConfig.for_model(model_type, **settings))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.ndim == 1:

@@ -19,6 +19,16 @@ class NothingToDo(UserError):
     """A step has no usable case. `knowstream all` goes on to the next step."""
 
 
+class NoNeurons(NothingToDo):
+    """A step needs MLP neurons, and the model has none."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "This model has no MLP neurons that knowstream can name: in a mixture of experts, each "
+            "token goes to other ones. Give 06, 07 and 11 a dense model; the others work on this."
+        )
+
+
 class NoGradients(UserError):
     """The server runs this API key's jobs in its sandbox, where gradients do not flow."""
 

@@ -58,6 +58,8 @@ class Case:
     # The spans that --cases names, as ranges of `passage` and of `question`.
     passage_spans: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
     question_spans: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
+    # The white space that the model wrote before its response, if not what `prompts.joint` gives.
+    gap: str | None = None
 
     @classmethod
     def from_row(cls, row: dict[str, Any]) -> Case:
@@ -74,6 +76,7 @@ class Case:
         that the hashes of older runs still match."""
         unused = [] if self.passages else ["passages", "gold_position"]
         unused += [n for n in ("columns", "passage_spans", "question_spans") if not vars(self)[n]]
+        unused += ["gap"] * (self.gap is None)
         return {name: value for name, value in asdict(self).items() if name not in unused}
 
     @property

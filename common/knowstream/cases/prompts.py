@@ -7,8 +7,11 @@ closed-book form; otherwise that is the same text without the line that holds `{
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import regex
 
 from knowstream.cases.case import Case
 from knowstream.data.files import read_text
@@ -41,8 +44,15 @@ Answer: Slovenia
 Question: {question}
 Answer:"""
 
-# After a line break, a fact's prompt is tokenised as it is when it stands alone.
-FACT_FORMS = ["{passage}\n{question}", "{question}"]
+FACT_FORMS = ["{passage}\n{question}", "{question}"]  # see `fact_forms`
+SEPARATORS = ("\n", "\n ", " ")
+PROBE_FACTS = ("Paris is in", "the river flows", "1984 is by", '"Help" is by', "\u4e2d\u56fd")
+THINKING = re.compile(r"(?i)([<\[])((?:\w+:)?think(?:ing)?[>\]])(\s*)\Z")
+# No space follows white space, an opening mark, or a script that has no spaces between its words.
+NO_SPACE_AFTER = regex.compile(
+    r"""(?x) ( [\s\p{Ps}\u3000-\u303f\u30fc\uff00-\uff9f] | (^|\s) ["'\p{Pi}\p{Sc}]
+    | [\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}] ) \Z"""
+)
 SLOT = re.compile(r"(\{passage\}|\{question\})")
 
 
@@ -80,26 +90,75 @@ def lead(template: str) -> str:
     return template.partition("{passage}")[0].rpartition("\n")[2]
 
 
+def joint(prompt: str) -> str:
+    """What usually stands between a prompt and its answer."""
+    return "" if NO_SPACE_AFTER.search(prompt[-2:]) else " "
+
+
+def fact_forms(query_ids: Callable[[Case], list[int]]) -> list[str]:
+    """A fact's prompt with a context and without, such that it has the same tokens in both.
+
+    SentencePiece puts a space before a text, so there the prompt needs one after the line break.
+    """
+
+    def tokens(fact: str, passage: str | None, forms: list[str]) -> list[int]:
+        case = Case("", "", "", fact, kind="fact", passage=passage)
+        write_prompt(case, [], False, facts=forms)
+        return query_ids(case)
+
+    def unchanged(forms: list[str]) -> int:
+        return sum(tokens(f, "It is so.", forms) == tokens(f, None, forms) for f in PROBE_FACTS)
+
+    return max(([f"{{passage}}{s}{{question}}", "{question}"] for s in SEPARATORS), key=unchanged)
+
+
+def message_and_cue(form: str) -> tuple[str, str]:
+    """In a chat: what the user says, and what opens the reply. That is a cue on its own line."""
+    closing = cue(form) if "\n" in form.partition("{question}")[2] else ""
+    return form.removesuffix(closing).strip(), closing
+
+
 def as_chat(form: str, tokenizer: Any) -> str:
-    """The form as one user message. Its closing cue opens the assistant's reply."""
+    """The form as one user message. Its closing cue opens the answer, after any thinking."""
     if not tokenizer.chat_template:
         raise UserError("This model has no chat template. Leave --chat out, or use a tuned model.")
-    cue_has_a_line = "\n" in form.partition("{question}")[2]
-    closing = cue(form) if cue_has_a_line else ""
-    message = {"role": "user", "content": form.removesuffix(closing).strip()}
-    text = tokenizer.apply_chat_template(
-        [message], tokenize=False, add_generation_prompt=True, enable_thinking=False
+    message, closing = message_and_cue(form)
+    asked, reply = {"role": "user", "content": message}, {"role": "assistant", "content": "{reply}"}
+    text, finished = (
+        tokenizer.apply_chat_template(
+            turns, tokenize=False, add_generation_prompt=len(turns) == 1, enable_thinking=False
+        )
+        for turns in ([asked], [asked, reply])
     )
+    if thinking := THINKING.search(text):
+        bracket, name, space = thinking.groups()
+        return f"{text}{space}{bracket}/{name}{space * 2}{closing}"  # as Qwen 3 closes it
+    # gpt-oss would go on to think. A finished turn shows how it opens an answer instead.
+    before_reply = finished.partition("{reply}")[0]
+    if (
+        "{reply}" in finished
+        and before_reply.startswith(text)
+        and before_reply[len(text) :].strip()
+    ):
+        return before_reply + closing
     return text + closing if text[-1].isspace() or not closing else f"{text} {closing}"
 
 
-def write_prompt(case: Case, question_forms: list[str], chat: bool, label: str = "") -> None:
+def write_prompt(
+    case: Case,
+    question_forms: list[str],
+    chat: bool,
+    label: str = "",
+    facts: list[str] = FACT_FORMS,
+    template: str | None = None,
+) -> None:
     """Set the prompt and every span but the key. Facts are cloze prompts, with no template.
 
     Several passages get a line each. Before a question, each begins with `label` ("Passage: ").
+    In a chat, the `template` tells the user's words from the chat's markers, which no span holds.
     """
     case.chat = chat and case.kind == "question"
-    form = (question_forms if case.kind == "question" else FACT_FORMS)[case.passage is None]
+    form = (question_forms if case.kind == "question" else facts)[case.passage is None]
     slots = {
         "{passage}": ("context", case.passages or [case.passage or ""]),
         "{question}": ("query", [case.question]),
@@ -114,10 +173,15 @@ def write_prompt(case: Case, question_forms: list[str], chat: bool, label: str =
                 spans.setdefault(name, []).append((len(prompt) - len(text), len(prompt)))
     for index in range(len(case.passages)):
         spans[f"passage_{index}"] = [spans["context"][index]]
-    if closing := cue(form):
-        spans["answer_prompt"] = [(len(prompt.rstrip()) - len(closing), len(prompt.rstrip()))]
-    first = min(start for ranges in spans.values() for start, _ in ranges)
+    first, closing = min(start for ranges in spans.values() for start, _ in ranges), cue(form)
     spans["body"] = [(prompt.rfind("\n", 0, first) + 1, len(prompt))]
+    if case.chat and template:
+        message, closing = message_and_cue(forms(template)[case.passage is None])
+        before, *_, after = SLOT.split(message)
+        said = first - len(before.rpartition("\n")[2]), spans["query"][0][1] + len(after)
+        spans["body"] = [said, *[(len(prompt) - len(closing), len(prompt))] * bool(closing)]
+    if closing:
+        spans["answer_prompt"] = [(len(prompt.rstrip()) - len(closing), len(prompt.rstrip()))]
     for part, named in (("context", case.passage_spans), ("query", case.question_spans)):
         offset = 0  # of this passage in `case.passage`, where a line break follows each
         for start, end in spans.get(part, []):

@@ -21,6 +21,7 @@ from knowstream.run.engine import versions
 
 GIGABYTE = 1e9
 WAIT_SECONDS = 900
+LONGEST_WINDOW = 4096  # a longer one takes long to check, which is left to a job that needs it
 
 
 class Findings:
@@ -90,15 +91,19 @@ def devices() -> str:
 
 
 def memory(name: str, revision: str | None, device: str | None, precision: str) -> str:
-    from knowstream.model.load import default_device, load
+    from knowstream.model.checkpoint import base_of, read_config
+    from knowstream.model.load import default_device, skeleton
 
-    parameters = sum(p.numel() for p in load(name, revision, None, None).model.net.parameters())
+    config = read_config(*(base_of(name, revision) or (name, revision)))
+    parameters = sum(weight.numel() for weight in skeleton(name, config).parameters())
     needed = parameters * (4 if precision == "float32" else 2)
     free, device = free_memory(), device or default_device()
     gpus = [room for where, room in free.items() if where != "cpu"]
     room = sum(gpus) if device == "auto" and gpus else free.get(device, max(gpus or [free["cpu"]]))
     said = f"the weights take {needed / GIGABYTE:.1f} GB in {precision}"
     said += f", of {room / GIGABYTE:.0f} GB"
+    if getattr(config, "quantization_config", None):
+        return f"{said}, and less while they stay quantised"
     if needed > room:
         raise UserError(f"{said}. Use --dtype bfloat16, --device auto or --remote.")
     return f"{said}; --batch-tokens sets the rest"
@@ -140,19 +145,22 @@ def nothing(model: Any, cases: list[Any], cells: list[Any]) -> list[dict[str, An
 def probe(
     name: str, revision: str | None, device: str | None, precision: str | None, host: str | None
 ) -> str:
-    """One job with no measurement in it: only the checks that every job begins with."""
+    """One job with no measurement in it: only the checks that jobs begin with."""
+    from knowstream.model.check import reach
     from knowstream.model.jobs import Runner, Task
     from knowstream.model.load import load
     from knowstream.model.remote import Server
     from knowstream.model.tokens import Tokens
 
-    model = load(name, revision, device, precision).model
+    model, case = load(name, revision, device, precision).model, Tokens(("", "", ""), [])
+    if (window := reach(model)) and window <= LONGEST_WINDOW:  # so that the window is checked too
+        case.prompt, case.spans = [0] * (window + 1), {"body": [0]}
     with tempfile.TemporaryDirectory() as folder:
         server = Server(host, name, Path(folder), 60, WAIT_SECONDS) if host else None
         runner, gradients = Runner(model, 64, precision, server), "gradients work"
-        empty_case = Tokens(("", "", ""), [])
         try:
-            list(runner.map(Task("doctor", nothing, gradients=True), [(empty_case, [])]))
+            list(runner.map(Task("doctor", nothing, gradients=True, generates=True), [(case, [])]))
         except NoGradients:
             gradients = "no gradients for this key, so 03 needs --method ablation"
-    return f"{name} passes the self-check in {runner.precision}; {gradients}"
+    neurons = "" if model.neurons else "; 06, 07 and 11 need a dense MLP, which it lacks"
+    return f"{name} passes the self-check in {runner.precision}; {gradients}{neurons}"

@@ -12,7 +12,7 @@ import click
 from knowstream.cli import flags, start
 from knowstream.cli.doctor import doctor
 from knowstream.cli.scripts import FILES, as_arguments, script
-from knowstream.errors import NoGradients, NothingToDo, Stopped, UserError, warn
+from knowstream.errors import NoGradients, NoNeurons, NothingToDo, Stopped, UserError, warn
 from knowstream.run.folder import Run
 from knowstream.run.options import SCRIPTS, Caller
 from knowstream.version import __version__
@@ -136,7 +136,7 @@ def run_step(name: str, arguments: list[str], caller: Caller | None = None) -> s
         if name == STEPS[0]:
             raise
         click.echo(error.message)
-        return "passed over: no usable case"
+        return f"passed over: no {'neurons' if isinstance(error, NoNeurons) else 'usable case'}"
     except Stopped as stop:
         if not dry:
             click.echo(stop)

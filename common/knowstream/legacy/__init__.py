@@ -41,7 +41,7 @@ MOVED = {
     "model.batch": "legacy.batch",
     "model.flows": "legacy.flows",
     "model.one_case": "legacy.one_case",
-    "model.parts": "model.families",
+    "model.parts": "legacy.parts",
     "neurons": "run.neurons",
     "notebook": "cli.notebook",
     "options": "run.options",

@@ -1,10 +1,10 @@
 """One layer's attention inside a running trace. Travels to the server.
 
 Under sdpa the model never makes the attention weights, so rows of them are rebuilt from the
-queries, keys, mask and scale that the kernel receives. Models with a soft cap run eagerly, and
-there the weights are read. Both are reached inside transformers' attention function, not at its
-call: that call's first argument is the attention module, which NDIF's sandbox would copy, weights
-and all, at every access.
+queries, keys, mask and scale that the kernel receives. Models that sdpa cannot run are eager, and
+their weights are read. Both are reached inside transformers' attention function, not at its call:
+that call's first argument is the attention module, which NDIF's sandbox would copy, weights and
+all, at every access.
 """
 
 from __future__ import annotations
@@ -27,8 +27,10 @@ def operation(source: Any, name: str) -> Any:
 
 
 def inside(module: Any) -> Any:
-    """The operations of the attention function that this attention module calls."""
-    return operation(module.source, "attention_interface").source
+    """The operations of the attention function that this attention module calls. GPT-J has a
+    method `_attn` in its place."""
+    is_usual = any("attention_interface" in name for name in module.source.names)
+    return operation(module.source, "attention_interface" if is_usual else "self__attn").source
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -67,6 +69,8 @@ def cut(module: Any, eager: bool, edges: Tensor) -> None:
     if eager:
         softmax = operation(inside(module), "softmax")
         scores = softmax.input
+        sinks = scores.shape[-1] - edges.shape[-1]  # gpt-oss adds a column that is no token's
+        edges = torch.nn.functional.pad(edges, (0, sinks))
         softmax.input = scores.masked_fill(edges.to(scores.device), -torch.inf)
         return
     kernel = operation(inside(module), "scaled_dot_product_attention")

@@ -16,7 +16,8 @@ from transformers.utils import cached_file
 
 from knowstream.errors import UserError
 from knowstream.hashing import digest
-from knowstream.model.load import Loaded, wrap
+from knowstream.model.checkpoint import eos_tokens, optional_settings
+from knowstream.model.load import GENERATION, Loaded, needs_eager, wrap
 from knowstream.model.weights import fingerprint, model_name
 
 PRECISIONS = ("float32", "bfloat16", "float16")
@@ -39,15 +40,15 @@ def borrowed(net: Any, hosted: bool, identify: bool) -> Iterator[tuple[Loaded, s
         raise UserError(f"The model is in {precision}. Use one of {', '.join(PRECISIONS)}.")
     name = model_name(module.name_or_path) if module.name_or_path else "unnamed model"
     commit = commit_of(name, module, hosted) if identify else ""
+    generation = optional_settings(name, net.revision, GENERATION) if hosted else {}
     modes = {submodule: submodule.training for submodule in module.modules()}
     trained = [weight for weight in module.parameters() if weight.requires_grad]
     attention = net.attn_implementation
     try:
         module.eval().requires_grad_(False)
-        capped = getattr(module.config, "attn_logit_softcapping", None)
-        module.set_attn_implementation("eager" if capped else "sdpa")
+        module.set_attn_implementation("eager" if needs_eager(module) else "sdpa")
         with torch.inference_mode(False), torch.enable_grad():  # many notebooks switch them off
-            yield wrap(net, name, commit), precision
+            yield wrap(net, name, commit, eos_tokens(generation)), precision
     finally:
         module.set_attn_implementation(attention)
         for submodule, training in modes.items():

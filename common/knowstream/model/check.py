@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+from itertools import cycle
+
 import torch
 from torch import Tensor
 
 from knowstream.model.attention import Attention
 from knowstream.model.fork import Fork, branch
+from knowstream.model.generate import respond
+from knowstream.model.generate_whole import generate_whole
 from knowstream.model.memory import is_out_of_memory
 from knowstream.model.past import NoPast
+from knowstream.model.tokens import Tokens
 from knowstream.model.traced import Model
 from knowstream.model.tree import Tree
 
 PROBE = [11, 23, 5, 17, 29, 7]  # any tokens will do
+CHECKED_TOKENS = 4
+BEYOND_WINDOW = 64  # the tokens by which the long probe outgrows the window
 SPLIT_HEADS = "tensor parallelism"
 Pair = tuple[str, Tensor, Tensor]  # what is wrong unless the two tensors agree
 
@@ -24,9 +31,10 @@ def parts_of(model: Model, layer: int, attention: Attention, pairs: list[Pair]) 
     rebuilt = model.projections[layer](heads.transpose(0, 1).flatten(1).to(projected))
     pairs.append(("rebuilt attention is not the layer's", rebuilt, projected[0]))
     added = model.output("attention", layer).float()
-    if model.activations[layer].output.shape[:-1] != (1, len(PROBE)):
+    if model.neurons and model.neurons[layer].output.shape[:-1] != (1, len(PROBE)):
         raise ValueError("its MLP does not have one activation per token and neuron")
-    return added + model.output("mlp", layer).to(added)
+    added = added + model.output("mlp", layer).to(added)
+    return added * getattr(model.config, "residual_multiplier", 1)  # Granite
 
 
 def self_check(model: Model) -> str | None:
@@ -65,7 +73,7 @@ def self_check(model: Model) -> str | None:
             pairs.append(("the lens does not give its logits", lens, model.net.output.logits))
         devices |= {state.device for state in seen}
         model.home = devices.pop() if len(devices) == 1 else torch.device("cpu")
-        key_heads = getattr(model.net.config, "num_key_value_heads", None) or model.heads
+        key_heads = getattr(model.config, "num_key_value_heads", None) or model.heads
         grouped = key_heads < model.heads
         model.shares_keys = grouped and not model.eager and seen[0].device.type == "cpu"
         apart = torch.cat([seen[1][:, 3:], seen[1][:, 1:]], 1)
@@ -86,15 +94,90 @@ def self_check(model: Model) -> str | None:
             raise
         return f"tracing it failed with {type(error).__name__}: {error}"
     precision = str(seen[0].dtype).removeprefix("torch.")
+    if fault := disagreement(pairs, precision):
+        return fault
+    model.precision = precision
+    return None
+
+
+def tolerance(precision: str) -> float:
+    return 1e-3 if precision == "float32" else 0.15
+
+
+def disagreement(pairs: list[Pair], precision: str) -> str | None:
     for fault, ours, theirs in pairs:
         if not theirs.isfinite().all():
             return f"its activations are not finite in {precision}; try --dtype float32"
         theirs = theirs.float()
         gap = float((ours.to(theirs) - theirs).norm() / theirs.norm().clamp(min=1e-12))
-        if not gap <= (1e-3 if precision == "float32" else 0.15):
+        if not gap <= tolerance(precision):
             return f"{fault} (relative error {gap:.2g})"
-    model.precision = precision
     return None
+
+
+def probe(model: Model, length: int) -> list[int]:
+    """Varied tokens, from the start of the vocabulary but for its control tokens."""
+    size = min(model.config.vocab_size, 5000)
+    return [
+        size // 2 + (index * (7 * index + 11) + length) % (size // 4) for index in range(length)
+    ]
+
+
+def reach(model: Model) -> int | None:
+    """The length from which some layer no longer sees every earlier token, if there is one."""
+    names = ("sliding_window", "attention_chunk_size", "window_size")
+    return min(filter(None, (getattr(model.config, name, None) for name in names)), default=None)
+
+
+def check_window(model: Model, length: int) -> str | None:
+    """A prompt that is longer than the window must end alike under our mask and the model's."""
+    ids, states = probe(model, length), []
+    with model.trace(NoPast(1).then([ids])):
+        states.append(model.norm.output[:, -1])
+    packed: Fork | Tree
+    if model.caches:
+        past = model.read([ids[:-1]])
+        packed = Fork(model, past, [[branch(past, 0, ids, length - 1)]])
+    else:
+        packed = Tree(model, [(ids, 0)])
+    with model.trace(packed):
+        list(model.walk())
+        states.append(model.norm.output[:, -1])
+    fault = "a prompt that is longer than its attention window is misread"
+    return disagreement([(fault, states[1], states[0])], model.precision)
+
+
+def check_generation(model: Model) -> str | None:
+    """In a padded batch, each token that we generate must be the model's likeliest, as a plain
+    pass over that prompt alone gives it. Rounding may tip a near tie."""
+    cases = [Tokens(("", "", str(length)), probe(model, length)) for length in (3, 14)]
+    ends, model.line_ends = model.line_ends, model.line_ends[:1]  # go on after a line break
+    try:
+        lines = [row["tokens"] for row in respond(model, cases, [], CHECKED_TOKENS)]
+        if not model.caches:  # there, lines that are steered take another way than free ones
+            lines += generate_whole(model, cases, CHECKED_TOKENS, lambda: None)
+    finally:
+        model.line_ends = ends
+    written = {(*case.prompt, *line): line for case, line in zip(cycle(cases), lines) if line}
+    for ids, line in written.items():
+        plain = []
+        with model.net.trace(input_ids=torch.tensor([ids[:-1]]), logits_to_keep=len(line)):
+            plain.append(model.head.output[0].float().cpu())
+        best, chosen = plain[0].amax(1), plain[0][range(len(line)), line]
+        if (best - chosen > tolerance(model.precision) * (best - plain[0].mean(1))).any():
+            return "in a padded batch it does not generate what it generates alone"
+    return None
+
+
+def further_checks(model: Model, checks: dict[str, int]) -> str | None:
+    """The checks that only some jobs need. `checks` has the length of the window's prompt."""
+    try:
+        fault = check_generation(model) if "generation" in checks else None
+        return fault or (check_window(model, checks["window"]) if "window" in checks else None)
+    except Exception as error:  # as in `self_check`
+        if is_out_of_memory(error):
+            raise
+        return f"tracing it failed with {type(error).__name__}: {error}"
 
 
 def has_gradients(model: Model) -> bool:

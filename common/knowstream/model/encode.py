@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 from knowstream.cases.case import Case
+from knowstream.cases.prompts import joint
 from knowstream.data.text import Range, mentions, words
 from knowstream.errors import UserError
 from knowstream.hashing import number
+from knowstream.model.controls import Controls
 from knowstream.model.tokens import Tokens
 
 LINE_BREAK = re.compile(r"[\r\n]")
+ANCHORS = ("\n", "0")  # a text is tokenised apart from at least one of these in front of it
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, longest: int) -> None:
+    def __init__(self, tokenizer: Any, longest: int, eos: Iterable[int] = ()) -> None:
+        """`eos` are the tokens that end a text, beside the tokenizer's."""
         if not tokenizer.is_fast:
             raise UserError(
                 "This model's tokenizer gives no character offsets, which spans need. "
@@ -23,6 +29,8 @@ class Encoder:
             )
         self.tokenizer = tokenizer
         self.longest = longest
+        self.eos = {tokenizer.eos_token_id, *eos} - {None}
+        self.controls = Controls(tokenizer, self.eos)
         self.special = set(tokenizer.all_special_ids) | {
             token for token, added in tokenizer.added_tokens_decoder.items() if added.special
         }
@@ -30,16 +38,30 @@ class Encoder:
         marked = tokenizer("a")["input_ids"]
         self.opening: list[int] = marked[: marked.index(self.split("a")[0][0])]
 
-    def split(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """Token ids and their character ranges, with no special token added."""
-        encoding = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-        return encoding["input_ids"], encoding["offset_mapping"]
+    def split(self, text: str, users: Iterable[Range] = ()) -> tuple[list[int], list[Range]]:
+        """Token ids and their character ranges, with no special token added. The ranges `users`
+        hold a user's text, in which `<s>` is three characters and no control token."""
+        return self.controls.split(text, [*users])
+
+    def text_ids(self, text: str) -> list[int]:
+        """The tokens of a user's text that stands alone."""
+        return self.split(text, [(0, len(text))])[0]
 
     def count(self, text: str) -> int:
-        return len(self.split(text)[0])
+        return len(self.text_ids(text))
+
+    def is_blank(self, token: int) -> bool:
+        return not self.tokenizer.decode([token]).strip()
+
+    def split_prompt(self, case: Case) -> tuple[list[int], list[Range]]:
+        """As `split`. A token that stands for none of the prompt's characters has no range."""
+        ids, offsets = self.split(case.prompt, users_ranges(case))
+        if ids and self.is_blank(ids[0]) and not case.prompt[0].isspace():
+            offsets[0] = (0, 0)  # the space that SentencePiece puts before a text
+        return ids, [(0, 0) if t in self.special else r for t, r in zip(ids, offsets, strict=True)]
 
     def encode(self, case: Case) -> Tokens:
-        ids, offsets = self.split(case.prompt)
+        ids, offsets = self.split_prompt(case)
         # A chat template writes its own special tokens, and a user's template may.
         opening = [] if case.chat or ids[: len(self.opening)] == self.opening else self.opening
         tokens = Tokens(case.key, opening + ids)
@@ -47,40 +69,70 @@ class Encoder:
         tokens.text, tokens.tokenizer = case, self.tokenizer
         tokens.form = f"{case.kind} {case.passage is not None}"
         for name, ranges in {"planted": planted_ranges(case), **case.spans}.items():
-            positions = [
-                len(opening) + index
-                for index, (start, end) in enumerate(offsets)
-                if ids[index] not in self.special and any(start < b and a < end for a, b in ranges)
-            ]
-            if positions:
+            if positions := [len(opening) + index for index in overlapping(offsets, ranges)]:
                 tokens.spans[name] = positions
         for name, answer in case.scored_answers().items():
-            whole, _ = self.split(case.prompt + joint(case.prompt) + answer)
-            # An answer that merges with the prompt's last token cannot be forced after it.
-            if whole[: len(ids)] == ids and (added := whole[len(ids) :]):
+            added, _ = self.after(case.prompt, ids, gap(case) + answer, users_ranges(case))
+            if added:
                 tokens.answers[name] = added
-                filled = (i for i, t in enumerate(added) if self.tokenizer.decode([t]).strip())
+                filled = (index for index, token in enumerate(added) if not self.is_blank(token))
                 tokens.blanks[name] = next(filled, 0)
         return tokens
+
+    def after(
+        self, prompt: str, ids: list[int], text: str, users: Iterable[Range] = ()
+    ) -> tuple[list[int], list[int]]:
+        """A text's tokens as they follow a prompt, whose tokens are `ids`, and where each ends in
+        the text. If the two would share a token, the text begins a new one, as the model must."""
+        fronts = [(prompt, ids, users), *((a, self.anchors[a], ()) for a in ANCHORS)]
+        for front, before, ranges in fronts:
+            whole, offsets = self.split(front + text, [*ranges, (len(front), len(front + text))])
+            if whole[: len(before)] == before:
+                return whole[len(before) :], [end - len(front) for _, end in offsets[len(before) :]]
+        return [], []
+
+    @cached_property
+    def anchors(self) -> dict[str, list[int]]:
+        return {anchor: self.split(anchor)[0] for anchor in ANCHORS}
+
+    def query_ids(self, case: Case) -> list[int]:
+        ids, offsets = self.split_prompt(case)
+        return [ids[index] for index in overlapping(offsets, case.spans.get("query", []))]
 
     def too_long(self, tokens: Tokens, new_tokens: int = 0) -> str | None:
         needed = len(tokens.prompt) + max([new_tokens, *map(len, tokens.answers.values())])
         return f"longer than the model's {self.longest} tokens" if needed > self.longest else None
 
-    def decode(self, ids: list[int]) -> str:
-        """A response: the text up to the first line break."""
-        text = self.tokenizer.decode(
-            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    def written(self, ids: list[int]) -> str:
+        """What the model wrote with these tokens, with any white space at the start."""
+        front = self.anchors["0"]  # at the start of a text, SentencePiece drops a space
+        before, whole = (
+            self.tokenizer.decode(
+                some, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
+            for some in (front, front + [token for token in ids if token not in self.eos])
         )
-        return LINE_BREAK.split(text)[0].strip()
+        return whole[len(before) :]
 
-    def line_ends(self, eos: list[int]) -> list[int]:
-        """The tokens that end a response: the ends of text, and those that hold a line break."""
-        size = len(self.tokenizer)
-        texts = self.tokenizer.batch_decode([[token] for token in range(size)])
-        breaks = [token for token, text in enumerate(texts) if LINE_BREAK.search(text)]
-        ends = [self.tokenizer.eos_token_id, *eos]
-        return sorted({token for token in ends if token is not None and token < size} | {*breaks})
+    def decode(self, ids: list[int]) -> str:
+        """A response: the first line that has any text."""
+        return LINE_BREAK.split(self.written(ids).lstrip())[0].strip()
+
+    @cached_property
+    def vocabulary(self) -> list[str]:
+        return self.tokenizer.batch_decode([[token] for token in range(len(self.tokenizer))])
+
+    def blanks(self) -> list[int]:
+        """The tokens that are white space only. They do not end a response that has not begun."""
+        return [
+            t for t, text in enumerate(self.vocabulary) if not text.strip() and t not in self.eos
+        ]
+
+    def line_ends(self, eos: Iterable[int] = ()) -> list[int]:
+        """The tokens that end a response: the ends of text, then those that hold a line break."""
+        ends = sorted(token for token in {*self.eos, *eos} if token < len(self.vocabulary))
+        breaks = [token for token, text in enumerate(self.vocabulary) if LINE_BREAK.search(text)]
+        return [*dict.fromkeys(ends + breaks)]
 
     def runs(self, case: Case, max_new_tokens: int) -> list[tuple[list[int], list[int]]]:
         """What constrained decoding may write: the passage from each word on (see generate.py)."""
@@ -89,22 +141,23 @@ class Encoder:
         ends = {word.end for word in all_words}
         # The cue stands in front, so that each run is tokenised as it would be in the response.
         cue = case.prompt[-32:]
-        lead, skipped = cue + joint(cue), self.count(cue)
+        cue_ids, lead = self.split(cue)[0], gap(case)
         stretches = []
         for index, word in enumerate(all_words):
             if not word.text[:1].isalnum():
                 continue
             until = all_words[min(index + max_new_tokens, len(all_words) - 1)].end
-            ids, offsets = self.split(lead + LINE_BREAK.split(passage[word.start : until])[0])
+            line = LINE_BREAK.split(passage[word.start : until])[0]
+            ids, token_ends = self.after(cue, cue_ids, lead + line)
             # One character can take several tokens, which then share its range.
-            reached = [word.start + end - len(lead) for _, end in offsets[skipped:]]
+            reached = [word.start + end - len(lead) for end in token_ends]
             stops = [
                 length
                 for length, end in enumerate(reached[:max_new_tokens], 1)
                 if end in ends and end > word.start and reached[length : length + 1] != [end]
             ]
             if stops:
-                stretches.append((ids[skipped : skipped + stops[-1]], stops))
+                stretches.append((ids[: stops[-1]], stops))
         return stretches
 
 
@@ -119,6 +172,15 @@ def planted_ranges(case: Case) -> list[Range]:
     ]
 
 
-def joint(prompt: str) -> str:
-    """What stands between a prompt and its answer."""
-    return "" if prompt[-1:].isspace() else " "
+def overlapping(offsets: list[Range], ranges: list[Range]) -> list[int]:
+    """The indices of the tokens that share a character with one of the ranges."""
+    return [i for i, (a, b) in enumerate(offsets) if any(a < end and at < b for at, end in ranges)]
+
+
+def users_ranges(case: Case) -> list[Range]:
+    return [*case.spans.get("context", []), *case.spans.get("query", [])]
+
+
+def gap(case: Case) -> str:
+    """What stands between a case's prompt and each answer that is scored after it."""
+    return joint(case.prompt) if case.gap is None else case.gap

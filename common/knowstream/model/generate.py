@@ -84,7 +84,7 @@ class Lines:
 
     def __init__(self, model: Model, cases: list[Tokens], max_new_tokens: int) -> None:
         self.model, self.cases, self.longest = model, cases, max_new_tokens
-        self.lines = [Line(case.runs, model.line_ends, max_new_tokens) for case in cases]
+        self.lines = [model.line(case, max_new_tokens) for case in cases]
         self.going: list[int] = []
         self.past: Past | None = None  # the keys and values of the responses that are going
         self.begun = 0

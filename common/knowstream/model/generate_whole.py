@@ -26,7 +26,7 @@ def generate_whole(
 ) -> list[list[int] | None]:
     """Each case's response, or None where its logits were not finite. `during` is called at every
     step, the first of which reads the whole prompts."""
-    lines = [Line(case.runs, model.line_ends, max_new_tokens) for case in cases]
+    lines = [model.line(case, max_new_tokens) for case in cases]
     model.beyond, model.in_tree = {}, False
     free = [row for row, case in enumerate(cases) if case.runs is None and during is None]
     if free:  # nothing has to cross a sandbox's socket until these are done
@@ -36,8 +36,12 @@ def generate_whole(
         for row, tokens in zip(free, written, strict=True):
             for token in tokens:
                 lines[row].take(token)
-            if 0 in lines[row].tokens:  # logits that are not finite give token 0 too, so look
-                lines[row] = Line(None, model.line_ends, max_new_tokens)
+                if token in model.line_ends:
+                    break
+            # A line break at the start has stopped `generate`, but not the line. And logits that
+            # are not finite give token 0 too. Such lines are written again, step by step.
+            if not lines[row].ended or 0 in lines[row].tokens:
+                lines[row] = model.line(cases[row], max_new_tokens)
     if rows := [row for row, line in enumerate(lines) if not line.ended]:
         arguments = whole_prompts(model, [cases[row] for row in rows], max_new_tokens)
         write_whole(model, arguments, [lines[row] for row in rows], during)

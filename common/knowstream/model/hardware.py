@@ -16,7 +16,7 @@ SHARE = 0.5  # of the free memory; the rest is for logits, masks and gaps betwee
 def bytes_per_token(model: Model) -> int:
     """What a sweep holds for one token: three copies of its keys and values, two of the residual
     stream in every layer, and one layer's MLP in float32."""
-    config, weight = model.net.config, next(model.net.parameters())
+    config, weight = model.config, next(model.net.parameters())
     key_heads = getattr(config, "num_key_value_heads", None) or model.heads
     key_width = key_heads * (getattr(config, "head_dim", None) or model.width // model.heads)
     neurons = getattr(config, "intermediate_size", None) or 4 * model.width

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from knowstream.errors import UserError
-from knowstream.model.families import LAYOUTS
+from knowstream.model.families import layout_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,7 +30,7 @@ def applied(model: Any, file: str | Path, scale: float | None = None) -> Iterato
     scale = dial["scale"] if scale is None else scale
     if not math.isfinite(scale):
         raise UserError(f"The scale is {scale}. Give a finite number.")
-    config = model.config
+    config = model.config.get_text_config()
     width = getattr(config, "intermediate_size", None) or config.n_inner or 4 * config.hidden_size
     highest = max((n for neurons in dial["neurons"] for n in neurons), default=0)
     if len(modules) != len(dial["neurons"]) or highest >= width:
@@ -67,13 +67,7 @@ def read(file: Path) -> dict[str, Any]:
 
 def activations(model: Any) -> list[Any]:
     """Each layer's module whose output is the neurons' activations."""
-    for layout in LAYOUTS.values():
-        try:
-            blocks = model.get_submodule(layout.blocks)
-            return [block.get_submodule(layout.activation) for block in blocks]
-        except AttributeError:
-            continue
-    raise UserError(
-        f"A {type(model).__name__} is not laid out like {', '.join(LAYOUTS)}. Give what "
-        "transformers.AutoModelForCausalLM loads."
-    )
+    layout = layout_of(model)
+    if not layout.activation:
+        raise UserError(f"A {type(model).__name__} has no neurons to scale. Load the dial's model.")
+    return [block.get_submodule(layout.activation) for block in model.get_submodule(layout.blocks)]

@@ -13,17 +13,18 @@ from typing import Any
 
 import nnsight
 
-from knowstream.errors import NoGradients, UserError, progress, warn
+from knowstream.errors import NoGradients, NoNeurons, UserError, progress, warn
 from knowstream.hashing import digest
-from knowstream.model.check import has_gradients, self_check
+from knowstream.model.check import BEYOND_WINDOW, further_checks, has_gradients, reach, self_check
 from knowstream.model.check_advice import explained
+from knowstream.model.checkpoint import longest_prompt
 from knowstream.model.generate import generation_cost, generation_size, respond
 from knowstream.model.hardware import batch_tokens_for, release_memory
 from knowstream.model.memory import is_out_of_memory
 from knowstream.model.portions import Portions
 from knowstream.model.remote import JobTimedOut, Server
 from knowstream.model.tokens import Tokens
-from knowstream.model.traced import PADDING_PER_PASS, PIECE, Model
+from knowstream.model.traced import NO_NEURONS, PADDING_PER_PASS, PIECE, Model
 
 Row = dict[str, Any]
 Item = tuple[Tokens, list[Row]]  # a case, and the experiments (cells) to measure on it
@@ -64,6 +65,7 @@ class Task:
     rounds: int = 1  # a batch may hold this many times --batch-tokens, to be run in turns
     code: str = ""  # the fingerprint of the script's code, by which a stored remote job is known
     in_portions: bool = False  # whether a case's variants may be divided between batches
+    generates: bool = False
 
 
 def answering_task(name: str, max_new_tokens: int) -> Task:
@@ -74,6 +76,7 @@ def answering_task(name: str, max_new_tokens: int) -> Task:
         size=lambda case, _: generation_size(case, max_new_tokens),
         cost=lambda case, cells: generation_cost(case, cells, max_new_tokens),
         rounds=ANSWERING_ROUNDS,
+        generates=True,
     )
 
 
@@ -86,6 +89,10 @@ def work(model: Model, job: dict[str, Any]) -> dict[str, Any]:
     result["rows"] = [*job.get("rows", [])]
     if job["precision"] not in (None, model.precision):
         return result
+    model.batch_tokens = 0
+    if fault := further_checks(model, job.get("checks", {})):
+        return {"fault": fault}
+    result["checked"] = [*job.get("checks", {})]
     if job["gradients"] and not has_gradients(model):
         return {**result, "no_gradients": True}
     model.batch_tokens, model.openings = job["batch_tokens"], job.get("openings", {})
@@ -246,6 +253,8 @@ class Runner:
             except JobTimedOut:
                 lack, fix = "time", "Ask for fewer experiments at a time"
             except Exception as error:
+                if NO_NEURONS in str(error):
+                    raise NoNeurons from None
                 if not is_out_of_memory(error):
                     raise
                 lack, fix = "memory", "Use shorter passages, a smaller --dtype or a larger device"
@@ -260,12 +269,21 @@ class Runner:
             self.batch_tokens //= 2
             warn(f"out of {lack}; going on with --batch-tokens {self.batch_tokens}.")
 
+    def checks(self, task: Task, items: list[Item]) -> dict[str, int]:
+        """For `further_checks`: those that this job needs and the model has not passed."""
+        checks = {"generation": 0} if task.generates else {}
+        longest = max((size(case) for case, _ in items if case.spans), default=0)
+        if (window := reach(self.model)) and longest > window:
+            checks["window"] = min(window + BEYOND_WINDOW, longest_prompt(self.model.config))
+        return {name: n for name, n in checks.items() if name not in self.model.checked}
+
     def run(self, task: Task, items: list[Item]) -> dict[str, Any]:
         job = {
             "measure": task.measure,
             "settings": task.settings,
             "reduce": task.reduce,
             "gradients": task.gradients and not self.gives_gradients,
+            "checks": self.checks(task, items),
             "batches": self.batches(task, items),
             "batch_tokens": self.budget(task),
             "caches": self.caches,
@@ -285,6 +303,7 @@ class Runner:
 
     def accept(self, task: Task, result: dict[str, Any]) -> dict[str, Any]:
         self.precision = self.precision or result.get("precision")
+        self.model.checked.update(result.get("checked", ()))
         if result.get("done"):
             self.gives_gradients |= task.gradients
             return result

@@ -6,6 +6,7 @@ lengths at which they end with a whole word.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -29,8 +30,11 @@ class Line:
         runs: list[tuple[list[int], list[int]]] | None,
         ends: list[int],
         longest: int | None = None,
+        blanks: Collection[int] = (),
     ) -> None:
-        self.runs, self.ends, self.longest = runs, ends, longest
+        """`blanks` are the tokens of white space. At the start, they do not end the line."""
+        self.runs, self.ends, self.longest, self.blanks = runs, ends, longest, blanks
+        self.begun = False
         self.tokens: list[int] = []
         self.ended = False
         self.finite = True
@@ -48,7 +52,8 @@ class Line:
         if self.ended:
             return self.ends[0]
         self.finite, written = token >= 0, len(self.tokens)
-        self.ended = token in self.ends or not self.finite
+        self.begun |= token not in self.blanks
+        self.ended = (self.begun and token in self.ends) or not self.finite
         if self.runs is not None:
             self.runs = [pair for pair in self.runs if pair[0][written : written + 1] == [token]]
         if self.runs is None or not self.ended:  # a free line's last token can hold text: ".\n"

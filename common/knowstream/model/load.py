@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from nnsight.modeling.transformers import TransformersModel
-from transformers.utils import cached_file
 
-from knowstream.errors import UserError, gist
+from knowstream.errors import UserError, gist, warn
+from knowstream.model import checkpoint
+from knowstream.model.checkpoint import eos_tokens, longest_prompt, read_config
 from knowstream.model.encode import Encoder
-from knowstream.model.families import find_parts
+from knowstream.model.families import find_parts, layout_of
 from knowstream.model.traced import Model
-from knowstream.model.weights import fingerprint
+from knowstream.model.weights import fingerprint  # noqa: F401  # released programs import it here
 
 TASK = "text-generation"
+GENERATION = "generation_config.json"
 
 
 @dataclass
@@ -30,7 +31,9 @@ class Loaded:
 
 
 def default_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
 
 
 def device_of_rank(rank: int, asked: str | None) -> str | None:
@@ -40,57 +43,101 @@ def device_of_rank(rank: int, asked: str | None) -> str | None:
 
 
 def default_precision(device: str | None) -> str:
-    on_cpu = (default_device() if device in (None, "auto") else device) == "cpu"
-    return "float32" if on_cpu else "bfloat16"
+    device = default_device() if device is None or device == "auto" else device
+    return "float32" if device.partition(":")[0] in ("cpu", "mps") else "bfloat16"
 
 
 @functools.lru_cache(maxsize=1)  # `knowstream all` loads the model once
 def load(name: str, revision: str | None, device: str | None, precision: str | None) -> Loaded:
     """Without a `precision`, no weights are fetched or loaded."""
-    transformers.logging.set_verbosity_error()
+    # Even its errors are noise: it logs one for each model of images and text that it then runs.
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    adapter, commits, words = None, [], (name, revision)
+    generation = checkpoint.optional_settings(name, revision, GENERATION)
+    if base := checkpoint.base_of(name, revision):
+        if precision is None:
+            raise UserError(
+                f"{name} is a PEFT adapter, which knowstream runs only locally. Leave --remote out."
+            )
+        adapter, commit = checkpoint.adapter_folder(name, revision)
+        commits, (name, revision) = [commit], base
+        words = (str(adapter), None) if any(adapter.glob("tokenizer*")) else base
+        generation = generation or checkpoint.optional_settings(name, revision, GENERATION)
     config = read_config(name, revision)
+    shape = skeleton(name, config)
+    layout_of(shape)  # refuses before any weights are fetched
+    options = {"attn_implementation": "eager"} if needs_eager(shape) else {}
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
-        # sdpa cannot apply a soft cap.
-        capped = getattr(config, "attn_logit_softcapping", None)
-        options = {"attn_implementation": "eager"} if capped else {}
-        net = TransformersModel(name, task=TASK, revision=revision, tokenizer=tokenizer, **options)
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"{name} does not load as a causal language model with a tokenizer ({gist(error)}). "
-            "Give --model one that does, such as HuggingFaceTB/SmolLM2-135M."
-        ) from error
-    parts = find_parts(net)  # refuses before any weights are fetched
-    encoder = Encoder(tokenizer, longest_prompt(config))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(words[0], revision=words[1])
+        if precision is None:
+            task = TASK if is_causal(config) else "image-text-to-text"
+            net = TransformersModel(
+                name, task=task, revision=revision, tokenizer=tokenizer, **options
+            )
+    except (ImportError, OSError, ValueError) as error:
+        raise no_language_model(name, error) from error
     if precision is not None:
         net = with_weights(name, revision, device, precision, tokenizer, options)
-        parts = find_parts(net)
-    if Path(name).is_dir():
-        commit = fingerprint(Path(name))
-    else:  # the Hub's cache names a snapshot's folder after its commit
-        commit = Path(cached_file(name, "config.json", revision=revision)).parent.name
-    return Loaded(Model(net, parts, encoder.line_ends(eos_tokens(config))), encoder, commit)
+    if adapter:
+        add_adapter(net, str(adapter))
+    commit = "+".join([*commits, checkpoint.checkpoint_commit(name, revision)])
+    return wrap(net, "", commit, eos_tokens(generation))
 
 
-def wrap(net: Any, name: str, commit: str) -> Loaded:
-    """An nnsight model that the caller has loaded."""
-    encoder = Encoder(net.tokenizer, longest_prompt(net.config))
-    model = Model(net, find_parts(net), encoder.line_ends(eos_tokens(net.config)))
-    return Loaded(model, encoder, commit, name)
+def wrap(net: Any, name: str, commit: str, eos: list[int] | None = None) -> Loaded:
+    """An nnsight model that the caller has loaded. `eos` has the ends of text from its
+    generation_config.json, which a model without weights has not read."""
+    parts, module = find_parts(net), net._module
+    settings = net.config, net.config.get_text_config(), module.generation_config
+    eos = [*(eos or []), *(token for config in settings for token in eos_tokens(config))]
+    encoder = Encoder(net.tokenizer, longest_prompt(net.config), eos)
+    return Loaded(Model(net, parts, encoder.line_ends(), encoder.blanks()), encoder, commit, name)
 
 
-def read_config(name: str, revision: str | None) -> Any:
-    if (Path(name).is_absolute() or name.startswith(".")) and not Path(name).is_dir():
-        raise UserError(f"There is no model folder {name}. Give --model a folder or a Hub id.")
+def is_causal(config: Any) -> bool:
+    """Otherwise it may be a model of images and text, whose text side can be used alone."""
+    return type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or (
+        type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+
+
+def auto_class(config: Any) -> Any:
+    if is_causal(config):
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText
+
+
+def skeleton(name: str, config: Any) -> Any:
+    """The model's modules, without weights."""
     try:
-        return transformers.AutoConfig.from_pretrained(
-            name, revision=revision, trust_remote_code=False
-        )
-    except (OSError, ValueError) as error:
+        with torch.device("meta"):
+            return auto_class(config).from_config(config)
+    except (ImportError, ValueError) as error:
+        raise no_language_model(name, error) from error
+
+
+def no_language_model(name: str, error: Exception) -> UserError:
+    return UserError(
+        f"{name} does not load as a causal language model with a tokenizer ({gist(error)}). "
+        "Give --model one that does, such as HuggingFaceTB/SmolLM2-135M."
+    )
+
+
+def needs_eager(module: Any) -> bool:
+    """sdpa can apply neither a soft cap nor gpt-oss's sinks, and GPT-J has no code for it."""
+    capped = getattr(module.config.get_text_config(), "attn_logit_softcapping", None)
+    return bool(capped) or not module._supports_sdpa
+
+
+def add_adapter(net: Any, folder: str) -> None:
+    try:
+        net.load_adapter(folder)
+    except Exception as error:  # each kind of adapter has errors of its own
         raise UserError(
-            f"Cannot load the model {name}{f' at {revision}' if revision else ''} ({gist(error)}). "
-            "Check --model and the network; a gated model needs `hf auth login`."
+            f"Cannot add the adapter {folder} to its base model ({gist(error)}). Merge the two "
+            "with peft's merge_and_unload, save the result, and give --model that folder."
         ) from error
+    net._module.eval().requires_grad_(False)  # an adapter comes with its dropout on
 
 
 def with_weights(
@@ -109,16 +156,23 @@ def with_weights(
         raise UserError(
             f"--device {device} cannot be used here ({gist(error)}). Try --device cpu or --remote."
         ) from error
+    if device.startswith("mps"):
+        warn("knowstream is untested on Apple's MPS. Compare a few cases with --device cpu.")
     transformers.logging.disable_progress_bar()
+    config = read_config(name, revision)
+    checkpoint.prepare_quantised(name, config, precision)
     try:
-        module, report = transformers.AutoModelForCausalLM.from_pretrained(
+        module, report = auto_class(config).from_pretrained(
             name,
+            config=config,
             revision=revision,
             dtype=getattr(torch, precision),
             device_map=device,
             output_loading_info=True,
             **options,
         )
+    except ImportError as error:
+        raise UserError(f"{name} needs a library that is missing: {gist(error)}.") from error
     except Exception as error:  # each weight format has errors of its own
         raise UserError(
             f"Cannot load the weights of {name} ({gist(error)}). If they are too large for this "
@@ -134,16 +188,3 @@ def with_weights(
     module.eval().requires_grad_(False)
     placed = {} if hasattr(module, "hf_device_map") else {"device": module.device}
     return TransformersModel(module, task=TASK, tokenizer=tokenizer, **placed)
-
-
-def longest_prompt(config: Any) -> int:
-    """Past its original length, LongRoPE changes every position, so no cached prefix is valid."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        return int(rope["original_max_position_embeddings"])
-    return int(config.max_position_embeddings)
-
-
-def eos_tokens(config: Any) -> list[int]:
-    eos = getattr(config, "eos_token_id", None)
-    return [eos] if isinstance(eos, int) else list(eos or [])

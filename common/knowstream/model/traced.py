@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from knowstream.model.attention import Attention, cut, cut_in_mask, share_keys, upload
+from knowstream.model.line import Line
 from knowstream.model.past import Continuation, NoPast, Past, joined
 from knowstream.model.tokens import Tokens
 from knowstream.model.unembedding import Unembedding
@@ -21,6 +22,7 @@ SCORED_ROWS = 128  # states that are unembedded at a time
 # A GPU computes about 1,000 tokens of an 8B model while Python starts one pass. So there the three
 # numbers above are larger by these factors. They are estimates; benchmarks/gpu.py tests them.
 GPU_PADDING, GPU_ROWS = 16, 4
+NO_NEURONS = "This model has no MLP neurons"
 
 
 def common_length(sequences: list[list[int]]) -> int:
@@ -48,24 +50,31 @@ class Model:
     A component is "residual" (a block's output), "attention" or "mlp" (what they add to it).
     """
 
-    def __init__(self, net: Any, parts: dict[str, Any], line_ends: list[int]) -> None:
+    def __init__(
+        self, net: Any, parts: dict[str, Any], line_ends: list[int], blanks: Iterable[int] = ()
+    ) -> None:
         self.net = net
         self.embedding, self.norm, self.head = parts["embedding"], parts["norm"], parts["head"]
         self.attentions, self.projections = parts["attention"], parts["projection"]
-        self.activations = parts["activation"]
+        self.neurons = parts["activation"]  # empty if the model has none; see `activations`
         self.components = {
             "attention": parts["attention_output"],
             "mlp": parts["mlp_output"],
             "residual": parts["blocks"],
         }
         self.layers = len(parts["blocks"])
-        self.heads = net.config.num_attention_heads
-        self.width = net.config.hidden_size
+        config = self.config
+        self.heads, self.width = config.num_attention_heads, config.hidden_size
         self.eager = net.attn_implementation == "eager"
-        self.cap = getattr(net.config, "final_logit_softcapping", None)
-        window = getattr(net.config, "sliding_window", None)
-        self.windows = [getattr(part, "sliding_window", window) for part in self.attentions]
+        self.cap = getattr(config, "final_logit_softcapping", None)
+        self.logit_scale = getattr(config, "logit_scale", None) or 1  # Cohere
+        self.logit_scale /= getattr(config, "logits_scaling", None) or 1  # Granite
+        window = getattr(config, "sliding_window", None)
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * self.layers
+        self.windows = [window if kind == "sliding_attention" else None for kind in kinds]
+        self.checked: set[str] = set()  # the further checks of check.py that it has passed
         self.line_ends = line_ends  # the tokens that end a response
+        self.blanks = {*blanks}  # and those of white space
         self.batch_tokens = 0  # set by each job, for measurements that batch within a case
         self.openings: dict[Any, tuple[list[int], Past]] | None = None  # cached prefixes
         self.beyond: dict[Any, Tensor] = {}  # the edges outside a sliding window: see `Fork`
@@ -82,6 +91,22 @@ class Model:
         self.blocks_return_tuples = False
         self.shares_keys = False
         self.home = torch.device("cpu")  # for indices and masks: the model's device, if it has one
+
+    @property
+    def config(self) -> Any:
+        """Of a model of images and text, the text side's."""
+        return self.net.config.get_text_config()
+
+    @property
+    def activations(self) -> list[Any]:
+        """Each layer's module whose output is its MLP's neurons."""
+        if not self.neurons:
+            raise RuntimeError(NO_NEURONS)
+        return self.neurons
+
+    def line(self, case: Tokens, max_new_tokens: int) -> Line:
+        """A response that is yet to be written."""
+        return Line(case.runs, self.line_ends, max_new_tokens, self.blanks)
 
     def trace(self, batch: Any) -> Any:
         """An nnsight trace of one forward pass. It makes no logits: `score` unembeds its rows."""
@@ -260,7 +285,7 @@ class Model:
             block.skip((output,) if self.blocks_return_tuples else output)
 
     def unembed(self, normalised: Tensor) -> Tensor:
-        """Logits in float32, with the model's soft cap."""
+        """Logits in float32, with the model's scale and soft cap."""
         if self.precision in ("", "float32"):
             logits = self.head(normalised).float()
         else:
@@ -268,6 +293,7 @@ class Model:
                 like = normalised.detach().to(getattr(torch, self.precision))
                 self.unembedding = Unembedding(self.head, like)
             logits = self.unembedding(normalised)
+        logits = logits if self.logit_scale == 1 else logits * self.logit_scale
         return self.cap * torch.tanh(logits / self.cap) if self.cap else logits
 
     def logprob(self, normalised: Tensor, tokens: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from knowstream.hashing import digest
 
 # Beside the weights, the files that decide what a model computes:
 SETTINGS = ["config.json", "generation_config.json", "tokenizer*", "vocab*", "merges.txt"]
-SETTINGS += ["*_tokens*.json", "chat_template*"]
+SETTINGS += ["*_tokens*.json", "chat_template*", "adapter_config.json"]
 
 
 def model_name(given: str) -> str:
@@ -20,7 +20,7 @@ def model_name(given: str) -> str:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    return sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])
+    return sorted([*folder.glob("*.safetensors"), *folder.glob("*_model*.bin")])
 
 
 def fingerprint(folder: Path) -> str:

@@ -10,6 +10,7 @@ from knowstream.cases.case import CONDITIONS, Case
 from knowstream.cases.cutting import kept_range
 from knowstream.data import metrics
 from knowstream.data.text import contains, has_word, starts_with, stated
+from knowstream.errors import warn
 from knowstream.hashing import digest
 from knowstream.run.dry_run import stand_in_answer
 from knowstream.run.engine import Engine
@@ -27,6 +28,7 @@ class Answering:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.skipped: dict[tuple[str, str, str], str] = {}
+        self.written: dict[tuple, list[int] | None] = {}  # the tokens that `decode` last got
 
     def closed_book(self, cases: list[Case]) -> dict[str, Case]:
         """Answer the cases that have no passage. Returns those that were answered, by id."""
@@ -74,16 +76,42 @@ class Answering:
             if case.key in responses:
                 case.response = responses[case.key]
                 vars(case).update(metrics.scores(responses[case.key], case.answers))
-        return [case for case in cases if case.key in responses]
+            if tokens := self.written.get(case.key):
+                case.gap = unusual_gap(case, self.engine.loaded.encoder.written(tokens))
+        answered = [case for case in cases if case.key in responses]
+        self.warn_of_poor_responses(name, [case for case in answered if case.key in self.written])
+        return answered
+
+    def warn_of_poor_responses(self, name: str, cases: list[Case]) -> None:
+        """Only questions can be cut off: a fact's sentence may well go on after its attribute."""
+        ends, longest = {*self.engine.loaded.model.line_ends}, self.engine.setup["max_new_tokens"]
+        questions = [case for case in cases if case.kind == "question"]
+        empty = sum(not case.response for case in cases)
+        cut = sum((self.written[case.key] or [-1])[-1] not in ends for case in questions)
+        if 2 * empty > len(cases):
+            warn(
+                f"{empty} of {len(cases)} {name} are empty, so their keys and scores say little. "
+                "Check that --template ends with a cue, and give a tuned model --chat."
+            )
+        elif 2 * cut > len(questions):
+            warn(
+                f"{cut} of {len(questions)} {name} were cut off at --max-new-tokens {longest}. "
+                "Raise it in a new --run folder, or ask for short answers with --template."
+            )
 
     def write_prompt(self, case: Case) -> None:
         """A passage that is too long for the model is cut around its key. A question is never cut,
         nor is a list of passages, since that would move the gold one."""
         encoder, setup = self.engine.loaded.encoder, self.engine.setup
 
+        def write(case: Case) -> None:
+            forms, facts, template = self.engine.forms, self.engine.fact_forms, setup["template"]
+            prompts.write_prompt(
+                case, forms, setup["chat"], prompts.lead(template), facts, template
+            )
+
         def fits(passage: str | None) -> bool:
-            trial = replace(case, passage=passage)
-            prompts.write_prompt(trial, self.engine.forms, setup["chat"])
+            write(trial := replace(case, passage=passage))
             # Leave twice the room: a response can have more tokens when it is tokenised again.
             return not encoder.too_long(encoder.encode(trial), 2 * setup["max_new_tokens"])
 
@@ -100,9 +128,7 @@ class Answering:
                 case.words_cut = len(case.passage.split()) - len(shorter.split()) or 1
                 case.passage = shorter
                 case.planted = case.planted if contains(shorter, [case.planted or ""]) else None
-        prompts.write_prompt(
-            case, self.engine.forms, setup["chat"], prompts.lead(setup["template"])
-        )
+        write(case)
 
     def decode(self, name: str, cases: list[Case], constrained: bool) -> dict[tuple, str]:
         encoder, longest = self.engine.loaded.encoder, self.engine.setup["max_new_tokens"]
@@ -115,7 +141,7 @@ class Answering:
             tokens.runs = encoder.runs(case, longest) if constrained else None
             if tokens.runs != []:  # a passage without a word has no key
                 items.append((tokens, []))
-        written = self.generate(name, items)
+        written = self.written = self.generate(name, items)
         texts = {}
         for case in cases:
             if written.get(case.key) is not None:
@@ -146,6 +172,36 @@ class Answering:
             parts.add_records(records, {"precision": engine.runner.precision})
             stored.update(records)
         return {key: stored[prompt] for key, prompt in asked.items() if prompt in stored}
+
+
+def unusual_gap(case: Case, written: str) -> str | None:
+    """The white space before the response, if an answer would begin there and it is not the usual.
+    A comma shows nothing about that, nor does a fact's sentence that goes on in another way."""
+    gap, response = written[: len(written) - len(written.lstrip())], case.response or ""
+    if case.kind == "fact":
+        is_answer = starts_with(response, [*case.answers, case.planted or ""])
+    else:
+        is_answer = bool(response) and (bool(gap) or response[0].isalnum())
+    return gap if is_answer and gap != prompts.joint(case.prompt) else None
+
+
+def warn_of_unlike_queries(engine: Engine, cases: list[Case], all_cases: list[Case]) -> None:
+    """Conditions are compared token by token, so a query must have the same tokens in each."""
+    query_ids, ids = engine.loaded.encoder.query_ids, {case.id for case in cases}
+    alone = {c.id: query_ids(c) for c in all_cases if c.id in ids and c.passage is None}
+    paired = [case for case in cases if case.passage is not None and case.id in alone]
+    if unlike := [case for case in paired if query_ids(case) != alone[case.id]]:
+        is_old = unlike[0].kind == "fact" and engine.kept and "fact_forms" not in engine.kept
+        fix = (
+            "Build the cases in a new --run folder, which chooses what stands between the two."
+            if is_old
+            else "With --template, put the same characters around {question} in both of its parts."
+        )
+        warn(
+            f"in {len(unlike)} of {len(paired)} cases the query has other tokens after the passage "
+            f"than in closed book (first in {unlike[0].id}), so conditions differ in more than the "
+            f"passage. {fix if is_old or unlike[0].kind == 'question' else 'Reword its start.'}"
+        )
 
 
 def choose_attribute(case: Case) -> None:

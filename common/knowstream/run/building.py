@@ -15,7 +15,7 @@ from knowstream.data.rows import Columns
 from knowstream.data.storage import write_json, write_parquet
 from knowstream.errors import NothingToDo, UserError, warn
 from knowstream.hashing import digest, shuffled
-from knowstream.run.answering import Answering
+from knowstream.run.answering import Answering, warn_of_unlike_queries
 from knowstream.run.engine import SIGNATURE, Engine
 from knowstream.run.folder import Run
 from knowstream.run.journal import Journal
@@ -226,6 +226,7 @@ def store(
     journal.written.append("cases.jsonl")
     if engine.options.dry_run:
         return
+    warn_of_unlike_queries(engine, built, built)
     if shortened := sum(case.words_cut > 0 for case in built):
         warn(f"{shortened} passages were too long for the model, and were cut around their key.")
     if opening := sum(case.spans.get("key", [(1, 1)])[0][0] == 0 for case in built):

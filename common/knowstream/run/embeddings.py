@@ -24,7 +24,7 @@ def spread(engine: Engine, datasets: set[str]) -> dict[str, float]:
         for name in missing:
             questions = dict.fromkeys(case.question for case in run.cases if case.dataset == name)
             texts = run.subjects().get(name) or questions
-            ids = [token for text in texts for token in engine.loaded.encoder.split(text)[0]]
+            ids = [token for text in texts for token in engine.loaded.encoder.text_ids(text)]
             items.append((Tokens((name, "", ""), ids), []))
         for _, rows in engine.runner.map(Task("sigma", measure), items):
             with run.editing() as info:

@@ -106,7 +106,7 @@ class Engine:
         folder, commit = Path(self.setup.get("model", "")), self.kept.get("commit", "in-memory")
         if not folder.is_dir() or self.options.caller.loaded or commit.startswith("in-memory"):
             return False
-        then = self.kept.get("weights")
+        then, commit = self.kept.get("weights"), commit.partition("+")[0]  # adapter+base
         if not then or fingerprint(folder) != commit:
             return fingerprint(folder) != commit
         now = whole_hash(folder, then)
@@ -154,6 +154,13 @@ class Engine:
             forms = [prompts.as_chat(form, self.loaded.encoder.tokenizer) for form in forms]
         return self.kept.get("forms", forms)
 
+    @cached_property
+    def fact_forms(self) -> list[str]:
+        """The same for facts. A run from before they were stored goes on with a line break."""
+        if self.kept:
+            return self.kept.get("fact_forms", prompts.FACT_FORMS)
+        return prompts.fact_forms(self.loaded.encoder.query_ids)
+
     def ran(self) -> dict[str, Any]:
         """Where and in which precision this command has run the model; empty if it has not."""
         if "runner" not in vars(self):
@@ -187,7 +194,9 @@ class Engine:
             "precision": self.runner.precision,
             "seed": self.seed,
             "forms": self.forms,
+            "fact_forms": self.fact_forms,
             "layers": self.loaded.model.layers,
+            "has_neurons": bool(self.loaded.model.neurons),
             "versions": versions(),
             **({"weights": whole_hash(folder, {})} if local else {}),
         }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -109,13 +110,17 @@ class Measurement:
                 tokens.spans = {n: at for n, at in (tokens.spans | {name: positions}).items() if at}
             return tokens
 
+        def scored_alike(twin: Case) -> Case:
+            """So that an answer has the same tokens in both."""
+            return replace(twin, gap=case.gap)
+
         @cache
         def twin(condition: str) -> Tokens | None:
             """If there are several, the one with the same `variant` (the gold position)."""
             twins = [other for other in self.questions[case.id] if other.condition == condition]
             if len(twins) > 1 and not (twins := [t for t in twins if t.variant == case.variant]):
                 raise Skip(f"several {condition} twins, and none with the same `variant`")
-            if twins and (reason := encoder.too_long(tokens := with_spans(twins[0]))):
+            if twins and (reason := encoder.too_long(tokens := with_spans(scored_alike(twins[0])))):
                 raise Skip(f"its twin is {reason}")
             return tokens if twins else None
 
@@ -161,6 +166,7 @@ class Measurement:
             cost=lambda case, _: load(case)[1:],
             code=self.code,
             in_portions=not (settings or first_order),
+            generates=bool(self.new_tokens),
         )
 
     def rows(self, case: Tokens, returned: list[Row]) -> list[tuple[str, Row]]:

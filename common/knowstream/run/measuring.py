@@ -12,6 +12,7 @@ from knowstream.cases.case import KEY_COLUMNS, Case
 from knowstream.errors import UserError
 from knowstream.hashing import digest
 from knowstream.model.tokens import Tokens
+from knowstream.run.answering import warn_of_unlike_queries
 from knowstream.run.engine import Engine
 from knowstream.run.journal import Journal
 from knowstream.run.tables import Cell, Key, Request, Table
@@ -49,6 +50,7 @@ class Measurer:
         self.engine, self.run, self.journal = engine, engine.run, journal
         self.tables: dict[str, Table] = {}
         self.unmerged: list[tuple[Request, Table]] = []
+        self.checked = False
 
     def fill(self, requests: list[Request], method: Method, whole: bool = False) -> None:
         """Add to each table the rows that it lacks. `Turns.shares` says what `whole` means."""
@@ -111,6 +113,10 @@ class Measurer:
         if not items:
             return
         asked = {item[0].key: item for item in items}
+        if "fact_forms" not in self.engine.kept and not self.journal.written and not self.checked:
+            self.checked = True  # newer runs were checked when their cases were built
+            cases = self.run.cases
+            warn_of_unlike_queries(self.engine, [c for c in cases if c.key in asked], cases)
         for done, returned in self.engine.runner.map(method.task(next(iter(tables))), items):
             by_case: dict[Key, list[Row]] = {key: [] for key in done}
             for row in returned:

@@ -13,7 +13,7 @@ from knowstream.cases.case import Case
 from knowstream.data.metrics import normalise
 from knowstream.data.storage import read_parquet
 from knowstream.data.text import fold
-from knowstream.errors import NothingToDo, UserError
+from knowstream.errors import NoNeurons, NothingToDo, UserError
 from knowstream.hashing import digest, number
 from knowstream.run.folder import Run
 
@@ -131,6 +131,8 @@ def read_files(
     planned: bool,
 ) -> list[Neurons]:
     """`opened` gives the run. In a `planned` command, a file need not be there yet."""
+    if not Run(folder).info.get("has_neurons", True):
+        raise NoNeurons
     selections = []
     for given in files:
         file = given or folder / "kape.parquet"

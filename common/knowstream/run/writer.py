@@ -65,7 +65,9 @@ class Writer:
         chat = bool(tokenizer.chat_template)
         form = prompts.as_chat("{question}", tokenizer) if chat else "{question}\nSentence:"
         cases = [Case(fact.id, "", "", text, variant=str(n)) for n, text in enumerate(asked)]
-        return [replace(c, prompt=form.replace("{question}", c.question), chat=chat) for c in cases]
+        for case in cases:
+            prompts.write_prompt(case, [form, form], chat)
+        return cases
 
 
 def first_sentence(reply: str) -> str:
