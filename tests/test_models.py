@@ -1,11 +1,16 @@
 """Loading: other architectures work when they can, and are refused with the reason when not."""
 
+import functools
+
 import pytest
+import transformers
 from safetensors.torch import load_file, save_file
 
 import tiny
 from helpers import cases_of, info_of, invoke, per_case, refused, succeed
+from knowstream.model import families
 from knowstream.model.load import load
+from knowstream.model.traced import Model
 from reference import Plain
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -23,7 +28,7 @@ def start(tmp_path, own_cases):
     return arguments
 
 
-@pytest.mark.parametrize("model_type", ["gemma", "olmo", "stablelm", "smollm3"])
+@pytest.mark.parametrize("model_type", ["gemma", "olmo", "olmo2", "stablelm", "smollm3", "glm4"])
 def test_a_family_that_is_not_listed_works_if_it_is_built_alike(start, tmp_path, model_type):
     succeed("attention-flow", *start(model_type, num_key_value_heads=2, head_dim=8))
     plain = Plain(tmp_path / "model")
@@ -36,15 +41,82 @@ def test_a_family_that_is_not_listed_works_if_it_is_built_alike(start, tmp_path,
 @pytest.mark.parametrize(
     ("model_type", "settings", "reason"),
     [
-        ("granite", {"residual_multiplier": 0.3}, "attention and MLP do not add up"),
-        ("granite", {"logits_scaling": 4.0}, "the lens does not give its logits"),
-        ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 32}, "model/families.py"),
-        ("mixtral", {"num_key_value_heads": 2}, "model/families.py"),
+        ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 32}, "one state per row and token"),
+        ("mamba", {}, "a layer has no softmax attention"),
+        ("lfm2", {"num_key_value_heads": 2, "full_attn_idxs": [1]}, "no softmax attention"),
     ],
 )
 def test_a_model_that_would_be_misread_is_refused(start, tmp_path, model_type, settings, reason):
     assert reason in refused("logit-lens", *start(model_type, **settings))
     assert not (tmp_path / "run/cases.jsonl").exists()
+
+
+def misjudge(monkeypatch, **attributes):
+    """Every model that is loaded from now on gets these wrong attributes."""
+    set_up = Model.__init__
+
+    def wrongly(model, *arguments):
+        set_up(model, *arguments)
+        vars(model).update(attributes)
+
+    monkeypatch.setattr(Model, "__init__", wrongly)
+
+
+WAYS = pytest.mark.parametrize("way", [(), ("--remote", "--host", "local")])
+
+
+@WAYS
+@pytest.mark.parametrize("windows", [[9] * 4, [None] * 4])
+def test_the_self_check_sees_a_window_on_the_wrong_layers(start, monkeypatch, way, windows):
+    misjudge(monkeypatch, windows=windows)
+    arguments = start("exaone4", num_key_value_heads=2, **tiny.SOME_WINDOWS)
+    assert "longer than its attention window" in refused("logit-lens", *arguments, *way)
+
+
+@WAYS
+def test_the_self_check_sees_padding_that_changes_a_response(start, monkeypatch, way):
+    """transformers 5.0 went wrong in this way: each new token got a wrong position."""
+    llama = transformers.LlamaForCausalLM
+    prepare = llama.prepare_inputs_for_generation
+
+    @functools.wraps(prepare)
+    def misplaced(model, *arguments, **options):
+        inputs = prepare(model, *arguments, **options)
+        return {**inputs, "position_ids": inputs["position_ids"] * 0}
+
+    monkeypatch.setattr(llama, "prepare_inputs_for_generation", misplaced)
+    assert "does not generate what it generates alone" in refused("saliency", *start("llama"), *way)
+
+
+def test_a_layout_by_hand_comes_first_and_is_checked(start, monkeypatch):
+    monkeypatch.setattr(families, "LAYOUTS", {"mine": families.Layout(mlp_output="mlp.down_proj")})
+    parts = load(str(start("llama")[3]), None, None, None).model.components
+    assert parts["mlp"][0].path.endswith("mlp.down_proj")
+    monkeypatch.setattr(families, "LAYOUTS", {"mine": families.Layout()})
+    arguments = start("gemma2", num_key_value_heads=2, head_dim=8)
+    assert "attention and MLP do not add up" in refused("logit-lens", *arguments)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_parts_are_those_that_the_reference_names(model_of, family):
+    plain = Plain(model_of(family))
+    layout = families.inferred_layout(plain.model)
+    blocks = plain.model.get_submodule(layout.blocks)
+    assert blocks is plain.blocks and plain.model.get_submodule(layout.norm) is plain.norm
+    for path, expected in (
+        (layout.attention, plain.attentions),
+        (layout.activation, plain.activations),
+        (layout.attention_output, plain.parts["attention"]),
+        (layout.mlp_output, plain.parts["mlp"]),
+    ):
+        assert [block.get_submodule(path) for block in blocks if path] == expected
+
+
+def test_with_experts_all_passes_over_what_needs_neurons(start, tmp_path):
+    arguments = start("mixtral", num_key_value_heads=2, **tiny.EXPERTS)
+    said = succeed("all", *arguments, "--with", "causal-tracing --samples 1 --limit 1")
+    assert said.count("passed over: no neurons") == 2 and "mixture of experts" in said
+    assert {"knockout", "logit_lens"} <= info_of(tmp_path / "run")["steps"].keys()
 
 
 def test_missing_weights_are_not_made_up(start, tmp_path):
@@ -88,9 +160,10 @@ def test_a_remote_client_holds_no_weights(model):
     assert weights and all(weight.is_meta for weight in weights)
 
 
-def test_doctor(model, start, tmp_path):
+def test_doctor(model, start, tmp_path, monkeypatch):
     output = succeed("doctor", "--model", model, "--device", "cpu")
     assert "passes the self-check in float32; gradients work" in output
     start("granite", logits_scaling=4.0)
+    misjudge(monkeypatch, logit_scale=1)
     result = invoke("doctor", "--model", tmp_path / "model")
     assert result.exit_code == 1 and "FAIL model" in result.output

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import TABLES, cases_of, info_of, per_case, succeed, table
+from helpers import TABLES, cases_of, info_of, per_case, succeed, table, write_rows
 from reference import Plain
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -53,3 +53,14 @@ def test_smollm2(tmp_path, no_figures):
     layers = range(row.first_layer, row.last_layer + 1)
     expected = plain.knockout(case, case["target"], plain.span(case, "subject"), "last", layers)
     assert row.logp_cut == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_chinese_target_is_likely(tmp_path, no_figures):
+    country, city = "\u4e2d\u56fd", "\u5317\u4eac"
+    prompt = f"{country}\u7684\u9996\u90fd\u662f"  # "China's capital is"
+    fact = {"prompt": prompt, "subject": country, "attribute": city}
+    file = write_rows(tmp_path / "facts.jsonl", [fact | {"passage": f"{prompt}{city}\u3002"}])
+    traced = "--samples", 1, "--components", "residual", "--roles", "last", "--conditions", "gold"
+    succeed("causal-tracing", "--run", tmp_path, "--model", MODEL, "--cases", file, *traced)
+    assert table(tmp_path, "causal_tracing").p_clean[0] == pytest.approx(0.39, abs=0.01)

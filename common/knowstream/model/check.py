@@ -33,7 +33,10 @@ def parts_of(model: Model, layer: int, attention: Attention, pairs: list[Pair]) 
     added = model.output("attention", layer).float()
     if model.neurons and model.neurons[layer].output.shape[:-1] != (1, len(PROBE)):
         raise ValueError("its MLP does not have one activation per token and neuron")
-    added = added + model.output("mlp", layer).to(added)
+    mlp = model.output("mlp", layer)
+    if mlp.shape != added.shape or added.shape[:-1] != (1, len(PROBE)):
+        raise ValueError("its attention and MLP do not give one state per row and token")
+    added = added + mlp.to(added)
     return added * getattr(model.config, "residual_multiplier", 1)  # Granite
 
 

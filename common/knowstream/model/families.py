@@ -40,7 +40,8 @@ IN_BLOCK = ("attention", "projection", "activation", "attention_output", "mlp_ou
 
 @functools.cache
 def call_order(kind: Any) -> list[str]:
-    """The names in `self.name(...)` in a module's `forward`. Inner calls come before outer ones."""
+    """The names in `self.name(...)` in a module's `forward`. Inner calls come before outer ones,
+    and a name that stands in several branches counts where it stands last."""
     tree = ast.parse(textwrap.dedent(inspect.getsource(kind.forward)))
     calls = sorted(
         (node.end_lineno, node.end_col_offset, node.func.attr)
@@ -49,7 +50,7 @@ def call_order(kind: Any) -> list[str]:
         and isinstance(node.func, ast.Attribute)
         and ast.unparse(node.func.value) == "self"
     )
-    return [*dict.fromkeys(name for *_, name in calls)]
+    return [*dict.fromkeys(name for *_, name in reversed(calls))][::-1]
 
 
 def role(module: Any) -> str:
