@@ -128,6 +128,14 @@ def test_all_eight_scripts_from_a_wheel(installed_wheel, tmp_path):
     assert_same_results(tmp_path / "there", tmp_path / "here")
 
 
+def test_gpt_j_whose_attention_is_a_method(own_cases, tmp_path):
+    start = "--model", tiny.publish("tiny/gptj", "gpt-j"), "--cases", own_cases, *SAMPLE[2:]
+    for step in ("attention-flow", "knockout"):
+        succeed(step, *start, "--run", tmp_path / "there", "--remote")
+        succeed(step, *start, "--run", tmp_path / "here")
+    assert_same_results(tmp_path / "there", tmp_path / "here", ["attention_flow", "knockout"])
+
+
 def test_a_copied_script_fetches_no_weights(own_cases, tmp_path):
     copy = tmp_path / "lens.py"
     copy.write_text((ROOT / SCRIPTS["logit_lens"]).read_text())
