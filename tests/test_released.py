@@ -13,7 +13,17 @@ import pandas as pd
 import pytest
 from click.testing import CliRunner
 
-from helpers import ROOT, TABLES, assert_same_results, contents, info_of, succeed, table
+from helpers import (
+    ROOT,
+    TABLES,
+    assert_same_results,
+    cases_of,
+    contents,
+    info_of,
+    quick_only,
+    succeed,
+    table,
+)
 from knowstream import Results
 from knowstream.cli.scripts import script
 from knowstream.run import fingerprint
@@ -105,6 +115,19 @@ def released(tmp_path_factory):
     return unpacked("runs-89b75f4.zip", tmp_path_factory.mktemp("released"))
 
 
+def with_only_the_cases_of(theirs, folder):
+    """A folder with a stored run's cases and no result. New cases would have other prompts and
+    keys, where later releases have corrected those."""
+    (folder / ".state/skipped").mkdir(parents=True)
+    for name in ("cases.jsonl", "subjects.json", ".state/skipped/cases.parquet"):
+        shutil.copy(theirs / name, folder / name)
+    info = {
+        name: value for name, value in info_of(theirs).items() if name not in ("steps", "sigma")
+    }
+    (folder / "run.json").write_text(json.dumps(info))
+    return with_model(folder)
+
+
 def assert_like_released(ours, theirs):
     """The same files, and the same tables and summaries."""
     files = {file.name for file in theirs.glob("*.*") if file.is_file()}
@@ -129,9 +152,28 @@ def assert_like_released(ours, theirs):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_the_old_commands_write_the_old_files_and_numbers(name, released, tmp_path, no_figures):
+    with_only_the_cases_of(released / name, tmp_path)
     for step, options in commands(name, tmp_path, MODEL, released / "facts.jsonl"):
         succeed(step, *options)
     assert_like_released(tmp_path, released / name)
+
+
+@pytest.mark.parametrize("copied", quick_only([False], [False, True]))
+@pytest.mark.parametrize("name", ["sample", "passages"])
+def test_01_chooses_the_old_passages(name, copied, released, tmp_path, no_figures):
+    step, options = next(commands(name, tmp_path / "run", MODEL, ""))
+    main = (
+        copies_in("scripts-89b75f4.zip", tmp_path)[step]["main"]
+        if copied
+        else script(step.replace("_", "-")).main
+    )
+    main(options, standalone_mode=False)
+    ours, theirs = cases_of(tmp_path / "run"), cases_of(released / name)
+    assert ours.keys() == theirs.keys()
+    for key, case in theirs.items():
+        same = ["origin", "passage", "planted", "subject"]
+        same += ["prompt", "response"] * (case["kind"] == "question")
+        assert [ours[key][field] for field in same] == [case[field] for field in same]
 
 
 @pytest.mark.slow
@@ -155,6 +197,7 @@ def copies_in(archive, folder):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_copied_scripts_of_89b75f4_still_run(name, released, tmp_path, no_figures):
     copies = copies_in("scripts-89b75f4.zip", tmp_path)
+    with_only_the_cases_of(released / name, tmp_path / "run")
     for step, options in commands(name, tmp_path / "run", MODEL, released / "facts.jsonl"):
         copies[step]["main"](options, standalone_mode=False)
     assert_like_released(tmp_path / "run", released / name)
@@ -166,6 +209,7 @@ def test_copied_scripts_of_89b75f4_still_run(name, released, tmp_path, no_figure
 @pytest.mark.slow
 def test_copied_scripts_of_the_first_release_still_run(tmp_path, no_figures):
     copies, run = copies_in("first-scripts.zip", tmp_path), tmp_path / "run"
+    with_only_the_cases_of(FIXTURES / "format-1", run)
     for name, copy in copies.items():
         copy["main"](arguments(name, run), standalone_mode=False)
     assert_same_results(run, FIXTURES / "format-1")
