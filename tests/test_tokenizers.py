@@ -1,4 +1,4 @@
-"""Prompts and answers get the tokens that their text means, with any tokenizer and chat template."""
+"""Prompts and answers get the tokens that their text means, with any tokenizer or chat format."""
 
 import copy
 import json
