@@ -6,11 +6,13 @@ import shutil
 import pytest
 import torch
 import transformers
+from nnsight.modeling.transformers import TransformersModel
 
 import tiny
 from helpers import assert_same_results, per_case, refused, succeed
 from knowstream.errors import UserError
 from knowstream.model import checkpoint, load
+from knowstream.model.borrow import borrowed
 from reference import Plain
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -55,6 +57,10 @@ def test_an_adapter_that_cannot_run_gets_its_reason(adapter, own_cases, tmp_path
     with monkeypatch.context() as patch:
         patch.setattr(checkpoint, "find_spec", lambda name: None)
         assert "pip install peft" in refused(*start)
+    settings = (file := adapter / "adapter_config.json").read_text()
+    file.write_text(json.dumps(json.loads(settings) | {"alora_invocation_tokens": [5]}))
+    assert "acts only from certain tokens on" in refused(*start)
+    file.write_text(settings)
     tiny.save(tmp_path / "base", "llama-2", hidden_size=16)
     assert "Cannot add the adapter" in refused(*start)
     shutil.rmtree(tmp_path / "base")
@@ -95,6 +101,13 @@ def test_a_quantised_checkpoint_that_cannot_run_gets_its_reason(
     assert reason in refused(
         "saliency", "--run", tmp_path, "--model", file.parent, "--cases", own_cases
     )
+
+
+def test_a_notebooks_model_in_8_bits_is_refused_too(model):
+    net = TransformersModel(str(model), task="text-generation", dispatch=True)
+    net._module.is_loaded_in_8bit = True  # as transformers marks it
+    with pytest.raises(UserError, match="in 8 bits"), borrowed(net, False, False):
+        pass
 
 
 def test_damaged_generation_settings_are_not_passed_over(model, own_cases, tmp_path):

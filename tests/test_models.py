@@ -14,6 +14,13 @@ from knowstream.model.traced import Model
 from reference import Plain
 
 pytestmark = pytest.mark.usefixtures("no_figures")
+SHARED_KEYS = {
+    "num_kv_shared_layers": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    **tiny.SOME_WINDOWS,
+}
+SHARED_KEYS |= {"global_head_dim": 8, "hidden_size_per_layer_input": 0}
 
 
 @pytest.fixture
@@ -41,7 +48,8 @@ def test_a_family_that_is_not_listed_works_if_it_is_built_alike(start, tmp_path,
 @pytest.mark.parametrize(
     ("model_type", "settings", "reason"),
     [
-        ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 32}, "one state per row and token"),
+        ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 32}, "fails knowstream's self-check"),
+        ("gemma4_text", SHARED_KEYS, "fails knowstream's self-check"),
         ("mamba", {}, "a layer has no softmax attention"),
         ("lfm2", {"num_key_value_heads": 2, "full_attn_idxs": [1]}, "no softmax attention"),
     ],
@@ -71,6 +79,12 @@ def test_the_self_check_sees_a_window_on_the_wrong_layers(start, monkeypatch, wa
     misjudge(monkeypatch, windows=windows)
     arguments = start("exaone4", num_key_value_heads=2, **tiny.SOME_WINDOWS)
     assert "longer than its attention window" in refused("logit-lens", *arguments, *way)
+
+
+def test_it_sees_a_wide_window_in_16_bits_too(start):
+    arguments = start("llama", sliding_window=200)  # which Llama's code does not apply
+    said = refused("logit-lens", *arguments, "--dtype", "bfloat16")
+    assert "layer 0 sees 264 tokens, but 200 by its config.json" in said
 
 
 @WAYS

@@ -1,6 +1,7 @@
 """Where a response begins and ends, on models that are set by hand to write a fixed text."""
 
 import copy
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -9,7 +10,9 @@ from nnsight.modeling.transformers import TransformersModel
 
 import tiny
 from helpers import cases_of, per_case, succeed, write_rows
+from knowstream.cases.case import Case
 from knowstream.model.load import load, wrap
+from knowstream.run.answering import share_gap
 from reference import Plain
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -88,3 +91,10 @@ def test_a_key_is_chosen_after_the_line_break_too(tmp_path, way):
 )
 def test_poor_responses_are_warned_of(tmp_path, words, warning):
     assert warning in succeed("logit-lens", *reciting(tmp_path, *words), "--max-new-tokens", 3)
+
+
+def test_a_fact_is_scored_alike_where_the_model_misses_it():
+    closed = Case("a", "d", "closed_book", "Il vient d'", ["Italie"], "fact", response="Espagne")
+    gold = replace(closed, condition="gold", response="Italie", gap="")
+    share_gap([closed, gold])
+    assert closed.gap == gold.gap == ""

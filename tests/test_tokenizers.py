@@ -107,6 +107,8 @@ def test_control_tokens_in_a_users_text_stay_text(style, chat):
         ('It is called "', ""),
         ('The author of "Emma"', " "),
         ("Einstein (", ""),
+        ("He flew a MiG-", ""),
+        ("It was this -", " "),
         ("It costs $", ""),
     ],
 )

@@ -24,8 +24,9 @@ class NoNeurons(NothingToDo):
 
     def __init__(self) -> None:
         super().__init__(
-            "This model has no MLP neurons that knowstream can name: in a mixture of experts, each "
-            "token goes to other ones. Give 06, 07 and 11 a dense model; the others work on this."
+            "This model has no MLP neurons that knowstream can name, so 06, 07 and 11 cannot run. "
+            "In a mixture of experts, each token goes to other neurons. If it is a dense model, "
+            "name its activation module in a Layout (docs/models.md)."
         )
 
 

@@ -48,9 +48,9 @@ FACT_FORMS = ["{passage}\n{question}", "{question}"]  # see `fact_forms`
 SEPARATORS = ("\n", "\n ", " ")
 PROBE_FACTS = ("Paris is in", "the river flows", "1984 is by", '"Help" is by', "\u4e2d\u56fd")
 THINKING = re.compile(r"(?i)([<\[])((?:\w+:)?think(?:ing)?[>\]])(\s*)\Z")
-# No space follows white space, an opening mark, or a script that has no spaces between its words.
+# No space follows white space, an opening mark, a hyphen, or a script without spaces.
 NO_SPACE_AFTER = regex.compile(
-    r"""(?x) ( [\s\p{Ps}\u3000-\u303f\u30fc\uff00-\uff9f] | (^|\s) ["'\p{Pi}\p{Sc}]
+    r"""(?x) ( [\s\p{Ps}\u3000-\u303f\u30fc\uff00-\uff9f] | (^|\s) ["'\p{Pi}\p{Sc}] | \w[-/]
     | [\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}] ) \Z"""
 )
 SLOT = re.compile(r"(\{passage\}|\{question\})")

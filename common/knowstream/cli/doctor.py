@@ -162,5 +162,5 @@ def probe(
             list(runner.map(Task("doctor", nothing, gradients=True, generates=True), [(case, [])]))
         except NoGradients:
             gradients = "no gradients for this key, so 03 needs --method ablation"
-    neurons = "" if model.neurons else "; 06, 07 and 11 need a dense MLP, which it lacks"
+    neurons = "" if model.neurons else "; 06, 07 and 11 find no neurons in it"
     return f"{name} passes the self-check in {runner.precision}; {gradients}{neurons}"

@@ -16,7 +16,7 @@ from transformers.utils import cached_file
 
 from knowstream.errors import UserError
 from knowstream.hashing import digest
-from knowstream.model.checkpoint import eos_tokens, optional_settings
+from knowstream.model.checkpoint import eos_tokens, optional_settings, refuse_8_bits
 from knowstream.model.load import GENERATION, Loaded, needs_eager, wrap
 from knowstream.model.weights import fingerprint, model_name
 
@@ -35,6 +35,8 @@ def borrowed(net: Any, hosted: bool, identify: bool) -> Iterator[tuple[Loaded, s
     if not hosted and not net.dispatched:
         net.dispatch()  # as its first trace would
     module = net._module
+    if getattr(module, "is_loaded_in_8bit", False):
+        refuse_8_bits("The model")
     precision = str(module.dtype).removeprefix("torch.")
     if not hosted and precision not in PRECISIONS:
         raise UserError(f"The model is in {precision}. Use one of {', '.join(PRECISIONS)}.")

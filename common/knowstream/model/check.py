@@ -45,10 +45,11 @@ def self_check(model: Model) -> str | None:
 
     In every layer, rebuilt attention must give the attention's output, and attention and MLP must
     add up to the block's. The lens must give the logits, and packing branches into one row
-    may change nothing. Nor may a cached prefix, where the job uses a cache.
+    may change nothing. Where the job uses a cache, nor may a cached prefix or skipping layers.
     """
     pairs: list[Pair] = []
     seen: list[Tensor] = []
+    lower: list[Tensor] = []
     devices: set[torch.device] = set()
     try:
         with model.net.trace(**NoPast(1).then([PROBE]).inputs()):
@@ -69,9 +70,10 @@ def self_check(model: Model) -> str | None:
                 if residual is not None and added is not None:
                     total = added + residual.to(added)
                     pairs.append(("attention and MLP do not add up to the block", total, output))
-                residual = output
+                below, residual = residual, output
                 devices.add(attention.value_states.device)
             seen.append(model.norm(residual))
+            lower.extend([] if below is None else [below])
             lens = model.unembed(seen[1])
             pairs.append(("the lens does not give its logits", lens, model.net.output.logits))
         devices |= {state.device for state in seen}
@@ -85,6 +87,12 @@ def self_check(model: Model) -> str | None:
             past = model.read([PROBE[:3]])
             with model.trace(past.then([PROBE])):
                 pairs.append(("a cached prefix changes it", model.norm.output, seen[1][:, 3:]))
+            for below in lower:  # the last layer's input
+                with model.trace(NoPast(1).then([PROBE])):
+                    model.resume(model.layers - 2, below)
+                    pairs.append(
+                        ("skipping its lower layers changes it", model.norm.output, seen[1])
+                    )
             packed = Fork(model, past, [[branch(past, 0, PROBE, at) for at in (3, 1)]])
         with model.trace(packed):
             for layer in model.walk():
@@ -133,10 +141,19 @@ def reach(model: Model) -> int | None:
 
 
 def check_window(model: Model, length: int) -> str | None:
-    """A prompt that is longer than the window must end alike under our mask and the model's."""
-    ids, states = probe(model, length), []
+    """At the end of a prompt that is longer than the window, each layer must see as many tokens as
+    we take it to. And the last state must be alike under our mask and the model's."""
+    ids, states, seen = probe(model, length), [], {}
+    # Each layer's input is large, so a remote job reads only enough of them to show a pattern.
+    layers = [n for n in range(model.layers) if model.caches or n < 8 or n == model.layers - 1]
     with model.trace(NoPast(1).then([ids])):
+        for layer in layers:
+            seen[layer] = keys_seen(model.attentions[layer].inputs[1]["attention_mask"], length)
         states.append(model.norm.output[:, -1])
+    fault = "a prompt that is longer than its attention window is misread"
+    for layer, count in seen.items():
+        if count != (expected := min(model.windows[layer] or length, length)):
+            return f"{fault}: layer {layer} sees {count} tokens, but {expected} by its config.json"
     packed: Fork | Tree
     if model.caches:
         past = model.read([ids[:-1]])
@@ -146,8 +163,14 @@ def check_window(model: Model, length: int) -> str | None:
     with model.trace(packed):
         list(model.walk())
         states.append(model.norm.output[:, -1])
-    fault = "a prompt that is longer than its attention window is misread"
     return disagreement([(fault, states[1], states[0])], model.precision)
+
+
+def keys_seen(mask: Tensor | None, length: int) -> int:
+    """By the last query. Where causality will do, a layer gets no mask."""
+    if mask is None:
+        return length
+    return int((mask[0, 0, -1] == 0 if mask.is_floating_point() else mask[0, 0, -1]).sum())
 
 
 def check_generation(model: Model) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import huggingface_hub
 import transformers
@@ -15,6 +15,12 @@ from knowstream.errors import UserError, gist
 from knowstream.model.weights import fingerprint, weight_files
 
 ADAPTER = "adapter_config.json"
+UNSUPPORTED_ADAPTERS = {  # settings in that file
+    "alora_invocation_tokens": "acts only from certain tokens on",
+    "num_virtual_tokens": "adds tokens to the prompt",
+    "adapter_len": "adds tokens to the prompt",
+    "layer_replication": "adds layers",
+}
 
 
 def read_config(name: str, revision: str | None) -> Any:
@@ -63,6 +69,11 @@ def base_of(name: str, revision: str | None) -> tuple[str, str | None] | None:
             f"{name} is a PEFT adapter that names no base model. Set base_model_name_or_path in "
             f"its {ADAPTER}."
         )
+    if setting := next((key for key in UNSUPPORTED_ADAPTERS if adapter.get(key)), None):
+        raise UserError(
+            f"{name} is an adapter that {UNSUPPORTED_ADAPTERS[setting]}, which knowstream cannot "
+            "trace. Use one that only changes weights, such as plain LoRA."
+        )
     return adapter["base_model_name_or_path"], adapter.get("revision")
 
 
@@ -77,14 +88,18 @@ def adapter_folder(name: str, revision: str | None) -> tuple[Path, str]:
     return folder, folder.name
 
 
+def refuse_8_bits(name: str) -> NoReturn:
+    raise UserError(
+        f"{name} is in 8 bits by bitsandbytes. Its results for one prompt depend on the other "
+        "prompts in the batch, which would pass for effects. Use it in 4 or 16 bits."
+    )
+
+
 def prepare_quantised(name: str, config: Any, precision: str) -> None:
     """Let a bitsandbytes checkpoint compute in the run's precision, or say why it cannot run."""
     settings = getattr(config, "quantization_config", None) or {}
     if settings.get("load_in_8bit"):
-        raise UserError(
-            f"{name} is an 8-bit bitsandbytes checkpoint. Its results for one prompt depend on the "
-            "other prompts in the batch, which would pass for effects. Use it in 4 or 16 bits."
-        )
+        refuse_8_bits(name)
     if settings.get("load_in_4bit"):
         if not find_spec("bitsandbytes"):
             raise UserError(f"{name} is quantised, and needs a library: pip install bitsandbytes")

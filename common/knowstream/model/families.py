@@ -96,7 +96,7 @@ def block_layout(block: Any) -> Layout:
 def inferred_layout(model: Any) -> Layout:
     decoder, paths = model.get_decoder(), {module: path for path, module in model.named_modules()}
     lists = [paths[m] for m in decoder.children() if type(m).__name__ == "ModuleList"]
-    blocks = pick(lists, 0, "it has no list of decoder layers")
+    blocks = pick(lists, 0, "its decoder layers were not found")
     layouts = {block_layout(block) for block in model.get_submodule(blocks)}
     if not all(layout.activation for layout in layouts):
         layouts = {replace(layout, activation="") for layout in layouts}

@@ -117,6 +117,8 @@ def skeleton(name: str, config: Any) -> Any:
 
 
 def no_language_model(name: str, error: Exception) -> UserError:
+    if isinstance(error, ImportError):
+        return UserError(f"{name} needs a library that is missing: {gist(error)}.")
     return UserError(
         f"{name} does not load as a causal language model with a tokenizer ({gist(error)}). "
         "Give --model one that does, such as HuggingFaceTB/SmolLM2-135M."
@@ -172,7 +174,7 @@ def with_weights(
             **options,
         )
     except ImportError as error:
-        raise UserError(f"{name} needs a library that is missing: {gist(error)}.") from error
+        raise no_language_model(name, error) from error
     except Exception as error:  # each weight format has errors of its own
         raise UserError(
             f"Cannot load the weights of {name} ({gist(error)}). If they are too large for this "

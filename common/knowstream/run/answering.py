@@ -66,6 +66,7 @@ class Answering:
             by_id[case.id].append(case)
         for case, *others in by_id.values():
             borrow_target(case, others)
+            share_gap([case, *others])
         return [case for group in by_id.values() for case in group]
 
     def respond(self, name: str, cases: list[Case]) -> list[Case]:
@@ -179,10 +180,22 @@ def unusual_gap(case: Case, written: str) -> str | None:
     A comma shows nothing about that, nor does a fact's sentence that goes on in another way."""
     gap, response = written[: len(written) - len(written.lstrip())], case.response or ""
     if case.kind == "fact":
-        is_answer = starts_with(response, [*case.answers, case.planted or ""])
+        is_answer = begins_with_attribute(case)
     else:
         is_answer = bool(response) and (bool(gap) or response[0].isalnum())
     return gap if is_answer and gap != prompts.joint(case.prompt) else None
+
+
+def begins_with_attribute(fact: Case) -> bool:
+    return starts_with(fact.response or "", [*fact.answers, fact.planted or ""])
+
+
+def share_gap(cases: list[Case]) -> None:
+    """Of one fact's cases, those that miss the attribute score it as another has written it."""
+    shown = next((case.gap for case in cases if case.gap is not None), None)
+    for case in cases:
+        if case.kind == "fact" and not begins_with_attribute(case):
+            case.gap = shown
 
 
 def warn_of_unlike_queries(engine: Engine, cases: list[Case], all_cases: list[Case]) -> None:
