@@ -13,6 +13,7 @@ from knowstream.run.options import FURTHER_SCRIPTS, SCRIPTS
 PACKAGE = ROOT / "common/knowstream"
 LAYERS = [
     "version",
+    "dependencies",
     "hashing",
     "errors",
     "data",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 # conda's newer one, and torch could then not be imported.
 import numpy  # noqa: F401
 
+from knowstream import dependencies  # noqa: F401  # refuses old libraries before they are imported
 from knowstream.cases import conflicts
 from knowstream.cases.case import KEY_COLUMNS, Case, Context
 from knowstream.cases.conditions import Candidates

@@ -105,11 +105,17 @@ def memory(name: str, revision: str | None, device: str | None, precision: str) 
 
 
 def server_versions(host: str) -> str:
+    from knowstream.dependencies import is_unsupported, requirement
     from knowstream.model.remote import ask
 
     theirs, ours = ask(host, "/env").get("packages", {}), versions()
     installed = {name: theirs.get(name, "unknown") for name in ("nnsight", "torch", "transformers")}
     said = f"{host} has " + ", ".join(f"{name} {number}" for name, number in installed.items())
+    if needed := [requirement(n) for n, number in installed.items() if is_unsupported(n, number)]:
+        raise UserError(
+            f"{said}, but knowstream needs {' and '.join(needed)} there too. Give --host another "
+            "server, or run without --remote."
+        )
     for name in ("nnsight", "transformers"):  # the two ends must agree on the model's modules
         if name in theirs and theirs[name].split(".")[:2] != ours[name].split(".")[:2]:
             raise UserError(f"{said}, but here is {name} {ours[name]}. Install {theirs[name]}.")

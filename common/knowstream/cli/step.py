@@ -280,7 +280,7 @@ class Step:
 
     def rows(self, name: str, compact: bool = True) -> pd.DataFrame:
         """A whole table, every experiment in it, with the groups that summaries keep apart.
-        If `compact`, its text comes as categories, which take a quarter of the memory."""
+        If `compact`, pandas 3 gets its text as categories, which take a quarter of the memory."""
         self.settle()
         self.journal.require_results(self.run)
         stored = self.usual_rows(name, self.run.table(name + self.suffix, compact=compact))

@@ -9,6 +9,16 @@ from __future__ import annotations
 
 import pandas as pd
 
+# `str` from pandas 3 on, and `object` before. There, `astype(str)` makes "nan" of a missing value.
+TEXT_TYPE = pd.Series([""]).dtype
+# pandas 2 gives `groupby` and `pivot_table` a group for every category, even one without rows,
+# unless each call says `observed=True`. So there a run hands out its tables as plain text.
+ARE_CATEGORIES_SAFE = int(pd.__version__.partition(".")[0]) >= 3
+
+
+def is_text(values: pd.Series | pd.Index) -> bool:
+    return values.dtype == TEXT_TYPE and pd.api.types.infer_dtype(values) in ("string", "empty")
+
 
 def categorical(table: pd.DataFrame) -> list[str]:
     """The columns that hold text as sorted categories."""
@@ -16,9 +26,7 @@ def categorical(table: pd.DataFrame) -> list[str]:
     return [
         name
         for name, kind in kinds
-        if kind.categories.dtype == "str"
-        and kind.categories.is_monotonic_increasing
-        and not kind.ordered
+        if is_text(kind.categories) and kind.categories.is_monotonic_increasing and not kind.ordered
     ]
 
 
@@ -27,16 +35,16 @@ def is_compact(table: pd.DataFrame) -> bool:
 
 
 def compacted(table: pd.DataFrame) -> pd.DataFrame:
-    return table.astype({name: "category" for name, kind in table.dtypes.items() if kind == "str"})
+    return table.astype({name: "category" for name, column in table.items() if is_text(column)})
 
 
 def in_order(column: pd.Series) -> pd.Series:
     """Sort a column's categories, which Parquet lists in the order of their first use."""
-    return column.cat.set_categories(column.cat.categories.astype("str").sort_values())
+    return column.cat.set_categories(column.cat.categories.astype(TEXT_TYPE).sort_values())
 
 
 def expanded(table: pd.DataFrame) -> pd.DataFrame:
-    return table.astype(dict.fromkeys(categorical(table), "str"))
+    return table.astype(dict.fromkeys(categorical(table), TEXT_TYPE))
 
 
 def alike(tables: list[pd.DataFrame]) -> list[pd.DataFrame]:
@@ -46,6 +54,7 @@ def alike(tables: list[pd.DataFrame]) -> list[pd.DataFrame]:
         for name in categorical(table):
             used.setdefault(name, set()).update(table[name].cat.categories)
     types = {
-        name: pd.CategoricalDtype(pd.Index(sorted(texts), "str")) for name, texts in used.items()
+        name: pd.CategoricalDtype(pd.Index(sorted(texts), TEXT_TYPE))
+        for name, texts in used.items()
     }
     return [table.astype({name: types[name] for name in categorical(table)}) for table in tables]

@@ -90,7 +90,7 @@ def shading(layers: int, cuts: list[int], x_title: str) -> list[Any]:
 
 def panels(rows: pd.DataFrame, **columns: Any) -> list[tuple[tuple, pd.DataFrame]]:
     """The rows of each combination of some columns' values, in the order given (None: any)."""
-    parts = dict(list(rows.groupby([*columns])))
+    parts = dict(list(rows.groupby([*columns], observed=True)))
     orders = (order or in_order(rows[name]) for name, order in columns.items())
     return [(values, parts[values]) for values in itertools.product(*orders) if values in parts]
 

@@ -104,7 +104,8 @@ class Outputs:
         and subtitles leave out.
         """
         usual, figures = experiments or {}, []
-        for (group, *settings), rows in stats.headline(summary).groupby(["group", *usual]):
+        shown = stats.headline(summary)
+        for (group, *settings), rows in shown.groupby(["group", *usual], observed=True):
             special = [
                 str(value) if column in SELF_EVIDENT else f"{column} {value}"
                 for column, value in zip(usual, settings, strict=True)

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from knowstream.data.chunks import Rows, as_chunks
-from knowstream.data.compact import is_compact
+from knowstream.data.compact import TEXT_TYPE, is_compact
 from knowstream.errors import UserError
 from knowstream.results import stats
 
@@ -73,7 +73,7 @@ def summarise(rows: Rows, by: list[str], cuts: list[int]) -> list[pd.DataFrame]:
 def with_stage(rows: pd.DataFrame, cuts: list[int]) -> pd.DataFrame:
     names = [f"{number} {name}" for number, name in enumerate(STAGES, 1)]
     stage = pd.Categorical.from_codes(np.searchsorted(cuts, rows["layer"], side="right"), names)
-    return rows.assign(stage=stage if is_compact(rows) else stage.astype("str"))
+    return rows.assign(stage=stage if is_compact(rows) else stage.astype(TEXT_TYPE))
 
 
 def gold_curves(flows: Rows) -> np.ndarray:
@@ -82,7 +82,7 @@ def gold_curves(flows: Rows) -> np.ndarray:
         fitted = as_chunks(flows).query(f"condition == {condition!r} and flow in {FITTED_FLOWS}")
         rows = fitted.map(lambda chunk: chunk[["id", "layer", "flow", "value"]]).collect()
         if len(rows) and rows.flow.nunique() == len(FITTED_FLOWS):
-            wide = rows.pivot_table("value", "id", ["layer", "flow"]).dropna()
+            wide = rows.pivot_table("value", "id", ["layer", "flow"], observed=True).dropna()
             return wide.to_numpy().reshape(len(wide), -1, len(FITTED_FLOWS))
     raise UserError(
         "--stages fit needs the attention flows of gold questions. Run 02_attention_flow.py first."

@@ -11,7 +11,7 @@ import pandas as pd
 
 from knowstream.cases.case import CONDITIONS, KEY_COLUMNS, Case
 from knowstream.data.chunks import Rows, as_chunks
-from knowstream.data.compact import alike, compacted, is_compact
+from knowstream.data.compact import TEXT_TYPE, alike, compacted, is_compact
 from knowstream.results import groups
 from knowstream.results.matrix import Block, Matrix, averaged, by_group, refuse_repeats
 
@@ -73,7 +73,7 @@ def with_members(table: pd.DataFrame, members: pd.DataFrame) -> pd.DataFrame:
 def long(rows: pd.DataFrame, measures: list[str]) -> pd.DataFrame:
     """Stack the columns `measures` into two: `measure` has the name, and `value` the number."""
     others = [column for column in rows if column not in measures]
-    kind = pd.CategoricalDtype(sorted(measures)) if is_compact(rows) else "str"
+    kind = pd.CategoricalDtype(sorted(measures)) if is_compact(rows) else TEXT_TYPE
     parts = [
         rows[others].assign(
             measure=pd.Series(name, rows.index, kind), value=rows[name].astype(float)
@@ -122,7 +122,8 @@ def shared_and_all(
 ) -> tuple[pd.DataFrame, list[np.ndarray]]:
     """The means that `summarise` takes of one group, as `means_of` wants them."""
     present, means, counted = values.present(), [], []
-    for cells in values.cells.groupby(["group", *by]).indices.values():  # one for each condition
+    combinations = values.cells.groupby(["group", *by], observed=True)
+    for cells in combinations.indices.values():  # one for each condition
         shared = present[cells].all(0)
         partial = (present[cells] != shared).any()
         enough = 2 * shared.sum() >= present[cells].sum(1).max() and not (partial and is_scattered)
@@ -185,7 +186,8 @@ def agreement(rows: Rows, column: str, by: list[str], within: list[str]) -> pd.D
         pairs = chunk.pivot(index=case + within, columns=column, values="value").dropna()
         if pairs.empty or chunk[column].nunique() != 2:
             return pd.DataFrame()
-        each = pairs.groupby(case).rank().groupby(case).corr().iloc[::2, 1]
+        ranks = pairs.groupby(case, observed=True).rank()
+        each = ranks.groupby(case, observed=True).corr().iloc[::2, 1]
         return each.rename("value").reset_index()
 
     if len((chunks := as_chunks(rows)).unique(column)) != 2:
@@ -198,7 +200,7 @@ def per_question(rows: pd.DataFrame, cell: list[str], value: str) -> pd.DataFram
     """One number per question and cell, so that a question with several variants counts once.
     A cell is one combination of the values of the columns `cell`, and becomes one mean."""
     rows = rows.astype({value: float}).dropna(subset=value)
-    return rows.groupby([*cell, "dataset", "id"], as_index=False)[value].mean()
+    return rows.groupby([*cell, "dataset", "id"], as_index=False, observed=True)[value].mean()
 
 
 def means(rows: Rows, cell: list[str], value: str) -> pd.DataFrame:
@@ -319,7 +321,8 @@ def headline(summary: pd.DataFrame) -> pd.DataFrame:
     # A summary that was put together from several can have an average for some cells only.
     cell = [column for column in summary if column not in ("dataset", *STATISTICS)]
     average = summary["dataset"] == AVERAGE
-    has_average = average.groupby([summary[c] for c in cell], dropna=False).transform("any")
+    of_cell = average.groupby([summary[c] for c in cell], dropna=False, observed=True)
+    has_average = of_cell.transform("any")
     return summary[average | ~has_average]
 
 
@@ -345,11 +348,11 @@ def brief(summary: pd.DataFrame, rows: list[str], columns: str) -> pd.DataFrame:
         return shown
     index = ["group", *rows]
     shown = shown.assign(text=shown.apply(interval, axis=1))
-    table = shown.pivot_table("text", index, columns, aggfunc="first", sort=False).fillna("")
-    counts = shown.groupby(index)["n"].agg(count_range)
-    table = table.assign(n=counts)
+    table = shown.pivot_table("text", index, columns, aggfunc="first", sort=False, observed=True)
+    lines = shown.groupby(index, observed=True)
+    table = table.fillna("").assign(n=lines["n"].agg(count_range))
     if caveats(shown):
-        table["note"] = shown.groupby(index).apply(lambda part: "; ".join(caveats(part)))
+        table["note"] = lines[[*shown]].apply(lambda part: "; ".join(caveats(part)))
     return table.rename_axis(columns=None).reset_index()
 
 

@@ -19,6 +19,7 @@ from filelock import FileLock, Timeout
 from knowstream.cases.case import KEY_COLUMNS, Case
 from knowstream.data.chunk_files import read_chunks
 from knowstream.data.chunks import Chunks
+from knowstream.data.compact import ARE_CATEGORIES_SAFE, expanded
 from knowstream.data.storage import read_parquet, stamp, write_file, write_json
 from knowstream.errors import UserError, warn
 
@@ -165,7 +166,7 @@ class Run:
         self, name: str, columns: list[str] | None = None, compact: bool = False
     ) -> pd.DataFrame:
         """A per-case table, or some of its columns; empty if no step has written it.
-        If `compact`, its text comes as categories."""
+        If `compact`, its text comes as categories, from pandas 3 on."""
         return with_added_columns(self.read(self.path / f"{name}.parquet", columns, compact), name)
 
     def chunks(self, name: str, columns: list[str] | None = None) -> Chunks:
@@ -174,7 +175,7 @@ class Run:
         def read() -> Iterator[pd.DataFrame]:
             self.note(file := self.path / f"{name}.parquet")
             for (rows,) in read_chunks([file], columns) if file.exists() else ():
-                yield with_added_columns(rows, name)
+                yield with_added_columns(rows if ARE_CATEGORIES_SAFE else expanded(rows), name)
 
         return Chunks(read)
 
@@ -184,7 +185,7 @@ class Run:
         self.note(file)
         if not file.exists():
             return pd.DataFrame(columns=KEY_COLUMNS)
-        return read_parquet(file, columns, compact)[0]
+        return read_parquet(file, columns, compact and ARE_CATEGORIES_SAFE)[0]
 
     def skipped_file(self, name: str) -> Path:
         return self.state / "skipped" / f"{name}.parquet"

@@ -162,7 +162,8 @@ class Table:
             [t.assign(_part=i) for i, t in enumerate(alike(tables))], ignore_index=True
         )
         tables.clear()
-        newest = rows.groupby([*self.columns, *self.implied], dropna=False)._part.transform("max")
+        cells = rows.groupby([*self.columns, *self.implied], dropna=False, observed=True)
+        newest = cells._part.transform("max")
         order = rows.loc[rows.pop("_part") == newest, KEY_COLUMNS]
         return rows.take(order.sort_values(KEY_COLUMNS, kind="stable").index)
 
@@ -234,7 +235,7 @@ class Table:
     def without_skipped(self, rows: pd.DataFrame, skips: dict[tuple, str]) -> pd.DataFrame:
         """For --overwrite, in which a skip replaces a row too."""
         names = self.usual_rows(rows)[self.columns]
-        numbers = names.groupby(self.columns, dropna=False).ngroup()
+        numbers = names.groupby(self.columns, dropna=False, observed=True).ngroup()
         firsts = numbers.drop_duplicates()
         cells = names.loc[firsts.index].to_dict("records")
         gone = [(*map(cell.pop, KEY_COLUMNS), self.label(cell)) in skips for cell in cells]
