@@ -1,12 +1,20 @@
-"""Run scripts 01 to 12 and the report on the fixtures' tiny model: `every_script.py FOLDER`.
+"""Run scripts 01 to 12 and the report on the fixtures' tiny model, or compare two such runs.
 
-`make test-pythons` does so under the pinned versions, and test_versions.py compares with that.
+    every_script.py run FOLDER
+    every_script.py compare FOLDER PINNED
+
+pythons.sh runs this under each set of versions. Some libraries change a number without an error.
 """
 
 import contextlib
+import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
+
+import pandas as pd
+import transformers
 
 from helpers import ROOT, conflicting_facts, succeed
 from knowstream.results import charts
@@ -24,23 +32,64 @@ FURTHER = {
 }
 
 
-def run_every_script(folder, *options):
+def run(folder: Path) -> None:
     """Of a figure, only the Vega-Lite file is written. It has all the numbers, and is quick."""
-    facts = folder / "facts.jsonl"
-    if not facts.exists():
-        conflicting_facts(MODEL, folder)
+    folder.mkdir(parents=True)
+    transformers.logging.disable_progress_bar()
+    facts = conflicting_facts(MODEL, folder)
     with (
         contextlib.chdir(folder),  # the report names its runs as they are given
-        mock.patch.object(charts, "render", lambda chart: {"vl.json": chart.to_json()}),
+        mock.patch.object(charts, "render", lambda chart: {"vl.json": json.dumps(chart.to_dict())}),
     ):
         for name in COMMANDS:
-            for step, given in commands(name, name, MODEL, facts.name):
-                succeed(step, *given, *options)
+            for step, options in commands(name, name, MODEL, facts.name):
+                succeed(step, *options)
             for command in FURTHER.get(name, ()):
-                succeed(*command.split(), "--run", name, *options)
-        succeed("report", *COMMANDS, "--out", "report.html", *options)
+                succeed(*command.split(), "--run", name)
+        succeed("report", *COMMANDS, "--out", "report.html")
+
+
+def figure_data(file: Path) -> pd.DataFrame:
+    datasets = json.loads(file.read_text(encoding="utf-8"))["datasets"]
+    return pd.DataFrame([row for rows in datasets.values() for row in rows])
+
+
+READERS = {
+    "*.csv": pd.read_csv,
+    "*.jsonl": lambda file: pd.read_json(file, lines=True),
+    "*.parquet": pd.read_parquet,
+    "*.vl.json": figure_data,
+}
+
+
+def tables(folder: Path) -> dict[Path, pd.DataFrame]:
+    return {
+        file.relative_to(folder): read(file)
+        for pattern, read in READERS.items()
+        for file in folder.rglob(pattern)
+        if "parts" not in file.relative_to(folder).parts  # unfinished work, under random names
+    }
+
+
+def differences(folder: Path, pinned: Path) -> Iterator[str]:
+    """A message for each table, summary or figure that differs by more than rounding."""
+    ours, theirs = tables(folder), tables(pinned)
+    if not theirs:
+        yield f"{pinned} has no results."
+    for name in sorted(ours.keys() ^ theirs.keys()):
+        yield f"{name} is only in {folder if name in ours else pinned}."
+    for name in sorted(ours.keys() & theirs.keys()):
+        try:
+            pd.testing.assert_frame_equal(ours[name], theirs[name], rtol=1e-4, atol=1e-7)
+        except AssertionError as error:
+            yield f"{name} differs: {' '.join(str(error).split())[:300]}"
+
+
+def compare(folder: Path, pinned: Path) -> None:
+    if messages := list(differences(folder, pinned)):
+        sys.exit("\n".join(messages))
+    print(f"{folder} has the same results as {pinned}.")
 
 
 if __name__ == "__main__":
-    (folder := Path(sys.argv[1])).mkdir(parents=True, exist_ok=True)
-    run_every_script(folder)
+    {"run": run, "compare": compare}[sys.argv[1]](*map(Path, sys.argv[2:]))

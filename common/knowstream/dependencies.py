@@ -4,11 +4,15 @@ pip checks them too, but a copied package never meets pip, and some old versions
 without an error. pyproject.toml has the same ranges, with their reasons.
 """
 
+from __future__ import annotations
+
+import platform
 import re
 import sys
 from contextlib import suppress
 from importlib import metadata
 
+OLDEST_PYTHON = "3.11"
 OLDEST = {
     "accelerate": "1.1",
     "altair": "5.5",
@@ -22,7 +26,7 @@ OLDEST = {
     "numpy": "2.0",
     "pandas": "2.2.2",
     "psutil": "5.9.4",
-    "pyarrow": "19.0",
+    "pyarrow": "19.0.1",
     "regex": "2023.10.3",
     "safetensors": "0.4.3",
     "torch": "2.8",
@@ -54,16 +58,22 @@ def is_unsupported(name: str, version: str) -> bool:
 
 
 def refuse_unsupported() -> None:
+    # SystemExit prints no traceback, but it would end an interactive session.
+    refusal = ImportError if hasattr(sys, "ps1") else SystemExit
+    if release(python := platform.python_version()) < release(OLDEST_PYTHON):
+        raise refusal(
+            f"Error: knowstream needs Python {OLDEST_PYTHON} or later, and this is {python}."
+        )
     installed = {}
     for name in OLDEST:
         with suppress(metadata.PackageNotFoundError):  # some are needed only for some inputs
             installed[name] = metadata.version(name) or ""
     if names := [name for name, version in installed.items() if is_unsupported(name, version)]:
-        found = ", ".join(f"{name} {installed[name]}" for name in names)
-        wanted = " ".join(f'"{requirement(name)}"' for name in names)
-        # SystemExit prints no traceback, but it would end an interactive session.
-        refusal = ImportError if hasattr(sys, "ps1") else SystemExit
-        raise refusal(f"Error: knowstream does not work with {found}. Run: pip install {wanted}")
+        unsupported = ", ".join(f"{name} {installed[name]}" for name in names)
+        ranges = " ".join(f'"{requirement(name)}"' for name in names)
+        raise refusal(
+            f"Error: knowstream does not work with {unsupported}. Run: pip install {ranges}"
+        )
 
 
 refuse_unsupported()
