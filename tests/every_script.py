@@ -1,7 +1,7 @@
-"""Run scripts 01 to 12 and the report on the fixtures' tiny model, or compare two such runs.
+"""Run scripts 01 to 12 and the report on the fixtures' tiny model, or compare such runs.
 
     every_script.py run FOLDER
-    every_script.py compare FOLDER PINNED
+    every_script.py compare PINNED FOLDER...
 
 pythons.sh runs this under each set of versions. Some libraries change a number without an error.
 """
@@ -71,7 +71,7 @@ def tables(folder: Path) -> dict[Path, pd.DataFrame]:
     }
 
 
-def differences(folder: Path, pinned: Path) -> Iterator[str]:
+def differences(pinned: Path, folder: Path) -> Iterator[str]:
     """A message for each table, summary or figure that differs by more than rounding."""
     ours, theirs = tables(folder), tables(pinned)
     if not theirs:
@@ -82,13 +82,13 @@ def differences(folder: Path, pinned: Path) -> Iterator[str]:
         try:
             pd.testing.assert_frame_equal(ours[name], theirs[name], rtol=1e-4, atol=1e-7)
         except AssertionError as error:
-            yield f"{name} differs: {' '.join(str(error).split())[:300]}"
+            yield f"{folder / name} differs: {' '.join(str(error).split())[:300]}"
 
 
-def compare(folder: Path, pinned: Path) -> None:
-    if messages := list(differences(folder, pinned)):
+def compare(pinned: Path, *folders: Path) -> None:
+    if messages := [message for folder in folders for message in differences(pinned, folder)]:
         sys.exit("\n".join(messages))
-    print(f"{folder} has the same results as {pinned}.")
+    print(f"The same results as {pinned.name}: {', '.join(folder.name for folder in folders)}.")
 
 
 if __name__ == "__main__":

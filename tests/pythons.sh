@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Test the other supported Pythons, and both ends of the ranges in pyproject.toml: 3.12 with the
-# oldest version of each dependency, and 3.13 with the newest. torch is conda-forge's CPU build.
+# Test both ends of the ranges in pyproject.toml: the oldest version of each library, and the newest.
+# Each end runs some tests and then every script, whose results must equal those under the pinned
+# versions in .venv. torch is conda-forge's CPU build, which can lag behind PyPI's.
 # Arguments go to pytest, in place of the tests that are chosen below.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -9,11 +10,10 @@ command -v micromamba >/dev/null || {
     echo "micromamba is missing: follow 'Micromamba Installation' in the Mamba manual." >&2
     exit 1
 }
-root=${XDG_CACHE_HOME:-$HOME/.cache}/knowstream/pythons
-mkdir -p "$root"
-(($#)) || set -- tests/test_{released,fast_paths,notebook,shards,remote,outputs,own_cases,fingerprint}.py
+export root=${XDG_CACHE_HOME:-$HOME/.cache}/knowstream/pythons
+(($#)) || set -- tests/test_{reference,stats,chunks,outputs,retrieval,fingerprint}.py
 
-oldest() {
+lower_bounds() {
     .venv/bin/python -c '
 import re, tomllib
 project = tomllib.load(open("pyproject.toml", "rb"))["project"]
@@ -21,18 +21,49 @@ for wanted in project["dependencies"] + project["optional-dependencies"]["dense"
     print("{}=={}".format(*re.match(r"([\w-]+)>=([\d.]+)", wanted).groups()))'
 }
 
-check() {
-    local prefix=$root/$1 torch=$2 pins=$3
-    if [[ ! -x $prefix/bin/python ]]; then
-        micromamba create --quiet --yes --prefix "$prefix" --override-channels \
-            --channel conda-forge "python=$1" pip "$torch" </dev/null
-    fi
+# install END PYTHON TORCH [OPTIONS OF UV]
+install() {
+    local end=$1 prefix=$root/$1 conda_packages=("$2" "$3" pip uv)
     shift 3
-    "$prefix/bin/python" -m pip install --quiet --root-user-action=ignore \
-        --constraint <(echo "$pins") --editable '.[dev,dense]'
-    "$prefix/bin/python" -m knowstream doctor
-    "$prefix/bin/python" -m pytest -q -n auto --maxprocesses 4 --dist loadfile "$@"
+    # The stamp is written last, so an interrupted or outdated environment is made again.
+    if [[ ! -f $prefix/stamp || $(<"$prefix/stamp") != "${conda_packages[*]}" ]]; then
+        rm -rf "$prefix"
+        micromamba create --quiet --yes --prefix "$prefix" --override-channels \
+            --channel conda-forge "${conda_packages[@]}" </dev/null
+        echo "${conda_packages[*]}" >"$prefix/stamp"
+    fi
+    "$prefix/bin/uv" pip install --quiet --python "$prefix/bin/python" --excludes <(echo torch) \
+        --requirements pyproject.toml --extra dense pytest hypothesis hatchling "$@"
+    echo "$end: $("$prefix/bin/python" --version)"
+    "$prefix/bin/uv" pip list --quiet --python "$prefix/bin/python" --format freeze |
+        grep -f <(lower_bounds | sed 's/\(.*==\).*/^\1/') | xargs
 }
 
-check 3.12 "$(oldest | sed -n 's/^torch==/pytorch-cpu=/p')" "$(oldest)" "$@"
-check 3.13 pytorch-cpu "" "$@"
+# job {tests|scripts} {oldest|newest|pinned} [ARGUMENTS OF PYTEST]
+# Jobs run side by side, so each prints its output in one piece.
+job() {
+    local kind=$1 versions=$2 python=$root/$2/bin/python output status=0
+    [[ $versions != pinned ]] || python=.venv/bin/python
+    case $kind in
+    tests) set -- -m pytest -q -p no:cacheprovider "${@:3}" ;;
+    scripts) set -- tests/every_script.py run "$root/results/$versions" ;;
+    esac
+    output=$(OMP_NUM_THREADS=1 "$python" "$@" 2>&1) || status=1
+    printf '== %s, %s versions: %s s\n%s\n' "$kind" "$versions" "$SECONDS" "$output"
+    return $status
+}
+export -f job
+
+install oldest python=3.12 "$(lower_bounds | sed -n 's/^torch==/pytorch-cpu=/p')" \
+    --constraints <(lower_bounds)
+# With no bound on torch, conda would take an older one for the sake of a newer Python.
+install newest python "$(sed -n 's/^torch==/pytorch-cpu>=/p' requirements.txt)" --upgrade
+
+export PYTHONPATH=$PWD/common
+unset PYTHONDONTWRITEBYTECODE # uv compiles nothing, so every start would be slow
+rm -rf "$root/results"
+status=0
+printf '%s\n' "tests "{oldest,newest} "scripts "{oldest,newest,pinned} |
+    xargs -P "$(nproc)" -I {} bash -c 'job {} "$@"' job "$@" || status=1
+.venv/bin/python tests/every_script.py compare "$root"/results/{pinned,oldest,newest} || status=1
+exit $status

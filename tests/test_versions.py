@@ -141,14 +141,16 @@ def results(folder, tables):
 def test_the_comparison_fails_on_a_change_but_not_on_rounding(tmp_path, name, change):
     pinned = results(tmp_path / "pinned", {name: SUMMARY})
     rounded = results(tmp_path / "rounded", {name: SUMMARY.assign(mean=[0.250001, 0.5])})
-    assert not list(every_script.differences(rounded, pinned))
+    assert not list(every_script.differences(pinned, rounded))
     with pytest.raises(SystemExit, match=f"{name} differs"):
-        every_script.compare(results(tmp_path / "changed", {name: CHANGED[change]}), pinned)
+        every_script.compare(
+            pinned, rounded, results(tmp_path / "changed", {name: CHANGED[change]})
+        )
 
 
 def test_the_comparison_fails_on_missing_results(tmp_path):
     empty = results(tmp_path / "empty", {})
     with pytest.raises(SystemExit, match="is only in"):
-        every_script.compare(empty, results(tmp_path / "pinned", {"summary.csv": SUMMARY}))
+        every_script.compare(results(tmp_path / "pinned", {"summary.csv": SUMMARY}), empty)
     with pytest.raises(SystemExit, match="has no results"):
         every_script.compare(empty, empty)

@@ -17,7 +17,7 @@ OLDEST = {
     "accelerate": "1.1",
     "altair": "5.5",
     "bm25s": "0.2.10",
-    "click": "8.1.7",
+    "click": "8.2.1",
     "datasets": "3.2",
     "filelock": "3.13.1",
     "httpx": "0.27",

@@ -93,5 +93,7 @@ class Reranker:
     def rank(self, passages: list[Passage], question: str) -> list[Passage]:
         pairs = [(question, str(passage)) for passage in passages]
         # The raw scores: a sigmoid would round the best ones to a tie.
-        scores = self.model.predict(pairs, batch_size=8, activation_fn=lambda logits: logits)
+        scores = self.model.predict(
+            pairs, batch_size=8, activation_fn=library("torch").nn.Identity()
+        )
         return [passages[i] for i in np.argsort(-np.asarray(scores), kind="stable")]

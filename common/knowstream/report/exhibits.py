@@ -266,7 +266,7 @@ def panels_of(exhibit: Exhibit, rows: pd.DataFrame, layers: int) -> dict[str, An
         rows.groupby(exhibit.panels, sort=False) if exhibit.panels else [((), rows)]
     ):
         labels = [
-            ("control" * v if c == "control" else FLOW_NAMES.get(v, v))
+            ("control" * bool(v) if c == "control" else FLOW_NAMES.get(v, v))
             for c, v in zip(exhibit.panels, values, strict=True)
         ]
         points = part[[exhibit.x, exhibit.series, "mean", "low", "high"]].astype(object)

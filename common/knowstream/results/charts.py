@@ -164,7 +164,8 @@ def heatmap(rows: pd.DataFrame, x: str, y: str, legend: str, reach: float, numbe
     )
     marks = [base.mark_rect().encode(alt.Color("mean:Q", title=legend, scale=scale))]
     if numbers:
-        dark = alt.when(abs(alt.datum.mean) > 0.65 * reach)
+        # altair 5 would write a numpy number into the figure as "np.float64(0.5)".
+        dark = alt.when(abs(alt.datum.mean) > 0.65 * float(reach))
         ink = dark.then(alt.value("white")).otherwise(alt.value("black"))
         marks.append(
             base.mark_text(fontSize=9, lineBreak="|", dy=-4).encode(text="text:N", color=ink)
