@@ -11,7 +11,11 @@ command -v micromamba >/dev/null || {
     exit 1
 }
 export root=${XDG_CACHE_HOME:-$HOME/.cache}/knowstream/pythons
-(($#)) || set -- tests/test_{reference,stats,chunks,outputs,retrieval,fingerprint}.py
+# The reference and the summaries, and then what only some library or Python could break.
+(($#)) || set -- tests/test_{reference,stats,chunks,outputs}.py \
+    tests/test_{retrieval,remote,fingerprint}.py \
+    tests/test_traps.py::test_padding_does_not_move_gpt2s_positions \
+    tests/test_sources.py::test_{a_folder_saved_by_datasets,hub_data_sets_from_local_copies}
 
 lower_bounds() {
     .venv/bin/python -c '
