@@ -90,7 +90,7 @@ def shading(layers: int, cuts: list[int], x_title: str) -> list[Any]:
 
 def panels(rows: pd.DataFrame, **columns: Any) -> list[tuple[tuple, pd.DataFrame]]:
     """The rows of each combination of some columns' values, in the order given (None: any)."""
-    parts = dict(list(rows.groupby([*columns])))
+    parts = dict(list(rows.groupby([*columns], observed=True)))
     orders = (order or in_order(rows[name]) for name, order in columns.items())
     return [(values, parts[values]) for values in itertools.product(*orders) if values in parts]
 
@@ -164,7 +164,8 @@ def heatmap(rows: pd.DataFrame, x: str, y: str, legend: str, reach: float, numbe
     )
     marks = [base.mark_rect().encode(alt.Color("mean:Q", title=legend, scale=scale))]
     if numbers:
-        dark = alt.when(abs(alt.datum.mean) > 0.65 * reach)
+        # altair 5 would write a numpy number into the figure as "np.float64(0.5)".
+        dark = alt.when(abs(alt.datum.mean) > 0.65 * float(reach))
         ink = dark.then(alt.value("white")).otherwise(alt.value("black"))
         marks.append(
             base.mark_text(fontSize=9, lineBreak="|", dy=-4).encode(text="text:N", color=ink)

@@ -1,0 +1,95 @@
+"""Run scripts 01 to 12 and the report on the fixtures' tiny model, or compare such runs.
+
+    every_script.py run FOLDER
+    every_script.py compare PINNED FOLDER...
+
+pythons.sh runs this under each set of versions. Some libraries change a number without an error.
+"""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
+
+import pandas as pd
+import transformers
+
+from helpers import ROOT, conflicting_facts, succeed
+from knowstream.results import charts
+from released_runs import COMMANDS, commands
+
+MODEL = ROOT / "tests/fixtures/model"
+FURTHER = {
+    "sample": [
+        "patching --limit 2",
+        "attention_flow --by right",
+        "logit_lens --by dataset",
+        "deactivate --by right",
+    ],
+    "passages": ["sources --by gold_position"],
+}
+
+
+def run(folder: Path) -> None:
+    """Of a figure, only the Vega-Lite file is written. It has all the numbers, and is quick."""
+    folder.mkdir(parents=True)
+    transformers.logging.disable_progress_bar()
+    facts = conflicting_facts(MODEL, folder)
+    with (
+        contextlib.chdir(folder),  # the report names its runs as they are given
+        mock.patch.object(charts, "render", lambda chart: {"vl.json": json.dumps(chart.to_dict())}),
+    ):
+        for name in COMMANDS:
+            for step, options in commands(name, name, MODEL, facts.name):
+                succeed(step, *options)
+            for command in FURTHER.get(name, ()):
+                succeed(*command.split(), "--run", name)
+        succeed("report", *COMMANDS, "--out", "report.html")
+
+
+def figure_data(file: Path) -> pd.DataFrame:
+    datasets = json.loads(file.read_text(encoding="utf-8"))["datasets"]
+    return pd.DataFrame([row for rows in datasets.values() for row in rows])
+
+
+READERS = {
+    "*.csv": pd.read_csv,
+    "*.jsonl": lambda file: pd.read_json(file, lines=True),
+    "*.parquet": pd.read_parquet,
+    "*.vl.json": figure_data,
+}
+
+
+def tables(folder: Path) -> dict[Path, pd.DataFrame]:
+    return {
+        file.relative_to(folder): read(file)
+        for pattern, read in READERS.items()
+        for file in folder.rglob(pattern)
+        if "parts" not in file.relative_to(folder).parts  # unfinished work, under random names
+    }
+
+
+def differences(pinned: Path, folder: Path) -> Iterator[str]:
+    """A message for each table, summary or figure that differs by more than rounding."""
+    ours, theirs = tables(folder), tables(pinned)
+    if not theirs:
+        yield f"{pinned} has no results."
+    for name in sorted(ours.keys() ^ theirs.keys()):
+        yield f"{name} is only in {folder if name in ours else pinned}."
+    for name in sorted(ours.keys() & theirs.keys()):
+        try:
+            pd.testing.assert_frame_equal(ours[name], theirs[name], rtol=1e-4, atol=1e-7)
+        except AssertionError as error:
+            yield f"{folder / name} differs: {' '.join(str(error).split())[:300]}"
+
+
+def compare(pinned: Path, *folders: Path) -> None:
+    if messages := [message for folder in folders for message in differences(pinned, folder)]:
+        sys.exit("\n".join(messages))
+    print(f"The same results as {pinned.name}: {', '.join(folder.name for folder in folders)}.")
+
+
+if __name__ == "__main__":
+    {"run": run, "compare": compare}[sys.argv[1]](*map(Path, sys.argv[2:]))
