@@ -11,6 +11,7 @@ from typing import Any
 
 from knowstream.data.files import Record, read_records, reading
 from knowstream.data.rows import Columns, Row
+from knowstream.data.typed_values import typed_records
 from knowstream.errors import UserError, gist
 
 # The arguments of `datasets.load_dataset` for each short name. The splits are those with answers.
@@ -30,7 +31,7 @@ NAMED: dict[str, dict[str, str]] = {
         "split": "train",
     },
 }
-SUFFIX = re.compile(r"(\.(jsonl?|ndjson|csv|tsv|txt|md|parquet))?(\.gz)?$", re.IGNORECASE)
+SUFFIX = re.compile(r"(\.(jsonl?|ndjson|csv|tsv|txt|md|parquet|xlsx))?(\.gz)?$", re.IGNORECASE)
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 SAVED = ("state.json", "dataset_dict.json")
 
@@ -97,8 +98,7 @@ class Input:
 
     def records(self, header_words: set[str]) -> Iterator[Record]:
         if self.is_dataset:
-            rows = self.dataset.with_format(None)
-            return ((f"row {count}", fields) for count, fields in enumerate(rows, 1))
+            return typed_records(self.dataset.with_format(None), self.dataset.data.schema)
         return read_records(self.path, header_words)
 
     def rows(self, columns: Columns, *fields: str) -> Iterator[Row]:
