@@ -128,6 +128,12 @@ SHARED = [
     ),
     option("--overwrite", is_flag=True, help="Compute again and replace what is there."),
     option("--columns", help="Your input's names for fields, such as question=q,answers=gold."),
+    option(
+        "--encoding",
+        metavar="NAME",
+        help="The encoding of your files that are not Unicode, such as cp1251 or shift_jis. "
+        "[default: cp1252, with a warning]",
+    ),
     option("--template", type=PATH, help="A prompt with {passage} and {question}."),
     option("--chat", is_flag=True, help="Put questions in the model's chat template."),
     option("--max-new-tokens", type=COUNT, help="The longest response. [default: 16]"),

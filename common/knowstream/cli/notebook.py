@@ -18,6 +18,7 @@ import click
 import pandas as pd
 
 from knowstream.cli.scripts import script
+from knowstream.data.typed_values import shortest, without_midnight
 from knowstream.errors import UserError
 from knowstream.results import stats
 from knowstream.run.folder import Run
@@ -94,11 +95,27 @@ def as_file(cases: Cases, file: Path) -> Path:
     if isinstance(cases, str | Path):
         return Path(cases)
     if isinstance(cases, pd.DataFrame):
-        cases.to_json(file, orient="records", lines=True)
+        text = with_written_values(cases).to_json(orient="records", lines=True)
     else:
         rows = [cases] if isinstance(cases, Mapping) else cases
-        file.write_text("".join(json.dumps(row, default=str) + "\n" for row in rows))
+        text = "".join(json.dumps(row, default=written_text) + "\n" for row in rows)
+    file.write_text(text, encoding="utf-8-sig")  # the BOM keeps --encoding from applying to it
     return file
+
+
+def written_text(value: Any) -> str:
+    return str(without_midnight(value))
+
+
+def with_written_values(frame: pd.DataFrame) -> pd.DataFrame:
+    """The frame with its dates and float32 numbers as a person would write them."""
+    frame = frame.copy()
+    for name, column in frame.items():
+        if pd.api.types.infer_dtype(column) in ("date", "datetime", "datetime64"):
+            frame[name] = column.astype(object).map(written_text, na_action="ignore")
+        elif column.dtype in ("float32", "float16"):
+            frame[name] = [shortest(number) for number in column.to_numpy()]
+    return frame
 
 
 class Results:

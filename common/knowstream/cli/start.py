@@ -16,6 +16,7 @@ import click
 from knowstream.cli import flags, moved, scripts
 from knowstream.cli.rerun import Rerun
 from knowstream.cli.step import Step
+from knowstream.data.decoding import declaring
 from knowstream.errors import NothingToDo, Stopped, UserError
 from knowstream.run import dry_run
 from knowstream.run.fingerprint import pin_source
@@ -106,7 +107,7 @@ def script(
             itself, others = moved.calls(name, old, given) if old else (True, [])
             if others and not scripts.is_unedited(name, main):
                 others = moved.refuse_in_copy(others)
-            with calling(shared["dry_run"]) as caller:
+            with declaring(shared.get("encoding")), calling(shared["dry_run"]) as caller:
                 caller.step = step = step_class(name, Options(**shared, caller=caller), given)
                 rerun = Rerun(step, main, others, has_receipt and itself)
                 if rerun.replay(redraw):

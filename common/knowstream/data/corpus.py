@@ -13,6 +13,7 @@ from pathlib import Path
 import pyarrow as pa
 from filelock import FileLock
 
+from knowstream.data import decoding
 from knowstream.data.files import read_text
 from knowstream.data.inputs import Input
 from knowstream.data.records import Passage, read_passage
@@ -42,10 +43,20 @@ class Corpus:
         else:
             content = [("", self.input.fingerprint())]
         names = [columns.names.get(field) for field in ("text", "title")]
-        self.fingerprint = digest(LAYOUT, content, names)
+        self.fingerprint = digest(LAYOUT, content, names, *self.declared_encoding())
         hosted = self.input.named or self.input.hosted
         where = self.input.given if hosted else str(Path(given).expanduser().resolve())
         self.home = (indexes or default_folder()) / f"{self.input.name}-{digest(where)[:8]}"
+
+    def declared_encoding(self) -> list[str]:
+        """The value of --encoding, if it changes how a file of the corpus is read. Else empty."""
+        declared = decoding.DECLARED.get()
+        if not declared or self.input.is_dataset:
+            return []
+        files = self.documents or [self.input.path]
+        with decoding.declaring(None):
+            guesses = [*map(decoding.encoding, files)]
+        return [] if guesses == [*map(decoding.encoding, files)] else [declared]
 
     def part(self, name: str, build: Callable[[Path], None]) -> Path:
         """A file or folder of the index. It is built once, and appears only when complete."""

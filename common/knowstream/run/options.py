@@ -62,6 +62,7 @@ class Options:
     job_seconds: float
     wait_seconds: float
     columns: str | None = None
+    encoding: str | None = None
     cases: Path | None = None
     kind: str | None = None
     key_source: str | None = None
