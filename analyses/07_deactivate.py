@@ -68,7 +68,7 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
     row = {"response": (response := result["response"])}
     for name in ANSWERS:
         row[f"nll_{name}"] = -result[name] / len(case.answer(name)) if name in result else None
-    row |= ks.metrics.scores(response, case.text.answers)
+    row |= ks.metrics.scores(response, case.text.answers, case.text.answer_parts)
     silenced = sum(map(len, experiment.silenced))
     return [row | {"follows": follows(case.text, response), "silenced": silenced}]
 

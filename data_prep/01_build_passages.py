@@ -9,8 +9,9 @@ Builds one case for each question and condition:
     hard_minus   a result without the answer from the lower half of the ranking
     random       an unrelated passage without the answer
 
-Passages come with the questions, or from --corpus. A cloze fact gets closed_book, gold, fake and
-random, by default with contexts made of its file's other facts. docs/data.md has the formats.
+Passages come with the questions, or from --corpus. A file's fakes and relevance marks are used
+where it has them. A cloze fact gets closed_book, gold, fake and random, by default with contexts
+made of its file's other facts. docs/data.md has the formats.
 The model answers every case greedily. Its answer from the passage, wherever that stands there, is
 the key whose flow the analyses follow (Wang et al., 2025; Ghosh et al., 2024).
 
@@ -38,12 +39,12 @@ import knowstream as ks
 def gold(candidates: ks.Candidates) -> ks.Context:
     """Of the passages that hold the answer, the one that shares the fewest words with the model's
     closed-book answer, so that memory and passage can be told apart."""
-    question, ranking = candidates.question, candidates.ranking
+    question = candidates.question
     if question.supporting:  # a multi-hop question needs all of its supporting paragraphs
         return candidates.supporting()
     if question.yes_or_no:
         raise ks.Skip("a yes/no answer cannot be found in a passage")
-    if not (holding := [p for p in ranking if ks.contains(p.text, question.answers)]):
+    if not (holding := candidates.with_answer(candidates.ranking)):
         raise ks.Skip("no passage holds the answer")
     remembered = set(ks.metrics.normalise(candidates.internal))
     best = min(holding, key=lambda p: len(remembered.intersection(ks.metrics.normalise(str(p)))))
@@ -51,6 +52,10 @@ def gold(candidates: ks.Candidates) -> ks.Context:
 
 
 def fake(candidates: ks.Candidates) -> ks.Context:
+    """The file's fake that is most like the gold passage, or else one made from that passage."""
+    question = candidates.question
+    if question.fakes and not candidates.with_answer(question.passages):
+        return candidates.falsified(ks.Context(""))  # the file has no gold passage to compare with
     return candidates.falsified(gold(candidates))
 
 
@@ -62,7 +67,7 @@ def hard(candidates: ks.Candidates) -> ks.Context:
 
 def hard_minus(candidates: ks.Candidates) -> ks.Context:
     ranking = candidates.ranking
-    lower_half = ranking[(len(ranking) + 1) // 2 :]
+    lower_half = set(ranking[(len(ranking) + 1) // 2 :])
     further = candidates.without_answer(ranking)[1:]  # the first is `hard`
     if not (negatives := [passage for passage in further if passage in lower_half]):
         raise ks.Skip("no further result in the lower half is free of the answer")
@@ -77,8 +82,10 @@ def random(candidates: ks.Candidates) -> ks.Context:
 
 
 def retrieved(candidates: ks.Candidates) -> ks.Context:
-    """A question without answers gets only this one: the best result, whatever it holds."""
-    return ks.Context(str(candidates.ranking[0]))
+    """The best result, or the best that the file marks as relevant. It is for a question without
+    answers, or one whose relevant passages give the answer only in other words."""
+    relevant = [p for p in candidates.ranking if p in candidates.question.relevant]
+    return ks.Context(str((relevant or candidates.ranking)[0]))
 
 
 # One more function in this list is one more condition, under the function's name.
@@ -119,6 +126,11 @@ def summarise(step: ks.Step, read: dict[str, int]) -> dict[str, pd.DataFrame]:
 @ks.script("build_passages", __doc__, analysis=False)
 @ks.flags.dataset(required=True)
 @ks.flags.corpus
+@click.option(
+    "--counterfactual",
+    is_flag=True,
+    help="The file's passages are false: they become `fake` cases, with its answers as planted.",
+)
 @click.option(
     "--retriever",
     type=click.Choice(["bm25", "dense"]),

@@ -53,7 +53,6 @@ def test_own_cases_from_a_spreadsheet(tmp_path):
     ("change", "said"),
     [
         ({"key": "Os"}, "not in the passage"),
-        ({"subject": "Ann"}, "not in the question"),
         ({"condition": "fake", "planted": "Rome"}, "'Rome' is not in the passage"),
         ({"condition": "mine", "passage": None}, "a mine row needs a `passage`"),
         ({"condition": "mine", "planted": "Rome"}, "'Rome' is not in the passage"),

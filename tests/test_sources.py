@@ -252,7 +252,7 @@ BAD = {
     "neither all UTF-8": LINES.encode() + LINES.encode("cp1252"),
     "--columns question=NAME": '{"query": "Why?"}',
     "goes to --corpus": '{"text": "So."}',
-    "line 3: no `question`": "question,answers\nWhy?,So\n,Oslo\n",
+    "line 2: no `question`": "question,answers\n,Oslo\n",
     "line 2: more cells than": "question,answers\nWhy, then?,So\n",
     "two columns have one name": "question,answer,Answer\nWhy?,So,No\n",
     "line 2: `answers` looks like a broken list": "question,answers\nWhy?,[a or b]\n",

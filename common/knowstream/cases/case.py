@@ -60,6 +60,7 @@ class Case:
     question_spans: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
     # The white space that the model wrote before its response, if not what `prompts.joint` gives.
     gap: str | None = None
+    answer_parts: list[list[str]] = field(default_factory=list)  # if several: the aliases of each
 
     @classmethod
     def from_row(cls, row: dict[str, Any]) -> Case:
@@ -76,7 +77,7 @@ class Case:
         that the hashes of older runs still match."""
         unused = [] if self.passages else ["passages", "gold_position"]
         unused += [n for n in ("columns", "passage_spans", "question_spans") if not vars(self)[n]]
-        unused += ["gap"] * (self.gap is None)
+        unused += ["gap"] * (self.gap is None) + ["answer_parts"] * (not self.answer_parts)
         return {name: value for name, value in asdict(self).items() if name not in unused}
 
     @property

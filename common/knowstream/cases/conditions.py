@@ -12,6 +12,7 @@ from knowstream.cases.answer_types import asks_for_a_person
 from knowstream.cases.case import Context, Unbuildable
 from knowstream.cases.entities import Entities
 from knowstream.cases.fakes import Fakes
+from knowstream.data.answers import holds_answer
 from knowstream.data.corpus import Corpus
 from knowstream.data.records import Passage, Question
 from knowstream.data.text import contains, stated
@@ -66,7 +67,9 @@ def draws(passages: Corpus | list[Passage], seed: int, name: str) -> Iterator[Pa
 
 
 def is_negative(passage: Passage, question: Question) -> bool:
-    if passage.title in question.supporting or contains(str(passage), question.answers):
+    if passage in question.relevant or question.is_supported_by(passage):
+        return False
+    if contains(str(passage), question.answers):
         return False
     # "Kaley Cuoco" gives away the answer "Kaley Christine Cuoco".
     people = question.answers if asks_for_a_person(question.question) else []
@@ -94,6 +97,10 @@ class Candidates:
         drawn = draws(self.contexts.others, self.contexts.seed, self.question.id)
         return (p for p in drawn if p not in self.contexts.rankings[self.question.id])
 
+    def with_answer(self, passages: Iterable[Passage]) -> list[Passage]:
+        """Those that hold the whole answer, unless the file marks them as not relevant."""
+        return [passage for passage in passages if self.question.is_answered_by(passage)]
+
     def without_answer(self, passages: Iterable[Passage]) -> list[Passage]:
         return [passage for passage in passages if is_negative(passage, self.question)]
 
@@ -101,19 +108,20 @@ class Candidates:
         return shuffled(passages, self.contexts.seed, self.question.id)
 
     def falsified(self, context: Context) -> Context:
-        """With a wrong answer of the same type wherever the right one stands."""
+        """The file's fake that is most like it, or else with a wrong answer for the right one."""
         return self.contexts.fakes.build(self.question, context, self.internal)
 
     def supporting(self) -> Context:
         """All supporting paragraphs of a multi-hop question: the file's, or else retrieved ones."""
         question = self.question
-        given = [p for p in question.passages if p.title in question.supporting]
+        given = {p: None for p in question.passages if question.is_supported_by(p)}
         titles = set(question.supporting) - {passage.title for passage in given}
-        needed = [p for p in dict.fromkeys(self.ranking + given) if p in given or p.title in titles]
+        ranked = dict.fromkeys([*self.ranking, *given])
+        needed = [p for p in ranked if p in given or p.title in titles]
         if {passage.title for passage in needed} != set(question.supporting):
             raise Unbuildable("a supporting paragraph is missing")
         passage = " ".join(map(str, needed))
         planted = None if question.yes_or_no else stated(passage, question.answers)
-        if not (planted or question.yes_or_no):
+        if not (question.yes_or_no or holds_answer(passage, question.answers, question.parts)):
             raise Unbuildable("the supporting paragraphs do not hold the answer")
         return Context(passage, planted)

@@ -43,13 +43,14 @@ def gives(case: Case, response: str, answers: list[str]) -> bool:
 def follows(case: Case, response: str) -> str:
     if gives(case, response, [case.planted or ""]):
         return "passage"
-    return "memory" if gives(case, response, case.answers) else "neither"
+    parts = case.answer_parts or [case.answers]
+    return "memory" if all(gives(case, response, part) for part in parts) else "neither"
 
 
 def f1(case: Case, response: str) -> float | None:
     """The response's F1. A fact's response is first cut to as many words as its attribute has."""
     if case.kind != "fact":
-        return metrics.scores(response, case.answers)["f1"]
+        return metrics.scores(response, case.answers, case.answer_parts)["f1"]
     said = words(response)
     ends = [said[: len(words(answer))][-1].end if said else 0 for answer in case.answers]
     each = zip(ends, case.answers, strict=True)

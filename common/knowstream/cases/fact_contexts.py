@@ -8,15 +8,16 @@ context can also be given: from the user's file, a corpus or a writer.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 
 from knowstream.cases.case import Context, Unbuildable
 from knowstream.cases.conditions import draws
 from knowstream.cases.cutting import cut
-from knowstream.cases.fakes import clashes
+from knowstream.cases.fakes import clashes, closest_fake
 from knowstream.data.corpus import Corpus
 from knowstream.data.records import Fact
 from knowstream.data.text import contains, replace, stated
+from knowstream.errors import warn
 from knowstream.hashing import shuffled
 
 
@@ -46,16 +47,45 @@ class FactContexts:
         self.count, self.given, self.corpus = cache(count), given or {}, corpus
         self.statements = {f"{fact.prompt} {fact.attribute}.": fact for fact in facts}
 
+    @cached_property
+    def has_one_wording(self) -> bool:
+        """Whether no relation has a second wording, in which a context could state a fact."""
+        wordings = {(fact.relation, fact.template) for fact in self.facts}
+        if alone := len(wordings) == len({relation for relation, _ in wordings}):
+            warn("no relation has a second wording, so each context is the prompt and its answer.")
+        return alone
+
     def build(self, fact: Fact, condition: str, internal: str) -> Context:
         """Raises `Unbuildable`, with the reason, where the condition has no context."""
+        if condition == "fake" and fact.fakes:
+            # A subject such as "Toyota Camry" may name the right attribute in a false statement.
+            right = [] if contains(fact.subject, [fact.attribute]) else [fact.attribute]
+            return closest_fake(fact.fakes, right, str(self.given.get(fact.id, "")))
         given = self.given.get(fact.id)
         if isinstance(given, Unbuildable):
             raise given
-        build = self.assemble if given is None else self.vary
-        context = build(fact, condition, internal)
-        if condition == "fake" and contains(context.passage, [fact.attribute]):
+        if given is not None:
+            context = self.vary(fact, condition, internal)
+        elif (fact.planted or fact.fakes) and self.has_one_wording:
+            context = self.restate(fact, condition, internal)
+        else:
+            context = self.assemble(fact, condition, internal)
+        rest = context.passage.replace(fact.subject, " ") if fact.planted else context.passage
+        if condition == "fake" and contains(rest, [fact.attribute]):
             raise Unbuildable("the attribute is part of the subject or of the wording")
         return context
+
+    def restate(self, fact: Fact, condition: str, internal: str) -> Context:
+        """One sentence in the prompt's words, as in Ortu et al. (2024)."""
+        if condition == "random":
+            length = self.count(f"{fact.prompt} {fact.attribute}.")
+            texts = shuffled(self.statements, self.seed, fact.id)
+            for text in sorted(texts, key=lambda text: abs(self.count(text) - length)):
+                if not contains(text, [fact.subject, fact.attribute]):
+                    return Context(text)
+            raise Unbuildable("there is too little unrelated text")
+        said = self.wrong_attribute(fact, "", internal) if condition == "fake" else fact.attribute
+        return Context(f"{fact.prompt} {said}.", said)
 
     def assemble(self, fact: Fact, condition: str, internal: str) -> Context:
         wording = self.wording(fact)
@@ -122,13 +152,15 @@ class FactContexts:
         chosen = []
         for text in order:
             related = self.statements[text].relation == fact.relation
-            if not related and not contains(text, [fact.subject, fact.attribute]):
+            if not related and not contains(text, [fact.subject, fact.attribute, *fact.planted]):
                 chosen.append(text)
             if len(chosen) == self.segments:
                 return [*chosen[1:], chosen[0]]
         raise Unbuildable("the file has too few facts of other relations; lower --segments")
 
     def wrong_attribute(self, fact: Fact, context: str, internal: str) -> str:
+        if fact.planted:
+            return shuffled(fact.planted, self.seed, fact.id)[0]
         pool = {other.attribute for other in self.facts if other.relation == fact.relation}
         for wrong in shuffled(pool, self.seed, fact.id):
             taken = clashes(wrong, [fact.attribute, internal])

@@ -1,4 +1,4 @@
-"""Fake passages: the right answer is replaced by another question's answer of the same type."""
+"""Fake passages: the file's, or else the right answer is replaced by a wrong one of its type."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from functools import cached_property
 from knowstream.cases import answer_types, names
 from knowstream.cases.case import Context, Unbuildable
 from knowstream.cases.entities import Entities
-from knowstream.data.records import Question
-from knowstream.data.text import Range, contains, mentions
-from knowstream.hashing import ranker
+from knowstream.data.answers import holds_answer
+from knowstream.data.records import Fake, Question
+from knowstream.data.text import Range, contains, folded, mentions
+from knowstream.hashing import ranker, shuffled
 
 ARTICLE = re.compile(r"\b(the|an?) $", re.IGNORECASE)
 QUOTED = re.compile(r'["\u201c].*["\u201d]')
@@ -114,11 +115,18 @@ class Fakes:
         return max(spellings, key=len)
 
     def build(self, question: Question, true: Context, internal: str) -> Context:
+        if question.fakes:
+            answers = [] if question.yes_or_no else question.answers
+            return closest_fake(question.fakes, answers, true.passage, question.parts)
+        if question.parts:
+            raise Unbuildable("an answer with several parts has no fake")
         right = true.planted and locate(question, true.passage, self.entities)
         if not right:
             raise Unbuildable("a yes/no question has no fake")
         if contains(question.question, question.answers):  # "Who is older, Ann or Bob?"
             raise Unbuildable("the question itself names the answer")
+        if question.planted:
+            return self.plant(right, shuffled(question.planted, self.seed, question.id)[0])
         said = (true.passage[a:b] for a, b in mentions(true.passage, question.answers))
         if len({bool(answer_types.DATED.search(text)) for text in said}) > 1:
             raise Unbuildable("the passage holds answers of different types")
@@ -139,6 +147,33 @@ class Fakes:
             if contains(passage, [wrong]) and not contains(passage, question.answers):
                 return Context(passage, wrong, kind)
         raise Unbuildable("the data set has no usable wrong answer of this type")
+
+    def plant(self, right: Answer, wrong: str) -> Context:
+        """Put the file's wrong answer in the place of the right one."""
+        kind = right.type
+        name = self.full_name(right) if kind == "person" else right.text
+        passage = names.substitute(right.source, right.question, name, wrong, kind)
+        if contains(passage, right.question.answers) or not contains(passage, [wrong]):
+            raise Unbuildable("the file's wrong answer cannot take the right one's place")
+        return Context(passage, wrong, kind)
+
+
+def closest_fake(
+    fakes: list[Fake], answers: list[str], gold: str, parts: list[list[str]] | None = None
+) -> Context:
+    """Of a file's fakes, one that states its planted answer and is most like the gold passage."""
+    usable = [fake for fake in fakes if not holds_answer(fake[0], answers, parts or [])]
+    if not usable:
+        raise Unbuildable("the file's fake passage holds the right answer")
+    gold_words = {*folded(gold)}
+
+    def merit(fake: Fake) -> tuple[bool, float]:
+        text, planted = fake
+        fake_words = {*folded(text)}
+        alike = len(gold_words & fake_words) / max(len(gold_words | fake_words), 1)
+        return contains(text, [planted or ""]), alike
+
+    return Context(*max(usable, key=merit))
 
 
 def clashes(candidate: str, taken: list[str]) -> bool:

@@ -27,6 +27,7 @@ class Recipe:
     attribute_segment: int | None
     passages: int = 1
     gold_position: tuple[int, ...] | None = None
+    counterfactual: bool = False
 
     def __post_init__(self) -> None:
         if self.place >= self.segments:
@@ -49,7 +50,8 @@ class Recipe:
         return sorted({*(self.gold_position or (0, (self.passages - 1) // 2, self.passages - 1))})
 
     def as_row(self) -> dict[str, Any]:
-        """Its choices. With one passage, those for several are left out, as in older runs."""
+        """Its choices. Those that older runs lack are left out while they are not used."""
         row = asdict(self) | {"gold_position": self.positions}
-        unused = () if self.passages > 1 else ("passages", "gold_position")
+        unused = [] if self.passages > 1 else ["passages", "gold_position"]
+        unused += [] if self.counterfactual else ["counterfactual"]
         return {name: value for name, value in row.items() if name not in unused}

@@ -25,9 +25,9 @@ def find_subject(question: Question, ranking: list[Passage]) -> str | None:
         if not named or CHANCE.fullmatch(named):
             continue
         if question.supporting:
-            answering = passage.title in question.supporting
+            answering = question.is_supported_by(passage)
         else:
-            answering = contains(passage.text, question.answers)
+            answering = question.is_answered_by(passage)
         if answering:
             titles.add(named)
     longest = max(titles, key=len, default="")

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
 from knowstream.cases.case import CONDITIONS, Case
 from knowstream.cases.named_spans import add_named_spans, span_entries
+from knowstream.data.answers import holds_answer, read_answers, read_parts, read_planted
 from knowstream.data.inputs import Input
-from knowstream.data.records import passage_rows, read_answers, read_passage, read_subject
-from knowstream.data.rows import FIELDS, Columns, Row, shared_columns
+from knowstream.data.odd_rows import OddRows
+from knowstream.data.passages import (
+    TRAINING_LISTS,
+    listed_in,
+    marked_rows,
+    passage_rows,
+    read_passage,
+)
+from knowstream.data.records import cloze_prompt, no_question, read_subject
+from knowstream.data.rows import FIELDS, Columns, OddRow, Row, shared_columns
 from knowstream.data.text import contains, stated
 from knowstream.errors import warn
 from knowstream.hashing import digest
@@ -22,8 +32,7 @@ def read_cases(path: Path, columns: Columns | None = None) -> dict[str, list[Cas
     rows_by_id: dict[str, list[Case]] = {}  # as read, with repeated and closed-book rows
     doubts: dict[str, str] = {}  # each warning, and the first row that it is about
     place, columns = Input(path), columns or Columns()
-    for row in place.rows(columns, "question", "prompt"):
-        case = read_case(row, place.name)
+    for row, case in readable_cases(place, columns):
         for meant in get_close_matches(case.condition, CONDITIONS, 1, 0.75):
             if meant != case.condition:
                 doubt = f"{case.condition!r} counts as a new condition. Did you mean {meant}?"
@@ -31,6 +40,7 @@ def read_cases(path: Path, columns: Columns | None = None) -> dict[str, list[Cas
         if span_entries(row) is None:
             doubts.setdefault('`spans` is not like {"name": "words"}, so it names none.', row.where)
         twin = Case(case.id, case.dataset, "closed_book", case.question, case.answers, case.kind)
+        twin.answer_parts = case.answer_parts
         cases = by_id.setdefault(case.id, [replace(twin, subject=case.subject)])
         if cases[0] != replace(twin, subject=case.subject, question_spans=cases[0].question_spans):
             raise row.error(
@@ -67,31 +77,92 @@ def read_cases(path: Path, columns: Columns | None = None) -> dict[str, list[Cas
     return by_id
 
 
-def read_case(row: Row, dataset: str) -> Case:
-    question = row.line("question") or row.line("prompt")
-    if question is None:
-        raise row.error(
-            "no `question`, and no cloze `prompt`; add one, or name yours with --columns"
+def readable_cases(place: Input, columns: Columns) -> Iterator[tuple[Row, Case]]:
+    odd, read = OddRows(), 0
+    for read, row in enumerate(place.rows(columns, *columns.header_words()), 1):
+        try:
+            case = read_case(row, place.name)
+            cases = [case, *labelled_cases(case, row)]
+        except OddRow as error:
+            odd.add(error, read)
+        else:
+            yield from ((row, case) for case in cases)
+    odd.report(read)
+
+
+def labelled_cases(case: Case, row: Row) -> Iterator[Case]:
+    """A row's `fake` column gives a further case, and so do its `negatives`."""
+    planted = read_planted(row)
+    for field, condition in (("fake", "fake"), ("negatives", "hard")):
+        texts = [str(text) for entry in listed_in(row, field) if (text := read_passage(entry))]
+        if not texts:
+            continue
+        passage, several = "\n".join(texts), texts if len(texts) > 1 else []
+        if holds_answer(passage, case.answers, case.answer_parts):
+            warn(f"{row.where}: this {condition} passage holds an answer.")
+        wrong = stated(passage, planted) or next(iter(planted), None) if field == "fake" else None
+        places = [index for index, text in enumerate(several) if contains(text, [wrong or ""])]
+        key = row.line("key") if case.passage is None else None  # else it is that passage's
+        key = key if key and contains(passage, [key]) else None
+        yield replace(
+            case,
+            condition=condition,
+            passage=passage,
+            passages=several,
+            planted=wrong,
+            gold_position=places[0] if len(places) == 1 else None,
+            external_answer=key,
+            key_source="given" if key else None,
+            passage_spans={},
         )
+
+
+def implied_condition(row: Row, passage: str | None, answers: list[str]) -> str:
+    """The condition of a row that names none."""
+    if passage is None:
+        return "closed_book"
+    if holds_answer(passage, answers, read_parts(row)):
+        marked = marked_rows(row, TRAINING_LISTS)
+        ruled_out = [is_relevant is False for _, is_relevant in marked]
+        rest = [read_passage(entry) for entry, is_relevant in marked if is_relevant is not False]
+        can_be_gold = not any(ruled_out) or any(p and contains(str(p), answers) for p in rest)
+        return "gold" if can_be_gold else "retrieved"
+    return "fake" if not row.get("fake") and contains(passage, read_planted(row)) else "retrieved"
+
+
+def read_case(row: Row, dataset: str) -> Case:
+    question = row.line("question") or cloze_prompt(row)
+    if question is None:
+        raise no_question(row)
     is_fact = row.get("question") is None or row.line("kind") == "fact"
     answers = read_answers(row) or [*filter(None, [row.line("attribute")])]
     passages, key, subject = passage_texts(row), row.line("key"), read_subject(row, question)
     passage = "\n".join(passages) or None
+    implied = implied_condition(row, passage, answers)
     holds = stated(passage or "", answers)
-    implied = "closed_book" if passage is None else "gold" if holds else "retrieved"
     condition = (row.line("condition") or implied).lower()
+    spans = span_entries(row)
+    from_run = "origin" in row.fields and "query" in (spans or {})  # a line of a run's cases.jsonl
     if (condition == "closed_book") != (passage is None):
         fix = "takes no `passage`" if passage else "needs a `passage`; or call it closed_book"
         raise row.error(f"a {condition} row {fix}")
     if key and passage and not contains(passage, [key]):
         raise row.error(f"the key {key!r} is not in the passage as whole words; copy it from there")
     # A user's condition takes `planted` as `fake` does, or else is like `gold` or `retrieved`.
-    like = condition if condition in CONDITIONS else "fake" if row.get("planted") else implied
-    planted = {"gold": holds or key, "fake": row.line("planted") or key}.get(like)
-    if planted and not contains(passage or "", [planted]):
+    given = [] if row.get("fake") else read_planted(row)
+    wrong = next((text for text in given if contains(passage or "", [text])), None)
+    like = condition if condition in CONDITIONS else "fake" if given else implied
+    planted = {"gold": holds or key, "fake": wrong or next(iter(given), key)}.get(like)
+    if planted and not from_run and not contains(passage or "", [planted]):
         raise row.error(f"the planted answer {planted!r} is not in the passage; copy it from there")
+    if given and passage is None:
+        row.warn_once(
+            "planted",
+            "a row without a passage cannot plant its wrong answer. To have "
+            "passages made, give the file to step 01 as --dataset",
+        )
     surprising = condition in CONDITIONS and condition not in ("closed_book", "retrieved", implied)
-    if answers and surprising and (holds or condition == "gold"):
+    if answers and surprising and bool(holds) != (condition == "gold"):
         warn(f"{row.where}: this {condition} passage {'holds an' if holds else 'holds no'} answer.")
     several = passages if len(passages) > 1 else []
     stating = [*filter(None, [planted]), *answers * (like == "gold")]
@@ -111,9 +182,8 @@ def read_case(row: Row, dataset: str) -> Case:
         key_source="given" if key and passage else None,
         passages=several,
         gold_position=places[0] if len(places) == 1 else None,
+        answer_parts=read_parts(row),
     )
-    spans = span_entries(row)
-    from_run = "origin" in row.fields and "query" in (spans or {})  # a line of a run's cases.jsonl
     add_named_spans(case, row, from_run)
     read = ["key", "condition", "variant", "planted", "dataset", *["spans"] * (spans is not None)]
     read += ["kind"] * (row.line("kind") == case.kind)

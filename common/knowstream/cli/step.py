@@ -106,13 +106,16 @@ class Step:
         self.check_conditions(choosers)
         if self.options.overwrite:
             self.engine = Engine(self.options, self.run, anew=True)
-        columns, kept = Columns(self.options.columns), {case.id for case in self.run.cases}
+        columns = Columns(self.options.columns, recipe.counterfactual)
+        kept = {case.id for case in self.run.cases}
         sources = read_sources([*datasets], columns, self.options.limit, self.engine.seed, kept)
         supply = Supplier(self.engine, sources, recipe, corpus, index, choosers).supply()
         self.engine, self.opened = building.update_cases(self.engine, self.journal, supply), True
         self.settle()
         skipped, _ = self.run.skips("cases")
         self.journal.skipped.update(zip(skipped.condition, skipped.reason, strict=True))
+        if odd := sum(source.odd for source in sources):
+            self.journal.skipped["closed_book", "its row cannot be read"] += odd
         return {source.name: source.read for source in sources}
 
     def open(self) -> Run:

@@ -1,27 +1,32 @@
-"""Questions, facts and passages, from rows in the layouts of many code bases."""
+"""Questions and facts, from rows in the layouts of many code bases."""
 
 from __future__ import annotations
 
-import html
 import re
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from typing import Any
 
-from knowstream.data.rows import Row, filled
-from knowstream.data.text import contains, stated
+from knowstream.data.answers import holds_answer, read_answers, read_parts, read_planted
+from knowstream.data.passages import (  # noqa: F401 (programs import all of these from here)
+    MARKED_LISTS,
+    NUMBERED,
+    TRAINING_LISTS,
+    Passage,
+    listed_in,
+    marked_rows,
+    passage_rows,
+    read_passage,
+    supporting_titles,
+)
+from knowstream.data.rows import OddRow, Row, truth
+from knowstream.data.text import contains, folded, stated
 from knowstream.hashing import digest
 
-TRAINING_LISTS = ("positive_ctxs", "hard_negative_ctxs", "negative_ctxs")  # DPR's; unranked
-NUMBERED = re.compile(r"(passage|ctx|context)_?\d+")
+# The fields that hold a file's labels. A record's hash leaves them out while they are empty.
+LABELS = ("parts", "relevant", "irrelevant", "fakes", "planted")
 
-
-@dataclass(frozen=True)
-class Passage:
-    title: str
-    text: str
-
-    def __str__(self) -> str:
-        return f"{self.title}: {self.text}" if self.title else self.text
+Fake = tuple[str, str | None]  # a file's false passage, and the wrong answer that it states
 
 
 @dataclass
@@ -34,11 +39,28 @@ class Question:
     passages: list[Passage] = field(default_factory=list)
     ranked: bool = True  # whether `passages` stand best first
     supporting: list[str] = field(default_factory=list)  # HotpotQA: titles of the evidence
+    parts: list[list[str]] = field(default_factory=list)  # if the answer has several: their aliases
+    # The file's marks, kept only where they overrule what matching the answer would say.
+    relevant: set[Passage] = field(default_factory=set)
+    irrelevant: set[Passage] = field(default_factory=set)
+    fakes: list[Fake] = field(default_factory=list)
+    planted: list[str] = field(default_factory=list)  # wrong answers that come with no passage
 
     @property
     def yes_or_no(self) -> bool:
         said = {answer.lower().rstrip(".") for answer in self.answers}
         return bool(said) and said <= {"yes", "no", "true", "false"}
+
+    def is_answered_by(self, passage: Passage) -> bool:
+        """Whether a passage can be gold: it holds the whole answer, and no mark says otherwise."""
+        holds = holds_answer(passage.text, self.answers, self.parts)
+        return holds and not self.yes_or_no and passage not in self.irrelevant
+
+    def is_supported_by(self, passage: Passage) -> bool:
+        """Whether a passage is part of a multi-hop question's evidence."""
+        if not passage.title:
+            return "" in self.supporting and passage in self.relevant
+        return passage.title in self.supporting and passage not in self.irrelevant
 
 
 @dataclass
@@ -50,28 +72,58 @@ class Fact:
     relation: str  # if the file gives none, the template is used
     template: str  # the relation's wording, with {} for the subject
     passages: list[Passage] = field(default_factory=list)  # a context from the user's file
+    fakes: list[Fake] = field(default_factory=list)
+    planted: list[str] = field(default_factory=list)  # wrong attributes that come with no passage
+
+
+def plain_record(record: Question | Fact) -> dict[str, Any]:
+    """The values by which a run knows that its input is still the same."""
+    return {
+        name: sorted(map(str, value)) if isinstance(value, set) else value
+        for name, value in asdict(record).items()
+        if value or name not in LABELS
+    }
 
 
 def read_question(row: Row) -> Question:
     """The question without its passages. `add_passages` reads those, for sampled rows only."""
     text = row.line("question")
     if text is None:
+        raise no_question(row)
+    answers, kind = read_answers(row), row.line("answer_type")
+    name, subject = row.line("id") or digest(text, answers), read_subject(row, text)
+    return Question(name, text, answers, subject, kind and kind.lower(), parts=read_parts(row))
+
+
+def no_question(row: Row) -> OddRow:
+    paths = row.paths()
+    nested = [path for path in paths if path.endswith(".question")]
+    if row.names("question"):
+        hint = "fill it in, or delete the row"
+    elif nested:
+        hint = f"add --columns question={nested[0]}"
+    elif row.names("attribute") or row.fields.keys() & {"obj_label", "object", "obj"}:
+        return row.error(
+            'a fact needs a `prompt`, such as "The capital of {} is", and this row has only '
+            f"{', '.join(paths[:8])}; add that column, and name the others with --columns "
+            "subject=NAME,attribute=NAME"
+        )
+    else:
         hint = "name yours with --columns question=NAME"
         if row.names("text") or row.names("contents"):
-            hint = "a file of passages goes to --corpus"
-        elif row.names("question"):
-            hint = "fill it in, or delete the row"
-        raise row.error(f"no `question` among {', '.join(list(row.fields)[:8])}; {hint}")
-    answers, kind = read_answers(row), row.line("answer_type")
-    name = row.line("id") or digest(text, answers)
-    return Question(name, text, answers, read_subject(row, text), kind and kind.lower())
+            hint += ". If these are passages, the file goes to --corpus"
+    return row.error(f"no `question` or cloze `prompt` among {', '.join(paths[:8])}; {hint}")
 
 
 def read_subject(row: Row, question: str) -> str | None:
-    """The row's `subject`, or else PopQA's article title if the question contains it."""
+    """The row's `subject`, or else PopQA's article title, if the question contains it."""
     subject = row.line("subject")
     if subject and not contains(question, [subject]):
-        raise row.error(f"the subject {subject!r} is not in the question; copy it from there")
+        row.warn_once(
+            "subject",
+            f"the subject {subject!r} is not in the question. Such rows are read without it",
+        )
+        subject = None
     article = row.line("s_wiki_title")
     return subject or (article and stated(question, [article, topic(article)]))
 
@@ -81,118 +133,95 @@ def topic(title: str) -> str:
     return re.sub(r" \([^()]*\)$", "", title)
 
 
-def read_answers(row: Row) -> list[str]:
-    def flatten(value: Any) -> list[Any]:
-        if isinstance(value, dict):  # SQuAD has `text`; TriviaQA a `value` and `aliases`
-            named = row.within(value).fields
-            if parts := [named[name] for name in ("text", "value", "aliases") if name in named]:
-                return flatten(parts)
-        if isinstance(value, list | tuple):
-            return [answer for part in value for answer in flatten(part)]
-        return [value] if filled(value) else []
-
-    def column(name: str) -> list[str]:
-        value = row.fields.get(name)
-        if isinstance(value, str) and re.fullmatch(r"\s*\d+\.0\s*", value):
-            value = value.strip()[:-2]  # pandas writes 1815 as 1815.0 in a column with a gap
-        texts = (row.as_text(answer, "answers") for answer in flatten(row.parsed(value, "answers")))
-        return [" ".join(text.split()) for text in texts if text]
-
-    # In an evaluation file, `answer` can be a model's and `ground_truth` the right one.
-    by_column = {name: column(name) for name in row.names("answers")}
-    answers = max(by_column.values(), key=len, default=[])
-    if any(not set(others) <= set(answers) for others in by_column.values()):
-        raise row.rivals("answers", [name for name, texts in by_column.items() if texts])
-    return list(dict.fromkeys(answers + column("answer_aliases") + column("aliases")))
-
-
 def add_passages(question: Question, row: Row) -> int:
-    """Give a question its row's passages. Returns how many of them had no text."""
-    entries, blank = passage_rows(row), 0
-    question.ranked &= not any(map(row.get, TRAINING_LISTS))
-    for entry in entries:
-        passage = read_passage(entry)
-        blank += passage is None
-        if passage and passage not in question.passages:
-            question.passages.append(passage)
-            question.ranked &= "is_supporting" not in entry.fields
-            if entry.get("is_supporting") in (True, "True", "true"):
-                question.supporting.append(passage.title)
-    question.supporting = list(dict.fromkeys(question.supporting + supporting_titles(row)))
+    """Give a question its row's passages and labels. Returns how many passages had no text.
+    `settle` must follow once all of its rows are added."""
+    given, blank = read_passages(row, tuple(question.answers))
+    question.passages += given.passages
+    question.ranked &= given.ranked
+    question.supporting += given.supporting
+    question.relevant |= given.relevant
+    question.irrelevant |= given.irrelevant
+    question.fakes += given.fakes
+    question.planted += given.planted
     return blank
 
 
-def passage_rows(row: Row) -> list[Row]:
-    numbered = next(filter(NUMBERED.fullmatch, row.fields), None)
-    if numbered and not row.mapped.keys() & {"passages", "text"}:
-        raise row.error(
-            f"`{numbered}` is one of several passage columns; give each passage a line of its own, "
-            "or choose one with --columns passages=NAME"
-        )
-    entries = [entry for name in ("passages", *TRAINING_LISTS) for entry in listed_in(row, name)]
-    return entries or ([row] if row.get("text") else [])
+@lru_cache(maxsize=1)  # a row is checked first, and then added to both the sample and the pool
+def read_passages(row: Row, answers: tuple[str, ...]) -> tuple[Question, int]:
+    """A question that has only the row's passages and labels, and how many had no text."""
+    given, blank = Question("", "", [*answers]), 0
+    for entry, is_relevant in marked_rows(row, (*MARKED_LISTS,)):
+        if (passage := read_passage(entry)) is None:
+            blank += 1
+            continue
+        given.passages.append(passage)
+        given.ranked &= "is_supporting" not in entry.fields
+        if truth(entry.get("is_supporting")):
+            given.supporting.append(passage.title)
+        if is_relevant is not None:
+            (given.relevant if is_relevant else given.irrelevant).add(passage)
+    unranked = TRAINING_LISTS if row.get("passages") else MARKED_LISTS
+    given.ranked &= not any(map(row.get, unranked))
+    given.supporting = [*dict.fromkeys(given.supporting + supporting_titles(row))]
+    given.fakes, given.planted = read_fakes(row, given.answers, given.passages)
+    false = {text for text, _ in given.fakes}
+    given.passages = [p for p in dict.fromkeys(given.passages) if str(p) not in false]
+    return given, blank
 
 
-def listed_in(row: Row, name: str) -> list[Row]:
-    listed = row.structure(name)
-    if listed is None:
-        return []
-    if not isinstance(listed, list | dict):  # one text, whose title is a column of its own
-        return [row.within({"title": row.get("title"), "text": listed})]
-    if isinstance(listed, dict) and all(isinstance(v, list) for v in listed.values()):
-        if len({len(values) for values in listed.values()}) != 1:  # the Hub stores columns
-            raise row.error("the passages' titles and texts differ in number")
-        cells = zip(*listed.values(), strict=True)
-        listed = [dict(zip(listed, entry, strict=True)) for entry in cells]
-    entries = []
-    for entry in listed if isinstance(listed, list) else [listed]:
-        if isinstance(entry, list | tuple):
-            if len(entry) != 2 or not isinstance(entry[1], list):
-                raise row.error("a paragraph must be [title, [sentences]]")
-            entry = {"title": entry[0], "sentences": entry[1]}
-        if isinstance(entry, dict) and isinstance(entry.get("sentences"), list):
-            sentences = [*map(str, entry["sentences"])]  # HotpotQA's begin with a space
-            text = ("" if any(s.startswith(" ") for s in sentences[1:]) else " ").join(sentences)
-            entry = {"is_supporting": False, **entry, "text": text}  # which marks them as unranked
-        entries.append(row.within(entry if isinstance(entry, dict) else {"text": entry}))
-    return entries
+def read_fakes(
+    row: Row, answers: list[str], passages: list[Passage]
+) -> tuple[list[Fake], list[str]]:
+    """The row's fake passages; or, if it has none, the wrong answers that are to be planted."""
+    planted = read_planted(row)
+    if planted and {*map(folded, planted)} <= {*map(folded, answers)}:
+        planted = []
+    texts = [str(passage) for entry in listed_in(row, "fake") if (passage := read_passage(entry))]
+    if planted and not texts and not any(contains(str(p), answers) for p in passages):
+        texts = [text for text in map(str, passages) if contains(text, planted)]
+    fakes = [(text, stated(text, planted) or next(iter(planted), None)) for text in texts]
+    return fakes, [] if fakes else planted[:1]
 
 
-def supporting_titles(row: Row) -> list[str]:
-    facts = row.structure("supporting_facts") or []
-    try:
-        titles = facts["title"] if isinstance(facts, dict) else [title for title, _ in facts]
-    except (KeyError, TypeError, ValueError):
-        raise row.error("`supporting_facts` must be a list of [title, sentence number]") from None
-    return [html.unescape(row.as_text(title, "title")) for title in titles]
+def settle(question: Question) -> None:
+    """Drop what several rows repeat, and the marks that matching the answer makes anyway."""
+    question.passages = [*dict.fromkeys(question.passages)]
+    question.supporting = [*dict.fromkeys(question.supporting)]
+    question.fakes = [*dict.fromkeys(question.fakes)]
+    question.planted = sorted({*question.planted})
+    relevant, question.irrelevant = question.relevant, question.irrelevant - question.relevant
+    if question.supporting:  # the evidence is known by its titles, if those tell it apart
+        question.relevant = {p for p in relevant if not p.title or not question.is_supported_by(p)}
+        question.irrelevant = {p for p in question.irrelevant if p.title in question.supporting}
+    else:
+        question.relevant = {p for p in relevant if not question.is_answered_by(p)}
+        question.irrelevant = {p for p in question.irrelevant if contains(p.text, question.answers)}
 
 
-def read_passage(row: Row) -> Passage | None:
-    """None for a passage with no text, which some retrievers return."""
-    if not (row.names("text") or row.names("contents")):
-        raise row.error("a passage needs a `text`; name yours with --columns text=NAME")
-    title, text = row.line("title"), row.line("text")
-    if text is None and (contents := row.text("contents")):  # FlashRAG: title, line break, text
-        first, _, rest = contents.partition("\n")
-        title, text = (first.strip('"'), " ".join(rest.split())) if rest else (title, first)
-    return Passage(html.unescape(title or ""), text) if text else None
+def cloze_prompt(row: Row) -> str | None:
+    """The row's `prompt`. CounterFact's has {} in the place of the subject."""
+    prompt, subject = row.line("prompt"), row.line("subject")
+    return prompt.replace("{}", subject, 1) if prompt and subject else prompt
 
 
 def read_fact(row: Row) -> Fact:
-    prompt, subject = row.line("prompt"), row.line("subject")
+    prompt, subject = cloze_prompt(row), row.line("subject")
     attribute = row.line("attribute") or next(iter(read_answers(row)), None)
     if not (prompt and subject and attribute):
         raise row.error(
-            "a row with a `prompt` is a cloze fact, and needs a `subject` and an `attribute`; if "
-            "it is a question, add --columns question=prompt"
+            "a row with a `prompt` is a cloze fact, and needs a `subject` and an `attribute`; name "
+            "them with --columns subject=NAME,attribute=NAME, or if it is a question, add "
+            "--columns question=prompt"
         )
     if subject not in prompt:
         raise row.error(f"the subject {subject!r} is not in the prompt; spell it as it is there")
     name, template = row.line("id") or digest(prompt, subject, attribute), row.line("template")
-    if not template or "{}" not in template:
+    if not template or template.count("{}") != 1:
         template = prompt.replace(subject, "{}", 1)
     contexts = [passage for entry in passage_rows(row) if (passage := read_passage(entry))]
     joined = [Passage("", " ".join(map(str, contexts)))] if contexts else []  # as one passage
-    return Fact(
-        name, prompt, subject, attribute, row.line("relation") or template, template, joined
-    )
+    fakes, planted = read_fakes(row, [attribute], joined)
+    joined = [passage for passage in joined if passage.text not in dict(fakes)]
+    relation = row.line("relation") or template
+    return Fact(name, prompt, subject, attribute, relation, template, joined, fakes, planted)

@@ -6,13 +6,15 @@ import ast
 import json
 import math
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from knowstream.data.files import Cells
+from knowstream.data.files import DEEPEST_ROW, Cells, too_deep
+from knowstream.data.layouts import layout_of
 from knowstream.data.text import tidy
-from knowstream.errors import UserError
+from knowstream.errors import UserError, warn
 
 # What --columns can map, and the column names that are recognised without it.
 FIELDS = {
@@ -21,6 +23,11 @@ FIELDS = {
     "answers": ("answers", "answer", "golden_answers", "ground_truth", "possible_answers"),
     "answer_type": ("answer_type",),
     "passages": ("passages", "passage", "ctxs", "ctx", "context", "contexts"),
+    "positives": ("positives",),
+    "negatives": ("negatives",),
+    "fake": ("fake",),
+    "planted": ("planted",),
+    "relevant": ("relevant", "is_relevant", "isgold", "is_gold", "is_selected"),
     "subject": ("subject", "subj"),
     "prompt": ("prompt",),
     "attribute": ("attribute",),
@@ -32,6 +39,10 @@ FIELDS = {
     "text": ("text",),
     "title": ("title",),
 }
+OF_A_PASSAGE = ("text", "title", "relevant")
+MORE_PASSAGES = ("positives", "negatives", "fake")
+MAY_BE_TEXT = ("answers", "planted", "passages", *MORE_PASSAGES)  # the other lists never are
+HEADER_WORDS = ("question", "prompt", "user_input", "query")  # a table's header has one of them
 STRUCTURE = re.compile(r"""\[\s*(\]$|[\[(]?\s*['"{])|\{\s*['"]|\(['"].*['"],.*\)$""")
 STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 # A cell that is a number or a truth value. "007" is not: it would lose its zeros.
@@ -39,12 +50,20 @@ JSON_VALUE = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?(e[-+][0-9]+)?|true|f
 LONGEST_VALUE = 500  # characters of a text that is kept as a column
 
 
-class Columns:
-    """The user's names for fields: `question=q,answers=gold`."""
+class OddRow(UserError):
+    """A fault of one row. The rest of its file can still be read."""
 
-    def __init__(self, mapping: str | None = None) -> None:
+
+class Columns:
+    """The user's names for fields: `question=q,answers=labels.gold,passages=body:text`."""
+
+    def __init__(self, mapping: str | None = None, counterfactual: bool = False) -> None:
+        """In a `counterfactual` file, the passages are fakes and the answers are planted ones."""
         self.names: dict[str, str] = {}
+        self.forms: dict[str, str] = {}  # "text" or "list", where the user says which a field is
         self.used: set[str] = set()
+        self.warned: set[tuple[str, str]] = set()
+        self.counterfactual = counterfactual
         for pair in mapping.split(",") if mapping else ():
             ours, _, theirs = (part.strip().lower() for part in pair.partition("="))
             field = next((field for field, names in FIELDS.items() if ours in names), None)
@@ -53,7 +72,15 @@ class Columns:
                     f"--columns takes pairs such as question=q,answers=gold, not {pair!r}. On the "
                     f"left stands one of {', '.join(FIELDS)}."
                 )
+            if theirs.endswith((":text", ":list")):
+                theirs, _, self.forms[field] = theirs.rpartition(":")
             self.names[field] = theirs
+        if counterfactual and "passages" in self.forms:
+            self.forms.setdefault("fake", self.forms["passages"])
+
+    def header_words(self) -> list[str]:
+        """The column names by which the header of a table of questions or facts is known."""
+        return [*HEADER_WORDS, *self.names.get("question", "question").split(".")[:1]]
 
     def check(self, *fields: str) -> None:
         """Refuse a column name in --columns that no row had, since it is probably mistyped."""
@@ -65,31 +92,76 @@ class Columns:
 class Row:
     """Field names ignore case, and a blank value counts as missing."""
 
-    def __init__(self, fields: Any, where: str, columns: Columns | None = None) -> None:
+    def __init__(
+        self, fields: Any, where: str, columns: Columns | None = None, is_entry: bool = False
+    ) -> None:
+        """An entry is an object inside a row, such as one of its passages."""
         self.where, self.columns = where, columns or Columns()
-        if not isinstance(fields, dict):
-            raise self.error('expected an object with named fields, such as {"question": ...}')
-        self.written = fields  # under the names as the user wrote them
-        self.fields = {field_name(name): value for name, value in fields.items()}
-        self.mapped = {
-            field: name
-            for field, theirs in self.columns.names.items()
-            if (name := field_name(theirs)) in self.fields
-        }
-        self.columns.used.update(self.mapped)
+        self.is_object, self.has_cells = isinstance(fields, dict), isinstance(fields, Cells)
+        self.written = fields if self.is_object else {}  # under the names as the user wrote them
+        self.fields = {field_name(name): value for name, value in self.written.items()}
+        self.mapped: dict[str, str] = {}  # for a field, its column
+        self.plants_its_answers = False
+        for field, path in self.columns.names.items():
+            if (field in OF_A_PASSAGE or not is_entry) and self.map(field, field_name(path)):
+                self.columns.used.add(field)
+        if is_entry:
+            return
+        for field, path in layout_of(self.fields.keys()).items():
+            if field not in self.columns.names:
+                self.map(field, path)
+        if self.columns.counterfactual and self.names("question"):
+            self.plants_its_answers = not self.names("planted")
+            for name in [] if self.names("fake") else self.names("passages") or self.names("text"):
+                self.mapped = {f: column for f, column in self.mapped.items() if column != name}
+                self.mapped.setdefault("fake", name)
 
-    def error(self, cause: str) -> UserError:
+    def map(self, field: str, path: str) -> bool:
+        """Take a field from a column, or from a dotted path into one. False if there is none."""
+        if path not in self.fields:
+            column, *steps = path.split(".")
+            value = self.fields.get(column)
+            value = literal(value) if self.has_cells and value else value
+            if (value := descend(value, steps)) is None:
+                return False
+            self.fields[path] = value
+        self.mapped[field] = path
+        return True
+
+    def error(self, cause: str) -> OddRow:
+        if not self.is_object:
+            cause = 'expected an object with named fields, such as {"question": ...}'
+        return OddRow(f"{self.where}: {cause}.")
+
+    def refusal(self, cause: str) -> UserError:
+        """For a fault that stops the file, because leaving out such rows would bias the rest."""
         return UserError(f"{self.where}: {cause}.")
+
+    def warn_once(self, topic: str, message: str) -> None:
+        """Only the first row of a file that raises a topic gets a warning."""
+        if (about := (self.where.rpartition(", ")[0], topic)) not in self.columns.warned:
+            self.columns.warned.add(about)
+            warn(f"{self.where}: {message}.")
 
     def within(self, fields: Any) -> Row:
         return Row(fields, self.where, self.columns)
+
+    def entry(self, fields: Any) -> Row:
+        return Row(fields, self.where, self.columns, is_entry=True)
+
+    def paths(self) -> list[str]:
+        """The names that --columns can take from this row."""
+        return [*dotted_paths(self.written)]
 
     def names(self, field: str) -> list[str]:
         """The columns of this row that hold a field."""
         if field in self.mapped:
             return [self.mapped[field]]
         usual = FIELDS.get(field, (field,))
-        return [name for name in usual if name in self.fields and name not in self.mapped.values()]
+        names = [name for name in usual if name in self.fields and name not in self.mapped.values()]
+        if field in (*MORE_PASSAGES, "planted"):  # a column `fake` of yes and no is a plain label
+            return [name for name in names if not is_label(self.fields[name], field)]
+        return names
 
     def get(self, field: str) -> Any:
         values = {
@@ -100,28 +172,42 @@ class Row:
         return next(iter(values.values()), None)
 
     def rivals(self, field: str, names: list[str]) -> UserError:
-        return self.error(
+        return self.refusal(
             f"both `{'` and `'.join(names)}` could be the {field}; choose one, as with --columns "
             f"{field}={names[-1]}"
         )
 
     def structure(self, field: str) -> Any:
-        return self.parsed(self.get(field), field)
+        value = self.get(field)
+        name = next((name for name in self.names(field) if self.fields[name] is value), None)
+        return self.column(name, field) if name and value is not None else None
 
-    def parsed(self, value: Any, field: str) -> Any:
-        """A list or an object that a spreadsheet holds as text is read as one."""
-        text = value.strip() if isinstance(value, str) else ""
-        # A passage that opens with "[1]" is text, but answers that open with "[" are a list.
-        if not (STRUCTURE.match(text) or (field == "answers" and text.startswith("["))):
+    def column(self, name: str, field: str) -> Any:
+        """A column's value. A string in JSON is text, but a table's cell may hold a list."""
+        value, form = self.fields[name], self.columns.forms.get(field)
+        if form == "text" or not looks_like_a_list(value, field):
             return value
-        if re.fullmatch(rf"\[({STRING}\s*)+\]", text):  # as NumPy prints it, with no commas
-            text = f"[{','.join(re.findall(STRING, text))}]"
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-                return parse(text)
+        is_popqa = name == "possible_answers"  # a list as text, also in its copies on the Hub
+        if form or is_popqa or field not in MAY_BE_TEXT or self.has_cells:
+            return self.parsed(value, field, name)
+        if isinstance(literal(value), list):
+            self.warn_once(
+                f"list in {name}",
+                f"`{name}` is a text that looks like a list, and is kept whole. To read it as a "
+                f"list, add --columns {field}={name}:list",
+            )
+        return value
+
+    def parsed(self, value: Any, field: str, name: str | None = None) -> Any:
+        """A list or an object that is written as text, in the column `name`, is read as one."""
+        if not looks_like_a_list(value, field):
+            return value
+        if (structure := literal(value)) is not None:
+            return structure
+        whole = f"; if it is plain text, add --columns {field}={name or field}:text"
         raise self.error(
-            f'`{field}` looks like a broken list; write it as ["one", "two"], or save the data as '
-            "JSONL or Parquet"
+            f"`{field}` looks like a broken list, or is nested more than {DEEPEST_ROW} deep; write "
+            f'it as ["one", "two"]{whole * (field in MAY_BE_TEXT)}'
         )
 
     def text(self, field: str) -> str | None:
@@ -143,11 +229,11 @@ class Row:
         """The plain values of the columns that a case does not hold anyway, less the `skipped`
         fields. The row's id is added as `row_id`, unless it is exactly `case_id`."""
         skipped += ("question", "answers", "answer_aliases", "aliases", "subject")
-        skipped += ("passages", "text", "contents")
+        skipped += ("passages", "text", "contents", *MORE_PASSAGES)
         skipped += () if self.get("question") else ("prompt", "attribute")
         left_out = {"", *self.names("id")[:1], *(n for field in skipped for n in self.names(field))}
         values = {
-            str(name): plain_value(value, isinstance(self.written, Cells))
+            str(name): plain_value(value, self.has_cells)
             for name, value in self.written.items()
             if field_name(name) not in left_out
         }
@@ -159,6 +245,59 @@ class Row:
 
 def field_name(column: Any) -> str:
     return "_".join(str(column).lower().split())
+
+
+def descend(value: Any, steps: list[str]) -> Any:
+    """What a dotted path leads to, or None. In a list, a step is an index or goes for all items."""
+    if not steps:
+        return value
+    step, *rest = steps
+    if isinstance(value, dict):
+        return descend({field_name(name): v for name, v in value.items()}.get(step), rest)
+    if isinstance(value, list) and re.fullmatch("[0-9]{1,9}", step):
+        return descend(value[int(step)], rest) if int(step) < len(value) else None
+    if isinstance(value, list):
+        return [end for item in value if (end := descend(item, steps)) is not None] or None
+    return None
+
+
+def dotted_paths(fields: dict[Any, Any]) -> Iterator[str]:
+    for name, value in fields.items():
+        if isinstance(value, dict) and value:
+            yield from (f"{field_name(name)}.{path}" for path in dotted_paths(value))
+        else:
+            yield field_name(name)
+
+
+def looks_like_a_list(value: Any, field: str) -> bool:
+    """A passage that opens with "[1]" is text, but answers that open with "[" are a list."""
+    text = value.strip() if isinstance(value, str) else ""
+    return bool(STRUCTURE.match(text)) or (field in ("answers", "planted") and text[:1] == "[")
+
+
+def literal(text: str) -> Any:
+    """The value that a text spells in JSON or Python. None if it is broken or nested too deep."""
+    text = text.strip()
+    if re.fullmatch(rf"\[({STRING}\s*)+\]", text):  # as NumPy prints it, with no commas
+        text = f"[{','.join(re.findall(STRING, text))}]"
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            value = parse(text)
+            return None if too_deep(value) else value
+    return None
+
+
+def truth(value: Any) -> bool | None:
+    """A mark such as true, "no" or the grade 2, as a truth value. None if it is something else."""
+    text = str(value).strip().lower() if isinstance(value, str | int | float) else ""
+    if re.fullmatch(r"-?[0-9]+(\.0)?", text):
+        return float(text) > 0
+    return {"true": True, "yes": True, "false": False, "no": False}.get(text)
+
+
+def is_label(value: Any, field: str) -> bool:
+    """A planted answer can be a number or "no". A passage cannot."""
+    return isinstance(value, bool) if field == "planted" else truth(value) is not None
 
 
 def plain_value(value: Any, is_cell: bool) -> str | float | None:

@@ -5,19 +5,34 @@ from __future__ import annotations
 import heapq
 import re
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, field, replace
+from copy import deepcopy
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from knowstream.data.inputs import Input
-from knowstream.data.records import Fact, Question, add_passages, read_fact, read_question
-from knowstream.data.rows import FIELDS, Columns, Row, shared_columns
+from knowstream.data.odd_rows import OddRows
+from knowstream.data.records import (
+    Fact,
+    Question,
+    add_passages,
+    plain_record,
+    read_fact,
+    read_passages,
+    read_question,
+    settle,
+)
+from knowstream.data.rows import FIELDS, Columns, OddRow, Row, shared_columns
 from knowstream.data.text import contains
 from knowstream.errors import UserError, warn
 from knowstream.hashing import digest, ranker
 
 SAMPLE = Path(__file__).parent / "sample"
 POOL = 2000  # rows from which wrong answers, random passages, fillers and sigma are drawn
+SENTENCE = 6  # an answer of this many words is seldom in a passage word for word
+# What the rows of one question, or of one fact, must agree on.
+SAME_IN_ALL_ROWS: tuple[str, ...] = ("question", "answers", "parts", "subject", "answer_type")
+SAME_IN_ALL_ROWS += ("prompt", "attribute", "relation", "template")
 
 
 @dataclass
@@ -31,9 +46,10 @@ class Source:
     read: int = 0  # rows
     corpus: Path | None = None  # the bundled questions come with one
     columns: dict[str, dict[str, Any]] = field(default_factory=dict)  # by id; in no hash
+    odd: int = 0  # rows that could not be read
 
     def digest(self) -> str:
-        return digest([asdict(record) for record in self.pool])
+        return digest([plain_record(record) for record in self.pool])
 
 
 class Sample:
@@ -43,6 +59,12 @@ class Sample:
         self.size, self.rank, self.kept = size, ranker(seed), kept
         self.records: dict[str, Any] = {}
         self.heap: list[tuple[int, str]] = []  # the last in that order is on top
+
+    def has_room_for(self, name: str) -> bool:
+        """Whether `admits` would say yes. This changes nothing."""
+        if name in self.records or name in self.kept or self.size is None:
+            return True
+        return len(self.heap) < self.size or (-self.rank(name), name) > self.heap[0]
 
     def admits(self, name: str) -> bool:
         """Whether an id is in the sample so far. Admitting it can push another one out."""
@@ -90,53 +112,107 @@ def read_sources(
 
 def read_source(place: Input, name: str, columns: Columns, sample: Sample) -> Source:
     source, pool, of_facts = Source(name), Sample(POOL, "pool"), None
-    repeated = blank = 0
+    odd, repeated, blank = OddRows(), 0, 0
     ranks: dict[str, float] = {}
-    for row in place.rows(columns, "question", "prompt"):
-        if of_facts is None:
-            of_facts = row.get("question") is None and row.get("prompt") is not None
-        record = read_fact(row) if of_facts else read_question(row)
+    for row in place.rows(columns, *columns.header_words()):
         source.read += 1
+        if not pool.records:  # the first row that can be read decides
+            of_facts = row.get("question") is None and row.get("prompt") is not None
+            if of_facts and columns.counterfactual:
+                raise row.refusal(
+                    "--counterfactual is for questions, and a `prompt` is a cloze fact; name its "
+                    "wrong attribute with --columns planted=NAME, or add --columns question=prompt"
+                )
+        try:
+            record = read_fact(row) if of_facts else read_question(row)
+            if not (sample.has_room_for(record.id) or pool.has_room_for(record.id)):
+                continue
+            if isinstance(record, Question):  # so that an odd row takes no other's place
+                read_passages(row, tuple(record.answers))
+            further = row.further_columns(f"{name}/{record.id}", "planted")
+            rank = row.line("rank") or ""
+        except OddRow as error:
+            odd.add(error, source.read)
+            continue
         if sample.admits(record.id):
             repeated += record.id in sample.records
             blank += take(sample, record, row)
             if place.path.parent != SAMPLE:
-                further = row.further_columns(f"{name}/{record.id}")
                 earlier = source.columns.get(record.id, further)
                 source.columns[record.id] = shared_columns(earlier, further)
-            if re.fullmatch(r"\d+", rank := row.line("rank") or ""):
+            if re.fullmatch(r"\d+", rank):
                 if int(rank) < ranks.get(record.id, 0):
-                    raise row.error("a better `rank` follows a worse one; sort the rows by it")
+                    raise row.refusal("a better `rank` follows a worse one; sort the rows by it")
                 ranks[record.id] = int(rank)
         if pool.admits(record.id):
             take(pool, record, row)
             if isinstance(record, Question):
                 thin_out(pool.records[record.id])
+    odd.report(source.read)
+    source.odd, source.pool = odd.count, pool.in_order()
+    setattr(source, "facts" if of_facts else "questions", sample.in_order())
+    for question in source.questions:
+        settle(question)
+    if columns.counterfactual and not any(question.fakes for question in source.questions):
+        raise UserError(
+            f"--counterfactual needs false passages, and {name} has none. Name their column with "
+            "--columns fake=NAME."
+        )
     if repeated:
         warn(f"{name}: {repeated} rows repeat a question or fact; their passages are joined to it.")
     if blank:
         warn(f"{name}: {blank} passages have no text, and are left out.")
-    if not of_facts and not any(question.answers for question in sample.records.values()):
-        warn(f"{name} has no answers, so nothing is scored. Name them with --columns answers=NAME.")
-    setattr(source, "facts" if of_facts else "questions", sample.in_order())
-    source.pool = pool.in_order()
+    warn_of_answers(source)
     return source
+
+
+def warn_of_answers(source: Source) -> None:
+    name, questions = source.name, source.questions
+    if questions and not any(question.answers or question.fakes for question in questions):
+        warn(f"{name} has no answers, so nothing is scored. Name them with --columns answers=NAME.")
+    unmatched = sum(
+        min(len(answer.split()) for answer in q.answers) >= SENTENCE
+        and not any(contains(passage.text, q.answers) for passage in q.passages)
+        for q in questions
+        if q.answers and not (q.relevant or q.supporting)
+    )
+    if 2 * unmatched > len(questions):
+        warn(
+            f"{name}: {unmatched} answers are sentences that no passage holds word for word, so a "
+            "passage that answers the question can become a negative. Give short answers, or name "
+            "the relevant passages with --columns positives=NAME."
+        )
+    with_fakes = [question.fakes for question in questions if question.fakes]
+    unstated = sum(
+        not any(contains(text, [planted or ""]) for text, planted in fakes) for fakes in with_fakes
+    )
+    if unstated:
+        warn(
+            f"{name}: the fakes of {unstated} of {len(with_fakes)} questions have no `planted` "
+            "answer, or do not hold it word for word."
+        )
 
 
 def take(sample: Sample, record: Question | Fact, row: Row) -> int:
     """Add a row to the sample, joining its passages to those of earlier rows with its id.
     Returns how many of its passages had no text."""
-    if isinstance(record, Fact):
-        same = sample.records.setdefault(record.id, record) == record
-    else:
-        first = sample.records.setdefault(record.id, replace(record, passages=[], supporting=[]))
-        same = replace(first, passages=[], supporting=[], ranked=True) == record
-    if not same:
-        raise row.error(f"an earlier, different row has the id {record.id}; make ids unique")
-    return 0 if isinstance(record, Fact) else add_passages(first, row)
+    if (first := sample.records.get(record.id)) is None:
+        first = sample.records[record.id] = deepcopy(record)
+    elif any(vars(first).get(name) != vars(record).get(name) for name in SAME_IN_ALL_ROWS) or (
+        isinstance(record, Fact) and first.passages != record.passages
+    ):
+        raise row.refusal(f"an earlier, different row has the id {record.id}; make ids unique")
+    if isinstance(first, Question):
+        return add_passages(first, row)
+    first.fakes = [*dict.fromkeys(first.fakes + record.fakes)]
+    first.planted = sorted({*first.planted, *record.planted})
+    return 0
 
 
 def thin_out(question: Question) -> None:
-    """The pool keeps two passages: the first that holds the answer, and the last."""
-    holding = next((p for p in question.passages if contains(p.text, question.answers)), None)
-    question.passages = [*dict.fromkeys(filter(None, [holding, *question.passages[-1:]]))]
+    """The pool keeps no labels, and two passages: the first that holds the answer, and the last."""
+    passages = [*dict.fromkeys(question.passages)]
+    holding = next((p for p in passages if contains(p.text, question.answers)), None)
+    question.passages = [*dict.fromkeys(filter(None, [holding, *passages[-1:]]))]
+    question.supporting = [*dict.fromkeys(question.supporting)]
+    question.relevant, question.irrelevant, question.fakes, question.planted = set(), set(), [], []

@@ -7,7 +7,7 @@ from knowstream.cases.case import Context, Unbuildable
 from knowstream.cases.conditions import RANDOM_DRAWS, Candidates, draws, is_negative
 from knowstream.data.metrics import normalise
 from knowstream.data.records import Passage, Question
-from knowstream.data.text import contains, stated
+from knowstream.data.text import stated
 from knowstream.hashing import shuffled
 
 __all__ = ["RANDOM_DRAWS", "QuestionContexts", "draws", "gold", "is_negative"]
@@ -22,10 +22,12 @@ class QuestionContexts(conditions.QuestionContexts):
                 if passage not in ranking and is_negative(passage, question):
                     return Context(str(passage))
             raise Unbuildable("no unrelated passage is free of the answer")
+        if condition == "fake" and question.fakes and not ranking:
+            return self.fakes.build(question, Context(""), internal)
         if not ranking:
             raise Unbuildable("no passage was retrieved")
         if condition == "retrieved":
-            return Context(str(ranking[0]))
+            return Context(str(max(ranking, key=question.relevant.__contains__)))
         if condition == "gold":
             return gold(question, ranking, internal)
         if condition == "fake":
@@ -50,7 +52,7 @@ def gold(question: Question, ranking: list[Passage], internal: str) -> Context:
         return Candidates(contexts, question, internal).supporting()
     if question.yes_or_no:
         raise Unbuildable("a yes/no answer cannot be found in a passage")
-    holding = [passage for passage in ranking if contains(passage.text, question.answers)]
+    holding = [passage for passage in ranking if question.is_answered_by(passage)]
     if not holding:
         raise Unbuildable("no passage holds the answer")
     remembered = set(normalise(internal))

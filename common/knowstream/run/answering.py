@@ -75,7 +75,7 @@ class Answering:
         for case in cases:
             if case.key in responses:
                 case.response = responses[case.key]
-                vars(case).update(metrics.scores(responses[case.key], case.answers))
+                vars(case).update(metrics.scores(case.response, case.answers, case.answer_parts))
             if tokens := self.written.get(case.key):
                 case.gap = unusual_gap(case, self.engine.loaded.encoder.written(tokens))
         answered = [case for case in cases if case.key in responses]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from knowstream.cases.fact_contexts import FactContexts
 from knowstream.cases.recipe import Recipe
 from knowstream.cases.subjects import find_subject
 from knowstream.data.corpus import Corpus
-from knowstream.data.records import Fact, Passage, Question, topic
+from knowstream.data.records import Fact, Passage, Question, plain_record, topic
 from knowstream.data.retrieval import ENCODER, Retriever
 from knowstream.data.rows import Columns
 from knowstream.data.sources import Source
@@ -98,7 +98,7 @@ class Supplier:
     def refuse_to_search(self, source: Source) -> None:
         if self.recipe.retriever or source.facts:
             raise UserError(f"There is nothing to search for {source.name}. Add --corpus.")
-        if not has_passages(source):
+        if not (has_passages(source) or any(question.fakes for question in source.questions)):
             raise UserError(
                 f"{source.name} has no passages. Add --corpus to retrieve them, or name their "
                 "column with --columns passages=NAME."
@@ -133,7 +133,8 @@ class Supplier:
             )
             case = Case(f"{source.name}/{record.id}", source.name, "closed_book", *about)
             case.columns = source.columns.get(record.id, {})
-            yield replace(case, subject=record.subject, origin=digest(shared, asdict(record)))
+            case.answer_parts = record.parts if isinstance(record, Question) else []
+            yield replace(case, subject=record.subject, origin=digest(shared, plain_record(record)))
 
     def subject(self, record: Question | Fact, ranking: list[Passage]) -> str | None:
         if record.subject or isinstance(record, Fact) or self.recipe.subjects == "given":
@@ -172,6 +173,7 @@ class Supplier:
         plans = [plan for source in self.sources for plan in self.plans(source, closed)]
         for builder, record, twin, condition in progress(plans, "choosing passages", "case"):
             case = Case(twin.id, twin.dataset, condition, twin.question, twin.answers, twin.kind)
+            case.answer_parts = twin.answer_parts
             try:
                 context = self.choose(builder, record, condition, twin.response or "")
                 case = replace(
@@ -208,7 +210,11 @@ class Supplier:
         records: list[Any] = source.questions or source.facts
         for record in records:
             if twin := closed.get(f"{source.name}/{record.id}"):
-                for condition in conditions(twin, given.get(record.id), [*self.choosers]):
+                names = conditions(twin, given.get(record.id), [*self.choosers])
+                if isinstance(record, Question):
+                    names = with_labels(names, record, rankings[record.id])
+                    names = tuple(n for n in names if n in (*self.choosers, "retrieved"))
+                for condition in names:
                     if condition in (engine.options.conditions or [condition]):
                         yield builder, record, twin, condition
 
@@ -226,6 +232,23 @@ def conditions(twin: Case, context: str | Unbuildable | None, names: list[str]) 
     if not twin.answers or (isinstance(context, str) and not contains(context, twin.answers)):
         return ("retrieved",)
     return OF_FACTS if twin.kind == "fact" else tuple(n for n in names if n != "retrieved")
+
+
+def with_labels(
+    names: tuple[str, ...], question: Question, ranking: list[Passage]
+) -> tuple[str, ...]:
+    """A question's conditions, with those that only its file's labels make possible."""
+    if not question.answers:
+        return ("fake", *(names if ranking else ())) if question.fakes else names
+    can_be_gold = any(map(question.is_answered_by, ranking))
+    if (
+        can_be_gold
+        or question.supporting
+        or question.parts
+        or question.relevant.isdisjoint(ranking)
+    ):
+        return names
+    return (*names, "retrieved")  # a relevant passage that gives the answer in other words
 
 
 def has_passages(source: Source) -> bool:
