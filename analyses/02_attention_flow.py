@@ -42,7 +42,7 @@ WITH_AND_WITHOUT = ("closed_book", "gold", "random")
 def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
     """The edges to read in one case."""
     if experiment.table == "attention_contribution":
-        span, without = SOURCES[experiment.source]
+        case, (span, without) = case.as_control(), SOURCES[experiment.source]
         if not (sources := set(case.positions(span)) - set(case.positions(without))):
             raise ks.Skip(f"no {experiment.source} span")
         return [ks.Variant(case, edges=([*sources], [len(case.prompt) - 1]), is_flow=False)]

@@ -49,6 +49,8 @@ def windows(sweep: str, layers: int) -> dict[tuple[str, int], range]:
 def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
     """The edges to cut in one case, and the layers to cut them in."""
     (source, destination), scored = experiment.edge.split(">"), SCORED[experiment.target]
+    if destination == "last":  # where `random` stands for a context that does not help
+        case = case.as_control()
     spans = {name: case.span(name, scored) for name in (source, destination)}
     answer, cuts = case.answer(scored), windows(experiment.sweep, model.layers)
     if experiment.control and spans[source][0] < spans[destination][-1]:  # else both are skipped

@@ -60,6 +60,7 @@ def roles_of(span: list[int], end: int) -> dict[int, str]:
 
 def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
     """A restoration for each draw of noise and each position that has the experiment's role."""
+    case = case.as_control()  # `random` scores what `gold` does
     span, answer, end = case.span(experiment.corrupted), case.answer(), len(case.prompt) - 1
     if experiment.control:
         span = case.control(experiment.corrupted, experiment.seed)

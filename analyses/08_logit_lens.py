@@ -9,7 +9,10 @@ log-probability and rank of three answers:
 
     internal  the closed-book answer     } at the first token where the two differ, with their
     external  the answer in the passage  } common beginning teacher-forced
-    planted   what the passage states: the right answer under gold, its replacement under fake
+    planted   what the passage states: the right answer under gold, its replacement under fake,
+              at the first token where those two differ
+
+Each is read where the response gives its answer: after the words that come before the key.
 
 Takes gold, fake and random questions.
 
@@ -31,21 +34,22 @@ import pandas as pd
 import knowstream as ks
 
 TARGETS = ("internal", "external", "planted")
+RIVALS = {"internal": "external", "external": "internal", "planted": "rival"}
 COMPONENTS = ("attention", "mlp", "residual")  # in the order in which a layer computes them
 PANELS = ("residual", "attention", "mlp")
 AXES = {"logit": "Logit", "logprob": "Log-probability"}
 
 
-def first_difference(case: ks.Tokens) -> int | None:
-    """The first token at which the internal and the external answer differ, if there is one."""
-    pairs = zip(case.answers.get("internal", []), case.answers.get("external", []), strict=False)
+def first_difference(case: ks.Tokens, one: str, other: str) -> int | None:
+    """The first token at which two answers differ, if there is one."""
+    pairs = zip(case.answers.get(one, []), case.answers.get(other, []), strict=False)
     return next((index for index, (a, b) in enumerate(pairs) if a != b), None)
 
 
 def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
     """The answer up to the token that is read, and the position that predicts that token."""
-    answer, offset = case.answer(experiment.target), first_difference(case)
-    if offset is None or experiment.target == "planted":
+    answer = case.answer(experiment.target)
+    if (offset := first_difference(case, experiment.target, RIVALS[experiment.target])) is None:
         offset = case.blanks[experiment.target]  # its first token that is not white space
     return [
         ks.Variant(case, answer=answer[: offset + 1], positions=[len(case.prompt) - 1 + offset])
@@ -76,10 +80,12 @@ def trace(model: ks.Model, batch: ks.Batch) -> Any:
 
 def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant]) -> list[dict]:
     (variant,) = measured
-    read = {"differ": first_difference(case) is not None, "offset": len(variant.answer) - 1}
+    read: dict[str, Any] = {"differ": first_difference(case, "internal", "external") is not None}
+    read |= {"offset": len(variant.answer) - 1, "token": variant.answer[-1]}
+    read |= {"token_text": case.tokenizer.decode(variant.answer[-1:])}
     places = product(range(len(variant.result) // len(COMPONENTS)), COMPONENTS)
     return [
-        {**read, "token": variant.answer[-1], "layer": layer, "component": component}
+        {**read, "layer": layer, "component": component}
         | {"logit": logit, "logprob": logprob, "rank": int(rank)}
         for (layer, component), (logit, logprob, rank) in zip(places, variant.result, strict=True)
     ]
@@ -109,7 +115,7 @@ def summarise(step: ks.Step, table: ks.Chunks, borders: list[int]) -> pd.DataFra
     agreeing = [
         c.key
         for c in step.run.cases
-        if words(c.internal_answer or "") == words(c.external_answer or "")
+        if words(c.internal_key or c.internal_answer or "") == words(c.external_answer or "")
     ]
     rivals = logits.query("differ and target != 'planted'").map(
         lambda chunk: chunk[~pd.MultiIndex.from_frame(chunk[ks.KEY_COLUMNS]).isin(agreeing)]

@@ -66,6 +66,7 @@ def flow_rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Vari
 
 def cut_variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
     """For each passage, its edges to all that follows the last passage, in every layer."""
+    case = case.without_lead() if experiment.target == "response" else case
     answer, windows = case.answer(experiment.target), [range(model.layers)]
     rest = [*range(case.span("context")[-1] + 1, len(case.prompt) + len(answer) - 1)]
     return [

@@ -10,6 +10,10 @@ CONDITIONS = ("closed_book", "gold", "fake", "hard", "hard_minus", "random", "re
 KEY_COLUMNS = ["id", "condition", "variant"]
 # The fields of a case that have the same few values all over a run.
 LABELS = ("dataset", "condition", "kind", "answer_type", "key_source", "target_source")
+# The fields that a case gets from a model and a template, and not from the input.
+ANSWERED = ["prompt", "chat", "spans", "response", "em", "cem", "f1", "known", "origin", "gap"]
+ANSWERED += ["internal_answer", "internal_key", "external_answer", "key_source", "lead"]
+ANSWERED += ["target", "target_source", "rival", "control"]
 
 
 class Context(NamedTuple):
@@ -60,6 +64,11 @@ class Case:
     question_spans: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
     # The white space that the model wrote before its response, if not what `prompts.joint` gives.
     gap: str | None = None
+    lead: str = ""  # what the response says before the key. Answers are scored after it
+    internal_key: str | None = None  # the answer within `internal_answer`, if that says more
+    rival: str | None = None  # the planted answer of a gold case's fake twin, and the reverse
+    # In a question's `random` case: the `target`, `lead` and `gap` with which it is gold's control.
+    control: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def from_row(cls, row: dict[str, Any]) -> Case:
@@ -76,6 +85,7 @@ class Case:
         that the hashes of older runs still match."""
         unused = [] if self.passages else ["passages", "gold_position"]
         unused += [n for n in ("columns", "passage_spans", "question_spans") if not vars(self)[n]]
+        unused += [n for n in ("lead", "internal_key", "rival", "control") if not vars(self)[n]]
         unused += ["gap"] * (self.gap is None)
         return {name: value for name, value in asdict(self).items() if name not in unused}
 
@@ -94,9 +104,10 @@ class Case:
         borrowed = self.target if self.target_source == "external" else None
         answers = {
             "target": self.target,
-            "internal": self.internal_answer,
+            "internal": self.internal_key or self.internal_answer,
             "external": self.external_answer or borrowed,
             "planted": self.planted,
-            "response": self.response if self.passages else None,
+            "rival": self.rival,
+            "response": (self.response or "").removeprefix(self.lead) if self.passages else None,
         }
         return {name: answer for name, answer in answers.items() if answer}

@@ -6,15 +6,22 @@ import importlib
 import sys
 from array import array
 from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import regex
 
 from knowstream.data.corpus import BATCH, Corpus
 from knowstream.data.records import Passage
-from knowstream.data.text import fold
+from knowstream.data.text import SPACELESS, fold, folded
 from knowstream.errors import progress
+
+# A run of letters in a script without spaces, with endings or prefixes, or with vowel marks.
+OTHER_SCRIPT = regex.compile(
+    rf"(?V1)[{SPACELESS}&&\w]+|[[\p{{Hangul}}\u0600-\u06ff\u0900-\u0dff]&&[\p{{L}}\p{{M}}]]+"
+)
 
 
 def import_without_jax(name: str) -> Any:
@@ -38,8 +45,21 @@ bm25s = import_without_jax("bm25s")
 
 
 def terms(texts: Iterable[str]) -> list[list[str]]:
-    folded = [fold(text) for text in texts]
-    return bm25s.tokenize(folded, stopwords="en", return_ids=False, show_progress=False)
+    """bm25s splits at spaces and marks, so the scripts in which that fails are split here."""
+    texts = [*texts]
+    rest = [fold(OTHER_SCRIPT.sub(" ", text)) for text in texts]
+    split = bm25s.tokenize(rest, stopwords="en", return_ids=False, show_progress=False)
+    return [usual + other_terms(text) for usual, text in zip(split, texts, strict=True)]
+
+
+def other_terms(text: str) -> list[str]:
+    """The tokens of `text.words`. Where those are characters, each pair of neighbours too, as
+    search engines index Chinese."""
+    result = []
+    for run in OTHER_SCRIPT.findall(text):
+        result += (tokens := folded(run))
+        result += map("".join, pairwise(tokens)) if regex.match(f"(?V1){SPACELESS}", run) else ()
+    return result
 
 
 def build(batches: Iterable[list[Passage]], show_progress: bool = False) -> Any:
@@ -71,7 +91,7 @@ def search(corpus: Corpus, questions: list[str], depth: int) -> list[list[int]]:
         batches = (corpus.passages(start, BATCH) for start in starts)
         build(batches, show_progress=len(corpus) > 100_000).save(folder)
 
-    folder, results = corpus.part("bm25", write), []
+    folder, results = corpus.part("bm25-2", write), []
     try:
         index = bm25s.BM25.load(folder, mmap=True)
     except (OSError, ValueError, EOFError):

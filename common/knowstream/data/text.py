@@ -1,7 +1,8 @@
 """Whether and where a text contains an answer.
 
 DPR's rule (Karpukhin et al., 2020): the answer is a run of whole tokens, where a token is a run of
-letters and digits or one other visible character. Case and accents are ignored.
+letters and digits or one other visible character. Case and accents are ignored. `TOKEN` extends
+that to numbers, and to scripts in which a word does not stand between spaces.
 """
 
 from __future__ import annotations
@@ -13,10 +14,35 @@ from typing import NamedTuple
 
 import regex
 
-# Chinese and Japanese put no spaces between words, so each of their characters is a token.
-TOKEN = regex.compile(r"(?V1)[[\p{L}\p{N}\p{M}]--[\p{Han}\p{Hiragana}\p{Katakana}]]+|[^\p{Z}\p{C}]")
-# Latin, Greek and Cyrillic accents go; the marks of other scripts tell words apart, and stay.
-FOLD = {**dict.fromkeys(range(0x300, 0x370)), 0x2018: "'", 0x2019: "'", 0x201C: '"', 0x201D: '"'}
+IDEOGRAPH = r"[\p{Han}\p{Hiragana}\p{Katakana}\u30fc]"
+SOUTHEAST_ASIAN = r"[[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]--\p{N}]"
+SPACELESS = rf"[{IDEOGRAPH}{SOUTHEAST_ASIAN}]"
+LETTER = rf"[[\p{{L}}\p{{N}}\p{{M}}]--[{SPACELESS}\p{{Hangul}}]]"
+# The syllables of Korean's particles and of its endings for "to be" and "to do".
+KOREAN_ENDING = "[이가은는을를의에서와과도만로으라였었입니다인부터까지보처럼께한테랑나며고요야들게써하했해된되됐습]"
+# Arabic's "and", "so", "with", "like", "for" and "the", which are written onto the next word.
+ARABIC_PREFIX = r"(?:[\u0648\u0641\u0628\u0643\u0644]|\u0627\p{M}*\u0644)\p{M}*+"
+TOKEN = regex.compile(
+    rf"""(?xV1)
+      (?=[^\0-\x7f]) (?:
+          (?={SPACELESS}) \X                                     # one character as readers see it
+        | \p{{Hangul}}+? (?={KOREAN_ENDING}{{0,8}} (?!\p{{Hangul}}))  # a stem, or one ending
+        | {ARABIC_PREFIX} (?=(?:\p{{Arabic}}\p{{M}}*+){{2}}) )
+    | (?: (?<! [{LETTER}\p{{Pe}}\p{{Pd}}%.'"] | \d\s ) (?:[\-\u2212]\.?|(?<!\S)\.) (?=\d) )?  # sign
+      {LETTER}+ (?: (?<=\d) (?: \.(?=\d) | ,(?=\d{{1,3}}(?!\d)) ) {LETTER}+ )*   # and decimals
+    | [^\p{{Z}}\p{{C}}]
+    """
+)
+THOUSANDS = regex.compile(r"(?<=\d),(?=\d{3}(?!\d))")
+ARABIC_ARTICLE = "\u0627\u0644"
+# Latin, Greek, Cyrillic and Arabic accents go; the marks of other scripts tell words apart, and stay.
+ACCENTS = [*range(0x300, 0x370), *range(0x64B, 0x660), 0x640, 0x670]
+FOLD = {**dict.fromkeys(ACCENTS), 0x2018: "'", 0x2019: "'", 0x201C: '"', 0x201D: '"', 0x2212: "-"}
+# What counts as one word when a text is cut into passages. Without spaces, a word's usual length.
+WORD_LENGTH = regex.compile(
+    rf"(?V1){IDEOGRAPH}{{1,2}}|(?:(?={SOUTHEAST_ASIAN})\X){{1,3}}|[\S--{SPACELESS}]+"
+)
+FEW_ALIASES = 50
 
 Range = tuple[int, int]
 
@@ -34,7 +60,8 @@ def tidy(text: str) -> str:
 
 
 def fold(text: str) -> str:
-    return unicodedata.normalize("NFD", text).translate(FOLD).casefold()
+    text = unicodedata.normalize("NFD", text).translate(FOLD).casefold()
+    return THOUSANDS.sub("", text) if "," in text else text
 
 
 @functools.lru_cache(maxsize=4096)
@@ -46,13 +73,20 @@ def folded(text: str) -> tuple[str, ...]:
     return tuple(word.text for word in words(text))
 
 
+@functools.lru_cache(maxsize=64)
+def sought(aliases: tuple[str, ...]) -> tuple[set[tuple[str, ...]], set[str], list[int]]:
+    """The aliases as tokens, their first tokens, and their lengths from the longest down."""
+    wanted = {folded(alias) for alias in aliases} - {()}
+    # After "for", Arabic writes its article in another way.
+    wanted |= {alias[1:] for alias in wanted if alias[0] == ARABIC_ARTICLE and alias[1:]}
+    return wanted, {alias[0] for alias in wanted}, sorted({*map(len, wanted)}, reverse=True)
+
+
 def mentions(text: str, aliases: Iterable[str]) -> list[Range]:
     """Where the text holds an alias: in one pass from the left, longest alias first."""
-    wanted = {folded(alias) for alias in aliases} - {()}
-    firsts = {alias[0] for alias in wanted}
-    if not any(map(fold(text).__contains__, firsts)):  # far cheaper than splitting the text
-        return []
-    lengths = sorted({len(alias) for alias in wanted}, reverse=True)
+    wanted, firsts, lengths = sought(tuple(aliases))
+    if len(firsts) <= FEW_ALIASES and not any(map(fold(text).__contains__, firsts)):
+        return []  # far cheaper than splitting the text
     places, tokens = words(text), folded(text)
     ranges, free = [], 0
     for at, token in enumerate(tokens):
@@ -87,3 +121,9 @@ def replace(text: str, aliases: Iterable[str], replacement: str) -> str:
 
 def has_word(text: str) -> bool:
     return any(character.isalnum() for character in text)
+
+
+def pieces(text: str, length: int) -> list[str]:
+    """The text in pieces of so many words, each on one line."""
+    starts = [word.start() for word in WORD_LENGTH.finditer(text)][::length]
+    return [" ".join(text[a:b].split()) for a, b in zip(starts, [*starts[1:], None], strict=False)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ class CellMethod:
         )
 
     def encode(self, case: Case) -> Tokens:
-        return self.engine.loaded.encoder.encode(case)
+        return self.engine.loaded.encoder.encode(replace(case, lead="") if self.new_tokens else case)
 
     def plan(self, request: Any, case: Tokens, cell: Cell) -> str | None:
         return request.lacks(case, cell)

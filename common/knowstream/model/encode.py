@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from knowstream.cases.case import Case
+from knowstream.cases.keys import bare, is_content
 from knowstream.cases.prompts import joint
 from knowstream.data.text import Range, mentions, words
 from knowstream.errors import UserError
@@ -61,10 +62,15 @@ class Encoder:
         return ids, [(0, 0) if t in self.special else r for t, r in zip(ids, offsets, strict=True)]
 
     def encode(self, case: Case) -> Tokens:
-        ids, offsets = self.split_prompt(case)
+        """The prompt's tokens go on with the case's `lead`, so the last one predicts its answers."""
+        (ids, offsets), prompt, users = self.split_prompt(case), case.prompt, users_ranges(case)
         # A chat template writes its own special tokens, and a user's template may.
         opening = [] if case.chat or ids[: len(self.opening)] == self.opening else self.opening
-        tokens = Tokens(case.key, opening + ids)
+        tokens, space = Tokens(case.key, opening + ids), gap(case)
+        if lead := case.lead.rstrip():
+            tokens.prompt += self.after(prompt, ids, space + lead, users)[0]
+            users.append((len(prompt), len(prompt := prompt + space + lead)))
+            ids, space = self.split(prompt, users)[0], case.lead[len(lead) :]
         tokens.dataset, tokens.salt = case.dataset, number(case.name, *case.key[1:])
         tokens.text, tokens.tokenizer = case, self.tokenizer
         tokens.form = f"{case.kind} {case.passage is not None}"
@@ -72,8 +78,9 @@ class Encoder:
             if positions := [len(opening) + index for index in overlapping(offsets, ranges)]:
                 tokens.spans[name] = positions
         for name, answer in case.scored_answers().items():
-            added, _ = self.after(case.prompt, ids, gap(case) + answer, users_ranges(case))
-            if added:
+            # With a rival, the case is of a run whose keys have no article. So neither has this.
+            answer = bare(answer) if name == "planted" and (lead or case.rival) else answer
+            if added := self.after(prompt, ids, space + answer, users)[0]:
                 tokens.answers[name] = added
                 filled = (index for index, token in enumerate(added) if not self.is_blank(token))
                 tokens.blanks[name] = next(filled, 0)
@@ -146,7 +153,10 @@ class Encoder:
         for index, word in enumerate(all_words):
             if not word.text[:1].isalnum():
                 continue
-            until = all_words[min(index + max_new_tokens, len(all_words) - 1)].end
+            following = all_words[index : index + max_new_tokens + 1]
+            # A key needs a content word, so a run cannot stop before the end of its first one.
+            least = next((other.end for other in following if is_content(other)), len(passage) + 1)
+            until = following[-1].end
             line = LINE_BREAK.split(passage[word.start : until])[0]
             ids, token_ends = self.after(cue, cue_ids, lead + line)
             # One character can take several tokens, which then share its range.
@@ -154,7 +164,7 @@ class Encoder:
             stops = [
                 length
                 for length, end in enumerate(reached[:max_new_tokens], 1)
-                if end in ends and end > word.start and reached[length : length + 1] != [end]
+                if end in ends and end >= least and reached[length : length + 1] != [end]
             ]
             if stops:
                 stretches.append((ids[: stops[-1]], stops))

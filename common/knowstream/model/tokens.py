@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-ANSWERS = ("target", "internal", "external", "planted", "response")
+ANSWERS = ("target", "internal", "external", "planted", "rival", "response")
 
 
 class Skip(Exception):
@@ -40,9 +40,10 @@ class Tokens:
         self.text: Any = None  # the `Case`
         self.tokenizer: Any = None
         self.twins: Callable[[str], Tokens | None] | None = None
+        self.changed: Callable[..., Tokens] | None = None  # with other values of the case's fields
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "text": None, "tokenizer": None, "twins": None}
+        return {**vars(self), "text": None, "tokenizer": None, "twins": None, "changed": None}
 
     def word(self, position: int) -> str:
         """The text of one token of the prompt."""
@@ -68,6 +69,14 @@ class Tokens:
         if not twin:
             raise Skip(f"no {condition} twin")
         return twin
+
+    def as_control(self) -> Tokens:
+        """A question's `random` case with gold's target in place of its own. Any other as it is."""
+        return self.changed(**self.text.control) if self.changed and self.text.control else self
+
+    def without_lead(self) -> Tokens:
+        """The case whose prompt ends at its cue, and not at the words before its key."""
+        return self.changed(lead="") if self.changed and self.text.lead else self
 
     def control(self, name: str, seed: int) -> list[int]:
         """As many other tokens as a span has, drawn at random from the context, or from the query

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from knowstream.cases import prompts
-from knowstream.cases.case import CONDITIONS, Case
+from knowstream.cases import keys, prompts
+from knowstream.cases.case import Case
 from knowstream.cases.cutting import kept_range
+from knowstream.cases.targets import borrow_target, choose_attribute, pair_with_gold
 from knowstream.data import metrics
-from knowstream.data.text import contains, has_word, starts_with, stated
+from knowstream.data.text import contains, starts_with
 from knowstream.errors import warn
 from knowstream.hashing import digest
 from knowstream.run.dry_run import stand_in_answer
@@ -35,38 +36,46 @@ class Answering:
         answered = {case.id: case for case in self.respond("closed-book answers", cases)}
         for case in answered.values():
             case.internal_answer = case.response
-            if case.kind == "fact" and case.answers:
+            if is_cloze(case):
                 case.known = starts_with(case.response or "", case.answers)
+            elif (key := keys.internal_key(case)) != case.response:
+                case.internal_key = key
         return answered
 
     def with_passages(self, closed: dict[str, Case], cases: list[Case]) -> list[Case]:
         """Answer the cases that have a passage, and return all cases, finished."""
         cases = self.respond("answers with a passage", cases)
-        unanswered = []
-        for case in cases:
-            case.internal_answer, case.known = closed[case.id].response, closed[case.id].known
-            if case.kind == "fact" and case.answers:
-                choose_attribute(case)
-            elif case.key_source is None:
-                response = case.response or ""
-                if has_word(response) and contains(case.passage or "", [response]):
-                    case.external_answer, case.key_source = response, "response"
-                else:
-                    unanswered.append(case)
-        copied = self.decode("constrained answers", unanswered, constrained=True)
         by_id = {name: [case] for name, case in closed.items()}
         for case in cases:
-            if copied.get(case.key):
-                case.external_answer, case.key_source = copied[case.key], "constrained"
+            for name in ("internal_answer", "internal_key", "known"):
+                setattr(case, name, getattr(closed[case.id], name))
+            self.choose_key(case)
+            by_id[case.id].append(case)
+        keyless = [case for case in cases if case.key_source is None and not is_cloze(case)]
+        copied = self.decode("constrained answers", keyless, constrained=True)
+        for case in cases:
+            written = case.response or ""
+            if key := keys.constrained_key(copied.get(case.key, "")):
+                case.external_answer, case.key_source, written = key, "constrained", copied[case.key]
             if case.external_answer:
                 if ranges := prompts.find(case, "context", case.external_answer):
                     case.spans["key"] = ranges
                 if case.target is None:
                     case.target, case.target_source = case.external_answer, "external"
-            by_id[case.id].append(case)
+                    case.lead = keys.lead_of(written, case.external_answer)
         for case, *others in by_id.values():
             borrow_target(case, others)
+            pair_with_gold(others)
         return [case for group in by_id.values() for case in group]
+
+    def choose_key(self, case: Case) -> None:
+        """Every rule but the last, which needs the model."""
+        if is_cloze(case):
+            choose_attribute(case)
+        elif case.key_source is None and case.planted and self.engine.setup["key"] == "stated":
+            case.external_answer, case.key_source = keys.bare(case.planted), "stated"
+        elif case.key_source is None and (chosen := keys.key_in_response(case)):
+            case.external_answer, case.key_source = chosen
 
     def respond(self, name: str, cases: list[Case]) -> list[Case]:
         for case in cases:
@@ -174,6 +183,11 @@ class Answering:
         return {key: stored[prompt] for key, prompt in asked.items() if prompt in stored}
 
 
+def is_cloze(case: Case) -> bool:
+    """Whether it is a fact with an attribute, which is then its key and its target."""
+    return case.kind == "fact" and bool(case.answers)
+
+
 def unusual_gap(case: Case, written: str) -> str | None:
     """The white space before the response, if an answer would begin there and it is not the usual.
     A comma shows nothing about that, nor does a fact's sentence that goes on in another way."""
@@ -202,29 +216,3 @@ def warn_of_unlike_queries(engine: Engine, cases: list[Case], all_cases: list[Ca
             f"than in closed book (first in {unlike[0].id}), so conditions differ in more than the "
             f"passage. {fix if is_old or unlike[0].kind == 'question' else 'Reword its start.'}"
         )
-
-
-def choose_attribute(case: Case) -> None:
-    """Set a fact's target and key: its attribute, or the wrong one that was planted."""
-    if case.key_source is None:
-        case.external_answer = case.planted or stated(case.passage or "", case.answers)
-        case.key_source = "given" if case.external_answer else None
-    if case.condition == "fake" and not case.external_answer:
-        return  # the replacement is not known, so there is nothing to score
-    said = (case.external_answer or case.answers[0]).casefold()
-    spelled = (answer for answer in case.answers if answer.casefold() == said)
-    case.target, case.target_source = next(spelled, case.external_answer), "attribute"
-
-
-def borrow_target(closed: Case, others: list[Case]) -> None:
-    """A closed-book case scores the target of the same question with a passage: under `gold`,
-    else under `retrieved`, else under a user's condition that plants no wrong answer."""
-    twins = [c for name in ("gold", "retrieved") for c in others if c.condition == name]
-    truthful = (c for c in others if not c.planted or contains(c.planted, c.answers))
-    twins += [c for c in truthful if c.condition not in CONDITIONS]
-    if twins := [twin for twin in twins if twin.target]:
-        closed.target, closed.target_source = twins[0].target, twins[0].target_source
-    elif closed.kind == "fact" and closed.answers:
-        closed.target, closed.target_source = closed.answers[0], "attribute"
-    elif closed.response:
-        closed.target, closed.target_source = closed.response, "internal"

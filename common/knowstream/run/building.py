@@ -227,6 +227,11 @@ def store(
     if engine.options.dry_run:
         return
     warn_of_unlike_queries(engine, built, built)
+    if kept and built and "key" not in run.info:
+        warn(
+            "this run's earlier cases have keys by the rule of release 89b75f4, and the new ones by "
+            "today's. To have one rule, build all of them in a new --run folder."
+        )
     if shortened := sum(case.words_cut > 0 for case in built):
         warn(f"{shortened} passages were too long for the model, and were cut around their key.")
     if opening := sum(case.spans.get("key", [(1, 1)])[0][0] == 0 for case in built):

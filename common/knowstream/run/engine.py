@@ -30,8 +30,9 @@ DEFAULTS = {
     "chat": False,
     "max_new_tokens": 16,
     "seed": 1,
+    "key": "response",
 }
-SIGNATURE = ("model", "template", "chat", "max_new_tokens", "commit", "seed")
+SIGNATURE = ("model", "template", "chat", "max_new_tokens", "commit", "seed", "key")
 
 
 def versions() -> dict[str, str]:
@@ -57,6 +58,7 @@ class Engine:
             "template": options.template and prompts.read_template(options.template),
             "chat": options.chat or None,
             "max_new_tokens": options.max_new_tokens,
+            "key": options.key,
         }
         self.given = {name: value for name, value in given.items() if value is not None}
         self.kept = {} if anew else run.info
@@ -70,9 +72,10 @@ class Engine:
         """How the command departs from the run, in ways that would make its results wrong."""
         changes = []
         for name, value in self.given.items() if self.kept else ():
-            if value == self.kept[name] or (name, value) == ("revision", self.kept["commit"]):
+            then = self.kept.get(name, DEFAULTS.get(name))
+            if value == then or (name, value) == ("revision", self.kept["commit"]):
                 continue
-            values = "" if name == "template" else f" ({self.kept[name]}, not {value})"
+            values = "" if name == "template" else f" ({then}, not {value})"
             changes.append(f"another {name}{values}")
         return changes
 

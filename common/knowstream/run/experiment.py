@@ -99,7 +99,9 @@ class Measurement:
         raise other_code(file)  # scripts of this kind have always left a fingerprint
 
     def encode(self, case: Case) -> Tokens:
+        """A script that generates starts at the cue, so its cases have no lead."""
         encoder = self.engine.loaded.encoder
+        case = replace(case, lead="") if self.new_tokens else case
 
         def with_spans(case: Case) -> Tokens:
             tokens = encoder.encode(case)
@@ -112,7 +114,7 @@ class Measurement:
 
         def scored_alike(twin: Case) -> Case:
             """So that an answer has the same tokens in both."""
-            return replace(twin, gap=case.gap)
+            return replace(twin, gap=case.gap, lead=case.lead)
 
         @cache
         def twin(condition: str) -> Tokens | None:
@@ -124,8 +126,14 @@ class Measurement:
                 raise Skip(f"its twin is {reason}")
             return tokens if twins else None
 
+        @cache
+        def changed(**fields: Any) -> Tokens:
+            if reason := encoder.too_long(tokens := self.encode(replace(case, **fields))):
+                raise Skip(reason)
+            return tokens
+
         encoded = with_spans(case)
-        encoded.twins = twin
+        encoded.twins, encoded.changed = twin, changed
         return encoded
 
     def plan(self, request: Request, case: Tokens, cell: Cell) -> str | None:

@@ -65,6 +65,7 @@ class Options:
     cases: Path | None = None
     kind: str | None = None
     key_source: str | None = None
+    key: str | None = None
     dry_run: bool = False
     shard: str | None = None
     split: str | None = None  # --by
