@@ -167,6 +167,7 @@ def assert_same_results(ours, theirs, names=TABLES):
     for name in names:
         a, b = (Run(r).table(name).drop(columns="ran_on", errors="ignore") for r in (ours, theirs))
         assert len(a), name
+        a = a if "token_text" in b else a.drop(columns="token_text", errors="ignore")  # nor this
         measured = [c for c in a if a[c].dtype.kind == "f" or c == "rank"]
         labels = [column for column in a if column not in measured]
         a, b = (rows.sort_values(labels, ignore_index=True) for rows in (a, b))

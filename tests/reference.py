@@ -22,6 +22,11 @@ def child(module, *names):
     return next(getattr(module, name) for name in names if hasattr(module, name))
 
 
+def as_control(case):
+    """A `random` question scores gold's target in 02's contributions, 04's windows and 05."""
+    return case | case.get("control", {})
+
+
 def first(output):
     return output[0] if isinstance(output, tuple) else output
 
@@ -63,15 +68,22 @@ class Plain:
         )
 
     def prompt(self, case):
-        return self.encode(case)["input_ids"]
+        """With the words that the response says before its key."""
+        lead = case.get("lead", "").rstrip()
+        led = self.after(case, case.get("gap", " ") + lead) if lead else []
+        return self.encode(case)["input_ids"] + led
 
     def answer(self, case, text):
-        return self.after(case, case.get("gap", " ") + text)
+        lead, gap = case.get("lead", ""), case.get("gap", " ")
+        if lead:
+            case = {**case, "prompt": case["prompt"] + gap + lead.rstrip()}
+            gap = lead.removeprefix(lead.rstrip())
+        return self.after(case, gap + text)
 
     def after(self, case, text):
         """Where the text would share a token with the prompt, it is split as after a line break."""
         for front in (case, {**case, "prompt": "\n"}):
-            before, whole = self.prompt(front), self.encode(front, text)["input_ids"]
+            before, whole = (self.encode(front, more)["input_ids"] for more in ("", text))
             if whole[: len(before)] == before:
                 return whole[len(before) :]
 
@@ -156,7 +168,7 @@ class Plain:
         )
 
     def respond(self, case, longest):
-        ids, written = self.prompt(case), []
+        ids, written = self.encode(case)["input_ids"], []
         while len(written) < longest and self.tokenizer.eos_token_id not in written:
             logits = self.model(torch.tensor([ids + written]), use_cache=False).logits
             written.append(int(logits[0, -1].argmax()))

@@ -22,7 +22,7 @@ from helpers import (
 )
 from knowstream.hashing import number
 from knowstream.run.neurons import question_hash, read_neurons
-from reference import Plain
+from reference import Plain, as_control
 
 LONGEST = 4
 TIE = 1e-4  # logits that are closer than this may be ranked either way
@@ -95,7 +95,7 @@ def test_flows(run, plain):
 
 def test_contributions(run, plain):
     for case, rows in per_case(run, "attention_contribution"):
-        vectors = plain.contributions(case)
+        vectors = plain.contributions(as_control(case))
         spans = {name: set(plain.span(case, name)) for name in ("subject", "key")}
         spans["other_context"] = set(plain.span(case, "context")) - spans["key"]
         spans["other_query"] = set(plain.span(case, "query")) - spans["subject"]
@@ -123,10 +123,10 @@ def test_knockout(run, plain):
     assert set(knocked.edge) == {"key>query", "subject>last", "key>last"}
     assert (knocked.logp_cut - knocked.logp_clean).abs().max() > 0.01
     last = plain.layers[-1]
-    for case, rows in per_case(run, "knockout"):
-        clean = plain.knockout(case, case["target"], [], [], [])
+    for stored, rows in per_case(run, "knockout"):
         for row in rows.itertuples():
             source, destination = row.edge.split(">")
+            case = as_control(stored) if destination == "last" else stored
             sources = plain.span(case, source)
             if row.control:
                 others = sorted(set(plain.span(case, "context")) - {0, *sources})
@@ -140,6 +140,7 @@ def test_knockout(run, plain):
                 assert row.last_layer - row.first_layer + 1 == len(plain.layers) / 4
             layers = range(row.first_layer, row.last_layer + 1)
             cut = plain.knockout(case, case["target"], sources, destination, layers)
+            clean = plain.knockout(case, case["target"], [], [], [])
             assert (row.logp_clean, row.logp_cut) == close((clean, cut))
 
 
@@ -157,6 +158,10 @@ def test_causal_tracing(run, plain):
             restored = plain.traced(case, std, 2, (row.component, row.layer, row.position))
             measured = np.log([row.p_clean, row.p_corrupt, row.p_restored])
             assert measured == close(np.log([clean, corrupt, restored]))
+
+
+def internal_of(case):
+    return case.get("internal_key", case["internal_answer"])
 
 
 def finding(case):
@@ -204,31 +209,38 @@ def test_deactivation(run, plain):
     assert table(run, "deactivate").setting.nunique() == 5
     for case, rows in per_case(run, "deactivate"):
         assert not finding(case)
+        case = case | {"lead": ""}
         assert rows.nll_external.nunique() == len(rows)
         for row in rows.itertuples():
             with plain.silenced(dict(enumerate(sets[row.setting]))):
                 assert row.response == plain.respond(case, LONGEST)
                 assert row.nll_external == close(float(plain.loss(case, case["target"])))
                 if case["internal_answer"]:
-                    expected = float(plain.loss(case, case["internal_answer"]))
+                    expected = float(plain.loss(case, internal_of(case)))
                     assert row.nll_internal == close(expected)
 
 
 def test_logit_lens(run, plain):
     assert set(table(run, "logit_lens").target) == {"internal", "external", "planted"}
     for case, rows in per_case(run, "logit_lens"):
-        texts = {name: case[f"{name}_answer"] for name in ("internal", "external")}
-        answers = {
-            name: plain.answer(case, text)
-            for name, text in {**texts, "planted": case["planted"]}.items()
-            if text
-        }
-        pairs = zip(answers.get("internal", []), answers["external"], strict=False)
-        differing = [index for index, (a, b) in enumerate(pairs) if a != b]
+        texts = {"internal": internal_of(case), "external": case["external_answer"]}
+        texts |= {"planted": case["planted"], "rival": case.get("rival")}
+        answers = {name: plain.answer(case, text) for name, text in texts.items() if text}
+        differing, from_rival = (
+            [
+                i
+                for i, (a, b) in enumerate(
+                    zip(answers.get(x, []), answers.get(y, []), strict=False)
+                )
+                if a != b
+            ]
+            for x, y in (("internal", "external"), ("planted", "rival"))
+        )
         for row in rows.itertuples():
             tokens = answers[row.target]
             filled = [i for i, t in enumerate(tokens) if plain.tokenizer.decode([t]).strip()]
-            at = (differing if differing and row.target != "planted" else filled)[0]
+            at = ((from_rival if row.target == "planted" else differing) or filled)[0]
+            assert row.token_text == plain.tokenizer.decode([tokens[at]])
             logits = plain.lens(plain.prompt(case) + tokens[:at], row.component, row.layer)
             logit, logprob = float(logits[tokens[at]]), float(logits.log_softmax(-1)[tokens[at]])
             assert (row.logit, row.logprob) == close((logit, logprob))
@@ -242,7 +254,10 @@ def test_patching(run, plain):
     assert set(patched.span) == {"planted", "query", "last"} and patched.component.nunique() == 3
     assert (patched.margin_patched - patched.margin).abs().max() > 0.01
     for case, rows in per_case(run, "patching"):
-        donor = cases[case["id"], "fake"]
+        donor = cases[case["id"], "fake"] | {
+            "lead": case.get("lead", ""),
+            "gap": case.get("gap", " "),
+        }
         answers = [plain.answer(c, c["planted"]) for c in (donor, case)]
         margins = plain.margin(case, answers), plain.margin(donor, answers)
         for side in (case, donor):  # every mention of the answer that its passage states

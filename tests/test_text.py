@@ -1,5 +1,7 @@
 """Matching, replacing and scoring answers, and mapping spans to tokens."""
 
+import unicodedata
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,8 +10,9 @@ import tiny
 from knowstream.cases import prompts
 from knowstream.cases.case import Case
 from knowstream.cases.cutting import cut
-from knowstream.data import metrics
-from knowstream.data.text import contains, mentions, replace
+from knowstream.data import bm25, metrics
+from knowstream.data.records import Passage
+from knowstream.data.text import contains, mentions, pieces, replace
 from knowstream.model.encode import Encoder
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150)
@@ -30,10 +33,63 @@ aliases = st.lists(st.sampled_from(WORDS[:8]), min_size=1, max_size=2).map(" ".j
         ("O\u2019Brien said", "O'Brien", True),
         ("\u9996\u90fd\u662f\u5317\u4eac\u3002", "\u5317\u4eac", True),
         ("anything", " ", False),
+        ("It weighs 4.9 kg.", "9", False),
+        ("It weighs 4.9 kg.", "4", False),
+        ("It weighs 4.9 kg.", "4.9", True),
+        ("It has 9.", "9", True),
+        ("It is 15 m long", "1.5", False),
+        ("It is 3,5 m long", "5", False),
+        ("a .45 bullet", "45", False),
+        ("at -5 degrees", "5", False),
+        ("at 5 degrees", "-5", False),
+        ("at \u22125 degrees", "-5", True),
+        ("in 1990-1995", "1995", True),
+        ("the F-5 jet", "5", True),
+        ("some 1,000 men", "1", False),
+        ("some 1,000 men", "1000", True),
+        ("กรุงเทพเป็นเมืองหลวง", "เมืองหลวง", True),  # Thai
+        ("กรุงเทพเป็นเมืองหลวง", "เม", False),  # half a syllable
+        ("ในปี2563มี", "2563", True),
+        ("首都は東京です", "東京", True),
+        ("한국의 수도는 서울이다.", "서울", True),  # Korean, with an ending
+        ("캐나다에서는 춥다", "캐나다", True),
+        ("1969년에", "1969", True),
+        ("김치를 먹다", "김", False),
+        ("ولد بالقاهرة", "القاهرة", True),  # Arabic, with a prefix
+        ("ذهب للقاهرة", "القاهرة", True),
+        ("سوريا ولبنان", "لبنان", True),
+        ("في مِصْر", "مصر", True),
+        ("هو مصري", "مصر", False),
+        ("राजधानी दिल्ली है।", "दिल्ली", True),  # Hindi
+        ("राजधानी दिल्ली है।", "दिल", False),
     ],
 )
 def test_an_answer_is_a_run_of_whole_words(text, answer, expected):
     assert contains(text, [answer]) is expected
+
+
+@pytest.mark.parametrize(
+    ("question", "passages"),
+    [
+        ("中国的首都是哪里", ["长江是一条河。", "中国的首都是北京。"]),
+        ("日本の首都はどこ", ["富士山が高い。", "東京は日本の首都です。"]),
+        ("เมืองหลวงคืออะไร", ["แม่น้ำยาวมาก", "กรุงเทพเป็นเมืองหลวง"]),
+        ("한국의 수도는?", ["김치는 맵다.", "서울이 한국에서 수도이다."]),
+        ("أين القاهرة", ["النيل نهر طويل", "ولد بالقاهرة"]),
+        ("राजधानी क्या", ["गंगा नदी", "दिल्ली राजधानी"]),
+    ],
+)
+def test_bm25_ranks_in_any_script(question, passages):
+    ranked = bm25.rank([Passage("", text) for text in passages], question)
+    assert ranked[0].text == passages[1]
+
+
+def test_a_text_without_spaces_is_cut_into_pieces_too():
+    assert pieces("One two\nthree, four five", 2) == ["One two", "three, four", "five"]
+    assert pieces("中国的首都是北京", 2) == ["中国的首", "都是北京"]
+    thai = "กรุงเทพเป็นเมืองหลวง" * 9
+    assert "".join(parts := pieces(thai, 5)) == thai and len(parts) == 10
+    assert not any(unicodedata.category(part[0]) == "Mn" for part in parts)
 
 
 def test_replacement_takes_the_longest_alias_first_in_one_pass():

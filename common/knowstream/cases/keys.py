@@ -64,7 +64,9 @@ def key_in_response(case: Case) -> tuple[str, str] | None:
     whole = bare(response)
     if (has_content(whole) or folded(whole) in map(folded, answers)) and contains(passage, [whole]):
         return whole, "response"
-    said = (response[start:end] for answer in answers for start, end in mentions(response, [answer]))
+    said = (
+        response[start:end] for answer in answers for start, end in mentions(response, [answer])
+    )
     if answer := max((a for a in said if contains(passage, [a])), key=len, default=None):
         return answer, "answer"
     part = new_part(response, case.question, passage)
@@ -79,7 +81,9 @@ def constrained_key(written: str) -> str | None:
 def internal_key(case: Case) -> str | None:
     """The answer within a closed-book response. One that restates the question loses that part."""
     response = case.response or ""
-    repeated = {word.text for word in words(response) if is_content(word)} & {*folded(case.question)}
+    repeated = {word.text for word in words(response) if is_content(word)} & {
+        *folded(case.question)
+    }
     if len(repeated) < 2:
         return bare(response) or None
     answers = [a for a in known_answers(case) if not contains(case.question, [a])]

@@ -19,7 +19,8 @@ SOUTHEAST_ASIAN = r"[[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]--\p{N}]"
 SPACELESS = rf"[{IDEOGRAPH}{SOUTHEAST_ASIAN}]"
 LETTER = rf"[[\p{{L}}\p{{N}}\p{{M}}]--[{SPACELESS}\p{{Hangul}}]]"
 # The syllables of Korean's particles and of its endings for "to be" and "to do".
-KOREAN_ENDING = "[이가은는을를의에서와과도만로으라였었입니다인부터까지보처럼께한테랑나며고요야들게써하했해된되됐습]"
+KOREAN_ENDING = "[이가은는을를의에서와과도만로으라였었입니다인부터까지보처럼"
+KOREAN_ENDING += "께한테랑나며고요야들게써하했해된되됐습]"
 # Arabic's "and", "so", "with", "like", "for" and "the", which are written onto the next word.
 ARABIC_PREFIX = r"(?:[\u0648\u0641\u0628\u0643\u0644]|\u0627\p{M}*\u0644)\p{M}*+"
 TOKEN = regex.compile(
@@ -35,7 +36,7 @@ TOKEN = regex.compile(
 )
 THOUSANDS = regex.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 ARABIC_ARTICLE = "\u0627\u0644"
-# Latin, Greek, Cyrillic and Arabic accents go; the marks of other scripts tell words apart, and stay.
+# Latin, Greek, Cyrillic and Arabic accents go; other scripts' marks tell words apart, and stay.
 ACCENTS = [*range(0x300, 0x370), *range(0x64B, 0x660), 0x640, 0x670]
 FOLD = {**dict.fromkeys(ACCENTS), 0x2018: "'", 0x2019: "'", 0x201C: '"', 0x201D: '"', 0x2212: "-"}
 # What counts as one word when a text is cut into passages. Without spaces, a word's usual length.

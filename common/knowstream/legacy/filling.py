@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +45,9 @@ class CellMethod:
         )
 
     def encode(self, case: Case) -> Tokens:
-        return self.engine.loaded.encoder.encode(replace(case, lead="") if self.new_tokens else case)
+        return self.engine.loaded.encoder.encode(
+            replace(case, lead="") if self.new_tokens else case
+        )
 
     def plan(self, request: Any, case: Tokens, cell: Cell) -> str | None:
         return request.lacks(case, cell)

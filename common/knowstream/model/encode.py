@@ -62,7 +62,7 @@ class Encoder:
         return ids, [(0, 0) if t in self.special else r for t, r in zip(ids, offsets, strict=True)]
 
     def encode(self, case: Case) -> Tokens:
-        """The prompt's tokens go on with the case's `lead`, so the last one predicts its answers."""
+        """The prompt's tokens go on with the case's `lead`, so the last predicts its answers."""
         (ids, offsets), prompt, users = self.split_prompt(case), case.prompt, users_ranges(case)
         # A chat template writes its own special tokens, and a user's template may.
         opening = [] if case.chat or ids[: len(self.opening)] == self.opening else self.opening

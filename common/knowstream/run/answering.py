@@ -56,7 +56,11 @@ class Answering:
         for case in cases:
             written = case.response or ""
             if key := keys.constrained_key(copied.get(case.key, "")):
-                case.external_answer, case.key_source, written = key, "constrained", copied[case.key]
+                case.external_answer, case.key_source, written = (
+                    key,
+                    "constrained",
+                    copied[case.key],
+                )
             if case.external_answer:
                 if ranges := prompts.find(case, "context", case.external_answer):
                     case.spans["key"] = ranges

@@ -14,7 +14,7 @@ from knowstream.run.folder import Run
 
 
 def unanswered(case: Case) -> Case:
-    """The case without all that its model and template gave it. A key that is not the model's stays."""
+    """The case without what its model and template gave it. A given or stated key stays."""
     blank = Case("", "", "", "")
     fresh = replace(case, **{name: getattr(blank, name) for name in ANSWERED})
     if case.key_source in ("given", "stated"):
@@ -24,7 +24,9 @@ def unanswered(case: Case) -> Case:
 
 def cases_from(folder: Path, into: Run, conditions: tuple[str, ...] | None) -> Supply:
     if not (folder / "run.json").is_file() or not (other := Run(folder)).cases:
-        raise UserError(f"{folder} holds no cases. Give --cases-from a run folder that 01 has built.")
+        raise UserError(
+            f"{folder} holds no cases. Give --cases-from a run folder that 01 has built."
+        )
     if into.path.exists() and folder.samefile(into.path):
         raise UserError(f"{folder} is this command's --run too. Give --run a new folder.")
     closed: dict[str, Case] = {}
@@ -35,7 +37,9 @@ def cases_from(folder: Path, into: Run, conditions: tuple[str, ...] | None) -> S
         elif case.condition in (conditions or [case.condition]):
             by_id.setdefault(case.id, []).append(case)
     for name, case in closed.items():
-        case.origin = digest([replace(c, columns={}).as_row() for c in [case, *by_id.get(name, [])]])
+        case.origin = digest(
+            [replace(c, columns={}).as_row() for c in [case, *by_id.get(name, [])]]
+        )
     columns = {case.key: case.columns for case in other.cases}
 
     def passages(answered: dict[str, Case], _: Answering) -> list[Case]:

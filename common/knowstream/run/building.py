@@ -229,8 +229,8 @@ def store(
     warn_of_unlike_queries(engine, built, built)
     if kept and built and "key" not in run.info:
         warn(
-            "this run's earlier cases have keys by the rule of release 89b75f4, and the new ones by "
-            "today's. To have one rule, build all of them in a new --run folder."
+            "this run's earlier cases have keys by the rule of release 89b75f4, and the new ones "
+            "by today's. To have one rule, build all of them in a new --run folder."
         )
     if shortened := sum(case.words_cut > 0 for case in built):
         warn(f"{shortened} passages were too long for the model, and were cut around their key.")
