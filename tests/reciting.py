@@ -20,7 +20,9 @@ def reciting(folder, *words, stop=()):
     """A model that goes on after a colon with these tokens. Only its generation_config.json knows
     that the words in `stop` end a text. Returns the arguments that run it on one question."""
     tokenizer = copy.deepcopy(tiny.tokenizer("bytes"))
-    tokenizer.add_tokens([word for word in words if len(tokenizer.tokenize(word)) > 1])
+    tokenizer.add_tokens(
+        [word for word in words if word.isdigit() or len(tokenizer.tokenize(word)) > 1]
+    )
     model = tiny.build("llama", vocab_size=len(tokenizer))
     chain = [tokenizer.encode(word)[0] for word in (":", *words)]
     with torch.no_grad():

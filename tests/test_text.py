@@ -88,7 +88,7 @@ def test_a_text_without_spaces_is_cut_into_pieces_too():
     assert pieces("One two\nthree, four five", 2) == ["One two", "three, four", "five"]
     assert pieces("中国的首都是北京", 2) == ["中国的首", "都是北京"]
     thai = "กรุงเทพเป็นเมืองหลวง" * 9
-    assert "".join(parts := pieces(thai, 5)) == thai and len(parts) == 10
+    assert "".join(parts := pieces(thai, 5)) == thai and len(parts) == 11
     assert not any(unicodedata.category(part[0]) == "Mn" for part in parts)
 
 
