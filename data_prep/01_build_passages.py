@@ -124,7 +124,8 @@ def summarise(step: ks.Step, read: dict[str, int]) -> dict[str, pd.DataFrame]:
 
 
 @ks.script("build_passages", __doc__, analysis=False)
-@ks.flags.dataset(required=True)
+@ks.flags.dataset()
+@ks.flags.cases_from
 @ks.flags.corpus
 @click.option(
     "--counterfactual",
@@ -216,9 +217,14 @@ def summarise(step: ks.Step, read: dict[str, int]) -> dict[str, pd.DataFrame]:
     "[default: first, middle and last]",
 )
 def main(
-    step: ks.Step, dataset: tuple[str, ...], corpus: str | None, index: Path | None, **choices: Any
+    step: ks.Step,
+    dataset: tuple[str, ...],
+    cases_from: Path | None,
+    corpus: str | None,
+    index: Path | None,
+    **choices: Any,
 ) -> None:
-    read = step.build(dataset, CONDITIONS, ks.Recipe(**choices), corpus, index)
+    read = step.build(dataset, CONDITIONS, ks.Recipe(**choices), corpus, index, cases_from)
     step.finish(summarise(step, read))
 
 

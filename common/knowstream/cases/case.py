@@ -10,6 +10,12 @@ CONDITIONS = ("closed_book", "gold", "fake", "hard", "hard_minus", "random", "re
 KEY_COLUMNS = ["id", "condition", "variant"]
 # The fields of a case that have the same few values all over a run.
 LABELS = ("dataset", "condition", "kind", "answer_type", "key_source", "target_source")
+# The fields that a case gets from a model and a template, and not from the input.
+ANSWERED = ["prompt", "chat", "spans", "response", "em", "cem", "f1", "known", "origin", "gap"]
+ANSWERED += ["internal_answer", "internal_key", "external_answer", "key_source", "lead"]
+ANSWERED += ["target", "target_source", "rival", "control"]
+OPTIONAL = ["columns", "passage_spans", "question_spans", "answer_parts"]
+OPTIONAL += ["lead", "internal_key", "rival", "control"]
 
 
 class Context(NamedTuple):
@@ -61,6 +67,11 @@ class Case:
     # The white space that the model wrote before its response, if not what `prompts.joint` gives.
     gap: str | None = None
     answer_parts: list[list[str]] = field(default_factory=list)  # if several: the aliases of each
+    lead: str = ""  # what the response says before the key. Answers are scored after it
+    internal_key: str | None = None  # the answer within `internal_answer`, if that says more
+    rival: str | None = None  # the planted answer of a gold case's fake twin, and the reverse
+    # In a question's `random` case: the `target`, `lead` and `gap` with which it is gold's control.
+    control: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def from_row(cls, row: dict[str, Any]) -> Case:
@@ -76,8 +87,7 @@ class Case:
         """Its fields. Those that a later release added are left out while they are empty, so
         that the hashes of older runs still match."""
         unused = [] if self.passages else ["passages", "gold_position"]
-        unused += [n for n in ("columns", "passage_spans", "question_spans") if not vars(self)[n]]
-        unused += ["gap"] * (self.gap is None) + ["answer_parts"] * (not self.answer_parts)
+        unused += [name for name in OPTIONAL if not vars(self)[name]] + ["gap"] * (self.gap is None)
         return {name: value for name, value in asdict(self).items() if name not in unused}
 
     @property
@@ -95,9 +105,10 @@ class Case:
         borrowed = self.target if self.target_source == "external" else None
         answers = {
             "target": self.target,
-            "internal": self.internal_answer,
+            "internal": self.internal_key or self.internal_answer,
             "external": self.external_answer or borrowed,
             "planted": self.planted,
-            "response": self.response if self.passages else None,
+            "rival": self.rival,
+            "response": (self.response or "").removeprefix(self.lead) if self.passages else None,
         }
         return {name: answer for name, answer in answers.items() if answer}

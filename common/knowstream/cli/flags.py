@@ -136,6 +136,12 @@ SHARED = [
     ),
     option("--template", type=PATH, help="A prompt with {passage} and {question}."),
     option("--chat", is_flag=True, help="Put questions in the model's chat template."),
+    option(
+        "--key",
+        type=click.Choice(["response", "stated"]),
+        help="The span of the passage that the analyses follow: the model's answer, or the answer "
+        "that the passage states, whatever the model says. [default: the run's, or response]",
+    ),
     option("--max-new-tokens", type=COUNT, help="The longest response. [default: 16]"),
     option(
         "--batch-tokens",
@@ -162,7 +168,7 @@ ANALYSIS = [
     ),
     option(
         "--key-source",
-        type=click.Choice(["response", "constrained", "given"]),
+        type=click.Choice(["response", "answer", "overlap", "constrained", "stated", "given"]),
         help="Summarise only cases whose key (the answer's span in the passage) came from there.",
     ),
     option(
@@ -192,6 +198,12 @@ dataset = functools.partial(
     multiple=True,
     help="Questions or facts: a file, a saved `datasets` folder, ORG/NAME:CONFIG:SPLIT, or one of "
     "sample (bundled), nq, triviaqa, hotpotqa, knowns. Can be repeated.",
+)
+cases_from = click.option(
+    "--cases-from",
+    type=PATH,
+    metavar="RUN",
+    help="In place of --dataset: take another run's questions, passages, fakes and stated keys.",
 )
 corpus = click.option(
     "--corpus", help="Passages to search: as --dataset, a folder of documents, or `wikipedia`."

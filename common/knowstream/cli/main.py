@@ -48,6 +48,7 @@ The same command goes on where it stopped. A step that has no usable case is pas
     "all",
 )
 @flags.dataset()
+@flags.cases_from
 @flags.corpus
 @click.option("--cases", type=flags.PATH, help="Your own questions and passages, in place of 01.")
 @click.option(
@@ -59,20 +60,21 @@ The same command goes on where it stopped. A step that has no usable case is pas
 )
 def run_all(
     dataset: tuple[str, ...],
+    cases_from: Path | None,
     corpus: str | None,
     cases: Path | None,
     extras: tuple[str, ...],
     **shared: Any,
 ) -> None:
-    if bool(dataset) == bool(cases):
-        raise UserError("Give either --dataset (try `--dataset sample`) or --cases.")
+    if sum(map(bool, (dataset, cases, cases_from))) != 1:
+        raise UserError("Give either --dataset (try `--dataset sample`), --cases or --cases-from.")
     # 01 samples, chooses conditions and discards old results; the analyses take what it built.
     later = shared if cases else {**shared, "conditions": None, "overwrite": False}
     arguments = {name: as_arguments({**later, "cases": cases}) for name in STEPS[1:]}
     arguments["causal-tracing"].append(f"--roles={COMPARED_ROLES}")
-    if dataset:
-        first = as_arguments({**shared, "corpus": corpus}) + [f"--dataset={d}" for d in dataset]
-        arguments = {STEPS[0]: first, **arguments}
+    if not cases:
+        first = as_arguments({**shared, "corpus": corpus, "cases_from": cases_from})
+        arguments = {STEPS[0]: first + [f"--dataset={d}" for d in dataset], **arguments}
     for extra in extras:
         name, _, rest = extra.strip().partition(" ")
         try:
@@ -85,7 +87,7 @@ def run_all(
         script(name).main.make_context(name, list(given))
     with start.calling(shared["dry_run"]) as caller:
         caller.in_all = True
-        run_steps(arguments, caller, facts_first=bool(dataset))
+        run_steps(arguments, caller, facts_first=not cases)
         if not shared["dry_run"]:
             script("report").main([str(shared["run"])], standalone_mode=False)
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import click
 import pandas as pd
+from click.core import ParameterSource
 
 from knowstream.cases.case import CONDITIONS, KEY_COLUMNS, Case
 from knowstream.cases.recipe import Recipe
@@ -26,7 +27,7 @@ from knowstream.errors import NothingToDo, Stopped, UserError, warn
 from knowstream.hashing import digest
 from knowstream.results import groups, selection, stages, stats
 from knowstream.results.outputs import Outputs
-from knowstream.run import building, embeddings, neurons
+from knowstream.run import borrowed_cases, building, embeddings, neurons
 from knowstream.run.dry_run import copy_of
 from knowstream.run.engine import Engine
 from knowstream.run.experiment import Experiment, Measurement
@@ -100,23 +101,42 @@ class Step:
         recipe: Recipe,
         corpus: str | None,
         index: Path | None,
+        cases_from: Path | None = None,
     ) -> dict[str, int]:
         """Step 01: build and answer the cases that the run lacks. Returns each data set's rows."""
-        choosers = {function.__name__: function for function in conditions}
-        self.check_conditions(choosers)
+        if bool(datasets := [*datasets]) == bool(cases_from):
+            raise UserError("Give either --dataset (try `--dataset sample`) or --cases-from.")
         if self.options.overwrite:
             self.engine = Engine(self.options, self.run, anew=True)
-        columns = Columns(self.options.columns, recipe.counterfactual)
-        kept = {case.id for case in self.run.cases}
-        sources = read_sources([*datasets], columns, self.options.limit, self.engine.seed, kept)
-        supply = Supplier(self.engine, sources, recipe, corpus, index, choosers).supply()
+        if cases_from:
+            self.refuse_beside_cases_from()
+            supply = borrowed_cases.cases_from(cases_from, self.run, self.options.conditions)
+            self.check_conditions(case.condition for case in Run(cases_from).cases)
+            read, odd = dict(Counter(case.dataset for case in supply.closed)), 0
+        else:
+            choosers = {function.__name__: function for function in conditions}
+            self.check_conditions(choosers)
+            columns = Columns(self.options.columns, recipe.counterfactual)
+            kept = {case.id for case in self.run.cases}
+            sources = read_sources(datasets, columns, self.options.limit, self.engine.seed, kept)
+            supply = Supplier(self.engine, sources, recipe, corpus, index, choosers).supply()
+            read, odd = {s.name: s.read for s in sources}, sum(s.odd for s in sources)
         self.engine, self.opened = building.update_cases(self.engine, self.journal, supply), True
         self.settle()
         skipped, _ = self.run.skips("cases")
         self.journal.skipped.update(zip(skipped.condition, skipped.reason, strict=True))
-        if odd := sum(source.odd for source in sources):
+        if odd:
             self.journal.skipped["closed_book", "its row cannot be read"] += odd
-        return {source.name: source.read for source in sources}
+        return read
+
+    def refuse_beside_cases_from(self) -> None:
+        source_of = click.get_current_context().get_parameter_source
+        for name in ["columns", *self.script_options]:
+            if name != "cases_from" and source_of(name) is ParameterSource.COMMANDLINE:
+                raise UserError(
+                    f"--cases-from takes the passages as they are, so --{name.replace('_', '-')} "
+                    "would have no effect. Leave it out."
+                )
 
     def open(self) -> Run:
         """The run, with its cases. With --cases, those that are missing are built."""

@@ -18,7 +18,7 @@ from knowstream.data.files import read_text
 from knowstream.data.inputs import Input
 from knowstream.data.records import Passage, read_passage
 from knowstream.data.rows import Columns
-from knowstream.data.text import tidy
+from knowstream.data.text import has_spaceless_text, pieces, tidy
 from knowstream.errors import UserError, progress, warn
 from knowstream.hashing import digest
 
@@ -43,7 +43,9 @@ class Corpus:
         else:
             content = [("", self.input.fingerprint())]
         names = [columns.names.get(field) for field in ("text", "title")]
-        self.fingerprint = digest(LAYOUT, content, names, *self.declared_encoding())
+        # Release 89b75f4 cut documents only at spaces, so its index of such text is not reused.
+        recut = ["spaceless"] * any(has_spaceless_text(read_text(path)) for path in self.documents)
+        self.fingerprint = digest(LAYOUT, content, names, *self.declared_encoding(), *recut)
         hosted = self.input.named or self.input.hosted
         where = self.input.given if hosted else str(Path(given).expanduser().resolve())
         self.home = (indexes or default_folder()) / f"{self.input.name}-{digest(where)[:8]}"
@@ -144,6 +146,4 @@ def cut_up(path: Path) -> list[Passage]:
         if heading := re.match(r"# (.+)", text):
             text, title = text[heading.end() :], heading[1]
         text = re.sub(r"(?m)^#{1,6} ", "", text)
-    words = text.split()
-    starts = range(0, len(words), PASSAGE_WORDS)
-    return [Passage(title, " ".join(words[at : at + PASSAGE_WORDS])) for at in starts]
+    return [Passage(title, piece) for piece in pieces(text, PASSAGE_WORDS)]
