@@ -128,7 +128,14 @@ def no_language_model(name: str, error: Exception) -> UserError:
 def needs_eager(module: Any) -> bool:
     """sdpa can apply neither a soft cap nor gpt-oss's sinks, and GPT-J has no code for it."""
     capped = getattr(module.config.get_text_config(), "attn_logit_softcapping", None)
-    return bool(capped) or not module._supports_sdpa
+    return bool(capped) or not module._supports_sdpa or any(map(has_odd_scale, module.modules()))
+
+
+def has_odd_scale(part: Any) -> bool:
+    """In transformers 5.2, only eager attention follows a GPT-2's settings for its scale."""
+    if hasattr(part, "scaling") or not hasattr(part, "scale_attn_by_inverse_layer_idx"):
+        return False
+    return bool(part.scale_attn_by_inverse_layer_idx or not part.scale_attn_weights)
 
 
 def add_adapter(net: Any, folder: str) -> None:
