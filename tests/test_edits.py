@@ -27,7 +27,7 @@ from helpers import (
     write_rows,
 )
 from knowstream.run.options import FURTHER_SCRIPTS, SCRIPTS
-from reference import Plain
+from reference import Plain, as_control
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 GUIDE = (ROOT / "docs/changing-a-script.md").read_text()
@@ -140,8 +140,8 @@ def test_rows_cannot_rename_a_case(run, edited):
 
 def test_skips_of_old_code_go_with_it(run, edited):
     skipping = (
-        "    if offset is None or",
-        "    if case.key[1] != 'gold':\n        raise ks.Skip('mine')\n    if offset is None or",
+        "    answer = case",
+        "    if case.key[1] != 'gold':\n        raise ks.Skip('mine')\n    answer = case",
     )
     assert "mine" in edited("logit_lens", skipping)("--run", run).output
     assert "other code" in refused("logit-lens", "--run", run)
@@ -226,7 +226,8 @@ def test_the_guides_span(run, edited, model):
     options = ("--run", run, "--limit", 2, "--edge", "commas>last", "--window", 1)
     copy, plain = guides_edit(edited, "knockout"), Plain(model)
     assert copy(*options).exit_code == 0
-    for case, rows in per_case(run, "knockout"):
+    for stored, rows in per_case(run, "knockout"):
+        case = as_control(stored)
         words = [*map(plain.tokenizer.decode, plain.prompt(case))]
         commas = [p for p in plain.span(case, "context") if "," in words[p]]
         cut, control = (rows[rows.control == flag] for flag in (False, True))

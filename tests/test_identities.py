@@ -112,7 +112,8 @@ def test_the_last_layer_of_the_lens_is_the_models_own_logits(alone, model):
         last = rows[(rows.layer == plain.layers[-1]) & (rows.component == "residual")]
         assert len(last) >= 2
         for row in last.itertuples():
-            answer = plain.answer(case, case.get(f"{row.target}_answer") or case["planted"])
+            texts = (case.get(f"{row.target}_{part}") for part in ("key", "answer"))
+            answer = plain.answer(case, next(filter(None, texts), case["planted"]))
             logits = plain.model(torch.tensor([plain.prompt(case) + answer[: row.offset]])).logits
             assert row.logit == pytest.approx(float(logits[0, -1, answer[row.offset]]), abs=1e-4)
 

@@ -74,7 +74,8 @@ def test_flow_and_knockout_equal_the_plain_ones(model_of, family, tmp_path):
             paid = weights[:, plain.span(case, destination)]
             expected = paid[..., plain.span(case, f"passage_{passage}")].sum((1, 2))
             np.testing.assert_allclose(part.value, expected[part.layer.tolist()], atol=1e-4)
-    for case, rows in per_case(run, "knockout_passages"):
+    for stored, rows in per_case(run, "knockout_passages"):
+        case = stored | {"lead": ""}
         end = len(plain.prompt(case)) + len(plain.answer(case, case["response"])) - 1
         rest = range(plain.span(case, "passage_2")[-1] + 1, end)
         for row in rows.itertuples():

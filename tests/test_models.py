@@ -82,9 +82,9 @@ def test_the_self_check_sees_a_window_on_the_wrong_layers(start, monkeypatch, wa
 
 
 def test_it_sees_a_wide_window_in_16_bits_too(start):
-    arguments = start("llama", sliding_window=200)  # which Llama's code does not apply
+    arguments = start("llama", sliding_window=100)  # which Llama's code does not apply
     said = refused("logit-lens", *arguments, "--dtype", "bfloat16")
-    assert "layer 0 sees 264 tokens, but 200 by its config.json" in said
+    assert "layer 0 sees 164 tokens, but 100 by its config.json" in said
 
 
 @WAYS

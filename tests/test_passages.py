@@ -16,6 +16,7 @@ from knowstream.data.records import Passage, Question
 from knowstream.data.retrieval import Retriever
 from knowstream.data.rows import Columns
 from knowstream.data.sources import read_sources
+from knowstream.cases.keys import has_content
 from knowstream.data.text import contains, mentions
 from knowstream.model.load import load
 from reference import Plain
@@ -139,7 +140,7 @@ def test_a_long_passage_is_cut_around_its_key_and_counted(model, tmp_path, no_fi
     assert hard["passage"].startswith("It is dry.") and "Nile" in gold["passage"]
     for case in (gold, hard):
         assert case["prompt"].endswith(f"{question}\nAnswer:")
-        assert 474 < len(Plain(model).prompt(case)) <= 512 - 32
+        assert 474 < len(Plain(model).prompt(case | {"lead": ""})) <= 512 - 32
     assert "longer than" not in succeed("saliency", "--run", run)
 
 
@@ -194,7 +195,8 @@ def test_a_constrained_key_is_greedy_among_the_passages_runs(built, model):
     plain, encoder = Plain(model), load(str(model), None, None, "float32").encoder
     constrained = [c for c in cases_of(built).values() if c["key_source"] == "constrained"]
     assert len(constrained) > 10
-    for case in constrained:
+    for stored in constrained:
+        case = stored | {"lead": ""}
         runs = encoder.runs(Case(**case), 4)  # test_text.py checks these
         whole = {tuple(ids[:stop]) for ids, stops in runs for stop in stops}
         written, ends = (), encoder.line_ends([0])
@@ -206,7 +208,9 @@ def test_a_constrained_key_is_greedy_among_the_passages_runs(built, model):
             if best in ends:
                 break
             written += (best,)
-        assert case["external_answer"] == plain.tokenizer.decode(written).strip()
+        said, kept = plain.tokenizer.decode(written).strip(), stored.get("lead", "")
+        assert said.startswith(kept := kept + case["external_answer"])
+        assert not has_content(said.removeprefix(kept))
 
 
 def test_a_larger_limit_changes_no_earlier_case(run, built, model, tmp_path):

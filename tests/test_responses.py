@@ -46,7 +46,7 @@ def test_line_breaks_before_a_response_are_passed_over_and_scored(tmp_path, way)
 
 @EITHER_WAY
 def test_a_key_is_chosen_after_the_line_break_too(tmp_path, way):
-    start = reciting(tmp_path, "\n", "Oslo", "!", "</s>")  # "Oslo!" is not in the passage
+    start = reciting(tmp_path, "\n", "Oslo", "ish", "</s>")  # no word of the passage
     succeed("logit-lens", *start, *way)
     gold = cases_of(tmp_path / "run")["a", "gold"]
     assert gold["key_source"] == "constrained" and gold["external_answer"].startswith("Oslo")

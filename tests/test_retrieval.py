@@ -84,7 +84,7 @@ def test_a_build_that_failed_leaves_no_index(corpus, monkeypatch):
         patch.setattr(np, "save", lambda *a, **k: 1 / 0)
         Retriever().search(corpus, ["Paris"])
     assert Retriever().search(corpus, ["Paris"])[0][0].title == "Paris"
-    next(corpus.home.glob("*/bm25/data.*")).write_text("broken")
+    next(corpus.home.glob("*/bm25*/data.*")).write_text("broken")
     with pytest.raises(UserError, match="Delete that folder"):
         Retriever().search(corpus, ["Paris"])
 

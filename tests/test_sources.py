@@ -249,7 +249,7 @@ BAD = {
     "Cannot read": gzip.compress(LINES.encode())[:-20],
     "JSON starts in line 2": "```json\n" + LINES,
     "not a text file": b"\x00\x01\x02",
-    "neither all UTF-8": LINES.encode() + LINES.encode("cp1252"),
+    "line 3 is not valid utf-8": LINES.encode() + LINES.encode("cp1252"),
     "--columns question=NAME": '{"query": "Why?"}',
     "goes to --corpus": '{"text": "So."}',
     "line 2: no `question`": "question,answers\n,Oslo\n",

@@ -30,6 +30,7 @@ from helpers import (
 from knowstream.model import jobs
 from knowstream.model.encode import Encoder
 from knowstream.run.folder import Run
+from reference import Plain
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 SAMPLE = ("--dataset", "sample", "--max-new-tokens", 3, "--ner", "none")
@@ -219,10 +220,11 @@ def test_a_case_with_values_that_are_not_finite_is_recorded(tmp_path, monkeypatc
     """One token's embedding is infinite, and it slips into one case after step 01."""
     folder = tiny.save(tmp_path / "model", "llama-2")
     weights = load_file(folder / "model.safetensors")
-    weights["model.embed_tokens.weight"][2] = torch.inf
+    infinite = Plain(folder).tokenizer.encode("%")[-1]
+    weights["model.embed_tokens.weight"][infinite] = torch.inf
     save_file(weights, folder / "model.safetensors")
     rows = [{**OWN_CASES[0], "id": n, "question": f"{n}. Which river is in Cairo?"} for n in "abc"]
-    rows.append({**OWN_CASES[0], "id": "d", "passage": "Cairo <turn> lies on the Nile."})
+    rows.append({**OWN_CASES[0], "id": "d", "passage": "Cairo % lies on the Nile."})
     start = ("--run", tmp_path / "run", "--model", folder, "--max-new-tokens", 2)
     said = succeed("logit-lens", *start, "--cases", write_rows(tmp_path / "in.jsonl", rows))
     assert "logits were not finite" in said and ("d", "gold") not in cases_of(tmp_path / "run")
@@ -230,7 +232,7 @@ def test_a_case_with_values_that_are_not_finite_is_recorded(tmp_path, monkeypatc
     def encode(self, case, encode=Encoder.encode):
         tokens = encode(self, case)
         if case.key[:2] == ("b", "gold"):
-            tokens.prompt[tokens.spans["context"][1]] = 2
+            tokens.prompt[tokens.spans["context"][1]] = infinite
         return tokens
 
     monkeypatch.setattr(Encoder, "encode", encode)

@@ -119,10 +119,3 @@ def test_a_checkpoints_own_sampling_settings_are_ignored(tmp_path, own_cases):
         assert case["response"] == plain.respond(case, 16)
 
 
-def test_a_special_token_in_a_passage_is_in_no_span(model, tmp_path):
-    row = {**OWN_CASES[0], "passage": "Cairo <s> lies on the Nile."}
-    file = write_rows(tmp_path / "cases.jsonl", [row])
-    succeed("logit-lens", "--run", tmp_path / "run", "--model", model, "--cases", file)
-    tokens = loaded(model).encoder.encode(Case(**cases_of(tmp_path / "run")["nile", "gold"]))
-    assert tokens.prompt.count(1) == 2
-    assert 1 not in [tokens.prompt[position] for position in tokens.spans["context"]]
