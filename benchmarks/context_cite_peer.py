@@ -180,12 +180,12 @@ def main(
     ours = effects[effects.level == "sentence"].groupby(["id", "source"]).effect.sum()
     rows = []
     for case, (dataset, prompt, kept) in prompts.items():
-        about = {"dataset": dataset, "id": case, "sources": prompt.sentences.num_sources}
+        names = {"dataset": dataset, "id": case, "sources": prompt.sentences.num_sources}
         for method, scores, spent in (
             ("09", ours[case].to_numpy(), seconds),
             ("ContextCite", np.array(kept["scores"]), kept["seconds"]),
         ):
-            rows.append(about | {"method": method, "seconds": spent} | prompt.judge(scores, kept))
+            rows.append(names | {"method": method, "seconds": spent} | prompt.judge(scores, kept))
     report(pd.DataFrame(rows))
 
 

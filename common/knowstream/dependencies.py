@@ -31,6 +31,7 @@ OLDEST = {
     "pyarrow": "19.0.1",
     "regex": "2023.10.3",
     "safetensors": "0.4.3",
+    "sentencex": "1.0.32",
     "torch": "2.8",
     "tqdm": "4.66.3",
     "transformers": "5.2",

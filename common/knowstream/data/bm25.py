@@ -55,7 +55,7 @@ def terms(texts: Iterable[str]) -> list[list[str]]:
 def other_terms(text: str) -> list[str]:
     """The tokens of `text.words`. Where those are characters, each pair of neighbours too, as
     search engines index Chinese."""
-    result = []
+    result: list[str] = []
     for run in OTHER_SCRIPT.findall(text):
         result += (tokens := folded(run))
         result += map("".join, pairwise(tokens)) if regex.match(f"(?V1){SPACELESS}", run) else ()

@@ -64,7 +64,8 @@ def role(module: Any) -> str:
 
 def called(module: Any, wanted: str, after: str | None = None) -> list[str]:
     """The children with this role that a module calls, in order; or only those `after` one."""
-    children, order = dict(module.named_children()), call_order(type(module))
+    kind: Any = type(module)
+    children, order = dict(module.named_children()), call_order(kind)
     later = order[order.index(after) + 1 :] if after else order
     return [name for name in later if name in children and role(children[name]) == wanted]
 
