@@ -1,18 +1,18 @@
-"""09. Of several passages in a prompt, which one did the answer come from?
+"""09. Did an answer come from the documents, from which sentence, or did the model make it up?
 
-With A[l,h,d,s] the attention that position d pays to position s, each passage gets two scores:
+Reads a log of prompts and responses, or any run's cases. For each sentence r of a response, and
+each sentence or passage s of the documents, in nats:
 
-    attention  flow(l) = sum over heads h, s in the passage, d in the destination of A[l,h,d,s],
-               where the destination is the query or the answer prompt
-    knockout   log p(response) - log p(response, cut), where the passage is cut, in every layer,
-               from all tokens after the last passage
+    effect(s, r) = log p(r) - log p(r, with s hidden from all that follows the documents)
 
-The passage whose cut costs the model's response most is its source. Where it is known which
-passage holds the answer, the methods are compared by how often they name that one. Takes questions
-with several passages: all of them for attention, and gold and fake for the knockout.
+Then it scores every word with the documents and without them. That gives each sentence a verdict:
+`passage` if the documents support it, `memory` if the model would say it anyway, `both` or
+`neither`. It does not check that a sentence is true, or that copied words keep their meaning.
+docs/sources.md says how well this works.
 
-    python analyses/09_sources.py --run runs/many
-    python analyses/09_sources.py --run runs/many --method knockout
+    python analyses/09_sources.py --run runs/log --cases log.jsonl \\
+        --model HuggingFaceTB/SmolLM2-135M-Instruct
+    python analyses/09_sources.py --run runs/log --remove 3 --heads 2
 
 A copy of this file runs in any project, with knowstream installed or with the folder
 common/knowstream copied beside it. docs/api.md explains each name that it takes from there.
@@ -20,232 +20,289 @@ common/knowstream copied beside it. docs/api.md explains each name that it takes
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 import pandas as pd
 
 import knowstream as ks
 
 WITH_PASSAGE = ("gold", "fake", "hard", "hard_minus", "random")
-DESTINATIONS = ("query", "answer_prompt")
-CASE = ["group", "dataset", *ks.KEY_COLUMNS]
-SCORES = ["knockout", "attention", "attention per token"]
-AXES = {
-    "accuracy": "Share of right answers",
-    "flow": "Attention, per layer",
-    "knockout": "Fall in log p(response)",
-}
+SENTENCE = [*ks.KEY_COLUMNS, "sentence"]
+VERDICTS = ["neither", "passage", "memory", "both"]
+# These were chosen on half 0 of the questions; docs/sources.md reports on the other half.
+RAISED = 3.0  # nats by which the documents must raise a word that they do not hold
+KNOWN = 1.0  # nats by which remembered words may trail the model's first choices, together
+SUPPORTED = 0.5  # the share of a sentence that the documents must support
 
 
-def flow_variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
-    """For each passage, its edges to the destination."""
-    destination = case.span(experiment.destination)
-    return [ks.Variant(case, edges=(passage, destination)) for passage in case.passages()]
+def hiding(case: ks.Tokens, response: ks.Response, hidden: list[int], **more: Any) -> ks.Variant:
+    """The case in which no token after the documents attends to these. A question that follows
+    most of the documents counts as after them. Heads park on the first token, so that stays."""
+    context, query = case.positions("context"), case.span("query")
+    is_after = 2 * sum(position < query[0] for position in context) > len(context)
+    after = max((p for p in context if p < query[0] or not is_after), default=len(case.prompt)) + 1
+    rest = range(min(after, len(case.prompt) - 1), len(case.prompt) + len(response.ids) - 1)
+    edges = [p for p in hidden if p], sorted({*rest} - {*hidden} | {len(case.prompt) - 1})
+    return ks.Variant(case, edges=edges, positions=rest[:1], answer=response.ids, **more)
 
 
-def trace_flow(model: ks.Model, batch: ks.Batch) -> Any:
-    """Each variant's attention on its edges, by layer."""
-    import nnsight
+def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
+    """The first is the case as it is. All are computed alike, so that rounding cannot differ."""
+    case = case.without_lead()
+    response, everywhere = ks.Response(case), [range(model.layers)]
 
-    with model.trace(batch):
-        sums = nnsight.save([])
-        for layer in batch.layers:
-            edges = batch.on_edges(model.attention(layer))
-            sums.append(edges.total(edges.weights.sum(1)))  # the weights are (edge, head)
-    return model.stack(sums, 1)
+    def whole(prompt: ks.Tokens, **labels: Any) -> ks.Variant:
+        last = [len(prompt.prompt) - 1]
+        return ks.Variant(prompt, answer=response.ids, positions=last, windows=everywhere, **labels)
+
+    if experiment.table == "response_logp":
+        return [whole(case), whole(case.twin("closed_book"))]
+    if not (sources := ks.sources(case)):
+        raise ks.Skip("the prompt has no documents")
+    if experiment.table == "sources":
+        sets = dict.fromkeys(tuple(s.tokens) for s in sources + ks.sources(case, "passage"))
+        return [hiding(case, response, [*s], windows=everywhere, source=s) for s in [(), *sets]]
+    chosen = experiment.chosen.get(case.key, [])
+    if experiment.table == "sources_removed":
+        numbers = sorted({row["source"] for row in chosen})
+        return [whole(case), *(whole(ks.without(case, [sources[n]]), source=n) for n in numbers)]
+    cuts = []
+    for row in chosen:  # a sentence and its best source; for heads, also a layer
+        hidden = sources[row["source"]].tokens
+        if experiment.table == "source_layers":
+            windows = [range(layer, layer + 1) for layer in range(model.layers)]
+            cuts.append(hiding(case, response, hidden, windows=windows, about=row))
+        for head in range(model.heads) if experiment.table == "source_heads" else ():
+            one = {
+                "windows": [range(row["layer"], row["layer"] + 1)],
+                "about": row | {"head": head},
+            }
+            cuts.append(hiding(case, response, hidden, heads=[(row["layer"], head)], **one))
+    return cuts
 
 
-def flow_rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant]) -> list[dict]:
-    return [
-        {"passage": passage, "tokens": len(variant.sources), "layer": layer, "value": value}
-        for passage, variant in enumerate(measured)
-        for layer, value in enumerate(variant.result)
-    ]
-
-
-def cut_variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
-    """For each passage, its edges to all that follows the last passage, in every layer."""
-    case = case.without_lead() if experiment.target == "response" else case
-    answer, windows = case.answer(experiment.target), [range(model.layers)]
-    rest = [*range(case.span("context")[-1] + 1, len(case.prompt) + len(answer) - 1)]
-    return [
-        ks.Variant(case, edges=(passage, rest), answer=answer, windows=windows)
-        for passage in case.passages()
-    ]
-
-
-def trace_cut(model: ks.Model, batch: ks.Batch) -> Any:
-    """Each variant's log p(response). This runs once with no layer cut, and once with all."""
+def trace(model: ks.Model, batch: ks.Batch) -> Any:
+    """For each token of the response: its log p, and that of the model's first choice there."""
     import nnsight
 
     with model.trace(batch):
         for layer in batch.layers:
             model.cut(layer, batch.edges)  # minus infinity before the softmax
-        logp = nnsight.save(model.score(batch))
+        logp = nnsight.save(model.score_tokens(batch))
     return logp
 
 
-def cut_rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant]) -> list[dict]:
+def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant]) -> list[dict]:
+    case = case.without_lead()
+    response, first = ks.Response(case), measured[0]
+
+    def logp(result: list[list[float]], piece: ks.Piece, of_best: bool = False) -> float:
+        return sum(result[token][of_best] for token in piece.tokens)
+
+    def effects(changed: ks.Variant) -> list[dict]:
+        pairs = [[logp(v.results[0], s) for v in (first, changed)] for s in response.sentences]
+        return [{"sentence": n, "logp": a, "effect": a - b} for n, (a, b) in enumerate(pairs)]
+
+    if experiment.table == "response_logp":
+        pieces = [("sentence", n, piece) for n, piece in enumerate(response.sentences)]
+        pieces += [("word", word.part_of, word) for word in response.words]
+        sides = {"with": first.results[0], "without": measured[1].results[0]}
+        return [
+            {
+                "unit": unit,
+                "sentence": n,
+                "start": piece.start,
+                "end": piece.end,
+                "text": piece.text,
+            }
+            | {f"logp_{side}": logp(result, piece) for side, result in sides.items()}
+            | {f"best_{side}": logp(result, piece, True) for side, result in sides.items()}
+            for unit, n, piece in pieces
+        ]
+    if experiment.table == "sources":
+        by_tokens = {variant.source: variant for variant in measured}
+        return [
+            {"level": level, "source": n, "passage": s.part_of, "start": s.start, "end": s.end}
+            | {"source_text": s.text, **effect}
+            for level in ("sentence", "passage")
+            for n, s in enumerate(ks.sources(case, level))
+            for effect in effects(by_tokens[tuple(s.tokens)])
+        ]
+    if experiment.table == "sources_removed":
+        return [{"source": v.source} | effect for v in measured[1:] for effect in effects(v)]
     return [
-        {"passage": passage, "logp_clean": variant.result, "logp_cut": variant.results[0]}
-        for passage, variant in enumerate(measured)
+        v.about | {"layer": window.start, "effect": logp(v.result, sentence) - logp(cut, sentence)}
+        for v in measured
+        for sentence in [response.sentences[v.about["sentence"]]]
+        for window, cut in zip(v.windows, v.results, strict=True)
     ]
 
 
-def is_right(case: ks.Case) -> bool:
-    """Whether the response gives the answer that the gold or fake passage states."""
-    stated = case.answers if case.condition == "gold" else []
-    return ks.metrics.covers(case.response or "", stated or [case.planted or ""])
+def strongest(table: pd.DataFrame, count: int) -> pd.DataFrame:
+    """For each sentence of each response, the rows with the largest effects."""
+    return table.sort_values("effect", ascending=False, kind="stable").groupby(SENTENCE).head(count)
 
 
-def with_positions(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
-    """The rows of cases in which one passage holds the answer, with that passage's `position`."""
-    known = [(*c.key, c.gold_position, is_right(c)) for c in step.run.cases if c.passages]
-    positions = pd.DataFrame(known, columns=[*ks.KEY_COLUMNS, "position", "right"]).dropna()
-    table = table.merge(positions.astype({"position": int}))
-    return table.assign(planted=table.position == table.passage) if "passage" in table else table
+def measure_strongest(
+    step: ks.Step, name: str, cases: list[ks.Case], of: str, count: int, **columns: Any
+) -> None:
+    """Measure the table `name` on each sentence's `count` strongest rows of the table `of`."""
+    table, chosen = step.gathered(of, cases), dict[tuple, list[dict]]()
+    table = table[table.level == "sentence"] if "level" in table else table
+    for row in strongest(table, count).to_dict("records") if len(table) else ():
+        about = {column: row[column] for column in ("sentence", "source", "layer") if column in row}
+        chosen.setdefault(tuple(row[column] for column in ks.KEY_COLUMNS), []).append(about)
+    experiment = ks.Experiment(name, cases, {"chosen": chosen}, top=count)
+    step.measure([experiment], variants, trace, rows, whole=True, **columns)
 
 
-def each_condition(table: pd.DataFrame, by: list[str]) -> pd.DataFrame:
-    """Conditions are not compared with each other here, so each keeps all of its questions."""
-    parts = (ks.stats.summarise(part, by) for _, part in table.groupby("condition"))
-    return pd.concat(parts).sort_values("condition", key=ks.stats.reading_order, kind="stable")
+def judge_words(words: pd.DataFrame, cases: list[ks.Case]) -> pd.DataFrame:
+    by_key = {case.key: case for case in cases}
+    of_word = [
+        (by_key[key], word)
+        for *key, word in words[[*ks.KEY_COLUMNS, "text"]].to_numpy()
+        for key in [tuple(key)]
+    ]
+    words = words.assign(
+        asked=[ks.contains(case.question, [word]) for case, word in of_word],
+        copied=[ks.contains(case.passage or "", [word]) for case, word in of_word],
+        behind=words.best_without - words.logp_without,
+    ).astype({"asked": bool, "copied": bool})
+    return words.assign(supported=words.copied | (words.logp_with - words.logp_without > RAISED))
 
 
-def summarise_flow(step: ks.Step, table: pd.DataFrame, borders: list[int]) -> pd.DataFrame:
-    summary = each_condition(table, ["destination", "variant", "passage"])
-    caption = "Attention flow from each passage, mean over layers. `variant` is the gold position."
-    step.summary("passage_flow_summary", summary, caption)
-
-    def plot(shown: pd.DataFrame) -> Any:
-        panels = {
-            f"{source} \u2192 {destination.replace('_', ' ')}": part
-            for (destination, source), part in shown.groupby(["destination", "source"])
-        }
-        y = "Summed attention"
-        return ks.charts.curves(panels, y, step.layers, columns=2, cuts=borders, same_y=True)
-
-    if len(table := with_positions(step, table)):
-        table["source"] = table.planted.map({True: "the gold or fake passage", False: "another"})
-        by_layer = ks.stats.summarise(table, ["destination", "source", "layer"])
-        title = "Attention flow from the passage with the answer, and from one without"
-        step.summary("passage_flow_layers", by_layer, f"{title}.")
-        step.figures("passage_flow", title, by_layer, plot)
-    shown = ks.stats.headline(summary[summary.destination == "answer_prompt"])
-    wide = shown.pivot_table("mean", ["group", "condition", "variant"], "passage", sort=False)
-    return wide.round(2).rename_axis(columns=None).reset_index()
+def judge_sentence(words: pd.DataFrame) -> dict[str, Any]:
+    new = words[~words.asked]
+    weights = 1e-3 - new.logp_without
+    from_passage = len(new) > 0 and np.average(new.supported, weights=weights) >= SUPPORTED
+    from_memory = len(new) > 0 and new.behind.sum() <= KNOWN
+    lacking = new[~new.supported]
+    marked = lacking[lacking.behind > KNOWN]
+    return {
+        "unsupported": float(-lacking.logp_with.sum()),
+        "verdict": VERDICTS[from_passage + 2 * from_memory],
+        "unsupported_words": marked.text.tolist(),
+        "unsupported_spans": marked[["start", "end"]].to_numpy().tolist(),
+    }
 
 
-def passage_scores(cuts: pd.DataFrame, flows: pd.DataFrame) -> pd.DataFrame:
-    """A row for each case and passage, with the score that each method gives it."""
-    scores = cuts[[*CASE, "passage"]].assign(knockout=cuts.logp_clean - cuts.logp_cut)
-    if len(flows):
-        flows = flows[flows.destination == "answer_prompt"]
-        means = flows.groupby([*CASE, "passage"], as_index=False)[["value", "tokens"]].mean()
-        means["attention per token"] = means.value / means.pop("tokens")
-        scores = scores.merge(means.rename(columns={"value": "attention"}), how="left")
-    scores = scores.reindex(columns=[*CASE, "passage", *SCORES])
-    if scores.attention.isna().any():
-        ks.warn("some passages have no attention score. Run 09_sources.py --method attention.")
-    return scores
-
-
-def summarise_sources(step: ks.Step, scores: pd.DataFrame) -> pd.DataFrame:
-    best = scores.loc[scores.groupby(ks.KEY_COLUMNS).knockout.idxmax()]
-    cases = [(*c.key, c.question, c.response, c.gold_position) for c in step.run.cases]
-    table = pd.DataFrame(cases, columns=[*ks.KEY_COLUMNS, "question", "response", "gold_position"])
-    table = table.merge(best[[*ks.KEY_COLUMNS, "passage", "knockout"]])
-    table["passage"] = table.passage.where(table.knockout > 0).astype("Int64")
-    caption = "The passage whose cut costs each response most, if any does, and that cost in nats."
-    step.summary("passage_sources", table, caption)
-    return table.head(5).drop(columns="question")
-
-
-def summarise_methods(step: ks.Step, scores: pd.DataFrame) -> pd.DataFrame:
-    """A method names the passage that it scores highest. Passages that tie share the credit."""
-    scores = scores.assign(chance=0.0).melt([*CASE, "planted"], [*SCORES, "chance"], "method")
-    top = scores[scores.value == scores.groupby([*CASE, "method"]).value.transform("max")]
-    hits = top.groupby([*CASE, "method"], as_index=False).agg(value=("planted", "mean"))
-    summary = each_condition(hits, ["method"])
-    caption = "How often each method names the gold or fake passage, where the response follows it"
-    step.summary("passage_attribution", summary, f"{caption}.")
-    paired = ks.stats.differences(hits, [], "method", "knockout")
-    step.summary("passage_attribution_differences", paired, f"{caption}, minus knockout.")
-    return ks.stats.brief(summary, ["condition"], "method")
-
-
-def summarise_positions(step: ks.Step, scores: pd.DataFrame) -> pd.DataFrame:
-    scores = scores.assign(flow=scores.attention)
-    planted = scores[scores.planted]
-    # An empty response has no knockout score, but it still counts as a wrong answer.
-    answers = pd.DataFrame([case.key for case in step.run.cases], columns=ks.KEY_COLUMNS)
-    answers = answers.merge(planted[["id", "condition"]].drop_duplicates())
-    answers = ks.stats.with_groups(answers, step.run.cases, None, step.options.split)
-    answers = with_positions(step, answers).rename(columns={"right": "accuracy"})
-    # For comparison, take the passages without the answer that stand in the same places.
-    others = scores[~scores.planted & scores.passage.isin(planted.position)]
-    others = others.assign(
-        position=others.passage, other_flow=others.flow, other_knockout=others.knockout
+def support_of(step: ks.Step, cases: list[ks.Case]) -> pd.DataFrame:
+    """A row for each sentence of each response."""
+    table, model = step.gathered("response_logp", cases), step.run.info["model"]
+    words = judge_words(table[table.unit == "word"], cases)
+    by_sentence = dict(iter(words.groupby(SENTENCE)))
+    support = table[table.unit == "sentence"].reset_index(drop=True)
+    keys = map(tuple, support[SENTENCE].to_numpy())
+    support = support.join(
+        pd.DataFrame(judge_sentence(by_sentence.get(k, words[:0])) for k in keys)
     )
-    parts = [ks.stats.long(answers, ["accuracy"]), ks.stats.long(planted, ["flow", "knockout"])]
-    parts += [ks.stats.long(others, ["other_flow", "other_knockout"])] if len(others) else []
-    values = pd.concat(parts)
-    summary = each_condition(values, ["measure", "position"])
-    title = "The answer, and its passage's flow and knockout, by that passage's position"
-    step.summary("passage_positions", summary, f"{title}.")
-    paired = ks.stats.differences(values, ["measure"], "position", values.position.min())
-    step.summary("passage_position_differences", paired, f"{title}, minus the first.")
+    effects = step.gathered("sources", cases).reindex(columns=[*SENTENCE, "level", *BEST])
+    effects = effects[(effects.level == "sentence") & (effects.effect > 0)]
+    if len(removed := step.gathered("sources_removed", cases)):  # it decides among the best few
+        removed = removed.drop_duplicates([*SENTENCE, "source"])[[*SENTENCE, "source", "effect"]]
+        refined = effects.drop(columns="effect").merge(removed)
+        effects = pd.concat([strongest(refined, 1), strongest(effects, 1)]).drop_duplicates(
+            SENTENCE
+        )
+    best = strongest(effects, 1).astype(support[SENTENCE].dtypes.to_dict())
+    best = best.merge(support.loc[support.verdict.isin(["passage", "both"]), SENTENCE])
+    support = support.merge(best[[*SENTENCE, *BEST]], how="left")
+    support = support.astype({"source": "Int64", "passage": "Int64", "effect": float})
+    support["source_text"] = support.source_text.fillna("").astype(str)
+    authors = [(*c.key, author(c, model), model) for c in cases]
+    support = support.merge(pd.DataFrame(authors, columns=[*ks.KEY_COLUMNS, "author", "read_by"]))
+    return support[SUPPORT]
+
+
+BEST = ["source", "passage", "source_text", "effect"]
+SUPPORT = [*SENTENCE, "start", "end", "text", "verdict", "unsupported", "unsupported_words"]
+SUPPORT += ["unsupported_spans", *BEST, "logp_with", "logp_without", "author", "read_by"]
+
+
+def author(case: ks.Case, model: str) -> str:
+    is_given = case.served.get("response") is not None
+    return str(case.columns.get("model", "unknown")) if is_given else model
+
+
+def summarise(step: ks.Step, support: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    groups = step.rows("response_logp", compact=False)[[*ks.KEY_COLUMNS, "group", "dataset"]]
+    table = support.merge(groups.drop_duplicates())
+    table = table.assign(**{verdict: table.verdict == verdict for verdict in VERDICTS})
+    summary = ks.stats.summarise(ks.stats.long(table, VERDICTS), ["measure"])
+    title = "Share of a response's sentences with each verdict"
+    step.summary("support_summary", summary, f"{title}.")
 
     def plot(shown: pd.DataFrame) -> Any:
-        is_other, beside = shown.measure.str.startswith("other_"), "a negative, beside "
-        shown = shown.assign(passage=shown.condition.mask(is_other, beside + shown.condition))
-        panels = {
-            name: ks.charts.points(part, "position", "Position of the passage", y, "passage")
-            for name, y in AXES.items()
-            if len(part := shown[shown.measure.str.endswith(name)])
-        }
-        return ks.charts.grid(panels, 3)
+        return ks.charts.bars(shown.assign(verdict=shown.measure), "condition", "verdict", "Share")
 
-    step.figures("passage_positions", title, summary, plot)
-    return ks.stats.brief(summary, ["condition", "position"], "measure")
+    step.figures("support", title, summary, plot)
+    shown = support[["id", "variant", "sentence", "verdict", "unsupported", "text", "source_text"]]
+    shown = shown.assign(unsupported_words=support.unsupported_words.map(", ".join))
+    step.summary("support_sentences", shown, "Each sentence, its verdict and its best source.")
+    short = {name: shown[name].str.slice(0, 40) for name in shown.columns[-3:]}
+    return {
+        "The first sentences (support.parquet has them all)": shown.assign(**short)
+        .head(8)
+        .round(1),
+        title: ks.stats.brief(summary, ["condition"], "measure"),
+    }
 
 
 @ks.script("sources", __doc__)
 @click.option(
-    "--method",
-    type=click.Choice(["attention", "knockout"]),
-    help="Measure with this method only. [default: both]",
+    "--only",
+    type=click.Choice(["sources", "verdicts"]),
+    help="Measure only each source's effect, or only the verdicts, which are much cheaper.",
 )
-@ks.flags.stages
-def main(step: ks.Step, method: str | None, stages: str | None) -> None:
-    ks.stages.check(stages or "quarters", step.layers)
-    if not any(case.passages for case in step.run.cases):
-        raise ks.NothingToDo(
-            "No case has several passages. Build them with 01's --passages, or give each row of "
-            "--cases a list of `passages`."
-        )
-    if method != "knockout":
-        cases = [case for case in step.cases(WITH_PASSAGE) if case.passages]
-        experiments = [ks.Experiment("passage_flow", cases, destination=d) for d in DESTINATIONS]
-        step.measure(experiments, flow_variants, trace_flow, flow_rows, additive=True)
-    if method != "attention":
-        cases = [case for case in step.cases(("gold", "fake")) if case.passages]
-        experiments = [ks.Experiment("knockout_passages", cases, target="response")]
-        step.measure(experiments, cut_variants, trace_cut, cut_rows)
+@click.option(
+    "--remove",
+    type=ks.flags.COUNT,
+    metavar="K",
+    help="Check each sentence's K best sources by taking their text out of the prompt.",
+)
+@click.option(
+    "--heads",
+    type=ks.flags.COUNT,
+    metavar="N",
+    help="Hide each sentence's best source in one layer at a time, and then in each head of the N "
+    "layers where that costs most.",
+)
+def main(step: ks.Step, only: str | None, remove: int | None, heads: int | None) -> None:
+    if only == "verdicts" and (remove or heads):
+        raise ks.UserError("--remove and --heads need the sources. Leave --only verdicts out.")
+    cases = step.cases(WITH_PASSAGE)
+    experiments = [ks.Experiment("sources", cases, method="hide")] * (only != "verdicts")
+    experiments += [ks.Experiment("response_logp", cases, twin="closed_book")] * (only != "sources")
+    step.measure(experiments, variants, trace, rows, unchanged=False)
+    if remove:
+        measure_strongest(step, "sources_removed", cases, "sources", remove, unchanged=False)
+    if heads:
+        measure_strongest(step, "source_layers", cases, "sources", 1)
+        measure_strongest(step, "source_heads", cases, "source_layers", heads)
 
     results = {}
-    if len(flows := step.rows("passage_flow", compact=False)):
-        shown = summarise_flow(step, flows, step.borders(stages))
-        results["Flow from each passage to the answer prompt, mean over layers"] = shown
-    if len(cuts := step.rows("knockout_passages", compact=False)):
-        scores = passage_scores(cuts, flows)
-        results["Where the first answers came from"] = summarise_sources(step, scores)
-        if len(scores := with_positions(step, scores)):
-            results["By gold position"] = summarise_positions(step, scores)
-            if scores.right.any():
-                shown = summarise_methods(step, scores[scores.right])
-                results["Share of right answers traced to their passage"] = shown
+    if len(step.rows("response_logp")):
+        support = support_of(step, step.run.cases)
+        step.export(f"support{step.suffix}.parquet", support.to_parquet(index=False))
+        results = summarise(step, support)
+        model = Path(step.run.info["model"]).name
+        others = support[support.author.map(lambda name: Path(name).name.lower() != model.lower())]
+        if count := len(others.drop_duplicates(ks.KEY_COLUMNS)):
+            ks.warn(
+                f"{count} responses came with the file, which does not name {model} as their "
+                "`model`. These results are its reading of them, not their writer's."
+            )
+    if len(table := step.rows("source_heads", compact=False)):
+        best = strongest(table.drop_duplicates([*SENTENCE, "layer", "head"]), 3)
+        best = best.sort_values(SENTENCE, kind="stable")[
+            [*SENTENCE, "source", "layer", "head", "effect"]
+        ]
+        caption = "The heads in which hiding a sentence's best source costs it most, in nats"
+        step.summary("source_heads_strongest", best, f"{caption}.")
+        results[caption] = best.head(9).round(2)
     step.finish(results)
 
 

@@ -42,7 +42,7 @@ from knowstream.run.options import Caller
 
 PRECISION = "bfloat16"
 ANSWER_TOKENS = 3  # a random model never ends its answer, so it is cut to the length of a real one
-PASSAGES = 5  # in a prompt of 09
+PASSAGES = 5  # in a prompt of 09 and 13
 
 
 def build_cases(*options: str) -> list[Case]:

@@ -173,7 +173,7 @@ def comparisons(
     for case in pairs:
         case.twins = {"fake": twins[case.key[0]]}.get
     ablations = each("saliency", "flow", script("saliency").FLOWS, method="ablation")
-    flows = each("passage_flow", "destination", script("sources").DESTINATIONS)
+    flows = each("passage_flow", "destination", script("many-passages").DESTINATIONS)
     cuts = each("knockout_passages", "target", ["response"])
     heads = each("knockout_heads", "edge", [script("heads").EDGE], target="external")
     scaled = {"scaled": [[0]] * loaded.model.layers}
@@ -204,16 +204,16 @@ def comparisons(
         "06": usual("kape", works.kape, read_neurons, gold),
         "07 one setting": usual("deactivate", works.deactivate, silence, gold),
         "08": usual("logit-lens", works.logit_lens, read_states, gold),
-        "09 attention": other(
-            "sources",
+        "13 attention": other(
+            "many-passages",
             "flow_variants trace_flow flow_rows",
             with_passages,
             flows,
             read_attention,
             additive=True,
         ),
-        "09 knockout": other(
-            "sources", "cut_variants trace_cut cut_rows", with_passages, cuts, cut
+        "13 knockout": other(
+            "many-passages", "cut_variants trace_cut cut_rows", with_passages, cuts, cut
         ),
         "10 knockout": other("heads", "cut_variants trace_cut cut_rows", gold[:1], heads, cut),
         "11 one setting": dial_work,

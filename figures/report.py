@@ -40,10 +40,11 @@ QUESTIONS = {  # in the order of the scripts' numbers
     "kape": "Which neurons fire only without a passage, or only with one?",
     "deactivate": "What does the model answer without those neurons?",
     "logit_lens": "In which layers does each answer come to the fore?",
-    "sources": "Which of several passages does the answer come from?",
+    "sources": "Did each sentence of an answer come from the documents, and from which?",
     "heads": "Which attention heads carry the answer?",
     "dial": "Does scaling neurons move the answer between the passage and memory?",
     "patching": "Which activations carry the difference between two conditions?",
+    "many_passages": "Which of several passages does the answer come from?",
 }
 OPEN_ROWS = 24  # a longer table starts folded
 SHOWN_ROWS = 200  # the page cuts a longer table short

@@ -33,7 +33,7 @@ SLOW_FAMILIES = [
 def measured(folder, model, *options):
     with without_figures():
         succeed("build-passages", "--run", folder, "--model", model, *BUILD, *options)
-        succeed("sources", "--run", folder, "--conditions", "gold,fake", *options)
+        succeed("many-passages", "--run", folder, "--conditions", "gold,fake", *options)
     return folder
 
 
@@ -96,7 +96,7 @@ def test_pieces_and_shards_change_nothing(several, model, tmp_path):
         (folder / f"{name}.parquet").unlink()
     for shard in ("1/2", "0/2"):
         with without_figures():
-            succeed("sources", "--run", folder, "--conditions", "gold,fake", "--shard", shard)
+            succeed("many-passages", "--run", folder, "--conditions", "gold,fake", "--shard", shard)
     assert_same_results(folder, several, TABLES)
 
 
@@ -111,7 +111,7 @@ def test_planted_sources_are_counted(several, tmp_path):
     cut = cut.assign(logp_clean=0.0, logp_cut=-2.0 * (cut.passage == 0))
     cut.to_parquet(run.path / "knockout_passages.parquet")
     flow.assign(value=1.0 * flow.passage).to_parquet(run.path / "passage_flow.parquet")
-    succeed("sources", "--run", run.path, "--conditions", "gold")
+    succeed("many-passages", "--run", run.path, "--conditions", "gold")
 
     named = pd.read_csv(run.path / "passage_attribution.csv").query("condition == 'gold'")
     expected = {"knockout": 1, "attention": 0, "attention per token": 0, "chance": 1 / 3}
@@ -127,7 +127,7 @@ def test_planted_sources_are_counted(several, tmp_path):
     assert 'stroke="#D55E00"' in drawn, "a negative needs a colour of its own"
 
     with without_figures():  # One question's positions now fall into different groups.
-        succeed("sources", "--run", run.path, "--conditions", "gold", "--by", "variant")
+        succeed("many-passages", "--run", run.path, "--conditions", "gold", "--by", "variant")
     split = pd.read_csv(run.path / "passage_positions_by_variant.csv")
     accuracy = split.query("measure == 'accuracy' and condition == 'gold'")
     assert accuracy[["variant", "position", "mean"]].values.tolist() == [[0, 0, 1], [2, 2, 0]]
@@ -140,7 +140,7 @@ def test_own_cases_take_a_list(model, tmp_path, no_figures):
         {"id": "b", "question": "What is old?", "passage": passages[:2]},
     ]
     start = ("--run", tmp_path, "--model", model, "--cases", write_rows(tmp_path / "a.jsonl", rows))
-    assert "--method attention" in succeed("sources", *start, "--method", "knockout")
+    assert "--method attention" in succeed("many-passages", *start, "--method", "knockout")
     cases = cases_of(tmp_path)
     assert (
         cases["a", "gold"]["gold_position"] == 1
@@ -148,7 +148,9 @@ def test_own_cases_take_a_list(model, tmp_path, no_figures):
     )
     assert table(tmp_path, "knockout_passages").groupby("id").size().to_dict() == {"a": 3, "b": 2}
     gap = write_rows(tmp_path / "gap.jsonl", [{"question": "Who?", "passages": ["", *passages]}])
-    assert "shift the others" in refused("sources", "--run", tmp_path / "b", *start[2:-1], gap)
+    assert "shift the others" in refused(
+        "many-passages", "--run", tmp_path / "b", *start[2:-1], gap
+    )
     succeed("knockout", *start, "--edge", "passage_2>last")
     assert set(table(tmp_path, "knockout").query("edge == 'passage_2>last'").id) == {"a"}
 
@@ -167,7 +169,7 @@ def test_04_cuts_the_passages_of_cases_that_have_no_key(model, tmp_path, no_figu
         {"question": "Who?", "passages": ["Rome is old.", "Bern is small."], "answers": ["Ann"]}
     ]
     start = ("--run", tmp_path, "--model", model, "--cases", write_rows(tmp_path / "a.jsonl", rows))
-    succeed("sources", *start, "--method", "attention", "--max-new-tokens", 3)
+    succeed("many-passages", *start, "--method", "attention", "--max-new-tokens", 3)
     run = Run(tmp_path)
     for case in run.cases:
         case.spans.pop("key", None)
@@ -181,14 +183,14 @@ def test_04_cuts_the_passages_of_cases_that_have_no_key(model, tmp_path, no_figu
 def test_a_named_version_as_a_job(several, tmp_path, no_figures):
     folder = shutil.copytree(several, tmp_path / "run")
     options = ("--conditions", "gold,fake", "--as", "job", "--remote", "--host", "local")
-    succeed("sources", "--run", folder, *options)
+    succeed("many-passages", "--run", folder, *options)
     for name in TABLES:
         (folder / f"{name}-job.parquet").replace(folder / f"{name}.parquet")
     assert_same_results(folder, several, TABLES)
 
 
 def test_mistakes_are_named(several, built, model, tmp_path):
-    assert "No case has several passages" in refused("sources", "--run", built)
+    assert "No case has several passages" in refused("many-passages", "--run", built)
     start = ("build-passages", "--run", tmp_path, "--model", model, "--dataset", "sample")
     assert "below 3" in refused(*start, "--passages", 3, "--gold-position", 3)
     assert "Add --passages" in refused(*start, "--gold-position", 1)

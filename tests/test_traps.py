@@ -117,5 +117,3 @@ def test_a_checkpoints_own_sampling_settings_are_ignored(tmp_path, own_cases):
     plain = Plain(folder)
     for case in cases_of(tmp_path / "run").values():
         assert case["response"] == plain.respond(case, 16)
-
-

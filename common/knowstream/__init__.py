@@ -22,6 +22,7 @@ from knowstream.data.chunks import Chunks
 from knowstream.data.text import contains, stated
 from knowstream.errors import NothingToDo, UserError, warn
 from knowstream.model.hooks import applied as dial_applied
+from knowstream.model.reading import Piece, Response, sources, without
 from knowstream.model.tokens import Skip, Tokens
 from knowstream.model.variant import Variant
 from knowstream.results import charts, stages, stats
@@ -37,10 +38,10 @@ if TYPE_CHECKING:
 # fmt: off
 __all__ = [
     "FEW_QUESTIONS", "KEY_COLUMNS", "Batch", "Candidates", "Case", "Chunks", "Context",
-    "Experiment", "Model", "Neurons", "NothingToDo", "Prompts", "Recipe", "Results", "Skip", "Step",
-    "Tokens", "UserError", "Variant", "__version__", "analyse", "charts", "conflicts", "contains",
-    "dial_applied", "flags", "half_of", "metrics", "script", "share_of", "stages", "stated",
-    "stats", "warn",
+    "Experiment", "Model", "Neurons", "NothingToDo", "Piece", "Prompts", "Recipe", "Response",
+    "Results", "Skip", "Step", "Tokens", "UserError", "Variant", "__version__", "analyse", "charts",
+    "conflicts", "contains", "dial_applied", "flags", "half_of", "metrics", "script", "share_of",
+    "sources", "stages", "stated", "stats", "warn", "without",
 ]
 # fmt: on
 # Importing torch takes seconds, which a command with nothing left to measure is spared.

@@ -15,7 +15,7 @@ ANSWERED = ["prompt", "chat", "spans", "response", "em", "cem", "f1", "known", "
 ANSWERED += ["internal_answer", "internal_key", "external_answer", "key_source", "lead"]
 ANSWERED += ["target", "target_source", "rival", "control"]
 OPTIONAL = ["columns", "passage_spans", "question_spans", "answer_parts"]
-OPTIONAL += ["lead", "internal_key", "rival", "control"]
+OPTIONAL += ["lead", "internal_key", "rival", "control", "served"]
 
 
 class Context(NamedTuple):
@@ -72,6 +72,7 @@ class Case:
     rival: str | None = None  # the planted answer of a gold case's fake twin, and the reverse
     # In a question's `random` case: the `target`, `lead` and `gap` with which it is gold's control.
     control: dict[str, Any] = field(default_factory=dict)
+    served: dict[str, Any] = field(default_factory=dict)  # the user's own prompt: see served.py
 
     @classmethod
     def from_row(cls, row: dict[str, Any]) -> Case:
@@ -109,6 +110,8 @@ class Case:
             "external": self.external_answer or borrowed,
             "planted": self.planted,
             "rival": self.rival,
-            "response": (self.response or "").removeprefix(self.lead) if self.passages else None,
+            "response": (self.response or "").removeprefix(self.lead)
+            if self.passages or self.served
+            else None,
         }
         return {name: answer for name, answer in answers.items() if answer}

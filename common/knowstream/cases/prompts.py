@@ -123,18 +123,22 @@ def as_chat(form: str, tokenizer: Any) -> str:
     if not tokenizer.chat_template:
         raise UserError("This model has no chat template. Leave --chat out, or use a tuned model.")
     message, closing = message_and_cue(form)
-    asked, reply = {"role": "user", "content": message}, {"role": "assistant", "content": "{reply}"}
+    return open_reply([{"role": "user", "content": message}], tokenizer, closing)
+
+
+def open_reply(asked: list[dict[str, Any]], tokenizer: Any, closing: str = "") -> str:
+    """The messages in the chat template, up to the first word of the answer."""
     text, finished = (
         tokenizer.apply_chat_template(
-            turns, tokenize=False, add_generation_prompt=len(turns) == 1, enable_thinking=False
+            turns, tokenize=False, add_generation_prompt=turns is asked, enable_thinking=False
         )
-        for turns in ([asked], [asked, reply])
+        for turns in (asked, [*asked, {"role": "assistant", "content": "{reply}"}])
     )
     if thinking := THINKING.search(text):
         bracket, name, space = thinking.groups()
         return f"{text}{space}{bracket}/{name}{space * 2}{closing}"  # as Qwen 3 closes it
     # gpt-oss would go on to think. A finished turn shows how it opens an answer instead.
-    before_reply = finished.partition("{reply}")[0]
+    before_reply = finished.rpartition("{reply}")[0]
     if (
         "{reply}" in finished
         and before_reply.startswith(text)
@@ -171,8 +175,6 @@ def write_prompt(
             prompt += between * (index > 0) + text
             if name:
                 spans.setdefault(name, []).append((len(prompt) - len(text), len(prompt)))
-    for index in range(len(case.passages)):
-        spans[f"passage_{index}"] = [spans["context"][index]]
     first, closing = min(start for ranges in spans.values() for start, _ in ranges), cue(form)
     spans["body"] = [(prompt.rfind("\n", 0, first) + 1, len(prompt))]
     if case.chat and template:
@@ -182,6 +184,15 @@ def write_prompt(
         spans["body"] = [said, *[(len(prompt) - len(closing), len(prompt))] * bool(closing)]
     if closing:
         spans["answer_prompt"] = [(len(prompt.rstrip()) - len(closing), len(prompt.rstrip()))]
+    case.prompt, case.spans = prompt, spans
+    add_further_spans(case)
+
+
+def add_further_spans(case: Case) -> None:
+    """Those that lie within `context` and `query`: each passage, the user's, and the subject."""
+    spans = case.spans
+    for index in range(len(case.passages)):
+        spans[f"passage_{index}"] = [spans["context"][index]]
     for part, named in (("context", case.passage_spans), ("query", case.question_spans)):
         offset = 0  # of this passage in `case.passage`, where a line break follows each
         for start, end in spans.get(part, []):
@@ -190,7 +201,6 @@ def write_prompt(
                     if start <= a and b <= end:
                         spans.setdefault(name, []).append((a, b))
             offset += end - start + 1
-    case.prompt, case.spans = prompt, spans
     if case.subject:
         subjects = {
             "subject": find(case, "query", case.subject)[:1],

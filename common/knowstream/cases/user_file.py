@@ -9,6 +9,7 @@ from pathlib import Path
 
 from knowstream.cases.case import CONDITIONS, Case
 from knowstream.cases.named_spans import add_named_spans, span_entries
+from knowstream.cases.served import Served, read_served, texts_of, without_documents
 from knowstream.data.answers import holds_answer, read_answers, read_parts, read_planted
 from knowstream.data.inputs import Input
 from knowstream.data.odd_rows import OddRows
@@ -26,13 +27,16 @@ from knowstream.errors import warn
 from knowstream.hashing import digest
 
 
-def read_cases(path: Path, columns: Columns | None = None) -> dict[str, list[Case]]:
-    """The cases of each id, closed book first. The model has yet to answer them."""
+def read_cases(
+    path: Path, columns: Columns | None = None, serves: bool = True
+) -> dict[str, list[Case]]:
+    """The cases of each id, closed book first. The model has yet to answer them. Without `serves`,
+    every row goes into the template, as in the runs of release 89b75f4."""
     by_id: dict[str, list[Case]] = {}
     rows_by_id: dict[str, list[Case]] = {}  # as read, with repeated and closed-book rows
     doubts: dict[str, str] = {}  # each warning, and the first row that it is about
     place, columns = Input(path), columns or Columns()
-    for row, case in readable_cases(place, columns):
+    for row, case in readable_cases(place, columns, serves):
         for meant in get_close_matches(case.condition, CONDITIONS, 1, 0.75):
             if meant != case.condition:
                 doubt = f"{case.condition!r} counts as a new condition. Did you mean {meant}?"
@@ -41,11 +45,12 @@ def read_cases(path: Path, columns: Columns | None = None) -> dict[str, list[Cas
             doubts.setdefault('`spans` is not like {"name": "words"}, so it names none.', row.where)
         twin = Case(case.id, case.dataset, "closed_book", case.question, case.answers, case.kind)
         twin.answer_parts = case.answer_parts
+        twin.served = case.served and without_documents(case.served)
         cases = by_id.setdefault(case.id, [replace(twin, subject=case.subject)])
         if cases[0] != replace(twin, subject=case.subject, question_spans=cases[0].question_spans):
             raise row.error(
-                f"an earlier row with the id {case.id} has another question, answers or subject; "
-                "give each question its own id"
+                f"an earlier row with the id {case.id} has another question, answers or "
+                f"{'prompt' if case.served else 'subject'}; give each question its own id"
             )
         for name, ranges in case.question_spans.items():
             if cases[0].question_spans.setdefault(name, ranges) != ranges:
@@ -60,7 +65,7 @@ def read_cases(path: Path, columns: Columns | None = None) -> dict[str, list[Cas
         repeated = [
             o for o in same if replace(o, variant=case.variant, columns=case.columns) == case
         ]
-        if repeated:
+        if repeated and (not case.served or repeated[0].columns == case.columns):
             repeated[0].columns = shared_columns(repeated[0].columns, case.columns)
             continue
         if same and not case.variant:
@@ -77,11 +82,11 @@ def read_cases(path: Path, columns: Columns | None = None) -> dict[str, list[Cas
     return by_id
 
 
-def readable_cases(place: Input, columns: Columns) -> Iterator[tuple[Row, Case]]:
+def readable_cases(place: Input, columns: Columns, serves: bool) -> Iterator[tuple[Row, Case]]:
     odd, read = OddRows(), 0
     for read, row in enumerate(place.rows(columns, *columns.header_words()), 1):
         try:
-            case = read_case(row, place.name)
+            case = read_case(row, place.name, read_served(row) if serves else None)
             cases = [case, *labelled_cases(case, row)]
         except OddRow as error:
             odd.add(error, read)
@@ -95,7 +100,9 @@ def labelled_cases(case: Case, row: Row) -> Iterator[Case]:
     planted = read_planted(row)
     for field, condition in (("fake", "fake"), ("negatives", "hard")):
         texts = [str(text) for entry in listed_in(row, field) if (text := read_passage(entry))]
-        if not texts:
+        if texts and case.served:
+            row.warn_once(field, f"a served prompt is kept as it is, so `{field}` is not used")
+        if not texts or case.served:
             continue
         passage, several = "\n".join(texts), texts if len(texts) > 1 else []
         if holds_answer(passage, case.answers, case.answer_parts):
@@ -130,14 +137,16 @@ def implied_condition(row: Row, passage: str | None, answers: list[str]) -> str:
     return "fake" if not row.get("fake") and contains(passage, read_planted(row)) else "retrieved"
 
 
-def read_case(row: Row, dataset: str) -> Case:
-    question = row.line("question") or cloze_prompt(row)
+def read_case(row: Row, dataset: str, served: Served | None = None) -> Case:
+    question = texts_of(served, "query")[0] if served else row.line("question") or cloze_prompt(row)
     if question is None:
         raise no_question(row)
-    is_fact = row.get("question") is None or row.line("kind") == "fact"
+    is_fact = not served and (row.get("question") is None or row.line("kind") == "fact")
     answers = read_answers(row) or [*filter(None, [row.line("attribute")])]
-    passages, key, subject = passage_texts(row), row.line("key"), read_subject(row, question)
-    passage = "\n".join(passages) or None
+    passages = texts_of(served, "context") if served else passage_texts(row)
+    key, subject = row.line("key"), read_subject(row, question)
+    # A served response is explained even if nothing was retrieved for it.
+    passage = "\n".join(passages) or ("" if served and served["response"] is not None else None)
     implied = implied_condition(row, passage, answers)
     holds = stated(passage or "", answers)
     condition = (row.line("condition") or implied).lower()
@@ -168,7 +177,8 @@ def read_case(row: Row, dataset: str) -> Case:
     stating = [*filter(None, [planted]), *answers * (like == "gold")]
     places = [index for index, text in enumerate(several) if contains(text, stating)]
     case = Case(
-        id=row.line("id") or digest(question, answers, subject),
+        id=row.line("id")
+        or digest(without_documents(served) if served else question, answers, subject),
         dataset=row.line("dataset") or dataset,
         condition=condition,
         question=question,
@@ -183,9 +193,11 @@ def read_case(row: Row, dataset: str) -> Case:
         passages=several,
         gold_position=places[0] if len(places) == 1 else None,
         answer_parts=read_parts(row),
+        served=served or {},
     )
     add_named_spans(case, row, from_run)
     read = ["key", "condition", "variant", "planted", "dataset", *["spans"] * (spans is not None)]
+    read += ["messages", "prompt", "response"] * bool(served)
     read += ["kind"] * (row.line("kind") == case.kind)
     case.columns = row.further_columns(case.id, *(vars(case) if from_run else read))
     if from_run:

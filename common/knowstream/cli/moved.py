@@ -1,4 +1,4 @@
-"""Flags of scripts 02 to 07 whose work has moved to 09, 10 and 11. They start those scripts."""
+"""Flags of scripts 02 to 09 whose work has moved to 10, 11 and 13. They start those scripts."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ OPTIONS = {
     "attention_flow": [PER_HEAD],
     "saliency": [PER_HEAD],
     "knockout": [PER_HEAD, hidden("--rank-by"), hidden("--top-heads")],
+    "sources": [hidden("--method"), hidden("--stages")],
     "kape": [hidden("--select", "by", type=click.Choice(["kape", "effect"]))],
     "deactivate": [
         hidden("--scale"),
@@ -33,10 +34,10 @@ OPTIONS = {
 
 def calls(name: str, old: dict[str, Any], given: dict[str, Any]) -> tuple[bool, list[Call]]:
     """Whether the script itself runs, and which others do after it. `old` holds the values of its
-    moved flags, and `given` of its others. 09 runs only on cases with several passages."""
+    moved flags, and `given` of its others. 13 runs only on cases with several passages."""
     if name == "attention_flow":
-        sources = "sources", {"method": "attention", "stages": given.get("stages")}
-        return True, [sources, *[("heads", {"measure": "flow"})] * old["per_head"]]
+        passages = "many_passages", {"method": "attention", "stages": given.get("stages")}
+        return True, [passages, *[("heads", {"measure": "flow"})] * old["per_head"]]
     if name == "saliency" and old["per_head"]:
         if given.get("method") == "gradient_summed":
             raise UserError("gradient_summed adds the heads up first. Use --per-head without it.")
@@ -53,8 +54,10 @@ def calls(name: str, old: dict[str, Any], given: dict[str, Any]) -> tuple[bool, 
             )
         if per_head:
             return False, [("heads", {**old, "edge": [*edges], "target": given.get("target")})]
-        sources = "sources", {"method": "knockout", "stages": given.get("stages")}
-        return True, [] if edges else [sources]
+        passages = "many_passages", {"method": "knockout", "stages": given.get("stages")}
+        return True, [] if edges else [passages]
+    if name == "sources":
+        return not old["method"], [("many_passages", old)]
     if name == "kape" and old["by"] == "effect":
         if [given[option] for option in ("tokens", "threshold", "order")] != ["body", 0.1, "kape"]:
             raise UserError(
@@ -71,9 +74,9 @@ def calls(name: str, old: dict[str, Any], given: dict[str, Any]) -> tuple[bool, 
 
 
 def refuse_in_copy(others: list[Call]) -> list[Call]:
-    """An edited script starts no other, whose results would lack the edit. 09 was not asked for."""
+    """An edited script starts no other, whose results would lack the edit. 13 was not asked for."""
     for name, _ in others:
-        if name != "sources":
+        if name != "many_passages":
             raise UserError(
                 f"That option is the work of {FURTHER_SCRIPTS[name]}, which knows nothing of this "
                 "copy. Run that script, or a copy of it."

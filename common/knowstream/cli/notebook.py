@@ -26,8 +26,11 @@ from knowstream.run.options import FURTHER_SCRIPTS, SCRIPTS, Caller
 from knowstream.run.seal import check_cases
 
 ANALYSES = {
-    name: name for name in [*SCRIPTS, *FURTHER_SCRIPTS][1:] if name not in ("sources", "heads")
+    name: name
+    for name in [*SCRIPTS, *FURTHER_SCRIPTS][1:]
+    if name not in ("many_passages", "heads")
 } | {
+    "support": "sources",
     "attention_contribution": "attention_flow",
     "passage_flow": "attention_flow",
     "knockout_passages": "knockout",

@@ -139,15 +139,17 @@ def script(
 
 def follow(step: Step, name: str, options: dict[str, Any]) -> bool:
     """Run another script on the step's run, in the same command. Returns whether it had cases."""
-    caller, unasked = step.options.caller, name == "sources"
-    if unasked and (step.suffix or not any(case.passages for case in step.run.cases)):
+    caller, unasked = step.options.caller, name == "many_passages"
+    if unasked and step.name == "sources" and options["method"]:  # 09 has only passed it on
+        unasked = False
+    elif unasked and (step.suffix or not any(c.passages and not c.served for c in step.run.cases)):
         return False
     if step.engine.replaces:  # the new cases are not in the user's folder yet
         options, caller.scratch = options | {"run": step.run.path, "overwrite": False}, None
     caller.leader = step
     try:
         with suppress(NothingToDo) if unasked else nullcontext():
-            scripts.script(name).main(
+            scripts.script(name.replace("_", "-")).main(
                 scripts.as_arguments(options), standalone_mode=False, obj=caller
             )
             return True

@@ -361,15 +361,16 @@ class Step:
     def stem(self, name: str, group: str = "") -> str:
         return self.outputs.stem(name, group)
 
-    def export(self, name: str, text: str | None) -> None:
+    def export(self, name: str, content: str | bytes | None) -> None:
         """Write a file that is made from the rows into the run folder. None deletes the file."""
         file = self.run.path / name
         with self.run.locked():
-            if text is None:
+            content = content.encode() if isinstance(content, str) else content
+            if content is None:
                 self.run.discard(name)
-            elif not file.exists() or file.read_text("utf-8", "replace") != text:
+            elif not file.exists() or file.read_bytes() != content:
                 self.journal.record_table(self.run, name)
-                write_file(file, text)
+                write_file(file, content)
         self.journal.written += [name] * (name not in self.journal.written)
 
     def drawn_with(self) -> str:

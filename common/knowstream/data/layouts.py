@@ -53,8 +53,8 @@ LAYOUTS: dict[frozenset[str], dict[str, str]] = {
         "positives": "reference_contexts",
     },
     # RAGAS before 0.2. Its `answer` is a model's.
-    frozenset({"contexts", "ground_truth"}): {"answers": "ground_truth"},
-    frozenset({"contexts", "ground_truths"}): {"answers": "ground_truths"},
+    frozenset({"contexts", "ground_truth"}): {"answers": "ground_truth", "response": "answer"},
+    frozenset({"contexts", "ground_truths"}): {"answers": "ground_truths", "response": "answer"},
 }
 
 

@@ -30,6 +30,8 @@ FIELDS = {
     "relevant": ("relevant", "is_relevant", "isgold", "is_gold", "is_selected"),
     "subject": ("subject", "subj"),
     "prompt": ("prompt",),
+    "messages": ("messages",),
+    "response": ("response",),
     "attribute": ("attribute",),
     "relation": ("relation", "relation_id"),
     "template": ("template",),
@@ -42,7 +44,8 @@ FIELDS = {
 OF_A_PASSAGE = ("text", "title", "relevant")
 MORE_PASSAGES = ("positives", "negatives", "fake")
 MAY_BE_TEXT = ("answers", "planted", "passages", *MORE_PASSAGES)  # the other lists never are
-HEADER_WORDS = ("question", "prompt", "user_input", "query")  # a table's header has one of them
+# A table's header has one of these.
+HEADER_WORDS = ("question", "prompt", "user_input", "query", "messages")
 STRUCTURE = re.compile(r"""\[\s*(\]$|[\[(]?\s*['"{])|\{\s*['"]|\(['"].*['"],.*\)$""")
 STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 # A cell that is a number or a truth value. "007" is not: it would lose its zeros.

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import unicodedata
 from collections.abc import Iterable
+from itertools import accumulate, compress
 from typing import NamedTuple
 
 import regex
@@ -118,6 +119,23 @@ def replace(text: str, aliases: Iterable[str], replacement: str) -> str:
     for start, end in reversed(mentions(text, aliases)):
         text = text[:start] + replacement + text[end:]
     return text
+
+
+def cut_out(
+    text: str, spans: dict[str, list[Range]], removed: list[Range]
+) -> tuple[str, dict[str, list[Range]]]:
+    """The text without these ranges, and what is left of its spans. A range goes with the white
+    space before it, or with that after it if it opens the text."""
+    kept = [True] * len(text)
+    for start, end in sorted(removed):
+        start = len(text[:start].rstrip())
+        end = end if any(kept[:start]) else len(text) - len(text[end:].lstrip())
+        kept[start:end] = [False] * (end - start)
+    at = [0, *accumulate(kept)]
+    moved = {
+        name: [(at[a], at[b]) for a, b in ranges if at[a] < at[b]] for name, ranges in spans.items()
+    }
+    return "".join(compress(text, kept)), {name: ranges for name, ranges in moved.items() if ranges}
 
 
 def has_word(text: str) -> bool:

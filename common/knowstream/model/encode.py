@@ -72,7 +72,7 @@ class Encoder:
             users.append((len(prompt), len(prompt := prompt + space + lead)))
             ids, space = self.split(prompt, users)[0], case.lead[len(lead) :]
         tokens.dataset, tokens.salt = case.dataset, number(case.name, *case.key[1:])
-        tokens.text, tokens.tokenizer = case, self.tokenizer
+        tokens.text, tokens.tokenizer, tokens.encoder = case, self.tokenizer, self
         tokens.form = f"{case.kind} {case.passage is not None}"
         for name, ranges in {"planted": planted_ranges(case), **case.spans}.items():
             if positions := [len(opening) + index for index in overlapping(offsets, ranges)]:
@@ -188,7 +188,9 @@ def overlapping(offsets: list[Range], ranges: list[Range]) -> list[int]:
 
 
 def users_ranges(case: Case) -> list[Range]:
-    return [*case.spans.get("context", []), *case.spans.get("query", [])]
+    """In a served chat, all that the messages say is the user's text."""
+    names = ["body"] if case.served and case.chat else ["context", "query"]
+    return [place for name in names for place in case.spans.get(name, [])]
 
 
 def gap(case: Case) -> str:

@@ -31,12 +31,13 @@ def generate_whole(
     free = [row for row, case in enumerate(cases) if case.runs is None and during is None]
     if free:  # nothing has to cross a sandbox's socket until these are done
         arguments, written = whole_prompts(model, [cases[r] for r in free], max_new_tokens), []
-        with model.net.generate(**arguments, eos_token_id=model.line_ends) as tracer:
+        ends = lines[free[0]].ends
+        with model.net.generate(**arguments, eos_token_id=ends) as tracer:
             written.extend(tracer.result[:, arguments["input_ids"].shape[1] :].tolist())
         for row, tokens in zip(free, written, strict=True):
             for token in tokens:
                 lines[row].take(token)
-                if token in model.line_ends:
+                if token in ends:
                     break
             # A line break at the start has stopped `generate`, but not the line. And logits that
             # are not finite give token 0 too. Such lines are written again, step by step.

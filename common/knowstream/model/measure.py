@@ -84,7 +84,8 @@ def measure(model: Model, cases: list[Tokens], cells: Any, **method: Any) -> lis
 
 
 def packed(variant: Variant, results: dict[Any, Any]) -> list[Any]:
-    return plain([results[BASELINE], [results[w] for w in variant.windows], results.get("donor")])
+    changed = [results[window] for window in variant.windows]
+    return plain([results.get(BASELINE), changed, results.get("donor")])
 
 
 def measure_sums(

@@ -67,11 +67,12 @@ class Passes:
         first_order: bool = False,
         edited: bool = False,
         windows_together: bool = False,
+        unchanged: bool = True,
     ) -> None:
         self.model, self.trace, self.new_tokens = model, trace, new_tokens
         self.additive, self.gradients, self.first_order = additive, gradients, first_order
         self.edited, self.windows_together = edited, windows_together or not edited
-        self.variants = variants
+        self.variants, self.unchanged = variants, unchanged
         self.losses_differ = False  # among variants that share a row, which has only one gradient
         self.results = TraceResults()
         self.budget = model.batch_tokens or PIECE
@@ -209,6 +210,11 @@ class Passes:
                     donated = self.donate(Fork(self.model, pasts[1][0], alike), taken, donors)
                 self.change(Fork(self.model, pasts[0][0], rows), taken, donated)
 
+    def needs_baseline(self, variants: list[Variant]) -> bool:
+        """Whether a pass that changes nothing is asked for, or other passes build on it."""
+        windows = variants[0].windows
+        return self.unchanged or len(windows) > 1 or not windows[0] or windows[0].start > 0
+
     def in_fork(self, fork: Fork, variants: list[Variant]) -> Batch:
         places = zip((row for row, _ in fork.ends), fork.keys, strict=True)
         return Batch(self.model, fork, dict(zip(variants, places, strict=True)))
@@ -232,7 +238,7 @@ class Passes:
         for index, group in enumerate(groups):
             batch = self.in_fork(fork, group)
             batch.donated_states = donated
-            for batch.window in longest_first(group[0].windows):
+            for batch.window in longest_first(group[0].windows)[not self.needs_baseline(group) :]:
                 # An edited trace may read in its window too, so none of those layers is skipped.
                 change = (index, batch.window) if self.edited else index
                 batch.walk = partial(sweep.layers, batch.window, change)

@@ -31,6 +31,7 @@ class Tokens:
         self.form = ""  # cases of one form begin alike, so they are batched together
         self.salt = 0  # a hash of the key, to seed the case's random choices
         self.runs: list[tuple[list[int], list[int]]] | None = None  # see generate.py
+        self.ends: list[int] = []  # the tokens that end its response, if a line break does not
         self.variants: list[Any] = []  # what is to be measured on it
         # Set by `corrupted`:
         self.corruption: tuple[list[int], Callable | None, dict[str, Any]] | None = None
@@ -39,11 +40,12 @@ class Tokens:
         # These stay here when the case is sent to a server:
         self.text: Any = None  # the `Case`
         self.tokenizer: Any = None
+        self.encoder: Any = None
         self.twins: Callable[[str], Tokens | None] | None = None
         self.changed: Callable[..., Tokens] | None = None  # with other values of the case's fields
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "text": None, "tokenizer": None, "twins": None, "changed": None}
+        return vars(self) | dict.fromkeys(("text", "tokenizer", "encoder", "twins", "changed"))
 
     def word(self, position: int) -> str:
         """The text of one token of the prompt."""

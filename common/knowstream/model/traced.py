@@ -106,7 +106,7 @@ class Model:
 
     def line(self, case: Tokens, max_new_tokens: int) -> Line:
         """A response that is yet to be written."""
-        return Line(case.runs, self.line_ends, max_new_tokens, self.blanks)
+        return Line(case.runs, case.ends or self.line_ends, max_new_tokens, self.blanks)
 
     def trace(self, batch: Any) -> Any:
         """An nnsight trace of one forward pass. It makes no logits: `score` unembeds its rows."""
@@ -305,15 +305,31 @@ class Model:
         """log p(answer) of each variant; or log p(target) of each row or branch that ends in it."""
         if not targets and batch.answers is None:  # an early piece of a long prompt
             return torch.zeros(len(batch.ends), device=self.home)
+        return self.by_token(batch, targets, self.logprob).sum(1)
+
+    def score_tokens(self, batch: Any) -> Tensor:
+        """(variant, token, 2): the log-probability of each token of the answer, and that of the
+        likeliest token in its place. After a shorter answer's end, both are 0."""
+
+        def with_best(normalised: Tensor, tokens: Tensor) -> Tensor:
+            logprobs = self.unembed(normalised).log_softmax(-1)
+            written = logprobs.gather(1, tokens[:, None].to(logprobs.device))
+            return torch.cat([written, logprobs.amax(1, keepdim=True)], 1)
+
+        return self.by_token(batch, None, with_best)
+
+    def by_token(self, batch: Any, targets: list[list[int]] | None, measure: Callable) -> Tensor:
+        """(target, token, ...) from `measure(states, tokens)`."""
         if self.beyond:
             raise RuntimeError("A Fork's trace has to go through all layers with model.walk().")
         places = self.scored_places(batch.ends, targets) if targets else batch.scored_places
         rows, columns, tokens, owners, offsets = places
         states, at_once = self.norm.output[rows, columns], self.more_rows * SCORED_ROWS
-        each = torch.cat([*map(self.logprob, states.split(at_once), tokens.split(at_once))])
-        by_target = each.new_zeros(len(batch.ends), max(map(len, targets or batch.answers)))
+        each = torch.cat([*map(measure, states.split(at_once), tokens.split(at_once))])
+        longest = max(map(len, targets or batch.answers))
+        by_target = each.new_zeros(len(batch.ends), longest, *each.shape[1:])
         by_target[owners, offsets] = each
-        return by_target.sum(1)
+        return by_target
 
     def scored_places(self, ends: list[tuple[int, int]], targets: list[list[int]]) -> Tensor:
         """For each token of each target: the row and column that predict it, its id, its target's

@@ -101,8 +101,9 @@ class TreePasses(Passes):
         """One pass that changes nothing, and then one for every `slots` windows."""
         batch.change_in([BASELINE] * len(batch.variants))
         shared = self.watch_shared(batch)
-        unchanged = self.traced(batch)
-        self.results.add(variants, BASELINE, unchanged[::slots])
+        if self.needs_baseline(variants):
+            unchanged = self.traced(batch)
+            self.results.add(variants, BASELINE, unchanged[::slots])
         windows = longest_first(variants[0].windows)[1:]
         for first in range(0, len(windows), slots):
             some = windows[first : first + slots]

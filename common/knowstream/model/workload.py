@@ -25,6 +25,7 @@ def workload(
     caches: bool = True,
     windows_together: bool = True,
     batch_tokens: int = 0,
+    unchanged: bool = True,
 ) -> tuple[int, int, float]:
     """The case's share of --batch-tokens, the passes of its batch, and the tokens that it sends
     through the whole model. `new_tokens` is the longest response, if its variants generate."""
@@ -44,6 +45,7 @@ def workload(
             row = variant.case, *variant.answer[:-1]
             rows[row] = max(rows.get(row, 0), traced)
     read, widest = sum(rows.values()), max(branches.values(), default=0)
+    spared = not unchanged and all(len(w) == 1 and not w[0].start for w, _ in branches)  # baselines
     sides = 1 + any(variant.donor for variant in case.variants)
     copied = sum(max(n - min(c.corruption[0]), 0) for c, n in starts.items() if c.corruption)
     if not caches:  # every pass computes the tokens before its variants again
@@ -53,14 +55,14 @@ def workload(
             count, room = len({*windows}), min(max(ROOM, size), batch_tokens or USUAL)
             slots = slots_for(count, shared, traced, room) if windows_together else 1
             trees = math.ceil(slots * traced / room)
-            passes += trees * (each := sides + math.ceil(count / slots))
+            passes += trees * (each := sides + math.ceil(count / slots) - spared)
             tokens += each * (trees * max(starts.values()) + copied + slots * traced)
         return max(size, whole), passes, tokens
     once = case.unshared_length() if branches else max(case.unshared_length() - read, 0)
-    tokens = sides * (once + copied + read + widest) + 1.5 * read * gradients
+    tokens = sides * (once + copied + read + widest * (not spared)) + 1.5 * read * gradients
     tokens += sum(n * (passes_of(windows, layers) - 1) for (windows, _), n in branches.items())
     passes = sides * (1 + bool(copied) + bool(rows))
-    passes += sum(sides + len({*windows}) for windows, _ in branches)
+    passes += sum(sides + len({*windows}) - spared for windows, _ in branches)
     if gradients:  # autograd keeps the traced tokens' activations; the others take far less
         return read + size // 8, passes, tokens
     return max(size, read) + copied + 2 * widest, passes, tokens

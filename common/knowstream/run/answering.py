@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from knowstream.cases import keys, prompts
-from knowstream.cases.case import Case
+from knowstream.cases.case import Case, Unbuildable
 from knowstream.cases.cutting import kept_range
+from knowstream.cases.served_prompt import write_served_prompt
 from knowstream.cases.targets import borrow_target, choose_attribute, pair_with_gold
 from knowstream.data import metrics
 from knowstream.data.text import contains, starts_with
@@ -44,14 +45,20 @@ class Answering:
 
     def with_passages(self, closed: dict[str, Case], cases: list[Case]) -> list[Case]:
         """Answer the cases that have a passage, and return all cases, finished."""
-        cases = self.respond("answers with a passage", cases)
+        cases = [case for case in cases if case.id in closed]
+        usual = self.respond("answers with a passage", [case for case in cases if not case.served])
+        answered = {
+            case.key for case in usual + self.respond_in_full([c for c in cases if c.served])
+        }
+        cases = [case for case in cases if case.key in answered]
         by_id = {name: [case] for name, case in closed.items()}
         for case in cases:
             for name in ("internal_answer", "internal_key", "known"):
                 setattr(case, name, getattr(closed[case.id], name))
             self.choose_key(case)
             by_id[case.id].append(case)
-        keyless = [case for case in cases if case.key_source is None and not is_cloze(case)]
+        # A served response that takes nothing from its passages has no key.
+        keyless = [c for c in cases if c.key_source is None and not (is_cloze(c) or c.served)]
         copied = self.decode("constrained answers", keyless, constrained=True)
         for case in cases:
             written = case.response or ""
@@ -83,8 +90,7 @@ class Answering:
             case.external_answer, case.key_source = chosen
 
     def respond(self, name: str, cases: list[Case]) -> list[Case]:
-        for case in cases:
-            self.write_prompt(case)
+        cases = self.with_prompts(cases)
         responses = self.decode(name, cases, constrained=False)
         for case in cases:
             if case.key in responses:
@@ -93,8 +99,55 @@ class Answering:
             if tokens := self.written.get(case.key):
                 case.gap = unusual_gap(case, self.engine.loaded.encoder.written(tokens))
         answered = [case for case in cases if case.key in responses]
-        self.warn_of_poor_responses(name, [case for case in answered if case.key in self.written])
+        self.warn_of_poor_responses(
+            name, [case for case in answered if case.key in self.written and not case.served]
+        )
         return answered
+
+    def respond_in_full(self, cases: list[Case]) -> list[Case]:
+        """Give served cases the response that came with them, or else the model's whole one."""
+        encoder, longest = self.engine.loaded.encoder, self.engine.setup["whole_tokens"]
+        items: list[Item] = []
+        for case in (cases := self.with_prompts(cases)):
+            tokens, given = encoder.encode(case), case.served["response"]
+            tokens.ends = sorted(encoder.eos)
+            if reason := encoder.too_long(
+                tokens, longest if given is None else encoder.count(given)
+            ):
+                self.skipped[case.key] = f"with its response, {reason}"
+            elif given is None:
+                items.append((tokens, []))
+        written = self.generate("whole answers", items, longest) if items else {}
+        for case in (case for case in cases if case.key not in self.skipped):
+            if (text := case.served["response"]) is None:
+                if (ids := written.get(case.key, [])) is None:
+                    self.skipped[case.key] = "the model's logits were not finite"
+                    continue
+                text = encoder.written(ids) if ids else stand_in_answer(case)
+            case.response, space = text.strip(), text[: len(text) - len(text.lstrip())]
+            if space or case.key in written or case.prompt.endswith(">"):  # which ends a marker
+                case.gap = space
+            vars(case).update(metrics.scores(case.response, case.answers, case.answer_parts))
+        if cut := sum(bool(ids) and ids[-1] not in encoder.eos for ids in written.values()):
+            warn(
+                f"{cut} of {len(written)} responses were cut off at {longest} tokens. For longer "
+                "ones, raise --max-new-tokens in a new --run folder."
+            )
+        return [case for case in cases if case.key not in self.skipped]
+
+    def with_prompts(self, cases: list[Case]) -> list[Case]:
+        """Those whose prompt could be written."""
+        for case in cases:
+            try:
+                self.write_prompt(case)
+            except Unbuildable as reason:
+                self.skipped[case.key] = str(reason)
+        if any(c.served.get("form") == "messages" and c.passage and not c.chat for c in cases):
+            warn(
+                "this model has no chat template, so it reads the messages one after the other, "
+                "with a blank line between them. An instruction-tuned model would read them as sent."
+            )
+        return [case for case in cases if case.key not in self.skipped]
 
     def warn_of_poor_responses(self, name: str, cases: list[Case]) -> None:
         """Only questions can be cut off: a fact's sentence may well go on after its attribute."""
@@ -117,6 +170,15 @@ class Answering:
         """A passage that is too long for the model is cut around its key. A question is never cut,
         nor is a list of passages, since that would move the gold one."""
         encoder, setup = self.engine.loaded.encoder, self.engine.setup
+        is_ours = setup["template"] == prompts.DEFAULT_TEMPLATE
+        if case.served and (is_ours or case.served["form"] != "parts"):
+            write_served_prompt(case, encoder.tokenizer, setup["chat"])
+            is_guessed = not (case.chat or case.served["named"])
+            if is_guessed and encoder.controls.pattern.search(case.prompt):
+                raise Unbuildable(
+                    "the prompt has a chat's markers: name its passages, or give `messages`"
+                )
+            return
 
         def write(case: Case) -> None:
             forms, facts, template = self.engine.forms, self.engine.fact_forms, setup["template"]
@@ -129,7 +191,7 @@ class Answering:
             # Leave twice the room: a response can have more tokens when it is tokenised again.
             return not encoder.too_long(encoder.encode(trial), 2 * setup["max_new_tokens"])
 
-        if case.passage and not case.passages and not fits(case.passage):
+        if case.passage and not (case.passages or case.served) and not fits(case.passage):
             keep = [*filter(None, [case.external_answer or case.planted])]
             if kept := kept_range(case.passage, keep, fits, encoder.longest):
                 start, end = kept
@@ -155,7 +217,7 @@ class Answering:
             tokens.runs = encoder.runs(case, longest) if constrained else None
             if tokens.runs != []:  # a passage without a word has no key
                 items.append((tokens, []))
-        written = self.written = self.generate(name, items)
+        written = self.written = self.generate(name, items, longest)
         texts = {}
         for case in cases:
             if written.get(case.key) is not None:
@@ -166,7 +228,7 @@ class Answering:
                 texts[case.key] = stand_in_answer(case)
         return texts
 
-    def generate(self, name: str, items: list[Item]) -> dict[tuple, Any]:
+    def generate(self, name: str, items: list[Item], longest: int) -> dict[tuple, Any]:
         """The tokens of each response. They are stored at once, so a later command reuses them."""
         from knowstream.model.jobs import answering_task
 
@@ -178,9 +240,12 @@ class Answering:
             if engine.adopts(about["precision"])
             for asked, tokens in records
         }
-        asked = {case.key: digest(case.prompt, case.runs) for case, _ in items}
+        asked = {
+            case.key: digest(case.prompt, case.runs, *[longest] * bool(case.ends))
+            for case, _ in items
+        }
         left = [item for item in items if asked[item[0].key] not in stored]
-        task = answering_task(name, engine.setup["max_new_tokens"])
+        task = answering_task(name, longest)
         for _, rows in engine.runner.map(task, left):
             records = [(asked[row["case"]], row["tokens"]) for row in rows]
             parts.add_records(records, {"precision": engine.runner.precision})
@@ -220,7 +285,7 @@ def warn_of_unlike_queries(engine: Engine, cases: list[Case], all_cases: list[Ca
     """Conditions are compared token by token, so a query must have the same tokens in each."""
     query_ids, ids = engine.loaded.encoder.query_ids, {case.id for case in cases}
     alone = {c.id: query_ids(c) for c in all_cases if c.id in ids and c.passage is None}
-    paired = [case for case in cases if case.passage is not None and case.id in alone]
+    paired = [c for c in cases if c.passage is not None and c.id in alone and not c.served]
     if unlike := [case for case in paired if query_ids(case) != alone[case.id]]:
         is_old = unlike[0].kind == "fact" and engine.kept and "fact_forms" not in engine.kept
         fix = (

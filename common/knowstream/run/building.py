@@ -256,7 +256,8 @@ def use_cases_file(engine: Engine, journal: Journal) -> Engine:
     is_stored = file and stored.exists() and file.exists() and file.samefile(stored)
     if file is None or (engine.run.info and is_stored):
         return engine
-    by_id = read_cases(file, Columns(engine.options.columns))
+    serves = "whole_tokens" in engine.kept or not engine.kept or engine.options.overwrite
+    by_id = read_cases(file, Columns(engine.options.columns), serves)
     if is_stored:
         raise UserError(f"{file} is where the run keeps its own cases. Use another --run folder.")
     for cases in by_id.values():

@@ -32,6 +32,7 @@ DEFAULTS = {
     "seed": 1,
     "key": "response",
 }
+WHOLE_TOKENS = 256  # the longest response to a served prompt, unless --max-new-tokens says
 SIGNATURE = ("model", "template", "chat", "max_new_tokens", "commit", "seed", "key")
 
 
@@ -66,6 +67,7 @@ class Engine:
         if self.given.get("model", named.get("model")) != named.get("model"):
             named = {}
         self.setup: dict[str, Any] = {**DEFAULTS, **named, **self.kept, **self.given}
+        self.setup.setdefault("whole_tokens", options.max_new_tokens or WHOLE_TOKENS)
         self.seed: int = self.setup["seed"] if options.seed is None else options.seed
 
     def differences(self) -> list[str]:
@@ -192,7 +194,7 @@ class Engine:
         return {
             "format": FORMAT,
             "id": uuid.uuid4().hex,
-            **{name: self.setup[name] for name in ("model", *DEFAULTS)},
+            **{name: self.setup[name] for name in ("model", *DEFAULTS, "whole_tokens")},
             "commit": self.loaded.commit,
             "precision": self.runner.precision,
             "seed": self.seed,

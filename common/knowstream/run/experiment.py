@@ -162,7 +162,8 @@ class Measurement:
         together = self.settings.get("windows_together") or not self.settings["edited"]
         options = self.engine.options
         how = self.new_tokens, gradients, first_order, not options.remote, together
-        load = cache(lambda case: workload(case, layers, *how, options.batch_tokens))
+        unchanged = self.settings.get("unchanged", True)
+        load = cache(lambda case: workload(case, layers, *how, options.batch_tokens, unchanged))
         return jobs.Task(
             name,
             measure.measure_sums if settings else measure.measure,

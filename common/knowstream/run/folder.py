@@ -28,7 +28,7 @@ FORMAT = 3
 ADDED_COLUMNS: dict[str, dict[str, Any]] = {
     "causal_tracing": {"method": "exact", "corrupted": "subject", "control": False}
 }
-# As STEP:FILE, what a step wrote up to format 2 and scripts 09 to 11 write now.
+# As STEP:FILE, what a step wrote up to format 2 and scripts 10, 11 and 13 write now.
 MOVED_FILES = re.compile(r"(attention_flow|saliency|knockout|deactivate):.*(_head|passage_|dial)")
 REQUIRED = ("model", "commit", "precision", "template", "chat", "max_new_tokens", "seed", "layers")
 COMMITTED = "incoming"  # in .state: a whole new run that is taking this one's place

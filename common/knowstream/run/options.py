@@ -26,6 +26,7 @@ FURTHER_SCRIPTS = {
     "heads": "analyses/10_heads.py",
     "dial": "analyses/11_dial.py",
     "patching": "analyses/12_patching.py",
+    "many_passages": "analyses/13_many_passages.py",
 }
 
 

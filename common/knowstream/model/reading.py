@@ -1,0 +1,74 @@
+"""A case's sources and response as sentences and words, each with its tokens."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from knowstream.cases.keys import is_content
+from knowstream.data.sentences import sentences
+from knowstream.data.text import Range, cut_out, words
+from knowstream.model.encode import gap, overlapping, users_ranges
+from knowstream.model.tokens import Skip, Tokens
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A passage, a sentence or a word. `start` and `end` count the characters of the prompt, or of
+    the response. `tokens` are positions in the prompt, or indices into the response's tokens."""
+
+    text: str
+    start: int
+    end: int
+    tokens: list[int]
+    part_of: int  # the number of a source's passage, or of a word's sentence
+
+
+def sources(case: Tokens, level: str = "sentence") -> list[Piece]:
+    """The passages in the prompt's order, or their sentences."""
+    prompt, offsets = case.text.prompt, case.encoder.split_prompt(case.text)[1]
+    opening = len(case.without_lead().prompt) - len(offsets)
+    pieces = []
+    for number, (start, end) in enumerate(case.text.spans.get("context", [])):
+        inside = sentences(prompt[start:end]) if level == "sentence" else [(0, end - start)]
+        for a, b in ((start + a, start + b) for a, b in inside):
+            tokens = [opening + index for index in overlapping(offsets, [(a, b)])]
+            pieces.append(Piece(prompt[a:b], a, b, tokens, number))
+    return pieces
+
+
+def without(case: Tokens, removed: list[Piece]) -> Tokens:
+    """The case with the text of these sources taken out of its prompt."""
+    ranges = [(source.start, source.end) for source in removed]
+    prompt, spans = cut_out(case.text.prompt, case.text.spans, ranges)
+    return case.encoder.encode(replace(case.text, prompt=prompt, spans=spans, lead=""))
+
+
+class Response:
+    """A case's whole response: its token `ids`, its `sentences` and its `words`.
+
+    A sentence has all tokens up to the next one's first, so theirs add up to the response's. The
+    words leave out punctuation, and words such as "the" and "of".
+    """
+
+    def __init__(self, case: Tokens) -> None:
+        self.text: str = case.text.response or ""
+        if not (ranges := sentences(self.text)):
+            raise Skip("the response has no word")
+        encoder, prompt, space = case.encoder, case.text.prompt, gap(case.text)
+        before = encoder.split_prompt(case.text)[0]
+        self.ids, ends = encoder.after(prompt, before, space + self.text, users_ranges(case.text))
+        if reason := encoder.too_long(case.without_lead(), len(self.ids)):
+            raise Skip(f"with its response, {reason}")
+        # The tokens of one character share its range.
+        earlier = dict(zip(sorted({*ends}), [0, *sorted({*ends})], strict=False))
+        offsets: list[Range] = [(earlier[end] - len(space), end - len(space)) for end in ends]
+        firsts = [0, *(overlapping(offsets, [at])[0] for at in ranges[1:]), len(self.ids)]
+        self.sentences, self.words = [], []
+        for number, (start, end) in enumerate(ranges):
+            tokens = [*range(*firsts[number : number + 2])]
+            self.sentences.append(Piece(self.text[start:end], start, end, tokens, 0))
+            for word in filter(is_content, words(self.text[start:end])):
+                a, b = start + word.start, start + word.end
+                self.words.append(
+                    Piece(self.text[a:b], a, b, overlapping(offsets, [(a, b)]), number)
+                )
