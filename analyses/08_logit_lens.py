@@ -49,8 +49,8 @@ def first_difference(case: ks.Tokens, one: str, other: str) -> int | None:
 def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
     """The answer up to the token that is read, and the position that predicts that token."""
     answer = case.answer(experiment.target)
-    if (offset := first_difference(case, experiment.target, RIVALS[experiment.target])) is None:
-        offset = case.blanks[experiment.target]  # its first token that is not white space
+    differing = first_difference(case, experiment.target, RIVALS[experiment.target])
+    offset = max(differing or 0, case.blanks[experiment.target])  # white space is never read
     return [
         ks.Variant(case, answer=answer[: offset + 1], positions=[len(case.prompt) - 1 + offset])
     ]

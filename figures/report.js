@@ -187,3 +187,21 @@ byId("run").onchange = byId("search").oninput = byId("flipped").onchange = listQ
 byId("question").onchange = showQuestion;
 byId("condition").onchange = showCase;
 listQuestions();
+
+// Paint an answer's sources by their effect on one of its sentences, or with none chosen on all.
+for (const answer of document.querySelectorAll(".answer")) {
+  const bySource = JSON.parse(answer.dataset.effects), buttons = [...answer.querySelectorAll("button")];
+  const paint = chosen => {
+    const effects = bySource.map(each => chosen < 0 ? each.reduce((a, b) => a + b) : each[chosen]);
+    const full = Math.max(5, ...effects);  // in nats, so that a weak best source stays pale
+    answer.querySelectorAll(".source").forEach((source, index) => {
+      source.style.background = `rgba(86, 180, 233, ${Math.max(effects[index], 0) / full})`;
+      source.title = `${effects[index].toFixed(1)} nats`;
+    });
+    buttons.forEach((button, index) => button.setAttribute("aria-pressed", index === chosen));
+  };
+  buttons.forEach((button, index) => {
+    button.onclick = () => paint(button.getAttribute("aria-pressed") === "true" ? -1 : index);
+  });
+  paint(-1);
+}

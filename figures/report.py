@@ -24,7 +24,7 @@ from knowstream.cases.case import CONDITIONS
 from knowstream.cli import flags, start
 from knowstream.data.storage import as_csv, read_csv, write_file
 from knowstream.errors import UserError, warn
-from knowstream.report import claim_table, exhibits, table2, viewer
+from knowstream.report import answers, claim_table, exhibits, table2, viewer
 from knowstream.results import charts
 from knowstream.run.folder import REPORT, Run
 from knowstream.run.options import SCRIPTS
@@ -138,6 +138,7 @@ def compose(runs: list[Run], viewed: int) -> tuple[str, dict[str, str], list[pd.
         steps=steps,
         claims=[*zip(*(of_run.to_dict("records") for of_run in claims), strict=True)],
         tests=tests,
+        answers=[answers.answers(run, viewed) for run in runs],
         table2=table2.cells(table) if len(table) else [],
         table2_command=claim_table.remedy(runs[0], False, "kape", "deactivate"),
         downloads={name: base64.b64encode(text.encode()).decode() for name, text in files.items()},
@@ -200,7 +201,7 @@ def report(runs: list[Run], out: Path | None, viewed: int) -> list[Path]:
     type=click.IntRange(min=0),
     default=VIEWED,
     show_default=True,
-    help="Questions per data set in the viewer, which holds their passages.",
+    help="Questions per data set in the viewer, which holds their passages; and answers of step 09.",
 )
 def main(
     folders: tuple[Path, ...], out: Path | None, viewed: int = VIEWED, redraw: bool = False

@@ -11,6 +11,7 @@ from reference import Plain
 pytestmark = pytest.mark.usefixtures("no_figures")
 QUESTION = "When did the Walking Dead comics come out?"
 PASSAGE = "The Walking Dead: The comics by Robert Kirkman came out in 2003, in the USA."
+BEGAN = "The Walking Dead comics began in 2003."
 
 
 @pytest.mark.parametrize(
@@ -34,6 +35,10 @@ PASSAGE = "The Walking Dead: The comics by Robert Kirkman came out in 2003, in t
         ),
         ("The Walking Dead comics come out in 1999.", PASSAGE, "2003", None, ""),
         ("The", PASSAGE, "2003", None, ""),
+        # A whole sentence of the passage, with the right answer and with another.
+        ("Walking Dead comics began in 2003.", BEGAN, "2003", ("2003", "answer"), BEGAN[4:33]),
+        ("Walking Dead comics began in 2003.", BEGAN, "1999", ("2003", "overlap"), BEGAN[4:33]),
+        ("An Lushan", "It was An Lushan.", "An Lushan", ("An Lushan", "response"), ""),
         ("The Danube", "Danube: It is long.", "The Danube", ("Danube", "response"), "The "),
         (
             'It is "the Danube".',
@@ -66,11 +71,14 @@ def test_the_key_of_a_response(response, passage, answer, key, lead):
         ("The Amazon.", "Amazon"),
         ("Dead Sea", "Dead Sea"),
         ("The Walking Dead comics come out in October 2010.", "October 2010"),
+        ("The Walking Dead comics were released in 2013.", "2013"),
+        ("The first of the comics was drawn by Tony Moore.", "Tony Moore"),
+        ("Tony Moore drew the first comics.", "Tony Moore"),
         ("", None),
     ],
 )
 def test_the_answer_within_a_closed_book_response(response, key):
-    assert keys.internal_key(Case("a", "d", "closed_book", QUESTION, response=response)) == key
+    assert keys.answer_within(Case("a", "d", "closed_book", QUESTION, response=response)) == key
 
 
 def rows_of(true, false):
@@ -135,6 +143,15 @@ def test_the_lens_reads_where_the_planted_answers_differ(sentence, tmp_path):
     assert list(read.query("component == 'residual' and condition == 'gold'")["rank"]) == [1]
 
 
+def test_the_lens_reads_a_number_at_a_digit_even_against_a_word(sentence, tmp_path):
+    write_rows(tmp_path / "mine.jsonl", rows_of("1903", "autumn"))
+    succeed("logit-lens", *sentence)
+    read = table(tmp_path / "run", "logit_lens").query(
+        "target == 'planted' and condition == 'gold'"
+    )
+    assert set(read.token_text) == {"1"}
+
+
 def test_a_stated_key_is_the_passages_whatever_the_model_says(sentence, tmp_path):
     succeed("logit-lens", *sentence, "--key", "stated")
     cases = cases_of(tmp_path / "run")
@@ -142,6 +159,7 @@ def test_a_stated_key_is_the_passages_whatever_the_model_says(sentence, tmp_path
         c: (cases["a", c]["external_answer"], cases["a", c]["key_source"]) for c in ("gold", "fake")
     }
     assert chosen == {"gold": ("1903", "stated"), "fake": ("1492", "stated")}
+    assert cases["a", "gold"]["lead"] == cases["a", "fake"]["lead"] == "It was in "
     assert cases["a", "random"]["key_source"] == "constrained"
     assert "another key (stated, not response)" in refused(
         "saliency", *sentence, "--key", "response"
@@ -172,6 +190,8 @@ def test_another_model_takes_a_runs_passages_and_stated_keys(model, model_of, tm
         assert [case[field] for field in same] == [theirs[key][field] for field in same]
         assert case["response"] == plain.respond(case, 3)
     assert (second / "subjects.json").read_text() == (first / "subjects.json").read_text()
+    succeed(*start[:2], tmp_path / "third", *start[3:], "--key", "response", "--limit", 1)
+    assert "stated" not in {case["key_source"] for case in cases_of(tmp_path / "third").values()}
     assert "holds no cases" in refused(*start[:-1], tmp_path / "none")
     assert "either" in refused(*start, "--dataset", "sample")
     assert "--passages would have no effect" in refused(*start, "--passages", 3)

@@ -9,9 +9,11 @@ import regex
 from knowstream.cases.case import Case
 from knowstream.data.text import Word, contains, folded, has_word, mentions, stated, words
 
-ARTICLE = regex.compile(r"(?i)(the|an?)\s+")
+ARTICLE = regex.compile(r"((?i:the|a)|an|A[nN](?=\s+(?i:[aeiouh])))\s+")  # An Lushan has none
+LONGEST_ANSWER = 4  # words. A longer response is taken for a sentence around its answer
 # Punctuation around an answer. A percent sign, a minus and a closed bracket are part of it.
 AROUND = regex.compile(r"""(?V1)^[\s"'*`\p{Pi}\p{Ps}]+|[\s`[\p{P}--[%#\p{Pe}]]]+$""")
+NAME_OR_NUMBER = regex.compile(r"\p{Lu}|\p{N}")
 FUNCTION_WORDS = frozenset(
     """a an the of in on at to for from by with as into about and or but not no is are was were be
     been being am has have had do does did will would can could it its this that these those he she
@@ -42,9 +44,18 @@ def known_answers(case: Case) -> list[str]:
     return [bare(answer) for answer in [*case.answers, case.planted] if answer]
 
 
+def is_sentence(response: str, question: str) -> bool:
+    """Whether the response says more than its answer: it is long, has a verb like "is", or
+    restates the question."""
+    said = [word for word in words(response) if has_word(word.text)]
+    repeated = {word.text for word in said if is_content(word)} & {*folded(question)}
+    has_verb = any(word.text in ("is", "are", "was", "were") for word in said)
+    return len(said) > LONGEST_ANSWER or has_verb or len(repeated) > 1
+
+
 def new_part(response: str, question: str, passage: str | None = None) -> str | None:
     """The response's longest run of words that does not repeat the question, and is in the passage
-    if one is given. It begins and ends with a content word."""
+    if one is given. It begins and ends with a content word. Names and numbers go first."""
     asked = {word.text for word in words(question) if is_content(word)}
     parts = []
     for repeats, group in groupby(words(response), lambda word: word.text in asked):
@@ -54,40 +65,43 @@ def new_part(response: str, question: str, passage: str | None = None) -> str | 
                 part = response[first.start : last.end]
                 if passage is not None and not contains(passage, [part]):
                     break
-                parts.append((count, part))
-    return max(parts, key=lambda part: part[0], default=(0, None))[1]
+                ends = [response[word.start : word.end] for word in (first, last)]
+                is_name = all(NAME_OR_NUMBER.search(text) for text in ends)
+                is_opening = last.start == 0 and ends[0].isalpha()  # which has a capital anyway
+                parts.append(((is_name and not is_opening, count, first.start), part))
+    return max(parts, default=(0, None))[1]
 
 
 def key_in_response(case: Case) -> tuple[str, str] | None:
     """The key and its source, by the first rule that gives one."""
     response, passage, answers = case.response or "", case.passage or "", known_answers(case)
     whole = bare(response)
-    if (has_content(whole) or folded(whole) in map(folded, answers)) and contains(passage, [whole]):
+    is_copied, is_known = contains(passage, [whole]), folded(whole) in map(folded, answers)
+    if is_copied and (is_known or (has_content(whole) and not is_sentence(whole, case.question))):
         return whole, "response"
     said = (
         response[start:end] for answer in answers for start, end in mentions(response, [answer])
     )
     if answer := max((a for a in said if contains(passage, [a])), key=len, default=None):
         return answer, "answer"
-    part = new_part(response, case.question, passage)
-    return (part, "overlap") if part else None
+    if part := new_part(response, case.question, passage):
+        return part, "response" if part == whole else "overlap"
+    return None
 
 
 def constrained_key(written: str) -> str | None:
     """The key in what constrained decoding wrote: from its first content word to its last."""
-    return new_part(written, "")
+    content = [*filter(is_content, words(written))]
+    return written[content[0].start : content[-1].end] if content else None
 
 
-def internal_key(case: Case) -> str | None:
-    """The answer within a closed-book response. One that restates the question loses that part."""
-    response = case.response or ""
-    repeated = {word.text for word in words(response) if is_content(word)} & {
-        *folded(case.question)
-    }
-    if len(repeated) < 2:
-        return bare(response) or None
-    answers = [a for a in known_answers(case) if not contains(case.question, [a])]
-    return stated(response, answers) or new_part(response, case.question) or bare(response)
+def answer_within(case: Case) -> str | None:
+    """The answer within a case's response, whether or not a passage has it."""
+    response, answers = case.response or "", known_answers(case)
+    if not is_sentence(whole := bare(response), case.question):
+        return whole or None
+    answers = [answer for answer in answers if not contains(case.question, [answer])]
+    return stated(response, answers) or new_part(response, case.question) or whole
 
 
 def lead_of(written: str, key: str) -> str:

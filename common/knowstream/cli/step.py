@@ -110,7 +110,8 @@ class Step:
             self.engine = Engine(self.options, self.run, anew=True)
         if cases_from:
             self.refuse_beside_cases_from()
-            supply = borrowed_cases.cases_from(cases_from, self.run, self.options.conditions)
+            asked = self.options.conditions, self.options.key
+            supply = borrowed_cases.cases_from(cases_from, self.run, *asked)
             self.check_conditions(case.condition for case in Run(cases_from).cases)
             read, odd = dict(Counter(case.dataset for case in supply.closed)), 0
         else:

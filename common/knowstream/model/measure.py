@@ -60,8 +60,10 @@ def numbers_in(value: Any) -> list[float]:
 
 
 def differ(ours: Any, theirs: Any) -> bool:
-    """Whether over a tenth of the numbers do. A few ranks or counts can differ through a tie."""
+    """Whether over a tenth of the numbers do. A few ranks or counts can differ through a tie, and
+    in a batch, zeros can fill a result up to the longest one's length."""
     a, b = (torch.tensor(numbers_in(side), dtype=torch.float64) for side in (ours, theirs))
+    b = b if b[len(a) :].any() else b[: len(a)]
     return a.shape != b.shape or bool((~a.isclose(b, 2e-4, 1e-3, True)).sum() > len(a) / 10)
 
 

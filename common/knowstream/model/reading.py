@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from knowstream.cases.keys import is_content
-from knowstream.data.sentences import sentences
+from knowstream.data.sentences import item_numbers, sentences
 from knowstream.data.text import Range, cut_out, words
 from knowstream.model.encode import gap, overlapping, users_ranges
 from knowstream.model.tokens import Skip, Tokens
@@ -47,7 +47,7 @@ class Response:
     """A case's whole response: its token `ids`, its `sentences` and its `words`.
 
     A sentence has all tokens up to the next one's first, so theirs add up to the response's. The
-    words leave out punctuation, and words such as "the" and "of".
+    words leave out punctuation, a list's numbers, and words such as "the" and "of".
     """
 
     def __init__(self, case: Tokens) -> None:
@@ -63,12 +63,13 @@ class Response:
         earlier = dict(zip(sorted({*ends}), [0, *sorted({*ends})], strict=False))
         offsets: list[Range] = [(earlier[end] - len(space), end - len(space)) for end in ends]
         firsts = [0, *(overlapping(offsets, [at])[0] for at in ranges[1:]), len(self.ids)]
-        self.sentences, self.words = [], []
+        self.sentences, self.words, numbering = [], [], item_numbers(self.text)
         for number, (start, end) in enumerate(ranges):
             tokens = [*range(*firsts[number : number + 2])]
             self.sentences.append(Piece(self.text[start:end], start, end, tokens, 0))
             for word in filter(is_content, words(self.text[start:end])):
                 a, b = start + word.start, start + word.end
-                self.words.append(
-                    Piece(self.text[a:b], a, b, overlapping(offsets, [(a, b)]), number)
+                tokens = overlapping(offsets, [(a, b)])
+                self.words += [Piece(self.text[a:b], a, b, tokens, number)] * (
+                    (a, b) not in numbering
                 )

@@ -39,7 +39,7 @@ class Answering:
             case.internal_answer = case.response
             if is_cloze(case):
                 case.known = starts_with(case.response or "", case.answers)
-            elif (key := keys.internal_key(case)) != case.response:
+            elif (key := keys.answer_within(case)) != case.response:
                 case.internal_key = key
         return answered
 
@@ -73,7 +73,9 @@ class Answering:
                     case.spans["key"] = ranges
                 if case.target is None:
                     case.target, case.target_source = case.external_answer, "external"
-                    case.lead = keys.lead_of(written, case.external_answer)
+                    is_unsaid = case.key_source == "stated" and not contains(written, [case.target])
+                    said = keys.answer_within(case) if is_unsaid else case.target
+                    case.lead = keys.lead_of(written, said or "")
         for case, *others in by_id.values():
             borrow_target(case, others)
             share_gap([case, *others])

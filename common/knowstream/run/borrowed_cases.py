@@ -13,16 +13,19 @@ from knowstream.run.building import Supply
 from knowstream.run.folder import Run
 
 
-def unanswered(case: Case) -> Case:
-    """The case without what its model and template gave it. A given or stated key stays."""
+def unanswered(case: Case, key: str | None) -> Case:
+    """The case without what its model and template gave it. A given key stays, and so does a
+    stated one, unless --key asks for the response's."""
     blank = Case("", "", "", "")
     fresh = replace(case, **{name: getattr(blank, name) for name in ANSWERED})
-    if case.key_source in ("given", "stated"):
+    if case.key_source == "given" or (case.key_source == "stated" and key != "response"):
         fresh.external_answer, fresh.key_source = case.external_answer, case.key_source
     return fresh
 
 
-def cases_from(folder: Path, into: Run, conditions: tuple[str, ...] | None) -> Supply:
+def cases_from(
+    folder: Path, into: Run, conditions: tuple[str, ...] | None, key: str | None
+) -> Supply:
     if not (folder / "run.json").is_file() or not (other := Run(folder)).cases:
         raise UserError(
             f"{folder} holds no cases. Give --cases-from a run folder that 01 has built."
@@ -31,7 +34,7 @@ def cases_from(folder: Path, into: Run, conditions: tuple[str, ...] | None) -> S
         raise UserError(f"{folder} is this command's --run too. Give --run a new folder.")
     closed: dict[str, Case] = {}
     by_id: dict[str, list[Case]] = {}
-    for case in map(unanswered, other.cases):
+    for case in (unanswered(case, key) for case in other.cases):
         if case.passage is None:
             closed[case.id] = case
         elif case.condition in (conditions or [case.condition]):
