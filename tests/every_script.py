@@ -1,4 +1,4 @@
-"""Run scripts 01 to 12 and the report on the fixtures' tiny model, or compare such runs.
+"""Run scripts 01 to 13 and the report on the fixtures' tiny model, or compare such runs.
 
     every_script.py run FOLDER
     every_script.py compare PINNED FOLDER...
@@ -28,7 +28,7 @@ FURTHER = {
         "logit_lens --by dataset",
         "deactivate --by right",
     ],
-    "passages": ["sources --by gold_position"],
+    "passages": ["many-passages --by gold_position", "sources --limit 1 --remove 1"],
 }
 
 

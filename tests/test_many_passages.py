@@ -164,6 +164,16 @@ def test_02_and_04_measure_the_passages_too(several, tmp_path, no_figures):
     assert_same_results(folder, several, TABLES)
 
 
+def test_09_starts_it_too(several, tmp_path, no_figures):
+    folder = shutil.copytree(several, tmp_path / "run")
+    for name in TABLES:
+        (folder / f"{name}.parquet").unlink()
+    succeed("sources", "--run", folder, "--conditions", "gold,fake", "--method", "knockout")
+    assert not (folder / "passage_flow.parquet").exists()
+    succeed("sources", "--run", folder, "--conditions", "gold,fake", "--only", "verdicts")
+    assert_same_results(folder, several, TABLES)
+
+
 def test_04_cuts_the_passages_of_cases_that_have_no_key(model, tmp_path, no_figures):
     rows = [
         {"question": "Who?", "passages": ["Rome is old.", "Bern is small."], "answers": ["Ann"]}

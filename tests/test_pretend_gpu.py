@@ -49,7 +49,7 @@ RUNS = {
     "passages": (
         f"""build-passages {SAMPLE} --conditions closed_book,gold --passages 2 --gold-position 1
         sources --conditions gold""",
-        ["passage_flow", "knockout_passages"],
+        ["passage_flow", "knockout_passages", "sources", "response_logp"],
     ),
     "facts": (
         """kape --cases {facts} --max-new-tokens 2 --lowest 0.2 --kind fact

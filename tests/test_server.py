@@ -185,7 +185,7 @@ def test_without_gradients_03_says_so_after_one_job(llama, own_cases, tmp_path, 
 
 
 def test_passages_heads_and_the_dial_with_an_ordinary_key(llama, tmp_path):
-    """Scripts 09, 10 and 11, which these options of 02, 03, 04 and 07 start."""
+    """Scripts 10, 11 and 13, which these options of 02, 03, 04 and 07 start."""
     passages = ["Rome is old.", "Cairo lies on the Nile."]
     rows = [
         {"question": f"{n}. Where is Cairo?", "passages": passages, "key": "Nile"} for n in range(4)
@@ -205,6 +205,16 @@ def test_passages_heads_and_the_dial_with_an_ordinary_key(llama, tmp_path):
     assert_same_results(tmp_path / "there", tmp_path / "here", names)
     assert_same_results(tmp_path / "there-facts", tmp_path / "here-facts", ["dial"])
     assert "Use 06_kape.py" in refused("kape", *start, "--select", "effect", "--remote")
+
+
+def test_a_served_answer_with_an_ordinary_key(llama, tmp_path):
+    asked = {"prompt": "Rome is old. Cairo lies on the Nile.\nQuestion: Where is Cairo?\nAnswer:"}
+    rows = [asked | {"response": "On the Nile. It is big."}, asked]
+    start = "--model", llama, "--max-new-tokens", 3, "--cases", write_rows(tmp_path / "a.jsonl", rows)
+    for name, *where in (("there", "--remote"), ("here",)):
+        succeed("sources", *start, "--run", tmp_path / name, "--remove", 1, "--heads", 1, *where)
+    names = ["sources", "response_logp", "sources_removed", "source_layers", "source_heads"]
+    assert_same_results(tmp_path / "there", tmp_path / "here", names)
 
 
 def test_patching_and_the_users_spans_with_an_ordinary_key(llama, tmp_path):
