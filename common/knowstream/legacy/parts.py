@@ -1,13 +1,15 @@
 """The table of layouts from before a model's parts were found by their order."""
 
+from collections import ChainMap
 from dataclasses import replace
 
-from knowstream.model.families import IN_BLOCK, IN_ROOT, LAYOUTS, Layout, find_parts
+from knowstream.model import families
+from knowstream.model.families import IN_BLOCK, IN_ROOT, Layout, find_parts
 
 __all__ = ["IN_BLOCK", "IN_ROOT", "LAYOUTS", "LLAMA", "Layout", "find_parts"]
 
 LLAMA = Layout()
-LAYOUTS |= {
+OLD_LAYOUTS = {
     "Gemma 2": replace(
         LLAMA, attention_output="post_attention_layernorm", mlp_output="post_feedforward_layernorm"
     ),
@@ -38,3 +40,6 @@ LAYOUTS |= {
         attention_output="attention",
     ),
 }
+# An entry that a program adds takes effect. The old ones can only be read, since their paths also
+# exist in families that are built otherwise, such as GLM-4.
+LAYOUTS = ChainMap(families.LAYOUTS, OLD_LAYOUTS)
