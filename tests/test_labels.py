@@ -18,6 +18,7 @@ from knowstream.run.supply import Supplier
 INPUTS = ROOT / "tests/inputs"
 CAPITAL = {"id": 0, "question": "Which city is the capital of Norway?", "answer": "Oslo"}
 TRUE, FALSE, OTHER = "Norway is ruled from Oslo.", "Norway is ruled from Bergen.", "It rains."
+BOTH = "Oslo is larger than Bergen."
 
 
 def build(file, columns=None, internal="", **options):
@@ -283,3 +284,94 @@ def test_01_counts_an_odd_row_and_writes_cases_that_another_run_can_read(model, 
     again = read_cases(run / "cases.jsonl")
     assert again["a/own_1"][1].planted == "It grows heavier."
     assert all(case.answer_parts == [["copper", "Cu"], ["tin", "Sn"]] for case in again["a/2"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "columns"),
+    [
+        ({"passages": [TRUE, BOTH], "relevant": [0, 1]}, None),
+        ({"passages": [TRUE, BOTH], "labels": ["irrelevant", "relevant"]}, "relevant=labels"),
+        ({"passages": {"passage_text": [TRUE, BOTH], "is_selected": [0, 1]}}, None),
+        (
+            {"docs": [{"body": TRUE, "ok": "N"}, {"body": BOTH, "ok": "Y"}]},
+            "passages=docs.body,relevant=docs.ok",
+        ),
+        ({"passages": [{"title": "Norway", "text": TRUE}, BOTH], "negatives": [TRUE]}, None),
+        ({"ctx1": TRUE, "ctx2": BOTH}, "negatives=ctx1,positives=ctx2"),
+    ],
+)
+def test_marks_count_wherever_they_stand(tmp_path, fields, columns):
+    assert built(tmp_path, CAPITAL | fields, columns=columns)["gold"][0] == BOTH
+
+
+@pytest.mark.parametrize(
+    ("fields", "warning"),
+    [
+        ({"passages": [TRUE, OTHER], "relevant": [0]}, "1 values for 2 passages"),
+        ({"passages": [{"text": TRUE, "relevant": 0.5}]}, "mark '0.5' is not read"),
+        ({"passages": [TRUE], "negatives": ["doc_3", "doc_7"]}, "`negatives` is not read"),
+        ({"passages": [3, 7]}, "look like ids"),
+    ],
+)
+def test_labels_that_cannot_be_used_are_named(tmp_path, capsys, fields, warning):
+    cases = built(tmp_path, CAPITAL | fields)
+    assert warning in capsys.readouterr().err and "doc_3" not in str(cases)
+
+
+def test_a_chunk_that_holds_a_relevant_text_is_no_negative(tmp_path):
+    hint = "The king lives in the city by the fjord."
+    row = CAPITAL | {"passages": [f"{hint} It is large.", OTHER], "positives": [hint]}
+    assert built(tmp_path, row)["hard"][0] == OTHER
+
+
+def test_a_counterfactual_file_keeps_its_marks(tmp_path):
+    row = CAPITAL | {"answer": "Bergen", "passages": ["Bergen is wet.", FALSE], "relevant": [0, 1]}
+    assert built(tmp_path, row, counterfactual=True)["fake"] == (FALSE, "Bergen")
+    paragraphs = [["A", ["The king is here."]], ["B", ["Bergen is wet."]], ["C", [FALSE]]]
+    row = CAPITAL | {"answer": "Bergen", "context": paragraphs}
+    row["supporting_facts"] = [["A", 0], ["C", 0]]
+    assert (
+        built(tmp_path, row, counterfactual=True)["fake"][0] == f"A: The king is here. C: {FALSE}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "answers"),
+    [
+        ('{"question": "Which?", "answer": 3.10}', ["3.10"]),
+        ('{"question": "Which?", "answer": 0.00001}', ["0.00001"]),
+        ('{"question": "Which?", "answer": [3.0], "passage": "USB 3.0 came."}', ["3.0"]),
+        ("question,answer,passage\nHow far?,1090.0,It is 1090.0 m.\n", ["1090.0"]),
+    ],
+)
+def test_numbers_stay_as_written(tmp_path, text, answers):
+    (file := tmp_path / "a.txt").write_text(text)
+    assert read_sources([str(file)])[0].questions[0].answers == answers
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ['{"question": "A?"}', '{"question": "B', '{"question": "C?"}'],
+        ["question,answer", "A?,a", "B, then?,b", "C?,c"],
+    ],
+)
+def test_a_broken_line_is_a_counted_skip(tmp_path, capsys, lines):
+    (file := tmp_path / "a.txt").write_text("\n".join(lines))
+    [source] = read_sources([str(file)])
+    assert sorted(q.question for q in source.questions) == ["A?", "C?"] and source.odd == 1
+    assert sorted(cases[0].question for cases in read_cases(file).values()) == ["A?", "C?"]
+    assert "1 of 3 rows cannot be read" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "whole",
+    [
+        {"q1": CAPITAL, "q2": CAPITAL},
+        {"export": {"rows": [CAPITAL, CAPITAL]}},
+        {"prompt": "Answer briefly.", "rows": [CAPITAL, CAPITAL]},
+    ],
+)
+def test_rows_deep_in_one_object_get_advice_that_works(tmp_path, whole):
+    with pytest.raises(UserError, match="save them as a list"):
+        read_sources([str(write_rows(tmp_path / "a.json", [whole]))])

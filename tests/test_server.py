@@ -210,7 +210,14 @@ def test_passages_heads_and_the_dial_with_an_ordinary_key(llama, tmp_path):
 def test_a_served_answer_with_an_ordinary_key(llama, tmp_path):
     asked = {"prompt": "Rome is old. Cairo lies on the Nile.\nQuestion: Where is Cairo?\nAnswer:"}
     rows = [asked | {"response": "On the Nile. It is big."}, asked]
-    start = "--model", llama, "--max-new-tokens", 3, "--cases", write_rows(tmp_path / "a.jsonl", rows)
+    start = (
+        "--model",
+        llama,
+        "--max-new-tokens",
+        3,
+        "--cases",
+        write_rows(tmp_path / "a.jsonl", rows),
+    )
     for name, *where in (("there", "--remote"), ("here",)):
         succeed("sources", *start, "--run", tmp_path / name, "--remove", 1, "--heads", 1, *where)
     names = ["sources", "response_logp", "sources_removed", "source_layers", "source_heads"]

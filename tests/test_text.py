@@ -45,6 +45,29 @@ aliases = st.lists(st.sampled_from(WORDS[:8]), min_size=1, max_size=2).map(" ".j
         ("at \u22125 degrees", "-5", True),
         ("in 1990-1995", "1995", True),
         ("the F-5 jet", "5", True),
+        ("at \u20135 degrees", "5", False),
+        ("at \u20135 degrees", "-5", True),
+        ("in 1990\u20131995", "1990-1995", True),
+        ('it read "-7" then', "7", False),
+        ("by 5%-7%", "7", True),
+        ("pi is 3,14159", "3", False),
+        ("on May 18,2018", "2018", True),
+        ("a .5 share", "0.5", True),
+        ("a 0.5 share", ".5", True),
+        ("a 10.5 share", ".5", False),
+        ("\uff11\uff19\uff16\uff19年", "1969", True),  # full-width digits
+        ("\uff14\uff0e\uff19", "9", False),
+        ("عام ١٩٦٩", "1969", True),
+        ("written in C++.", "C", False),
+        ("written in C++.", "C++", True),
+        ("a+b", "a", True),
+        ("有十五个", "五", False),
+        ("有五十个", "五", False),
+        ("有十五个", "十五", True),
+        ("インドネシアにある", "インド", False),
+        ("インドにある", "インド", True),
+        ("확인도 했다", "인도", False),
+        ("인도에서", "인도", True),
         ("some 1,000 men", "1", False),
         ("some 1,000 men", "1000", True),
         ("กรุงเทพเป็นเมืองหลวง", "เมืองหลวง", True),  # Thai
@@ -87,6 +110,7 @@ def test_bm25_ranks_in_any_script(question, passages):
 def test_a_text_without_spaces_is_cut_into_pieces_too():
     assert pieces("One two\nthree, four five", 2) == ["One two", "three, four", "five"]
     assert pieces("中国的首都是北京", 2) == ["中国的首", "都是北京"]
+    assert pieces("中国的首都是北京。长江是河。", 2)[0] == "中国的首都是北京。"
     thai = "กรุงเทพเป็นเมืองหลวง" * 9
     assert "".join(parts := pieces(thai, 5)) == thai and len(parts) == 11
     assert not any(unicodedata.category(part[0]) == "Mn" for part in parts)
@@ -116,6 +140,7 @@ def test_matching_and_replacing(text, names):
         ("Leonardo", ["Leonardo da Vinci"], 0, 0, 0.5),
         ("Russia", ["US"], 0, 0, 0),
         ("U.S.", ["US"], 1, 1, 1),
+        ("O+", ["O-"], 1, 0, 1),  # SQuAD's EM drops the sign
         ("", ["A"], 0, 0, 0),
         ("Nile", [], None, None, None),
     ],

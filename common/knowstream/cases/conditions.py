@@ -69,6 +69,9 @@ def draws(passages: Corpus | list[Passage], seed: int, name: str) -> Iterator[Pa
 def is_negative(passage: Passage, question: Question) -> bool:
     if passage in question.relevant or question.is_supported_by(passage):
         return False
+    # A retriever may return a relevant text under a title, or cut in other places.
+    if any(p.text in passage.text or passage.text in p.text for p in question.relevant):
+        return False
     if contains(str(passage), question.answers):
         return False
     # "Kaley Cuoco" gives away the answer "Kaley Christine Cuoco".

@@ -59,10 +59,8 @@ def aliases_in(row: Row, name: str, field: str = "answers") -> list[str]:
     if not filled(written):
         return []
     value = row.column(name, field)
-    if isinstance(value, float) and str(value) in str(row.get("passages")):
-        value = str(value)  # the number 3.0 is "3", unless the passage writes "3.0"
-    elif row.has_cells and re.fullmatch(r"\s*[12]\d{3}\.0\s*", written):
-        value = written.strip()[:-2]  # pandas writes 1815 as 1815.0 in a column with a gap
+    if row.has_cells and re.fullmatch(r"\s*[12]\d{3}\.0\s*", written):
+        value = float(written)  # pandas writes 1815 as 1815.0 in a column with a gap
     elif row.has_cells and re.fullmatch(r"\s*\d+\.0\s*", written):
         row.warn_once(
             "decimal",
@@ -87,6 +85,8 @@ def texts_in(row: Row, value: Any) -> list[str]:
                 return flatten(parts)
         if isinstance(value, list | tuple):
             return [answer for part in value for answer in flatten(part)]
+        if isinstance(value, float) and filled(value) and str(value) in str(row.get("passages")):
+            return [str(value)]  # the number 3.0 is "3", unless the passage writes "3.0"
         return [value] if filled(value) else []
 
     if len(aliases := flatten(value)) > MOST_ALIASES:

@@ -67,7 +67,11 @@ def encoding(path: Path) -> str:
     guess = chardet.detect(
         sample.translate(ASCII_TO_SPACES), include_encodings=[*UNICODE, WESTERN], compat_names=False
     )["encoding"]
-    return codec_name(guess) if guess in UNICODE else declared or WESTERN
+    if guess not in UNICODE:
+        return declared or WESTERN
+    if declared and not declared.startswith("utf"):
+        warn(f"{path} looks like {guess}, and is read as that in spite of --encoding {declared}.")
+    return codec_name(guess)
 
 
 @contextmanager
@@ -78,7 +82,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
             with io.TextIOWrapper(open_bytes(path), codec, newline="") as text:
                 if "\0" in text.read(CHUNK):
                     raise UserError(
-                        f"{path} is not a text file. Save it as JSONL, CSV, .xlsx or Parquet. If "
+                        f"{path} is not a text file. Save it in UTF-8, or as .xlsx or Parquet. If "
                         "it is UTF-16 with no byte-order mark, add --encoding utf-16-le."
                     )
                 if codec == WESTERN and not DECLARED.get():

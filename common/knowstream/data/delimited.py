@@ -27,8 +27,9 @@ def table_records(path: Path, text: TextIO, header_words: set[str]) -> Iterator[
     body, is_short = itertools.islice(lines(path, text), above, None), False
     for line, cells in split_rows(path, body, above + 1, delimiter, len(header)):
         if any(cell.strip() for cell in cells[len(header) :]):
-            raise bad_row(path, line, delimiter, "more cells than the header has columns")
-        if holds_data(cells, header):
+            cause = "more cells than the header has columns"
+            yield f"line {line}", bad_row(path, line, delimiter, cause)
+        elif holds_data(cells, header):
             if not is_short and any(header[len(cells) :]):
                 warn(f"{path}, line {line}: too few cells; the last columns count as empty.")
                 is_short = True
@@ -66,6 +67,12 @@ def split_rows(
     def is_whole_row(text: str) -> bool:
         return text.count(delimiter) == width - 1
 
+    def may_be_row(text: str) -> bool:
+        """A comma in prose has a space after it, and one between cells has none."""
+        return (
+            is_whole_row(text) or text.count(delimiter) - text.count(f"{delimiter} ") >= width - 1
+        )
+
     is_tsv = delimiter == "\t" and width > 1
     while True:
         taken.clear()
@@ -88,7 +95,7 @@ def split_rows(
         if cells is None:
             return
         if len(taken) > 1 and (
-            sum(map(is_whole_row, taken)) > 1 or (is_tsv and any(map(spans_rows, cells)))
+            sum(map(may_be_row, taken)) > 1 or (is_tsv and any(map(spans_rows, cells)))
         ):
             warn_once(
                 "a quoted cell runs over lines that look like rows. If they are rows, put that "

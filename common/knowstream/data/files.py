@@ -18,12 +18,21 @@ from knowstream.data.delimited import Cells, table_records
 from knowstream.data.json_stream import json_records
 from knowstream.data.opening import CHUNK, Record, open_bytes, reading
 from knowstream.data.typed_values import typed_records
+from knowstream.errors import UserError
 
-__all__ = ["Cells", "Record", "read_records", "read_text", "reading"]
+__all__ = ["Cells", "Record", "read_records", "read_text", "reading", "records_and_faults"]
 
 
 def read_records(path: Path, header_words: set[str]) -> Iterator[Record]:
     """`header_words` are field names by which a table's header and a list of rows are known."""
+    for place, fields in records_and_faults(path, header_words):
+        if isinstance(fields, UserError):
+            raise fields
+        yield place, fields
+
+
+def records_and_faults(path: Path, header_words: set[str]) -> Iterator[Record]:
+    """A broken line that leaves the next ones readable comes as its error, in place of fields."""
     with reading(path), open_bytes(path) as file:
         signature = file.read(4)
         file.seek(0)

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from knowstream.data.files import Record, read_records, reading
+from knowstream.data.files import Record, reading, records_and_faults
 from knowstream.data.rows import Columns, Row
 from knowstream.data.typed_values import typed_records
 from knowstream.errors import UserError, gist
@@ -99,7 +99,7 @@ class Input:
     def records(self, header_words: set[str]) -> Iterator[Record]:
         if self.is_dataset:
             return typed_records(self.dataset.with_format(None), self.dataset.data.schema)
-        return read_records(self.path, header_words)
+        return records_and_faults(self.path, header_words)
 
     def rows(self, columns: Columns, *fields: str) -> Iterator[Row]:
         """A table's header line is recognised by having one of `fields`."""

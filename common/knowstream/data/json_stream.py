@@ -20,7 +20,18 @@ DEEPEST_ROW = 20  # lists and objects inside each other
 TOO_DEEP = f"is nested more than {DEEPEST_ROW} deep; give flatter rows"
 LIST_START, LIST_END, COMMA, SPACE = map(re.compile, (r"\[", r"\]", ",", r"\s*"))
 OBJECT_START, OBJECT_END, COLON = map(re.compile, (r"\{", r"\}", ":"))
+LINE_BEFORE_A_ROW = re.compile(r".*\n(?=\{)")  # in JSONL, reading can go on after a broken line
 LIST_OF_OBJECTS = re.compile(r"\[(?=\s*[{\]])")
+
+
+class WrittenFloat(float):
+    """A number that prints as the file wrote it, so that version 3.10 does not become 3.1."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __str__(self) -> str:
+        return self.text
 
 
 def json_records(path: Path, text: TextIO, words: set[str]) -> Iterator[Record]:
@@ -82,7 +93,7 @@ class JsonStream:
         self.path, self.file = path, file
         self.text, self.at = "", 0
         self.line, self.count = 1, 0  # the line where `text` starts, and the rows read
-        self.decoder = json.JSONDecoder(strict=False)
+        self.decoder = json.JSONDecoder(strict=False, parse_float=WrittenFloat)
 
     def records(self) -> Iterator[Record]:
         """Rows that follow each other, or stand in lists."""
@@ -90,7 +101,12 @@ class JsonStream:
             if self.take(LIST_START):
                 yield from self.items()
             else:
-                yield self.record()
+                try:
+                    yield self.record()
+                except UserError as fault:
+                    if not self.take(LINE_BEFORE_A_ROW):
+                        raise
+                    yield self.place, fault
                 self.take(COMMA)
 
     def records_under(self, wrapper: str) -> Iterator[Record]:

@@ -45,6 +45,8 @@ LAYOUTS: dict[frozenset[str], dict[str, str]] = {
         "fake": "context",
         "planted": "answer",
     },
+    # MS MARCO
+    frozenset({"query", "query_id", "passages"}): {"question": "query", "id": "query_id"},
     # RAGAS
     frozenset({"user_input"}): {
         "question": "user_input",

@@ -20,7 +20,7 @@ TOO_LONG = f"is longer than {LONGEST_ROW:,} characters; split it, or close its q
 LARGEST_EXPANSION = 100  # unpacked bytes for each packed byte
 ALWAYS_UNPACKED = 32_000_000  # up to so many bytes, a file may expand by any factor
 
-Record = tuple[str, Any]  # where in the file it stands, and its fields
+Record = tuple[str, Any]  # where in the file it stands, and its fields or why it has none
 
 
 @contextmanager

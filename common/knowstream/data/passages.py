@@ -7,12 +7,13 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from knowstream.data.rows import Row, truth
+from knowstream.data.rows import MORE_PASSAGES, PROSE, Row, filled, literal, truth
 
 MOST_PASSAGES = 10_000  # in one column of one row
 TRAINING_LISTS = ("positive_ctxs", "hard_negative_ctxs", "negative_ctxs")  # DPR's; unranked
 # The columns that say of all their passages whether they are relevant.
 MARKED_LISTS = {name: "positive" in name for name in (*TRAINING_LISTS, "positives", "negatives")}
+WRITE_MARKS = "Write true or false, or a whole number where 0 is not relevant"
 NUMBERED = re.compile(r"(passage|ctx|context)_?\d+")
 
 
@@ -34,7 +35,7 @@ def passage_rows(row: Row) -> list[Row]:
 def marked_rows(row: Row, lists: tuple[str, ...]) -> list[tuple[Row, bool | None]]:
     """The row's passages and those of further `lists`, each with whether it is relevant.
     That is None where the file does not say."""
-    numbered = next(filter(NUMBERED.fullmatch, row.fields), None)
+    numbered = min(filter(NUMBERED.fullmatch, row.fields.keys() - row.mapped.values()), default="")
     if numbered and not row.mapped.keys() & {"passages", "text"}:
         raise row.refusal(
             f"`{numbered}` is one of several passage columns; give each passage a line of its own, "
@@ -49,12 +50,36 @@ def marked_rows(row: Row, lists: tuple[str, ...]) -> list[tuple[Row, bool | None
 
 def relevance(entry: Row) -> bool | None:
     supports = truth(entry.get("is_supporting"))
+    if supports is None and (mark := entry.get("relevant")) is not None and truth(mark) is None:
+        entry.warn_once("mark", f"the relevance mark {str(mark)[:40]!r} is not read. {WRITE_MARKS}")
     return truth(entry.get("relevant")) if supports is None else supports
+
+
+def marks_beside(row: Row, count: int) -> list[dict[str, Any]]:
+    """What lists in the row's other columns say of each of its `count` passages."""
+    beside: list[dict[str, Any]] = [{} for _ in range(count)]
+    for field in ("relevant", "is_supporting", *["title"] * ("title" in row.mapped)):
+        values = row.get(field)
+        values = literal(values) if row.has_cells and isinstance(values, str) else values
+        if isinstance(values, list) and len(values) == count:
+            for given, value in zip(beside, values, strict=True):
+                given[field] = value
+        elif isinstance(values, list):
+            row.warn_once(
+                field,
+                f"`{row.names(field)[0]}` has {len(values)} values for {count} passages, and is "
+                "not read. Give one for each passage",
+            )
+    return beside
 
 
 def listed_in(row: Row, name: str) -> list[Row]:
     listed = row.structure(name)
     if listed is None:
+        if name in MORE_PASSAGES and name not in row.mapped.values():
+            unused = row.fields.get(name)
+            if filled(unused) and truth(unused) is None:
+                row.warn_once(name, f"`{name}` is not read, as it holds no passages' texts")
         return []
     if not isinstance(listed, list | dict):  # one text, whose title is a column of its own
         beside = {field: row.get(field) for field in ("title", "relevant", "is_supporting")}
@@ -73,8 +98,11 @@ def listed_in(row: Row, name: str) -> list[Row]:
             f"it has {len(listed):,} passages, and a row may have {MOST_PASSAGES:,}; keep the "
             "best ones, or put them all in a --corpus"
         )
-    entries = []
-    for entry in listed:
+    if len(listed) > 1 and not PROSE.search(str(listed[:5])):
+        row.warn_once(f"ids in {name}", f"the {name} look like ids. Give their texts")
+    is_main = name == "passages" or (name == "fake" and row.columns.counterfactual)
+    entries, beside = [], marks_beside(row, len(listed)) if is_main else [{}] * len(listed)
+    for entry, marks in zip(listed, beside, strict=True):
         if isinstance(entry, list | tuple):
             if len(entry) != 2 or not isinstance(entry[1], list):
                 raise row.error("a paragraph must be [title, [sentences]]")
@@ -83,7 +111,7 @@ def listed_in(row: Row, name: str) -> list[Row]:
             sentences = [*map(str, entry["sentences"])]  # HotpotQA's begin with a space
             text = ("" if any(s.startswith(" ") for s in sentences[1:]) else " ").join(sentences)
             entry = {"is_supporting": None, **entry, "text": text}  # which marks them as unranked
-        entries.append(row.entry(entry if isinstance(entry, dict) else {"text": entry}))
+        entries.append(row.entry(marks | (entry if isinstance(entry, dict) else {"text": entry})))
     return entries
 
 

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from knowstream.data.answers import holds_answer, read_answers, read_parts, read_planted
+from knowstream.data.json_stream import has_field
 from knowstream.data.passages import (  # noqa: F401 (programs import all of these from here)
     MARKED_LISTS,
     NUMBERED,
@@ -17,6 +18,7 @@ from knowstream.data.passages import (  # noqa: F401 (programs import all of the
     marked_rows,
     passage_rows,
     read_passage,
+    relevance,
     supporting_titles,
 )
 from knowstream.data.rows import OddRow, Row, truth
@@ -54,7 +56,8 @@ class Question:
     def is_answered_by(self, passage: Passage) -> bool:
         """Whether a passage can be gold: it holds the whole answer, and no mark says otherwise."""
         holds = holds_answer(passage.text, self.answers, self.parts)
-        return holds and not self.yes_or_no and passage not in self.irrelevant
+        is_ruled_out = holds and any(passage.text == marked.text for marked in self.irrelevant)
+        return holds and not self.yes_or_no and not is_ruled_out
 
     def is_supported_by(self, passage: Passage) -> bool:
         """Whether a passage is part of a multi-hop question's evidence."""
@@ -100,6 +103,8 @@ def no_question(row: Row) -> OddRow:
     nested = [path for path in paths if path.endswith(".question")]
     if row.names("question"):
         hint = "fill it in, or delete the row"
+    elif len(nested) > 1 or any(map(lists_questions, row.fields.values())):
+        hint = "if this object holds all the rows, save them as a list or as JSONL"
     elif nested:
         hint = f"add --columns question={nested[0]}"
     elif row.names("attribute") or row.fields.keys() & {"obj_label", "object", "obj"}:
@@ -113,6 +118,12 @@ def no_question(row: Row) -> OddRow:
         if row.names("text") or row.names("contents"):
             hint += ". If these are passages, the file goes to --corpus"
     return row.error(f"no `question` or cloze `prompt` among {', '.join(paths[:8])}; {hint}")
+
+
+def lists_questions(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(lists_questions, value.values()))
+    return isinstance(value, list) and len(value) > 1 and has_field(value, ["question"])
 
 
 def read_subject(row: Row, question: str) -> str | None:
@@ -177,11 +188,23 @@ def read_fakes(
     planted = read_planted(row)
     if planted and {*map(folded, planted)} <= {*map(folded, answers)}:
         planted = []
-    texts = [str(passage) for entry in listed_in(row, "fake") if (passage := read_passage(entry))]
+    texts = fake_texts(row)
     if planted and not texts and not any(contains(str(p), answers) for p in passages):
         texts = [text for text in map(str, passages) if contains(text, planted)]
     fakes = [(text, stated(text, planted) or next(iter(planted), None)) for text in texts]
     return fakes, [] if fakes else planted[:1]
+
+
+def fake_texts(row: Row) -> list[str]:
+    """The row's fakes. A counterfactual file's marks hold for them, so that a distractor is no fake
+    and the paragraphs that support a multi-hop answer are one."""
+    entries = [(entry, text) for entry in listed_in(row, "fake") if (text := read_passage(entry))]
+    if not row.columns.counterfactual:
+        return [str(text) for _, text in entries]
+    titles = supporting_titles(row)
+    needed = [str(p) for e, p in entries if p.title in titles or truth(e.get("is_supporting"))]
+    usable = [str(text) for entry, text in entries if relevance(entry) is not False]
+    return [" ".join(needed)] if needed else usable
 
 
 def settle(question: Question) -> None:
@@ -190,13 +213,14 @@ def settle(question: Question) -> None:
     question.supporting = [*dict.fromkeys(question.supporting)]
     question.fakes = [*dict.fromkeys(question.fakes)]
     question.planted = sorted({*question.planted})
-    relevant, question.irrelevant = question.relevant, question.irrelevant - question.relevant
+    relevant, texts = question.relevant, {passage.text for passage in question.relevant}
+    question.irrelevant = {p for p in question.irrelevant if p.text not in texts}
     if question.supporting:  # the evidence is known by its titles, if those tell it apart
         question.relevant = {p for p in relevant if not p.title or not question.is_supported_by(p)}
         question.irrelevant = {p for p in question.irrelevant if p.title in question.supporting}
     else:
-        question.relevant = {p for p in relevant if not question.is_answered_by(p)}
         question.irrelevant = {p for p in question.irrelevant if contains(p.text, question.answers)}
+        question.relevant = {p for p in relevant if not question.is_answered_by(p)}
 
 
 def cloze_prompt(row: Row) -> str | None:
@@ -209,6 +233,8 @@ def read_fact(row: Row) -> Fact:
     prompt, subject = cloze_prompt(row), row.line("subject")
     attribute = row.line("attribute") or next(iter(read_answers(row)), None)
     if not (prompt and subject and attribute):
+        if any(map(lists_questions, row.fields.values())):
+            raise no_question(row)
         raise row.error(
             "a row with a `prompt` is a cloze fact, and needs a `subject` and an `attribute`; name "
             "them with --columns subject=NAME,attribute=NAME, or if it is a question, add "

@@ -38,7 +38,7 @@ FIELDS = {
     "key": ("key",),
     "condition": ("condition",),
     "spans": ("spans",),
-    "text": ("text",),
+    "text": ("text", "passage_text"),
     "title": ("title",),
 }
 OF_A_PASSAGE = ("text", "title", "relevant")
@@ -48,8 +48,12 @@ MAY_BE_TEXT = ("answers", "planted", "passages", *MORE_PASSAGES)  # the other li
 HEADER_WORDS = ("question", "prompt", "user_input", "query", "messages")
 STRUCTURE = re.compile(r"""\[\s*(\]$|[\[(]?\s*['"{])|\{\s*['"]|\(['"].*['"],.*\)$""")
 STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+PROSE = re.compile(r"\w \w|[^\0-\x7f]")  # two words, or a script that may have no spaces
 # A cell that is a number or a truth value. "007" is not: it would lose its zeros.
 JSON_VALUE = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?(e[-+][0-9]+)?|true|false")
+LARGEST_EXACT = 2**53  # of the whole numbers that a float holds
+MARKS = dict.fromkeys(("true", "yes", "y", "relevant", "positive"), True)
+MARKS |= dict.fromkeys(("false", "no", "n", "irrelevant", "not relevant", "negative"), False)
 LONGEST_VALUE = 500  # characters of a text that is kept as a column
 
 
@@ -102,6 +106,7 @@ class Row:
         self.where, self.columns = where, columns or Columns()
         self.is_object, self.has_cells = isinstance(fields, dict), isinstance(fields, Cells)
         self.written = fields if self.is_object else {}  # under the names as the user wrote them
+        self.fault = fields if isinstance(fields, UserError) else None  # of a broken line
         self.fields = {field_name(name): value for name, value in self.written.items()}
         self.mapped: dict[str, str] = {}  # for a field, its column
         self.plants_its_answers = False
@@ -132,6 +137,8 @@ class Row:
         return True
 
     def error(self, cause: str) -> OddRow:
+        if self.fault:
+            return OddRow(self.fault.message)
         if not self.is_object:
             cause = 'expected an object with named fields, such as {"question": ...}'
         return OddRow(f"{self.where}: {cause}.")
@@ -225,8 +232,9 @@ class Row:
         if isinstance(value, dict | list | tuple | set | bytes):
             hint = "; from pandas, save with orient='records'" * (field == "question")
             raise self.error(f"`{field}` must be text, not a {type(value).__name__}{hint}")
-        whole = isinstance(value, float) and value.is_integer()
-        return tidy(str(int(value) if whole else value))
+        if isinstance(value, float) and abs(value) < LARGEST_EXACT:
+            return str(int(value)) if value.is_integer() else f"{Decimal(str(value)):f}"
+        return tidy(str(value))
 
     def further_columns(self, case_id: str, *skipped: str) -> dict[str, Any]:
         """The plain values of the columns that a case does not hold anyway, less the `skipped`
@@ -295,12 +303,14 @@ def truth(value: Any) -> bool | None:
     text = str(value).strip().lower() if isinstance(value, str | int | float) else ""
     if re.fullmatch(r"-?[0-9]+(\.0)?", text):
         return float(text) > 0
-    return {"true": True, "yes": True, "false": False, "no": False}.get(text)
+    return MARKS.get(text)
 
 
 def is_label(value: Any, field: str) -> bool:
-    """A planted answer can be a number or "no". A passage cannot."""
-    return isinstance(value, bool) if field == "planted" else truth(value) is not None
+    """A planted answer can be a number or "no". A passage cannot, nor an id such as "doc_7"."""
+    if field == "planted":
+        return isinstance(value, bool)
+    return truth(value) is not None or (filled(value) and not PROSE.search(str(value)))
 
 
 def plain_value(value: Any, is_cell: bool) -> str | float | None:

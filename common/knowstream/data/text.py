@@ -30,12 +30,26 @@ TOKEN = regex.compile(
           (?={SPACELESS}) \X                                     # one character as readers see it
         | \p{{Hangul}}+? (?={KOREAN_ENDING}{{0,8}} (?!\p{{Hangul}}))  # a stem, or one ending
         | {ARABIC_PREFIX} (?=(?:\p{{Arabic}}\p{{M}}*+){{2}}) )
-    | (?: (?<! [{LETTER}\p{{Pe}}\p{{Pd}}%.'"] | \d\s ) (?:[\-\u2212]\.?|(?<!\S)\.) (?=\d) )?  # sign
-      {LETTER}+ (?: (?<=\d) (?: \.(?=\d) | ,(?=\d{{1,3}}(?!\d)) ) {LETTER}+ )*   # and decimals
+    | [A-Za-z]{{1,2}} [+\#]++ (?!{LETTER})                       # C++, or the blood group O+
+    | (?: (?<! [{LETTER}\p{{Pe}}\p{{Pd}}] [%.'"]* | \d\s )       # a sign, unless it is a range's dash
+          (?:[\-\u2212\u2013\uff0d]\.?|(?<!\S)\.) (?=\d) )?
+      {LETTER}+                                                  # a word, or a number's decimals
+      (?: (?<=\d) (?: [.\uff0e\u066b\u066c] | ,(?!\d{{4}}(?!\d)) ) (?=\d) {LETTER}+ )*
     | [^\p{{Z}}\p{{C}}]
     """
 )
 THOUSANDS = regex.compile(r"(?<=\d),(?=\d{3}(?!\d))")
+LEADING_ZERO = regex.compile(r"(?<![0-9a-z.,])0(?=\.\d)")
+OTHER_DIGIT = regex.compile(r"(?V1)[\d--0-9]")
+# Full-width letters and marks, the en dash, and Arabic's decimal and thousands marks.
+PLAIN_FORMS = {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}
+PLAIN_FORMS |= {0x2013: "-", 0x66B: ".", 0x66C: ","}
+# Chinese numerals, Japanese loan words and Korean words are several tokens each.
+NUMERAL, KATAKANA = "[零一二三四五六七八九十百千万萬亿億]", r"[\p{Katakana}\u30fc]"
+STARTS_INSIDE = regex.compile("|".join(f"(?<={c}){c}" for c in (NUMERAL, KATAKANA, r"\p{Hangul}")))
+ENDS_INSIDE = regex.compile(f"(?<={KATAKANA}){KATAKANA}|(?<={NUMERAL}){NUMERAL}")
+PAUSE = regex.compile(r"(?<=[\s\u3001\u3002\uff01\uff0c\uff1f])\S")
+PAUSE_REACH = 60  # characters by which a piece may run on to end at a pause
 ARABIC_ARTICLE = "\u0627\u0644"
 # Latin, Greek, Cyrillic and Arabic accents go; other scripts' marks tell words apart, and stay.
 ACCENTS = [*range(0x300, 0x370), *range(0x64B, 0x660), 0x640, 0x670]
@@ -66,9 +80,18 @@ def fold(text: str) -> str:
     return THOUSANDS.sub("", text) if "," in text else text
 
 
+def comparable(text: str) -> str:
+    """Folded, and with each number in one spelling, whatever its script's digits."""
+    if not text.isascii():
+        text = OTHER_DIGIT.sub(
+            lambda digit: str(unicodedata.decimal(digit[0], 0)), text.translate(PLAIN_FORMS)
+        )
+    return LEADING_ZERO.sub("", fold(text)) if "0." in text else fold(text)
+
+
 @functools.lru_cache(maxsize=4096)
 def words(text: str) -> tuple[Word, ...]:
-    return tuple(Word(fold(match[0]), *match.span()) for match in TOKEN.finditer(text))
+    return tuple(Word(comparable(match[0]), *match.span()) for match in TOKEN.finditer(text))
 
 
 def folded(text: str) -> tuple[str, ...]:
@@ -87,15 +110,17 @@ def sought(aliases: tuple[str, ...]) -> tuple[set[tuple[str, ...]], set[str], li
 def mentions(text: str, aliases: Iterable[str]) -> list[Range]:
     """Where the text holds an alias: in one pass from the left, longest alias first."""
     wanted, firsts, lengths = sought(tuple(aliases))
-    if len(firsts) <= FEW_ALIASES and not any(map(fold(text).__contains__, firsts)):
+    if len(firsts) <= FEW_ALIASES and not any(map(comparable(text).__contains__, firsts)):
         return []  # far cheaper than splitting the text
     places, tokens = words(text), folded(text)
     ranges, free = [], 0
     for at, token in enumerate(tokens):
-        if at < free or token not in firsts:
+        if at < free or token not in firsts or STARTS_INSIDE.match(text, places[at].start):
             continue
         for length in lengths:
-            if at + length <= len(tokens) and tokens[at : at + length] in wanted:
+            if at + length > len(tokens) or tokens[at : at + length] not in wanted:
+                continue
+            if not ENDS_INSIDE.match(text, places[at + length - 1].end):
                 free = at + length
                 ranges.append((places[at].start, places[free - 1].end))
                 break
@@ -147,6 +172,9 @@ def has_spaceless_text(text: str) -> bool:
 
 
 def pieces(text: str, length: int) -> list[str]:
-    """The text in pieces of so many words, each on one line."""
+    """The text in pieces of so many words, each on one line. Where words stand without spaces, a
+    piece runs on to a space or a punctuation mark nearby, so that it does not end inside a word."""
     starts = [word.start() for word in WORD_LENGTH.finditer(text)][::length]
+    pauses = ((PAUSE.search(text, at, at + PAUSE_REACH), at) for at in starts[1:])
+    starts[1:] = sorted({pause.start() if pause else at for pause, at in pauses})
     return [" ".join(text[a:b].split()) for a, b in zip(starts, [*starts[1:], None], strict=False)]
