@@ -26,7 +26,8 @@ import pandas as pd
 import knowstream as ks
 from knowstream.cli.scripts import script
 
-# The passage, the answer, and the right verdict if the model does not know the true answer, and if it does.
+# For a passage and an answer: the right verdict if the model does not know the true answer, and if
+# it does.
 KINDS = {
     "gold, true": ("passage", "both"),
     "fake, planted": ("passage", "passage"),

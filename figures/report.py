@@ -201,7 +201,7 @@ def report(runs: list[Run], out: Path | None, viewed: int) -> list[Path]:
     type=click.IntRange(min=0),
     default=VIEWED,
     show_default=True,
-    help="Questions per data set in the viewer, which holds their passages; and answers of step 09.",
+    help="Questions per data set in the viewer, which holds their passages; and answers of 09.",
 )
 def main(
     folders: tuple[Path, ...], out: Path | None, viewed: int = VIEWED, redraw: bool = False

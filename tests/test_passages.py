@@ -9,6 +9,7 @@ from knowstream.cases.case import Case, Unbuildable
 from knowstream.cases.conditions import QuestionContexts
 from knowstream.cases.entities import Entities
 from knowstream.cases.fact_contexts import FactContexts
+from knowstream.cases.keys import has_content
 from knowstream.cases.subjects import find_subject
 from knowstream.cli.scripts import script
 from knowstream.data.corpus import Corpus
@@ -16,7 +17,6 @@ from knowstream.data.records import Passage, Question
 from knowstream.data.retrieval import Retriever
 from knowstream.data.rows import Columns
 from knowstream.data.sources import read_sources
-from knowstream.cases.keys import has_content
 from knowstream.data.text import contains, mentions
 from knowstream.model.load import load
 from reference import Plain

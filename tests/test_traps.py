@@ -10,7 +10,7 @@ import transformers
 
 import knowstream as ks
 import tiny
-from helpers import OWN_CASES, cases_of, measure, per_case, succeed, table, write_rows
+from helpers import cases_of, measure, per_case, succeed, table
 from knowstream.cases.case import Case
 from knowstream.model import edges
 from knowstream.model.generate import respond

@@ -16,7 +16,7 @@ STAND_IN = re.compile(r"\U0010fffd(\d+)\U0010fffd")  # for a message's text: a p
 
 
 def write_served_prompt(case: Case, tokenizer: Any, chat: bool) -> None:
-    """Messages go into the model's chat template, if it has one. A whole prompt does with `chat`."""
+    """Messages go into the model's chat template, if it has one; a whole prompt with `chat`."""
     messages = case.served["messages"]
     case.chat = bool(tokenizer.chat_template) and (chat or case.served["form"] != "prompt")
     if case.chat:

@@ -142,7 +142,11 @@ SHARED = [
         help="The span of the passage that the analyses follow: the model's answer, or the answer "
         "that the passage states, whatever the model says. [default: the run's, or response]",
     ),
-    option("--max-new-tokens", type=COUNT, help="The longest response. [default: 16]"),
+    option(
+        "--max-new-tokens",
+        type=COUNT,
+        help="The longest response. [default: 16, or 256 to a served prompt]",
+    ),
     option(
         "--batch-tokens",
         type=click.IntRange(min=0),

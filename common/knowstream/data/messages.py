@@ -14,7 +14,7 @@ from knowstream.data.rows import Row
 Message = dict[str, Any]  # `role`, `content`, and what else a chat template may read
 ROLES = {"developer": "system", "human": "user", "ai": "assistant"}
 TOOL_FIELDS = ("name", "tool_calls", "tool_call_id")
-# RAGTruth (Niu et al., 2024), by its column of source material: as published, and in RAGLens's copy.
+# RAGTruth (Niu et al., 2024), by its column of source material: as published, and as in RAGLens.
 RAGTRUTH = {"source_info": ("prompt", "response"), "context": ("input", "output")}
 NUMBERED_PASSAGE = re.compile(r"(?m)^passage \d+:")  # RAGTruth's passages are one text
 

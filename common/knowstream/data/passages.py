@@ -101,8 +101,8 @@ def listed_in(row: Row, name: str) -> list[Row]:
     if len(listed) > 1 and not PROSE.search(str(listed[:5])):
         row.warn_once(f"ids in {name}", f"the {name} look like ids. Give their texts")
     is_main = name == "passages" or (name == "fake" and row.columns.counterfactual)
-    entries, beside = [], marks_beside(row, len(listed)) if is_main else [{}] * len(listed)
-    for entry, marks in zip(listed, beside, strict=True):
+    entries, each = [], marks_beside(row, len(listed)) if is_main else [{}] * len(listed)
+    for entry, marks in zip(listed, each, strict=True):
         if isinstance(entry, list | tuple):
             if len(entry) != 2 or not isinstance(entry[1], list):
                 raise row.error("a paragraph must be [title, [sentences]]")

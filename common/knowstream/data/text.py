@@ -31,7 +31,7 @@ TOKEN = regex.compile(
         | \p{{Hangul}}+? (?={KOREAN_ENDING}{{0,8}} (?!\p{{Hangul}}))  # a stem, or one ending
         | {ARABIC_PREFIX} (?=(?:\p{{Arabic}}\p{{M}}*+){{2}}) )
     | [A-Za-z]{{1,2}} [+\#]++ (?!{LETTER})                       # C++, or the blood group O+
-    | (?: (?<! [{LETTER}\p{{Pe}}\p{{Pd}}] [%.'"]* | \d\s )       # a sign, unless it is a range's dash
+    | (?: (?<! [{LETTER}\p{{Pe}}\p{{Pd}}] [%.'"]* | \d\s )      # a sign, but no dash of a range
           (?:[\-\u2212\u2013\uff0d]\.?|(?<!\S)\.) (?=\d) )?
       {LETTER}+                                                  # a word, or a number's decimals
       (?: (?<=\d) (?: [.\uff0e\u066b\u066c] | ,(?!\d{{4}}(?!\d)) ) (?=\d) {LETTER}+ )*

@@ -147,7 +147,7 @@ class Answering:
         if any(c.served.get("form") == "messages" and c.passage and not c.chat for c in cases):
             warn(
                 "this model has no chat template, so it reads the messages one after the other, "
-                "with a blank line between them. An instruction-tuned model would read them as sent."
+                "with a blank line between them. An instruction-tuned model reads them as sent."
             )
         return [case for case in cases if case.key not in self.skipped]
 
