@@ -150,7 +150,7 @@ def main(only: str, batch_tokens: int) -> None:
                 rows.append(row_of(name, [*comparison.work.asked], ours, plain))
                 click.echo(f"Counted {name}.", err=True)
     if not rows:
-        raise click.ClickException(f"No row begins with {only}. Give --only numbers from 01 to 12.")
+        raise click.ClickException(f"No row begins with {only}. Give --only numbers from 01 to 13.")
     click.echo(f"Per case\n{works.table(rows)}")
     rows = [
         {"work": name, "trips": figure(traffic.round_trips), "MB": figure(traffic.bytes / 1e6)}

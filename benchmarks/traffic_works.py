@@ -83,6 +83,11 @@ def cut(case: Tokens, variants: list[Variant]) -> Traces:
             yield plain.knockout, case.prompt, variant.answer, edges, range(len(window)), head
 
 
+def hide(case: Tokens, variants: list[Variant]) -> Traces:
+    """The first variant hides nothing."""
+    return cut(case, variants[1:])
+
+
 def restore(case: Tokens, variants: list[Variant]) -> Traces:
     """One trace holds all draws of noise."""
     yield plain.states, case.prompt, case.answer(), ["attention", "mlp", "residual"]
@@ -175,6 +180,7 @@ def comparisons(
     ablations = each("saliency", "flow", script("saliency").FLOWS, method="ablation")
     flows = each("passage_flow", "destination", script("many-passages").DESTINATIONS)
     cuts = each("knockout_passages", "target", ["response"])
+    hidden = each("sources", "method", ["hide"])
     heads = each("knockout_heads", "edge", [script("heads").EDGE], target="external")
     scaled = {"scaled": [[0]] * loaded.model.layers}
     dial = [ks.Experiment("dial", [], scaled, setting="ek", scale=2.0)]
@@ -204,6 +210,9 @@ def comparisons(
         "06": usual("kape", works.kape, read_neurons, gold),
         "07 one setting": usual("deactivate", works.deactivate, silence, gold),
         "08": usual("logit-lens", works.logit_lens, read_states, gold),
+        "09 sources": other(
+            "sources", "variants trace rows", with_passages[:1], hidden, hide, unchanged=False
+        ),
         "13 attention": other(
             "many-passages",
             "flow_variants trace_flow flow_rows",

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import TABLES, cases_of, info_of, per_case, succeed, table, write_rows
+from helpers import ROOT, TABLES, cases_of, info_of, per_case, succeed, table, write_rows
 from reference import Plain
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -64,3 +64,29 @@ def test_a_chinese_target_is_likely(tmp_path, no_figures):
     traced = "--samples", 1, "--components", "residual", "--roles", "last", "--conditions", "gold"
     succeed("causal-tracing", "--run", tmp_path, "--model", MODEL, "--cases", file, *traced)
     assert table(tmp_path, "causal_tracing").p_clean[0] == pytest.approx(0.39, abs=0.01)
+
+
+@pytest.mark.slow
+def test_a_response_may_begin_with_line_breaks(tmp_path, no_figures):
+    wording = "Answer from the text in a few words.\n\nText: {passage}\nQuestion: {question}"
+    (template := tmp_path / "alpaca.txt").write_text(
+        f"### Instruction:\n{wording}\n\n### Response:"
+    )
+    row = {"question": "Which city is the capital of Peru?", "answers": ["Lima"]}
+    row["passage"] = "Peru is governed from Lima, a large city."
+    given = "--cases", write_rows(tmp_path / "a.jsonl", [row]), "--template", template
+    succeed("logit-lens", "--run", tmp_path, "--model", MODEL, *given)
+    [gold] = (case for case in cases_of(tmp_path).values() if case["condition"] == "gold")
+    assert gold["external_answer"] == "Lima" and "Lima" in gold["response"]
+
+
+@pytest.mark.slow
+def test_the_answers_of_a_chat_log_get_their_right_readings(tmp_path, no_figures):
+    log = "--cases", ROOT / "tests/inputs/chat_log.jsonl", "--max-new-tokens", 4
+    succeed("sources", "--run", tmp_path, "--model", f"{MODEL}-Instruct", *log)
+    rows = table(tmp_path, "support")
+    assert [*rows.verdict] == ["passage", "passage", "memory", "passage", "neither", "neither"]
+    for source, words in zip(rows.source_text, ["45 days", "10%", "", "six", "", ""], strict=True):
+        assert words in source and bool(words) == bool(source)
+    assert "30" in rows.unsupported_words[4] and {"pilot", "2010"} <= {*rows.unsupported_words[5]}
+    assert not any(map(len, rows.unsupported_words[1:3]))

@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from contextlib import contextmanager
 
 import pandas as pd
 import pytest
@@ -89,10 +90,16 @@ def test_several_runs_and_other_names(runs, tmp_path):
 
 @pytest.fixture
 def page(runs, tmp_path):
-    """The report of both runs. It may log no error, open no dialog and fetch nothing."""
+    with report_of(runs, tmp_path) as page:
+        yield page
+
+
+@contextmanager
+def report_of(runs, folder):
+    """The report's page. It may log no error, open no dialog and fetch nothing."""
     from playwright.sync_api import sync_playwright
 
-    succeed("report", *runs, "--out", file := tmp_path / "report.html")
+    succeed("report", *runs, "--out", file := folder / "report.html")
     chromium = next(
         filter(None, map(shutil.which, ("chromium", "chromium-browser", "chrome"))), None
     )
@@ -178,3 +185,19 @@ def test_a_phone_needs_no_sideways_scrolling_and_downloads_work(page, tmp_path):
     with page.expect_download() as download:
         page.click("a[download='table2.tex']")
     assert download.value.path().read_text() == (tmp_path / "table2.tex").read_text()
+
+
+@pytest.mark.browser
+def test_an_answer_is_shown_with_its_sources(model, tmp_path, no_figures):
+    said = ["It is <b>far</b>.", "Nobody goes."]
+    row = {"question": "Where?", "passages": [HOSTILE, "It is far."], "response": " ".join(said)}
+    log = write_rows(tmp_path / "log.jsonl", [row])
+    succeed("sources", "--run", tmp_path, "--model", model, "--cases", log, "--max-new-tokens", 2)
+    with report_of([tmp_path], tmp_path) as page:
+        verdicts = table(tmp_path, "support").verdict
+        buttons = page.locator(".answer button")
+        shown = [" ".join(text.split()) for text in buttons.all_text_contents()]
+        assert shown == [f"{text} {verdict}" for text, verdict in zip(said, verdicts, strict=True)]
+        assert page.locator(".answer li").all_text_contents() == row["passages"]
+        buttons.last.click()
+        assert [b.get_attribute("aria-pressed") for b in buttons.all()] == ["false", "true"]
