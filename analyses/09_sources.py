@@ -211,7 +211,7 @@ def support_of(step: ks.Step, cases: list[ks.Case]) -> pd.DataFrame:
     best = best.merge(support.loc[support.verdict.isin(["passage", "both"]), SENTENCE])
     support = support.merge(best[[*SENTENCE, *BEST]], how="left")
     support = support.astype({"source": "Int64", "passage": "Int64", "effect": float})
-    support["source_text"] = support.source_text.fillna("").astype(str)
+    support["source_text"] = support.source_text.astype(object).fillna("").astype(str)
     authors = [(*c.key, author(c, model), model) for c in cases]
     support = support.merge(pd.DataFrame(authors, columns=[*ks.KEY_COLUMNS, "author", "read_by"]))
     return support[SUPPORT]
@@ -288,11 +288,11 @@ def main(step: ks.Step, only: str | None, remove: int | None, heads: int | None)
         support = support_of(step, step.run.cases)
         step.export(f"support{step.suffix}.parquet", support.to_parquet(index=False))
         results = summarise(step, support)
-        model = Path(step.run.info["model"]).name
-        others = support[support.author.map(lambda name: Path(name).name.lower() != model.lower())]
+        reader = Path(step.run.info["model"]).name
+        others = support[[Path(name).name.lower() != reader.lower() for name in support.author]]
         if count := len(others.drop_duplicates(ks.KEY_COLUMNS)):
             ks.warn(
-                f"{count} responses came with the file, which does not name {model} as their "
+                f"{count} responses came with the file, which does not name {reader} as their "
                 "`model`. These results are its reading of them, not their writer's."
             )
     if len(table := step.rows("source_heads", compact=False)):

@@ -172,9 +172,10 @@ def test_every_row_is_explained_or_counted(model, tmp_path):
 
 def test_a_flow_that_the_order_forbids_is_a_counted_skip(model, tmp_path):
     rows = [ROWS[name] | {"id": name} for name in ("whole prompt", "question first")]
+    rows = [row | {"response": "It is in Norway."} for row in rows]
     _, cases = built(tmp_path, model, rows)
     case = cases["question first", "retrieved"]
-    assert (case["target"], case["lead"], texts(case, "key")) == ("Norway", "In ", ["Norway"])
+    assert (case["target"], case["lead"], texts(case, "key")) == ("Norway", "It is in ", ["Norway"])
     for step in ("attention-flow", "saliency", "knockout"):
         output = succeed(step, "--run", tmp_path / "run")
         assert "comes before" in output or "no causal edge" in output

@@ -45,6 +45,8 @@ LAYOUTS: dict[frozenset[str], dict[str, str]] = {
         "fake": "context",
         "planted": "answer",
     },
+    # A run's cases.jsonl, where `passage` is the `passages` joined
+    frozenset({"origin", "spans", "passage", "passages"}): {"passages": "passages"},
     # MS MARCO
     frozenset({"query", "query_id", "passages"}): {"question": "query", "id": "query_id"},
     # RAGAS

@@ -219,7 +219,7 @@ class Answering:
             tokens.runs = encoder.runs(case, longest) if constrained else None
             if tokens.runs != []:  # a passage without a word has no key
                 items.append((tokens, []))
-        written = self.written = self.generate(name, items, longest)
+        written = self.written = self.generate(name, items)
         texts = {}
         for case in cases:
             if written.get(case.key) is not None:
@@ -230,11 +230,11 @@ class Answering:
                 texts[case.key] = stand_in_answer(case)
         return texts
 
-    def generate(self, name: str, items: list[Item], longest: int) -> dict[tuple, Any]:
+    def generate(self, name: str, items: list[Item], longest: int = 0) -> dict[tuple, Any]:
         """The tokens of each response. They are stored at once, so a later command reuses them."""
         from knowstream.model.jobs import answering_task
 
-        engine = self.engine
+        engine, longest = self.engine, longest or self.engine.setup["max_new_tokens"]
         parts = Parts(engine.run, f"{ANSWERS}/{digest(engine.signature())}")
         stored = {
             asked: tokens
