@@ -20,6 +20,7 @@ common/knowstream copied beside it. docs/api.md explains each name that it takes
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +33,13 @@ import knowstream as ks
 WITH_PASSAGE = ("gold", "fake", "hard", "hard_minus", "random")
 SENTENCE = [*ks.KEY_COLUMNS, "sentence"]
 VERDICTS = ["neither", "passage", "memory", "both"]
+BEST = ["source", "passage", "source_text", "effect"]
+SUPPORT = [*SENTENCE, "start", "end", "text", "verdict", "unsupported", "unsupported_words"]
+SUPPORT += ["unsupported_spans", *BEST, "logp_with", "logp_without", "author", "read_by"]
 # These were chosen on half 0 of the questions; docs/sources.md reports on the other half.
 RAISED = 3.0  # nats by which the documents must raise a word that they do not hold
 KNOWN = 1.0  # nats by which remembered words may trail the model's first choices, together
+STEM = 5  # letters that two forms of one word share
 SUPPORTED = 0.5  # the share of a sentence that the documents must support
 
 
@@ -159,72 +164,80 @@ def measure_strongest(
     step.measure([experiment], variants, trace, rows, whole=True, **columns)
 
 
-def judge_words(words: pd.DataFrame, cases: list[ks.Case]) -> pd.DataFrame:
-    by_key = {case.key: case for case in cases}
-    of_word = [
-        (by_key[key], word)
-        for *key, word in words[[*ks.KEY_COLUMNS, "text"]].to_numpy()
-        for key in [tuple(key)]
-    ]
-    words = words.assign(
-        asked=[ks.contains(case.question, [word]) for case, word in of_word],
-        copied=[ks.contains(case.passage or "", [word]) for case, word in of_word],
-        behind=words.best_without - words.logp_without,
-    ).astype({"asked": bool, "copied": bool})
-    return words.assign(supported=words.copied | (words.logp_with - words.logp_without > RAISED))
+def stems(text: str) -> set[str]:
+    """The first letters of each word, so that "refunded" counts as a copy of "refunds"."""
+    return {word[:STEM] for word in re.findall(r"[^\W\d]+", text.lower())}
+
+
+def judge_words(words: pd.DataFrame, case: ks.Case) -> pd.DataFrame:
+    """Adds what is known of each word of one response. A name or a number has to match exactly."""
+    is_name = np.array([word != word.lower() or not word.isalpha() for word in words.text], bool)
+
+    def stands_in(text: str) -> np.ndarray:
+        beginnings = stems(text)
+        exactly = np.array([ks.contains(text, [word]) for word in words.text], bool)
+        return exactly | (~is_name & np.array([w[:STEM] in beginnings for w in words.text], bool))
+
+    copied = stands_in(case.passage or "")
+    told = " ".join(message["content"] for message in case.served.get("messages", []))
+    return words.assign(
+        is_name=is_name,
+        repeated=stands_in(case.question) | (stands_in(told) & ~copied),
+        supported=copied | (words.logp_with - words.logp_without > RAISED),
+    )
 
 
 def judge_sentence(words: pd.DataFrame) -> dict[str, Any]:
-    new = words[~words.asked]
-    weights = 1e-3 - new.logp_without
-    from_passage = len(new) > 0 and np.average(new.supported, weights=weights) >= SUPPORTED
-    from_memory = len(new) > 0 and new.behind.sum() <= KNOWN
-    lacking = new[~new.supported]
-    marked = lacking[lacking.behind > KNOWN]
+    """Words that repeat the question, the instructions or an earlier turn decide nothing, unless
+    the sentence has no others, as in the answer to "Ann or Bob?"."""
+    new = words if words.repeated.all() else words[~words.repeated]
+    surprise = 1e-3 - new.logp_without  # never zero, so that it can be a weight
+    from_passage = len(new) > 0 and np.average(new.supported, weights=surprise) >= SUPPORTED
+    from_memory = len(new) > 0 and (new.best_without - new.logp_without).sum() <= KNOWN
+    lacking = new[~new.supported & ~new.repeated]
+    doubt = 1 - np.exp(lacking.logp_with)
+    marked = lacking[(doubt > 0.5) & (not from_memory)]
     return {
-        "unsupported": float(-lacking.logp_with.sum()),
+        "unsupported": float((doubt * (1 + lacking.is_name)).sum()),
         "verdict": VERDICTS[from_passage + 2 * from_memory],
         "unsupported_words": marked.text.tolist(),
         "unsupported_spans": marked[["start", "end"]].to_numpy().tolist(),
     }
 
 
-def support_of(step: ks.Step, cases: list[ks.Case]) -> pd.DataFrame:
-    """A row for each sentence of each response."""
-    table, model = step.gathered("response_logp", cases), step.run.info["model"]
-    words = judge_words(table[table.unit == "word"], cases)
-    by_sentence = dict(iter(words.groupby(SENTENCE)))
-    support = table[table.unit == "sentence"].reset_index(drop=True)
-    keys = map(tuple, support[SENTENCE].to_numpy())
-    support = support.join(
-        pd.DataFrame(judge_sentence(by_sentence.get(k, words[:0])) for k in keys)
-    )
+def judged(rows: pd.DataFrame, case: ks.Case, reader: str) -> list[dict]:
+    """A row for each sentence of one response."""
+    words = judge_words(rows[rows.unit == "word"], case)
+    is_given = case.served.get("response") is not None
+    author = str(case.columns.get("model", "unknown")) if is_given else reader
+    return [
+        {**sentence, "author": author, "read_by": reader}
+        | judge_sentence(words[words.sentence == sentence["sentence"]])
+        for sentence in rows[rows.unit == "sentence"].to_dict("records")
+    ]
+
+
+def best_sources(step: ks.Step, cases: list[ks.Case]) -> pd.DataFrame:
+    """Each sentence's strongest source. Where the best few were removed, that decides."""
     effects = step.gathered("sources", cases).reindex(columns=[*SENTENCE, "level", *BEST])
     effects = effects[(effects.level == "sentence") & (effects.effect > 0)]
-    if len(removed := step.gathered("sources_removed", cases)):  # it decides among the best few
+    best = strongest(effects, 1)
+    if len(removed := step.gathered("sources_removed", cases)):
         removed = removed.drop_duplicates([*SENTENCE, "source"])[[*SENTENCE, "source", "effect"]]
-        refined = effects.drop(columns="effect").merge(removed)
-        effects = pd.concat([strongest(refined, 1), strongest(effects, 1)]).drop_duplicates(
-            SENTENCE
-        )
-    best = strongest(effects, 1).astype(support[SENTENCE].dtypes.to_dict())
+        refined = strongest(effects.drop(columns="effect").merge(removed), 1)
+        best = pd.concat([refined, best]).drop_duplicates(SENTENCE)
+    return best[[*SENTENCE, *BEST]].astype({"source_text": object})
+
+
+def support_of(step: ks.Step, cases: list[ks.Case]) -> pd.DataFrame:
+    by_key, reader = {case.key: case for case in cases}, step.run.info["model"]
+    responses = step.gathered("response_logp", cases).groupby(ks.KEY_COLUMNS)
+    support = pd.DataFrame(row for k, rows in responses for row in judged(rows, by_key[k], reader))
+    best = best_sources(step, cases).astype(support[SENTENCE].dtypes.to_dict())
     best = best.merge(support.loc[support.verdict.isin(["passage", "both"]), SENTENCE])
-    support = support.merge(best[[*SENTENCE, *BEST]], how="left")
-    support = support.astype({"source": "Int64", "passage": "Int64", "effect": float})
-    support["source_text"] = support.source_text.astype(object).fillna("").astype(str)
-    authors = [(*c.key, author(c, model), model) for c in cases]
-    support = support.merge(pd.DataFrame(authors, columns=[*ks.KEY_COLUMNS, "author", "read_by"]))
-    return support[SUPPORT]
-
-
-BEST = ["source", "passage", "source_text", "effect"]
-SUPPORT = [*SENTENCE, "start", "end", "text", "verdict", "unsupported", "unsupported_words"]
-SUPPORT += ["unsupported_spans", *BEST, "logp_with", "logp_without", "author", "read_by"]
-
-
-def author(case: ks.Case, model: str) -> str:
-    is_given = case.served.get("response") is not None
-    return str(case.columns.get("model", "unknown")) if is_given else model
+    support = support.merge(best, how="left").fillna({"source_text": ""})
+    types = {"source": "Int64", "passage": "Int64", "effect": float, "source_text": str}
+    return support.astype(types)[SUPPORT]
 
 
 def summarise(step: ks.Step, support: pd.DataFrame) -> dict[str, pd.DataFrame]:
