@@ -38,7 +38,7 @@ SUPPORT = [*SENTENCE, "start", "end", "text", "verdict", "unsupported", "unsuppo
 SUPPORT += ["unsupported_spans", *BEST, "logp_with", "logp_without", "author", "read_by"]
 # These were chosen on half 0 of the questions; docs/sources.md reports on the other half.
 RAISED = 3.0  # nats by which the documents must raise a word that they do not hold
-KNOWN = 1.0  # nats by which remembered words may trail the model's first choices, together
+KNOWN = 0.1  # nats by which remembered words may trail the model's first choices, together
 STEM = 5  # letters that two forms of one word share
 SUPPORTED = 0.5  # the share of a sentence that the documents must support
 

@@ -1,6 +1,5 @@
 """Script 09 against plain passes, and its verdicts on planted numbers."""
 
-import json
 import shutil
 
 import pandas as pd
@@ -138,3 +137,35 @@ def test_it_explains_the_cases_of_step_01(run, no_figures):
     succeed("sources", "--run", run, "--conditions", "gold", "--limit", 2)
     for case, rows in per_case(run, "sources"):
         assert list(rows[rows.level == "passage"].source_text.unique()) == [case["passage"]]
+
+
+# A word, its log p with and without the documents, and the best log p in its place without them.
+COPIED, RECALLED = ("Norway", -0.1, -5, -1), ("Europe", -0.2, -0.3, -0.3)
+INVENTED, COMMON = ("1048", -9, -9, -1), ("hills", -9, -9, -1)
+
+
+@pytest.mark.parametrize(
+    ("words", "verdict", "marked", "unsupported"),
+    [
+        ([COPIED], "passage", [], 0),
+        ([("Norway", -0.1, -1, -1)], "both", [], 0),
+        ([RECALLED], "memory", [], 2 * 0.181),
+        ([INVENTED, COMMON], "neither", ["1048", "hills"], 3),
+        ([("Norway", -0.1, -12, -1), COMMON], "passage", ["hills"], 1),  # half invented
+        ([("Oslo", -9, -9, -1), COPIED], "passage", [], 0),  # the question's word decides nothing
+        ([("brief", -9, -9, -1), RECALLED], "memory", [], 2 * 0.181),  # nor does an instruction's
+        ([("Oslo", -1, -9, -1)], "passage", [], 0),  # unless there is no other
+        ([("chilly", -1, -9, -1)], "passage", [], 0),  # a paraphrase
+        ([("freezing", -9, -9, -1)], "passage", [], 0),  # another form of a word
+        ([("Norwalk", -9, -9, -1)], "neither", ["Norwalk"], 2),  # a name has only one form
+        ([], "neither", [], 0),
+    ],
+)
+def test_verdicts_on_planted_numbers(words, verdict, marked, unsupported):
+    case = Case("a", "d", "retrieved", QUESTION, passage="Oslo, in Norway, freezes.")
+    case.served = {"messages": [{"content": f"Be brief. {case.passage} {QUESTION}"}]}
+    rows = pd.DataFrame(words, columns=["text", "logp_with", "logp_without", "best_without"])
+    rows = rows.astype(dict.fromkeys(rows.columns[1:], float)).assign(start=0, end=1)
+    row = script("sources").judge_sentence(script("sources").judge_words(rows, case))
+    assert (row["verdict"], row["unsupported_words"]) == (verdict, marked)
+    assert row["unsupported"] == pytest.approx(unsupported, abs=0.01)
