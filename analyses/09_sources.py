@@ -36,10 +36,10 @@ VERDICTS = ["neither", "passage", "memory", "both"]
 BEST = ["source", "passage", "source_text", "effect"]
 SUPPORT = [*SENTENCE, "start", "end", "text", "verdict", "unsupported", "unsupported_words"]
 SUPPORT += ["unsupported_spans", *BEST, "logp_with", "logp_without", "author", "read_by"]
+NO_CLAIM = re.compile(r"(?i)\[\d[\d, -]*\]|\byes\b")  # a citation, or a word that no document holds
 # These were chosen on half 0 of the questions; docs/sources.md reports on the other half.
 RAISED = 3.0  # nats by which the documents must raise a word that they do not hold
 KNOWN = 0.1  # nats by which remembered words may trail the model's first choices, together
-STEM = 5  # letters that two forms of one word share
 SUPPORTED = 0.5  # the share of a sentence that the documents must support
 
 
@@ -165,37 +165,48 @@ def measure_strongest(
 
 
 def stems(text: str) -> set[str]:
-    """The first letters of each word, so that "refunded" counts as a copy of "refunds"."""
-    return {word[:STEM] for word in re.findall(r"[^\W\d]+", text.lower())}
+    """The words without their English endings, so that "refunded" is a copy of "refunds"."""
+    return {
+        re.sub(r"(?<=\w{3})(ing|ed|es|ly|e|s)$", "", w) for w in re.findall(r"\w+", text.lower())
+    }
 
 
 def judge_words(words: pd.DataFrame, case: ks.Case) -> pd.DataFrame:
     """Adds what is known of each word of one response. A name or a number has to match exactly."""
+    aside = {at for m in NO_CLAIM.finditer(case.response or "") for at in range(*m.span())}
+    words = words[~words.start.isin(aside)]
     is_name = np.array([word != word.lower() or not word.isalpha() for word in words.text], bool)
 
     def stands_in(text: str) -> np.ndarray:
-        beginnings = stems(text)
+        held = stems(text)
         exactly = np.array([ks.contains(text, [word]) for word in words.text], bool)
-        return exactly | (~is_name & np.array([w[:STEM] in beginnings for w in words.text], bool))
+        return exactly | (~is_name & np.array([stems(word) <= held for word in words.text], bool))
 
-    copied = stands_in(case.passage or "")
-    told = " ".join(message["content"] for message in case.served.get("messages", []))
+    def said(by_assistant: bool) -> np.ndarray:
+        messages = case.served.get("messages", [])
+        chosen = [m["content"] for m in messages if (m["role"] == "assistant") == by_assistant]
+        return stands_in(" ".join(chosen))
+
+    copied, asked = stands_in(case.passage or ""), stands_in(case.question)
     return words.assign(
         is_name=is_name,
-        repeated=stands_in(case.question) | (stands_in(told) & ~copied),
+        repeated=asked | (said(by_assistant=False) & ~copied),
+        hinted=asked | said(by_assistant=True),  # it can be copied even without the documents
         supported=copied | (words.logp_with - words.logp_without > RAISED),
     )
 
 
 def judge_sentence(words: pd.DataFrame) -> dict[str, Any]:
-    """Words that repeat the question, the instructions or an earlier turn decide nothing, unless
-    the sentence has no others, as in the answer to "Ann or Bob?"."""
-    new = words if words.repeated.all() else words[~words.repeated]
+    """Words that repeat the question or the instructions decide only if there are no others, as in
+    the answer to "Ann or Bob?". But a name that no document has may be a false premise."""
+    premise = words.repeated & words.hinted & words.is_name & ~words.supported
+    new = next((words[rows] for rows in (~words.repeated, premise) if rows.any()), words)
     surprise = 1e-3 - new.logp_without  # never zero, so that it can be a weight
     from_passage = len(new) > 0 and np.average(new.supported, weights=surprise) >= SUPPORTED
-    from_memory = len(new) > 0 and (new.best_without - new.logp_without).sum() <= KNOWN
-    lacking = new[~new.supported & ~new.repeated]
-    doubt = 1 - np.exp(lacking.logp_with)
+    behind = (new.best_without - new.logp_without).sum()
+    from_memory = len(new) > 0 and behind <= KNOWN and not (new.hinted | new.repeated).any()
+    lacking = words[(~words.supported & ~words.repeated) | (premise & (not from_memory))]
+    doubt = 1 - np.exp(lacking.logp_with) * ~lacking.hinted
     marked = lacking[(doubt > 0.5) & (not from_memory)]
     return {
         "unsupported": float((doubt * (1 + lacking.is_name)).sum()),
@@ -226,7 +237,7 @@ def best_sources(step: ks.Step, cases: list[ks.Case]) -> pd.DataFrame:
         removed = removed.drop_duplicates([*SENTENCE, "source"])[[*SENTENCE, "source", "effect"]]
         refined = strongest(effects.drop(columns="effect").merge(removed), 1)
         best = pd.concat([refined, best]).drop_duplicates(SENTENCE)
-    return best[[*SENTENCE, *BEST]].astype({"source_text": object})
+    return best.loc[best.effect > 0, [*SENTENCE, *BEST]].astype({"source_text": object})
 
 
 def support_of(step: ks.Step, cases: list[ks.Case]) -> pd.DataFrame:
@@ -290,6 +301,11 @@ def main(step: ks.Step, only: str | None, remove: int | None, heads: int | None)
     experiments = [ks.Experiment("sources", cases, method="hide")] * (only != "verdicts")
     experiments += [ks.Experiment("response_logp", cases, twin="closed_book")] * (only != "sources")
     step.measure(experiments, variants, trace, rows, unchanged=False)
+    if count := sum(case.served.get("response") is None for case in cases):
+        ks.warn(
+            f"{count} cases came with no `response`, so the model's answers are explained. If a "
+            "column of your file holds the served ones, name it, as in --columns response=answer."
+        )
     if remove:
         measure_strongest(step, "sources_removed", cases, "sources", remove, unchanged=False)
     if heads:

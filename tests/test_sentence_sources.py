@@ -79,7 +79,9 @@ def test_every_effect_equals_the_plain_one(family, model_of, explained, tmp_path
         assert {*best} <= {*removed.source} and len(layers) == 2 * len(plain.layers)
         for row in removed.itertuples():
             start, end = places[row.source]
-            shorter = case | {"prompt": case["prompt"][: start - 1] + case["prompt"][end:]}
+            space = int(row.source == 0)  # it opens a line, and goes with the space after it
+            left = case["prompt"][: start - 1 + space] + case["prompt"][end + space :]
+            shorter = case | {"prompt": left}
             expected = whole[row.sentence] - sentence_logp(plain, shorter, row.sentence)
             assert row.effect == pytest.approx(expected, abs=1e-4)
         strongest = layers.loc[layers.groupby("sentence").effect.idxmax()].layer.tolist()
@@ -158,14 +160,23 @@ INVENTED, COMMON = ("1048", -9, -9, -1), ("hills", -9, -9, -1)
         ([("chilly", -1, -9, -1)], "passage", [], 0),  # a paraphrase
         ([("freezing", -9, -9, -1)], "passage", [], 0),  # another form of a word
         ([("Norwalk", -9, -9, -1)], "neither", ["Norwalk"], 2),  # a name has only one form
+        ([("freezer", -9, -9, -1)], "neither", ["freezer"], 1),
+        ([("Gehry", -0.1, -0.1, -0.1), ("Oslo", -1, -1, -1)], "neither", ["Gehry"], 2),  # a premise
+        ([("Gehry", -0.1, -0.1, -0.1), COPIED], "passage", ["Gehry"], 2),
+        ([("Gehry", -0.1, -0.1, -0.1), RECALLED], "memory", [], 2 * 0.181),
+        ([("fjords", -0.1, -0.1, -0.1)], "neither", ["fjords"], 1),  # from an earlier answer
+        ([("Yes", -9, -9, -1), COPIED, ("[1]", -9, -9, -1)], "passage", [], 0),
         ([], "neither", [], 0),
     ],
 )
 def test_verdicts_on_planted_numbers(words, verdict, marked, unsupported):
-    case = Case("a", "d", "retrieved", QUESTION, passage="Oslo, in Norway, freezes.")
-    case.served = {"messages": [{"content": f"Be brief. {case.passage} {QUESTION}"}]}
+    case = Case("a", "d", "retrieved", "Did Gehry build Oslo?", passage="Oslo, in Norway, freezes.")
+    case.served = {"messages": [{"role": "assistant", "content": "It has fjords."}]}
+    case.served["messages"].append({"role": "user", "content": f"Be brief. {case.passage}"})
+    case.response = " ".join(word for word, *_ in words)
     rows = pd.DataFrame(words, columns=["text", "logp_with", "logp_without", "best_without"])
-    rows = rows.astype(dict.fromkeys(rows.columns[1:], float)).assign(start=0, end=1)
+    rows = rows.astype(dict.fromkeys(rows.columns[1:], float))
+    rows = rows.assign(start=[case.response.index(word) for word in rows.text], end=0)
     row = script("sources").judge_sentence(script("sources").judge_words(rows, case))
     assert (row["verdict"], row["unsupported_words"]) == (verdict, marked)
     assert row["unsupported"] == pytest.approx(unsupported, abs=0.01)

@@ -9,12 +9,14 @@ import transformers
 from helpers import ROOT, cases_of, refused, succeed, table, write_rows
 from knowstream.cases.user_file import read_cases
 from knowstream.data.sentences import sentences
+from knowstream.data.text import cut_out
 from reciting import reciting
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 LOG = ROOT / "tests/inputs/chat_log.jsonl"
 DOCUMENTS = ["Oslo lies in Norway. It is cold.", "Bern is  small."]
 QUESTION = "Where is Oslo?"
+ARTICLE = "Oslo lies in Norway. Is it cold? It is."
 TEXT = "[1] {}\n[2] {}".format(*DOCUMENTS)
 
 
@@ -223,3 +225,51 @@ def test_a_bad_row_gets_advice(row, advice, model, tmp_path):
 def test_sentences(said):
     text = ("\n" if said[0] == "Steps:" else " ").join(said)
     assert [text[a:b] for a, b in sentences(text)] == said
+
+
+@pytest.mark.parametrize(
+    ("row", "question"),
+    [
+        ({"prompt": f"Sum this up:\n{ARTICLE}\noutput:", "source_info": ARTICLE}, "Sum this up:"),
+        ({"prompt": f"Question: {QUESTION} Context: {ARTICLE} Answer:"}, QUESTION),
+        ({"system": ARTICLE, "messages": [user(QUESTION)]}, QUESTION),
+        (
+            {"user_input": [{"type": "human", "content": f"{ARTICLE}\nQuestion: {QUESTION}"}]},
+            QUESTION,
+        ),
+        (
+            {"messages": [user(ARTICLE), {"role": "assistant", "content": ARTICLE}, user(QUESTION)]}
+            | {"passages": [ARTICLE]},
+            QUESTION,
+        ),
+    ],
+)
+def test_no_document_is_lost_or_taken_for_the_question(row, question, tmp_path):
+    _, case = read(tmp_path, row | {"response": "In Norway."})
+    assert case.question == question and case.passage.removeprefix("Context: ") == ARTICLE
+
+
+def test_a_question_among_unnamed_documents_is_named(tmp_path, capsys):
+    read(tmp_path, {"prompt": "Q: Is it far?\nA: No.\nTell me the way.", "response": "North."})
+    assert "'Is it far?' is taken as the question" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("removed", "left"),
+    [
+        ("A.", "<user>\nB.\nC. D.<end>"),
+        ("B.", "<user>\nA.\nC. D.<end>"),
+        ("C.", "<user>\nA. B.\nD.<end>"),
+        ("A. B.", "<user>\nC. D.<end>"),
+        ("C. D.", "<user>\nA. B.<end>"),
+    ],
+)
+def test_removing_sentences_keeps_the_lines_and_the_template(removed, left):
+    text = "<user>\nA. B.\nC. D.<end>"
+    ranges = [(text.index(part), text.index(part) + 2) for part in removed.split()]
+    assert cut_out(text, {"body": [(7, 18)]}, ranges)[0] == left
+
+
+def test_an_answer_that_the_model_had_to_write_is_named(model, tmp_path):
+    output, _ = built(tmp_path, model, [LAYOUTS["documents first"] | {"completion": "In Norway."}])
+    assert "1 cases came with no `response`" in output

@@ -19,7 +19,7 @@ from knowstream.data.messages import (
     Message,
     documents,
     exact,
-    name_ragtruth_columns,
+    name_log_columns,
     read_messages,
     read_response,
 )
@@ -29,7 +29,8 @@ from knowstream.data.text import Range, cut_out
 
 Served = dict[str, Any]
 LABELLED_QUESTION = re.compile(
-    r"(?im)(?:\b(?:question|query)|^q)\**:\**\s*(\S.*?)(?=\s+answer:\s*\Z|\s*$)"
+    r"(?im)(?:\b(?:question|query)|^q)\**:\**\s*(\S.*?)"
+    r"(?=\s+answer:\s*\Z|\s+(?:context|documents?|passages?):|\s*$)"
     r"|<(?:question|query)>\s*(\S.*?)\s*</(?:question|query)>"
 )
 ASKS = re.compile(r"[?\uff1f\u061f]\W*\Z")
@@ -41,7 +42,7 @@ def read_served(row: Row) -> Served | None:
     """None for a row that is to be put into our template."""
     if "origin" in row.fields and "spans" in row.fields:  # a line of a run's cases.jsonl
         return row.structure("served")
-    name_ragtruth_columns(row)
+    name_log_columns(row)
     response = read_response(row)
     if row.get("messages"):
         form, messages = "messages", read_messages(row)
@@ -112,7 +113,15 @@ def mark_passages(row: Row, messages: list[Message], named: list[tuple[str, str]
     for title, text in sorted(named, key=lambda passage: -len(passage[1])):  # one may hold another
         if not any(places(message["content"], text) for message in messages):
             missing.append(text)
-        for message, (start, end) in free_places(messages, text):
+        every = free_places(messages, text)
+        every = [at for at in every if at[0]["role"] != "assistant"] or every  # it only quotes them
+        if len(every) > named.count((title, text)):
+            row.warn_once(
+                "passage twice",
+                f"the passage {text[:40]!r} stands in the prompt {len(every)} times, and each "
+                "counts as a passage",
+            )
+        for message, (start, end) in every:
             before = [
                 a for a, b in places(message["content"][:start], title) if b > start - TITLE_REACH
             ]
@@ -121,8 +130,8 @@ def mark_passages(row: Row, messages: list[Message], named: list[tuple[str, str]
     if missing and len(missing) == len(named) and row.get("question"):
         row.warn_once(
             "passages outside",
-            "the prompt holds none of the row's passages, so it is not what the model was sent. "
-            "Such rows are read as their passages and then their question",
+            "the prompt holds none of the row's passages as they are written, so such rows are "
+            "read as their passages and then their question. To keep the prompt, give no passages",
         )
         return False
     if missing:
@@ -176,7 +185,9 @@ def likely_question(row: Row, message: Message, is_named: bool) -> Range:
     whole = [(free[0][0], free[-1][1])] * (is_named and "context" not in message["spans"])
     asking = [(start, end) for start, end in said if ASKS.search(text[start:end])]
     likely = [at for at in labelled if is_free(message, at)] or whole or asking or said
-    if len(likely) > 1:
+    # Among unnamed documents, a question mark or a "Q:" may well be a document's.
+    is_plain = is_named or len(said) == 1 or re.search(r"(?i)\b(question|query)\**[:>]", text)
+    if len(likely) > 1 or not is_plain:
         row.warn_once(
             "question guessed",
             f"{text[slice(*likely[-1])][:60]!r} is taken as the question. If that is wrong, give "

@@ -9,7 +9,7 @@ import re
 from typing import Any
 
 from knowstream.data.passages import passage_rows, read_passage
-from knowstream.data.rows import Row
+from knowstream.data.rows import PROSE, Row
 
 Message = dict[str, Any]  # `role`, `content`, and what else a chat template may read
 ROLES = {"developer": "system", "human": "user", "ai": "assistant"}
@@ -32,21 +32,28 @@ def exact(row: Row, value: Any, field: str) -> str:
     return value.replace("\r\n", "\n") if row.has_cells else value
 
 
-def name_ragtruth_columns(row: Row) -> None:
+def name_log_columns(row: Row) -> None:
     for source, (prompt, response) in RAGTRUTH.items():
         if row.fields.keys() >= {source, prompt, response} and "messages" not in row.fields:
             paths = {"prompt": prompt, "response": response, "question": f"{source}.question"}
             for field, path in paths.items():
                 if field not in row.columns.names:
                     row.map(field, path)
-            if "passages" not in row.columns.names:
-                row.map("passages", f"{source}.passages")
+            if "passages" in row.columns.names or row.map("passages", f"{source}.passages"):
+                continue
+            if isinstance(row.fields[source], str):  # an article that is to be summarised
+                row.map("passages", source)
+    if isinstance(row.fields.get("user_input"), list):  # a conversation, in RAGAS
+        row.mapped.pop("question", None)
+        row.mapped.setdefault("messages", "user_input")
 
 
 def read_messages(row: Row) -> list[Message]:
     listed = row.structure("messages")
     if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
         raise row.error('`messages` must be a list like [{"role": "user", "content": "..."}]')
+    if row.get("tools"):
+        row.warn_once("tools", "`tools` is not put into the prompt; give a whole `prompt` for that")
     messages = []
     for entry in listed:
         role = entry.get("role") or entry.get("type")  # RAGAS and LangChain write `type`
@@ -55,6 +62,9 @@ def read_messages(row: Row) -> list[Message]:
         message = {"role": ROLES.get(role.lower(), role.lower())}
         message["content"] = exact(row, entry.get("content"), "content")
         messages.append(message | {name: entry[name] for name in TOOL_FIELDS if entry.get(name)})
+    system = row.get("system") or row.get("system_prompt")  # where Anthropic's API has it
+    if system and messages[0]["role"] != "system" and PROSE.search(str(system)):
+        messages.insert(0, {"role": "system", "content": exact(row, system, "system")})
     return messages
 
 

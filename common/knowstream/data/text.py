@@ -150,11 +150,17 @@ def cut_out(
     text: str, spans: dict[str, list[Range]], removed: list[Range]
 ) -> tuple[str, dict[str, list[Range]]]:
     """The text without these ranges, and what is left of its spans. A range goes with the white
-    space before it, or with that after it if it opens the text."""
-    kept = [True] * len(text)
+    space before it, or with that after it if it opens the text, a message or a longer line."""
+    kept, openings = [True] * len(text), [0, *(start for start, _ in spans.get("body", []))]
     for start, end in sorted(removed):
-        start = len(text[:start].rstrip())
-        end = end if any(kept[:start]) else len(text) - len(text[end:].lstrip())
+        while start and not kept[start - 1]:  # neighbours go as one
+            start -= 1
+        opening = max(at for at in openings if at <= start)
+        before = "".join(compress(text[opening:start], kept[opening:start]))
+        if not before.strip() or (before.endswith("\n") and text[end : end + 1] == " "):
+            end = len(text) - len(text[end:].lstrip())
+        else:
+            start = len(text[:start].rstrip())
         kept[start:end] = [False] * (end - start)
     at = [0, *accumulate(kept)]
     moved = {

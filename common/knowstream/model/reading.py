@@ -62,7 +62,10 @@ class Response:
         # The tokens of one character share its range.
         earlier = dict(zip(sorted({*ends}), [0, *sorted({*ends})], strict=False))
         offsets: list[Range] = [(earlier[end] - len(space), end - len(space)) for end in ends]
-        firsts = [0, *(overlapping(offsets, [at])[0] for at in ranges[1:]), len(self.ids)]
+        held = [overlapping(offsets, [at]) for at in ranges]
+        if not all(held):
+            raise Skip("the model has no tokens for a sentence of the response")
+        firsts = [0, *(tokens[0] for tokens in held[1:]), len(self.ids)]
         self.sentences, self.words, numbering = [], [], item_numbers(self.text)
         for number, (start, end) in enumerate(ranges):
             tokens = [*range(*firsts[number : number + 2])]
