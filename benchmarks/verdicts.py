@@ -1,7 +1,7 @@
 """How often 09's verdict is right, on answers whose origin is known.
 
     knowstream build-passages --run runs/truth --model HuggingFaceTB/SmolLM2-135M-Instruct \\
-        --dataset known_1000.json --conditions gold,fake,random --segments 3 --max-new-tokens 8
+        --dataset known_1000.json --conditions gold,fake,random --segments 3 --max-new-tokens 3
     python benchmarks/verdicts.py runs/truth --out runs/verdicts
 
 Each question of the RUNS becomes a log of five answers: the true one under its gold, fake and
