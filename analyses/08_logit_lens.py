@@ -50,7 +50,7 @@ def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> lis
     """The answer up to the token that is read, and the position that predicts that token."""
     answer = case.answer(experiment.target)
     differing = first_difference(case, experiment.target, RIVALS[experiment.target])
-    offset = max(differing or 0, case.blanks[experiment.target])  # white space is never read
+    offset = max(differing or 0, case.blanks[experiment.target])  # skip leading white space
     return [
         ks.Variant(case, answer=answer[: offset + 1], positions=[len(case.prompt) - 1 + offset])
     ]

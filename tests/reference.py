@@ -24,7 +24,8 @@ def child(module, *names):
 
 def as_control(case):
     """A `random` question scores gold's target in 02's contributions, 04's windows and 05."""
-    return case | case.get("control", {})
+    control = case | case.get("control", {})
+    return {name: value for name, value in control.items() if (name, value) != ("gap", None)}
 
 
 def first(output):

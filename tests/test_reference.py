@@ -239,7 +239,7 @@ def test_logit_lens(run, plain):
         for row in rows.itertuples():
             tokens = answers[row.target]
             filled = [i for i, t in enumerate(tokens) if plain.tokenizer.decode([t]).strip()]
-            at = ((from_rival if row.target == "planted" else differing) or filled)[0]
+            at = max([filled[0], *(from_rival if row.target == "planted" else differing)[:1]])
             assert row.token_text == plain.tokenizer.decode([tokens[at]])
             logits = plain.lens(plain.prompt(case) + tokens[:at], row.component, row.layer)
             logit, logprob = float(logits[tokens[at]]), float(logits.log_softmax(-1)[tokens[at]])
