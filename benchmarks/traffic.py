@@ -32,7 +32,7 @@ from traffic_model import REAL, real_bytes, save_model, without_arithmetic
 from knowstream.cases.case import Case
 from knowstream.cli.scripts import script
 from knowstream.model import jobs
-from knowstream.model.check import has_gradients, self_check
+from knowstream.model.check import check_generation, has_gradients, self_check
 from knowstream.model.load import TASK, load
 from knowstream.model.tokens import Tokens
 from knowstream.model.traced import Model
@@ -70,6 +70,9 @@ def once_per_job(model: Model) -> dict[str, Traffic]:
     model.caches = False
     with counting(real_bytes) as check:
         fault = self_check(model)
+    with counting(real_bytes) as generation:
+        fault = fault or check_generation(model)
+    model.checked.add("generation")
     if fault:
         raise click.ClickException(fault)
     with counting(real_bytes) as probe:
@@ -80,7 +83,7 @@ def once_per_job(model: Model) -> dict[str, Traffic]:
     # whose meta tensors have a size but no memory.
     with torch.device("meta"):
         head = torch.nn.Linear(REAL["hidden_size"], REAL["vocab_size"], False, dtype=state.dtype)
-    costs = {"self-check": check, "test for gradients": probe}
+    costs = {"self-check": check, "check of generation": generation, "test for gradients": probe}
     with model.net.trace(input_ids=torch.tensor([[0]])):  # noqa: SIM117
         with counting() as costs["unembedding matrix"]:
             Unembedding(nnsight.NNsight(head), head.weight.detach()[:1])

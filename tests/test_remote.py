@@ -12,6 +12,7 @@ import torch
 from nnsight import CONFIG
 from nnsight.intervention.backends.remote import RemoteBackend
 from nnsight.schema.request import RequestModel
+from traffic_counter import counting
 
 from helpers import assert_same_results, quick_only, succeed
 from knowstream.errors import UserError
@@ -308,3 +309,14 @@ def test_a_device_fault_on_the_server_is_not_blamed_on_the_model(tmp_path):
     fault = "Traceback\nRuntimeError: Expected all tensors to be on the same device, but found two"
     said = str(remote.Server("https://ndif.test", "a/b", tmp_path, 1, 1).explain(Exception(fault)))
     assert "not at fault" in said and "Several GPUs" in said
+
+
+def test_reaching_a_layers_attention_takes_six_round_trips(model_of):
+    """One for the module's source, three for its attention function's, and two for the read."""
+    model, trips = load(model_of("llama-3"), None, "cpu", "float32").model, []
+    for layers in (1, 2):
+        with counting() as traffic, model.net.trace(input_ids=torch.tensor([[5, 6, 7]])):
+            for layer in range(layers):
+                model.attention(layer)
+        trips.append(traffic.round_trips)
+    assert trips[1] - trips[0] == 6

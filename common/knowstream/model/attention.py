@@ -29,8 +29,9 @@ def operation(source: Any, name: str) -> Any:
 def inside(module: Any) -> Any:
     """The operations of the attention function that this attention module calls. GPT-J has a
     method `_attn` in its place."""
-    is_usual = any("attention_interface" in name for name in module.source.names)
-    return operation(module.source, "attention_interface" if is_usual else "self__attn").source
+    source = module.source  # once, since each `.source` is a round trip in NDIF's sandbox
+    is_usual = any("attention_interface" in name for name in source.names)
+    return operation(source, "attention_interface" if is_usual else "self__attn").source
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
