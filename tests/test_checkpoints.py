@@ -1,5 +1,6 @@
 """Checkpoints that are more than plain weights: adapters and quantised models."""
 
+import functools
 import json
 import shutil
 
@@ -81,11 +82,13 @@ def test_a_4_bit_checkpoint_gives_what_its_unpacked_weights_give(own_cases, tmp_
     plain = Plain(whole)
     plain.model.load_state_dict(packed.dequantize(torch.float32).state_dict())
     start = "--run", tmp_path / "run", "--model", tmp_path / "packed", "--cases", own_cases
-    succeed("attention-flow", *start)
-    for case, rows in per_case(tmp_path / "run", "attention_flow"):
-        flows = plain.flows(case)
-        expected = [flows[row.flow, row.layer][0] for row in rows.itertuples()]
-        assert list(rows.value) == pytest.approx(expected, abs=1e-4)
+    saliency = functools.partial(plain.saliency, summed_first=False)
+    for name, reference in (("attention_flow", plain.flows), ("saliency", saliency)):
+        succeed(name.replace("_", "-"), *start)
+        for case, rows in per_case(tmp_path / "run", name):
+            flows = reference(case)
+            expected = [flows[row.flow, row.layer][0] for row in rows.itertuples()]
+            assert list(rows.value) == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(

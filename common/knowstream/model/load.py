@@ -195,5 +195,9 @@ def with_weights(
     if any(parameter.is_meta for parameter in module.parameters()):
         raise UserError(f"{name} does not fit in the GPUs. Use more of them, or --remote.")
     module.eval().requires_grad_(False)
+    for layer in module.modules():
+        # On some CPUs, bitsandbytes would take a kernel that has only bfloat16 and no gradients.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
     placed = {} if hasattr(module, "hf_device_map") else {"device": module.device}
     return TransformersModel(module, task=TASK, tokenizer=tokenizer, **placed)
