@@ -19,7 +19,7 @@ from helpers import OWN_CASES, ROOT, environment, succeed, without_figures, writ
 torch.set_num_threads(1)  # a tiny model gains nothing from more
 os.environ["OMP_NUM_THREADS"] = "1"  # nor in the processes that tests start
 transformers.logging.disable_progress_bar()
-torch.backends.mps.is_available = lambda: False
+torch.backends.mps.is_available = functools.cache(lambda: False)  # torch reads its `__wrapped__`
 
 
 @pytest.fixture(scope="session", autouse=True)
