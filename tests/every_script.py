@@ -1,13 +1,18 @@
 """Run scripts 01 to 13 and the report on the fixtures' tiny model, or compare such runs.
 
     every_script.py run FOLDER
-    every_script.py compare PINNED FOLDER...
+    every_script.py compare PINNED FOLDER
 
 pythons.sh runs this under each set of versions. Some libraries change a number without an error.
+
+Two builds of torch can round differently, and a ratio of small effects magnifies that. So `compare`
+holds only FOLDER's measured tables to PINNED's. It then summarises and draws PINNED's tables anew,
+under the versions that it runs with, and those results must agree much more closely.
 """
 
 import contextlib
 import json
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,7 +39,7 @@ FURTHER = {
 
 def run(folder: Path) -> None:
     """Of a figure, only the Vega-Lite file is written. It has all the numbers, and is quick."""
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     transformers.logging.disable_progress_bar()
     facts = conflicting_facts(MODEL, folder)
     with (
@@ -54,41 +59,46 @@ def figure_data(file: Path) -> pd.DataFrame:
     return pd.DataFrame([row for rows in datasets.values() for row in rows])
 
 
-READERS = {
-    "*.csv": pd.read_csv,
+MEASURED = {
     "*.jsonl": lambda file: pd.read_json(file, lines=True),
-    "*.parquet": pd.read_parquet,
-    "*.vl.json": figure_data,
+    # Rounding can change a rank at a near tie. Its logit is compared.
+    "*.parquet": lambda file: pd.read_parquet(file).drop(columns="rank", errors="ignore"),
 }
+SUMMARIES = {"*.csv": pd.read_csv, "*.vl.json": figure_data}
 
 
-def tables(folder: Path) -> dict[Path, pd.DataFrame]:
+def tables(folder: Path, readers: dict) -> dict[Path, pd.DataFrame]:
     return {
         file.relative_to(folder): read(file)
-        for pattern, read in READERS.items()
+        for pattern, read in readers.items()
         for file in folder.rglob(pattern)
         if "parts" not in file.relative_to(folder).parts  # unfinished work, under random names
     }
 
 
-def differences(pinned: Path, folder: Path) -> Iterator[str]:
-    """A message for each table, summary or figure that differs by more than rounding."""
-    ours, theirs = tables(folder), tables(pinned)
+def differences(pinned: Path, folder: Path, readers: dict, gap: float) -> Iterator[str]:
+    """A message for each file in which a number differs by more than `gap`."""
+    ours, theirs = tables(folder, readers), tables(pinned, readers)
     if not theirs:
         yield f"{pinned} has no results."
     for name in sorted(ours.keys() ^ theirs.keys()):
         yield f"{name} is only in {folder if name in ours else pinned}."
     for name in sorted(ours.keys() & theirs.keys()):
         try:
-            pd.testing.assert_frame_equal(ours[name], theirs[name], rtol=1e-4, atol=1e-7)
+            pd.testing.assert_frame_equal(ours[name], theirs[name], rtol=1e-4, atol=gap)
         except AssertionError as error:
             yield f"{folder / name} differs: {' '.join(str(error).split())[:300]}"
 
 
-def compare(pinned: Path, *folders: Path) -> None:
-    if messages := [message for folder in folders for message in differences(pinned, folder)]:
+def compare(pinned: Path, folder: Path) -> None:
+    redrawn = folder.with_name(f"{folder.name}-redrawn")
+    shutil.copytree(pinned, redrawn, ignore=shutil.ignore_patterns(*SUMMARIES))
+    run(redrawn)
+    messages = [*differences(pinned, folder, MEASURED, 1e-4)]
+    messages += differences(pinned, redrawn, SUMMARIES, 1e-7)
+    if messages:
         sys.exit("\n".join(messages))
-    print(f"The same results as {pinned.name}: {', '.join(folder.name for folder in folders)}.")
+    print(f"The same results as {pinned.name}.")
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ install() {
         grep -f <(lower_bounds | sed 's/\(.*==\).*/^\1/') | xargs
 }
 
-# job {tests|scripts} {oldest|newest|pinned} [ARGUMENTS OF PYTEST]
+# job {tests|scripts|comparison} {oldest|newest|pinned} [ARGUMENTS OF PYTEST]
 # Jobs run side by side, so each prints its output in one piece.
 job() {
     local kind=$1 versions=$2 python=$root/$2/bin/python output status=0
@@ -51,6 +51,7 @@ job() {
     case $kind in
     tests) set -- -m pytest -q -p no:cacheprovider "${@:3}" ;;
     scripts) set -- tests/every_script.py run "$root/results/$versions" ;;
+    comparison) set -- tests/every_script.py compare "$root"/results/{pinned,"$versions"} ;;
     esac
     output=$(OMP_NUM_THREADS=1 "$python" "$@" 2>&1) || status=1
     printf '== %s, %s versions: %s s\n%s\n' "$kind" "$versions" "$SECONDS" "$output"
@@ -69,5 +70,5 @@ rm -rf "$root/results"
 status=0
 printf '%s\n' "tests "{oldest,newest} "scripts "{oldest,newest,pinned} |
     xargs -P "$(nproc)" -I {} bash -c 'job {} "$@"' job "$@" || status=1
-.venv/bin/python tests/every_script.py compare "$root"/results/{pinned,oldest,newest} || status=1
+printf '%s\n' oldest newest | xargs -P "$(nproc)" -I {} bash -c 'job comparison {}' || status=1
 exit $status

@@ -130,27 +130,31 @@ WRITERS = {
 
 
 def results(folder, tables):
-    (folder / "run").mkdir(parents=True)
+    (folder / "run").mkdir(parents=True, exist_ok=True)
     for name, table in tables.items():
         WRITERS[name](table, folder / "run" / name)
     return folder
 
 
+def compare(folder, monkeypatch, pinned, other):
+    """`other` is what the other versions measure, and what they summarise from pinned tables."""
+    summaries = {name: table for name, table in other.items() if name.endswith((".csv", ".json"))}
+    monkeypatch.setattr(every_script, "run", lambda redrawn: results(redrawn, summaries))
+    every_script.compare(results(folder / "pinned", pinned), results(folder / "other", other))
+
+
 @pytest.mark.parametrize("name", WRITERS)
 @pytest.mark.parametrize("change", CHANGED)
-def test_the_comparison_fails_on_a_change_but_not_on_rounding(tmp_path, name, change):
-    pinned = results(tmp_path / "pinned", {name: SUMMARY})
-    rounded = results(tmp_path / "rounded", {name: SUMMARY.assign(mean=[0.250001, 0.5])})
-    assert not list(every_script.differences(pinned, rounded))
+def test_the_comparison_fails_on_a_change_but_not_on_rounding(tmp_path, monkeypatch, name, change):
+    pinned = dict.fromkeys(WRITERS, SUMMARY)
+    rounded = {name: SUMMARY.assign(mean=[0.250001, 0.5])}
+    compare(tmp_path / "rounded", monkeypatch, pinned, pinned | rounded)
     with pytest.raises(SystemExit, match=f"{name} differs"):
-        every_script.compare(
-            pinned, rounded, results(tmp_path / "changed", {name: CHANGED[change]})
-        )
+        compare(tmp_path / "changed", monkeypatch, pinned, pinned | {name: CHANGED[change]})
 
 
-def test_the_comparison_fails_on_missing_results(tmp_path):
-    empty = results(tmp_path / "empty", {})
+def test_the_comparison_fails_on_missing_results(tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="is only in"):
-        every_script.compare(results(tmp_path / "pinned", {"summary.csv": SUMMARY}), empty)
+        compare(tmp_path / "one", monkeypatch, dict.fromkeys(WRITERS, SUMMARY), {})
     with pytest.raises(SystemExit, match="has no results"):
-        every_script.compare(empty, empty)
+        compare(tmp_path / "both", monkeypatch, {}, {})
