@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 import subprocess
@@ -20,6 +21,7 @@ torch.set_num_threads(1)  # a tiny model gains nothing from more
 os.environ["OMP_NUM_THREADS"] = "1"  # nor in the processes that tests start
 transformers.logging.disable_progress_bar()
 torch.backends.mps.is_available = functools.cache(lambda: False)  # torch reads its `__wrapped__`
+gc.freeze()  # the garbage collector need not search the imported libraries again and again
 
 
 @pytest.fixture(scope="session", autouse=True)

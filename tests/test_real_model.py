@@ -2,19 +2,11 @@
 
 import numpy as np
 import pytest
-import torch
 
 from helpers import ROOT, TABLES, cases_of, info_of, per_case, succeed, table, write_rows
 from reference import Plain
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-
-
-@pytest.fixture(autouse=True)
-def two_threads():
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(1)
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ import re
 import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -102,15 +102,19 @@ def describe_function(function: Any, seen: dict[int, Any]) -> Any:
     linecache.checkcache(code.co_filename)
     definitions = [
         node
-        for node in ast.walk(ast.parse("".join(linecache.getlines(code.co_filename))))
-        if isinstance(node, ast.FunctionDef | ast.Lambda)
-        and code.co_firstlineno in [n.lineno for n in [node, *getattr(node, "decorator_list", [])]]
+        for node in functions_in("".join(linecache.getlines(code.co_filename)))
+        if code.co_firstlineno in [n.lineno for n in [node, *getattr(node, "decorator_list", [])]]
     ]
     imported = {module.__name__: module for module in imported_in(definitions, function)}
     reached = named_in(function.__globals__ | imported, names_in(code) | imported.keys())
     enclosed = inspect.getclosurevars(function).nonlocals
     parts = [reached, function.__defaults__, function.__kwdefaults__, enclosed]
     return [syntax(definitions) or code.co_code.hex(), describe(parts, seen)]
+
+
+@lru_cache(maxsize=32)
+def functions_in(source: str) -> list[ast.FunctionDef | ast.Lambda]:
+    return [n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.FunctionDef | ast.Lambda)]
 
 
 def imported_in(definitions: list[Any], function: Any) -> Iterator[ModuleType]:
