@@ -1,9 +1,10 @@
-"""NDIF's sandboxed model actor, changed only to run without a GPU or the real model hub."""
+"""NDIF's sandboxed model actor, changed to need no GPU or real model hub, and to start jobs fast."""
 
 import os
 
 import ray
 import torch
+from forked_runners import Forker
 from ndif.services.ray.sandbox import host
 from ndif.services.ray.sandbox.model import SandboxModelDeployment
 from nnsight.modeling.huggingface import HuggingFaceModel
@@ -20,6 +21,7 @@ class CpuDeployment(SandboxModelDeployment):
         torch.cuda.synchronize = lambda device=None: None
         # Runners inherit only the variables listed here, and would otherwise ask the real hub.
         host.RUNNER_ENV += tuple(name for name in os.environ if name.startswith("HF_"))
+        host.subprocess = Forker()
         super().__init__(*args, **kwargs)
 
     def load_from_disk(self):

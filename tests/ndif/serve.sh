@@ -59,6 +59,7 @@ server_settings=(
     RAY_OVERRIDE_RESOURCES='{"CPU": 2, "GPU": 1, "cuda_memory_bytes": 64000000000,
         "object_store_memory": 300000000}'
     RAY_AUTH_MODE=token
+    RAY_worker_niceness=0 # Jobs have time limits, so they must not give way to other tests.
     NDIF_DEFAULT_MODEL_ACTOR_CLASS="$model_actor"
     NDIF_CONTROLLER_IMPORT_PATH=compatible_controller.CompatibleController
 
