@@ -1,4 +1,4 @@
-"""NDIF's sandboxed model actor, changed to need no GPU or real model hub, and to start jobs fast."""
+"""NDIF's sandboxed model actor, changed to need no GPU or model hub, and to start jobs fast."""
 
 import os
 

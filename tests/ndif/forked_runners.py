@@ -47,7 +47,7 @@ class Forker:
 
 
 def serve():
-    import ndif.services.ray.sandbox.nns
+    import ndif.services.ray.sandbox.nns  # noqa: F401
     import nnsight.modeling.transformers  # noqa: F401
     import transformers.modeling_utils
     import transformers.pipelines  # noqa: F401
