@@ -1,7 +1,6 @@
 """A fact's context from the user's file, a corpus or a writer."""
 
 import pytest
-import torch
 
 from helpers import cases_of, succeed, write_rows
 from knowstream.cases.case import Unbuildable
@@ -56,11 +55,9 @@ def test_retrieved(model, tmp_path):
 
 @pytest.mark.slow
 def test_generated(model, tmp_path):
-    torch.set_num_threads(2)
     options = ("--contexts", "generate", "--writer", "HuggingFaceTB/SmolLM2-135M-Instruct")
     options += ("--segments", 3, "--attribute-segment", 2, "--limit", 2)
     cases, _ = build(model, tmp_path, SAMPLE / "facts.json", *options)
-    torch.set_num_threads(1)
     written = [case for (_, name), case in cases.items() if name == "gold"]
     assert written
     for case in written:
