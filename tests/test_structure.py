@@ -22,6 +22,7 @@ LAYERS = [
     "run",
     "results",
     "report",
+    "pictures",
     "cli",
 ]
 FILES = [ROOT / file for file in (SCRIPTS | FURTHER_SCRIPTS).values()]

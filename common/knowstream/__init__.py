@@ -15,6 +15,7 @@ from knowstream.cases.conditions import Candidates
 from knowstream.cases.recipe import Recipe
 from knowstream.cli import flags
 from knowstream.cli.notebook import Results, analyse
+from knowstream.cli.show import show
 from knowstream.cli.start import script
 from knowstream.cli.step import Step
 from knowstream.data import metrics
@@ -41,7 +42,7 @@ __all__ = [
     "Experiment", "Model", "Neurons", "NothingToDo", "Piece", "Prompts", "Recipe", "Response",
     "Results", "Skip", "Step", "Tokens", "UserError", "Variant", "__version__", "analyse", "charts",
     "conflicts", "contains", "dial_applied", "flags", "half_of", "metrics", "script", "share_of",
-    "sources", "stages", "stated", "stats", "warn", "without",
+    "show", "sources", "stages", "stated", "stats", "warn", "without",
 ]
 # fmt: on
 # Importing torch takes seconds, which a command with nothing left to measure is spared.

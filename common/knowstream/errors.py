@@ -14,6 +14,10 @@ class UserError(click.ClickException):
     def __init__(self, message: str) -> None:
         super().__init__(" ".join(message.split()))
 
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows."""
+        return [f"Error: {self.message}"]
+
 
 class NothingToDo(UserError):
     """A step has no usable case. `knowstream all` goes on to the next step."""

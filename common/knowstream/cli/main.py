@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from knowstream.cli import flags, start
+from knowstream.cli import flags, show, start
 from knowstream.cli.doctor import doctor
 from knowstream.cli.scripts import FILES, as_arguments, script
 from knowstream.errors import NoGradients, NoNeurons, NothingToDo, Stopped, UserError, warn
@@ -25,7 +25,7 @@ UNFINISHED = "waits for other shards"
 
 class Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return ["all", *FILES, "doctor"]
+        return ["show", "all", *FILES, "doctor"]
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         name = name.replace("_", "-")
@@ -149,3 +149,4 @@ def run_step(name: str, arguments: list[str], caller: Caller | None = None) -> s
 
 main.add_command(run_all)
 main.add_command(doctor)
+main.add_command(show.command)

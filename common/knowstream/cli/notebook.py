@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import io
 import json
+import os
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
@@ -18,6 +20,8 @@ import click
 import pandas as pd
 
 from knowstream.cli.scripts import script
+from knowstream.data.inputs import FROM_PYTHON
+from knowstream.data.storage import write_file
 from knowstream.data.typed_values import shortest, without_midnight
 from knowstream.errors import UserError
 from knowstream.results import stats
@@ -36,6 +40,7 @@ ANALYSES = {
     "knockout_passages": "knockout",
 }
 OF_THE_MODEL = ("revision", "device", "dtype", "shard", "dry_run")
+FOR_A_PROMPT = 'If you have a prompt, draw it with ks.show, or give [{"prompt": "..."}].'
 
 Cases: TypeAlias = Iterable[Mapping[str, Any]] | pd.DataFrame | str | Path
 
@@ -63,7 +68,7 @@ def analyse(
         arguments += [f"--run={run or Path(scratch, 'run')}", f"--model={loaded.name}"]
         arguments += [] if hosted else [f"--dtype={dtype}"]
         if cases is not None:
-            arguments.append(f"--cases={as_file(cases, Path(scratch, 'notebook.jsonl'))}")
+            arguments.append(f"--cases={as_file(cases, Path(scratch, FROM_PYTHON))}")
         caller = Caller(loaded=loaded, draws=run is not None)
         with nullcontext() if run else redirect_stdout(io.StringIO()):
             command(arguments, standalone_mode=False, obj=caller)
@@ -95,14 +100,18 @@ def as_arguments(command: click.Command, options: dict[str, Any]) -> list[str]:
 
 
 def as_file(cases: Cases, file: Path) -> Path:
+    if isinstance(cases, str) and re.search(r"\s", cases) and not os.path.exists(cases):  # noqa: PTH110
+        raise UserError(f"There is no file {cases[:80]!r}. {FOR_A_PROMPT}")
     if isinstance(cases, str | Path):
         return Path(cases)
     if isinstance(cases, pd.DataFrame):
         text = with_written_values(cases).to_json(orient="records", lines=True)
     else:
-        rows = [cases] if isinstance(cases, Mapping) else cases
+        rows = [cases] if isinstance(cases, Mapping) else [*cases]
+        if not all(isinstance(row, Mapping) for row in rows):
+            raise UserError(f"Each case is a dict. {FOR_A_PROMPT}")
         text = "".join(json.dumps(row, default=written_text) + "\n" for row in rows)
-    file.write_text(text, encoding="utf-8-sig")  # the BOM keeps --encoding from applying to it
+    write_file(file, text.encode("utf-8-sig"))  # the BOM keeps --encoding from applying to it
     return file
 
 

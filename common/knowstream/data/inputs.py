@@ -34,6 +34,7 @@ NAMED: dict[str, dict[str, str]] = {
 SUFFIX = re.compile(r"(\.(jsonl?|ndjson|csv|tsv|txt|md|parquet|xlsx))?(\.gz)?$", re.IGNORECASE)
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 SAVED = ("state.json", "dataset_dict.json")
+FROM_PYTHON = ".from-python/notebook.jsonl"  # holds rows that were given as Python objects
 
 
 class Input:
@@ -55,6 +56,8 @@ class Input:
             self.hosted = bool(hub_id) and not has_suffix and not self.path.parent.exists()
         if not (self.named or self.hosted or self.saved):
             self.path = Path(given).expanduser()
+        if self.path.match(FROM_PYTHON):  # the user has never heard of that file
+            self.given = "Your input"
 
     @property
     def is_dataset(self) -> bool:

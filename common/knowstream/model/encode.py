@@ -127,7 +127,8 @@ class Encoder:
 
     @cached_property
     def vocabulary(self) -> list[str]:
-        return self.tokenizer.batch_decode([[token] for token in range(len(self.tokenizer))])
+        decode = self.tokenizer.backend_tokenizer.decode  # ten times as fast as the wrapper's
+        return [decode([token], skip_special_tokens=False) for token in range(len(self.tokenizer))]
 
     def blanks(self) -> list[int]:
         """The tokens that are white space only. They do not end a response that has not begun."""

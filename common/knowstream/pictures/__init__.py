@@ -1,0 +1,1 @@
+"""`ks.show`: one analysis of one prompt, drawn on its tokens. docs/show.md is the manual."""

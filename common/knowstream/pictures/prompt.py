@@ -1,0 +1,145 @@
+"""The prompt that is shown: its tokens, spans and answers, and measuring on it."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any
+
+from knowstream.cases.case import Case
+from knowstream.data.text import mentions
+from knowstream.errors import UserError, warn
+from knowstream.model.encode import Encoder, overlapping
+from knowstream.model.tokens import Tokens
+from knowstream.model.variant import Variant
+from knowstream.pictures import labels
+from knowstream.pictures.choosing import TEXT
+from knowstream.run.engine import Engine
+from knowstream.run.experiment import Measurement
+
+Span = str | int | list[int] | range  # a span's name, some words of the prompt, or positions
+MUCH_WORK = 50_000  # tokens through the model: some minutes for a small one on a CPU
+
+
+@dataclass
+class Prompt:
+    engine: Engine
+    case: Case
+    twins: list[Case]  # the question's other cases
+    script: Callable[[str], ModuleType]  # a numbered script, by its command's name
+
+    @property
+    def encoder(self) -> Encoder:
+        return self.engine.loaded.encoder
+
+    @property
+    def model(self) -> Any:
+        return self.engine.loaded.model
+
+    @property
+    def is_text(self) -> bool:
+        return self.case.condition == TEXT
+
+    @property
+    def origin(self) -> str:
+        """The model and the case, for a figure's heading."""
+        model = f"{self.engine.setup['model']} in {self.engine.runner.precision}."
+        if self.is_text:
+            return model
+        name = f"{self.case.condition} {self.case.variant}".rstrip()
+        response = labels.shortened(labels.printable(self.case.response or ""), 70)
+        return f'{model} The {name} case, with the response "{response}".'
+
+    def encode(self, **fields: Any) -> Tokens:
+        """The tokens of the case, with other values for some of its fields."""
+        tokens = self.encoder.encode(replace(self.case, **fields))
+        if reason := self.encoder.too_long(tokens):
+            raise UserError(f"The prompt is {reason}. Shorten it.")
+        return tokens
+
+    def answer(self, text: str | None = None) -> list[int]:
+        """This text's tokens after the prompt. By default the case's target, or else the likeliest
+        next token."""
+        if text is None:
+            return self.encode().answers.get("target") or self.likeliest()
+        if not isinstance(text, str) or not text.strip():
+            raise UserError(f"The answer has to be one text, such as 'Paris', and not {text!r}.")
+        return self.encode(target=text.strip()).answer()
+
+    def likeliest(self) -> list[int]:
+        from knowstream.model import top_tokens
+
+        tokens = self.encode()
+        last = [len(tokens.prompt) - 1]
+        variant = Variant(tokens, positions=last, component="residual", final=True)
+        self.measure(tokens, [variant], top_tokens.trace)
+        return [int(variant.result[-1][0][0])]
+
+    def positions(self, tokens: Tokens, span: Span, answer: list[int] | None = None) -> list[int]:
+        """Words stand for all their mentions after the examples. `last` is the prompt's last
+        token, and those of the answer that the model reads."""
+        length = len(tokens.prompt)
+        if span == "last":
+            return [*range(length - 1, length + len((answer or [])[:-1]))]
+        if isinstance(span, str) and span in tokens.spans:
+            return tokens.spans[span]
+        if isinstance(span, str):
+            text, start = tokens.text.prompt, tokens.text.spans["body"][0][0]
+            places = [(start + a, start + b) for a, b in mentions(text[start:], [span])]
+            offsets = self.encoder.split_prompt(tokens.text)[1]
+            opening = len(self.encode(lead="").prompt) - len(offsets)
+            # Where the case is known to lack a key, the word "key" must not stand in for it.
+            if places and (self.is_text or span not in ("key", "subject", "context", "planted")):
+                return [opening + index for index in overlapping(offsets, places)]
+            raise UserError(
+                f"The prompt has no span {span!r}. Give whole words of the prompt, positions, or "
+                f"one of {', '.join([*sorted(tokens.spans), 'last'])}."
+            )
+        given = [*span] if isinstance(span, list | tuple | range) else [span]
+        if not given or not all(position in range(-length, length) for position in given):
+            raise UserError(f"{span!r} is no span. Give words, or positions 0 to {length - 1}.")
+        return sorted({int(position) % length for position in given})
+
+    def layers(self, given: int | str | range | None) -> range:
+        """All layers, one, or neighbouring ones such as `20-25`, which includes 25."""
+        count, ends = self.model.layers, re.fullmatch(r"(\d+)(?:-(\d+))?", str(given))
+        chosen = range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else given
+        chosen = range(count) if given is None else chosen
+        if not (
+            isinstance(chosen, range)
+            and chosen
+            and chosen == range(count)[chosen[0] :][: len(chosen)]
+        ):
+            raise UserError(
+                f"The layers are 0 to {count - 1}. Give one, or some such as '0-{count // 2}'."
+            )
+        return chosen
+
+    def texts(self, ids: list[int]) -> list[str]:
+        return labels.texts_of(self.encoder, ids)
+
+    def measure(
+        self, tokens: Tokens, variants: list[Variant], trace: Callable, less: str = "", **how: Any
+    ) -> None:
+        """Give the variants their results, as `step.measure` does. `less` says how to do less."""
+        method = Measurement(self.engine, list, trace, **how)
+        method.settings |= {"edited": False, "additive": how.get("additive", False)}  # all are ours
+        tokens.variants, task = variants, method.task("show")
+        if less and (work := task.cost(tokens, [])[1]) > MUCH_WORK:
+            warn(f"this sends {work:,.0f} tokens through the model. For fewer, {less}.")
+        for _, rows in self.engine.runner.map(task, [(tokens, [])]):
+            for row in rows:
+                if not is_finite(row["results"]):
+                    raise UserError("The model's results are not finite. Try the dtype float32.")
+                for variant, results in zip(variants, row["results"], strict=True):
+                    variant.result, variant.results, variant.donor_result = results
+        tokens.variants = []
+
+
+def is_finite(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(is_finite, value))
+    return value is None or math.isfinite(value)
