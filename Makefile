@@ -2,7 +2,7 @@ PYTHON ?= $(shell command -v python3.11 || echo python3)
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install demo test test-slow test-gpu test-browser test-pythons test-remote lint
+.PHONY: install demo test test-slow test-sweeps test-gpu test-browser test-pythons test-remote lint
 
 install: $(READY)
 
@@ -21,6 +21,12 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -m slow
+
+# What CI has no time for: the same tests on the other model families and at more moments of
+# failure, and every script under the oldest and the newest versions. Needs micromamba.
+test-sweeps: $(READY)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -m sweep
+	tests/pythons.sh --sweep
 
 # Needs a CUDA device.
 test-gpu: $(READY)

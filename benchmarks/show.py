@@ -23,6 +23,7 @@ PICTURES: list[tuple[str, str, dict[str, Any]]] = [
     ("knockout", CONFLICT, {}),
     ("sources", CONFLICT, {"answer": "Rome"}),
     ("tracing", FACT, {"subject": "The Eiffel Tower"}),
+    ("tracing", FACT, {"subject": "The Eiffel Tower", "components": "all"}),
     ("patching", FACT, {"donor": "Big Ben is in", "answer": "Paris", "donor_answer": "London"}),
 ]
 

@@ -58,10 +58,16 @@ OWN_CASES = [
 ]
 
 
-def quick_only(quick, parameters):
-    """These parameters of a test, of which all but the `quick` ones are marked as slow."""
-    assert all(value in parameters for value in quick)
-    return [pytest.param(p, marks=() if p in quick else pytest.mark.slow) for p in parameters]
+def quick_only(quick, parameters, slow=None):
+    """These parameters of a test, of which all but the `quick` ones are marked as slow. If `slow`
+    names only some, the rest are left to `make test-sweeps`."""
+    slow = parameters if slow is None else slow
+    assert all(value in parameters for value in [*quick, *slow])
+    marks = [
+        () if p in quick else pytest.mark.slow if p in slow else pytest.mark.sweep
+        for p in parameters
+    ]
+    return [pytest.param(p, marks=mark) for p, mark in zip(parameters, marks, strict=True)]
 
 
 def invoke(*arguments):

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Test both ends of the ranges in pyproject.toml: the oldest version of each library, and the newest.
-# Each end runs some tests and then every script, whose results must equal those under the pinned
+# Each end runs the reference and summary tests, or the tests that are given as arguments. With
+# --sweep it runs further tests and every script, whose results must equal those under the pinned
 # versions in .venv. torch is conda-forge's CPU build, which can lag behind PyPI's.
-# Arguments go to pytest, in place of the tests that are chosen below.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -11,11 +11,14 @@ command -v micromamba >/dev/null || {
     exit 1
 }
 export root=${XDG_CACHE_HOME:-$HOME/.cache}/knowstream/pythons
-# The reference and the summaries, and then what only some library or Python could break.
-(($#)) || set -- tests/test_{reference,stats,chunks,outputs}.py \
-    tests/test_{retrieval,remote,fingerprint}.py \
-    tests/test_traps.py::test_padding_does_not_move_gpt2s_positions \
-    tests/test_sources.py::test_{a_folder_saved_by_datasets,hub_data_sets_from_local_copies}
+sweep=
+if [[ ${1-} == --sweep ]]; then
+    sweep=1
+    set -- tests/test_{outputs,retrieval,remote,show}.py \
+        tests/test_sources.py::test_{a_folder_saved_by_datasets,hub_data_sets_from_local_copies}
+fi
+(($#)) || set -- tests/test_{reference,stats,chunks,fingerprint}.py \
+    tests/test_traps.py::test_padding_does_not_move_gpt2s_positions
 
 lower_bounds() {
     .venv/bin/python -c '
@@ -68,7 +71,10 @@ export PYTHONPATH=$PWD/common
 unset PYTHONDONTWRITEBYTECODE # uv compiles nothing, so every start would be slow
 rm -rf "$root/results"
 status=0
-printf '%s\n' "tests "{oldest,newest} "scripts "{oldest,newest,pinned} |
-    xargs -P "$(nproc)" -I {} bash -c 'job {} "$@"' job "$@" || status=1
-printf '%s\n' oldest newest | xargs -P "$(nproc)" -I {} bash -c 'job comparison {}' || status=1
+jobs=("tests "{oldest,newest})
+[[ -z $sweep ]] || jobs+=("scripts "{oldest,newest,pinned})
+printf '%s\n' "${jobs[@]}" | xargs -P "$(nproc)" -I {} bash -c 'job {} "$@"' job "$@" || status=1
+if [[ $sweep ]]; then
+    printf '%s\n' oldest newest | xargs -P "$(nproc)" -I {} bash -c 'job comparison {}' || status=1
+fi
 exit $status

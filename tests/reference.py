@@ -60,6 +60,7 @@ class Plain:
             "mlp": [b.post_feedforward_layernorm if gemma else b.mlp for b in self.blocks],
         }
         self.layers = range(len(self.blocks))
+        self.clean_ids, self.clean = None, {}
 
     # Text to tokens
 
@@ -142,6 +143,14 @@ class Plain:
         with self.hooks({m: lambda x, m=m: states.update({m: x.clone()}) for m in modules}):
             self.model(torch.tensor([ids]), use_cache=False)
         return [states[module][0] for module in modules]
+
+    def clean_output(self, ids, module):
+        """With no hook on the model. The outputs on the last tokens are kept for the next call."""
+        if ids != self.clean_ids:
+            modules = [module for part in self.parts.values() for module in part]
+            self.clean = dict(zip(modules, self.outputs(modules, ids), strict=True))
+            self.clean_ids = [*ids]
+        return self.clean[module]
 
     def edges(self, sources, destinations, length):
         mask = torch.zeros(length, length, dtype=torch.bool)
@@ -286,7 +295,7 @@ class Plain:
             near = [layer] if component == "residual" else range(layer - 5, layer + 5)
             modules = [self.parts[component][at] for at in near if at in self.layers]
             at = slice(position, None if position == len(prompt) - 1 else position + 1)
-            clean = self.outputs(modules, prompt + target[:-1])
+            clean = [self.clean_output(prompt + target[:-1], module) for module in modules]
             for module, states in zip(modules, clean, strict=True):
                 changes[module] = lambda x, states=states: x[:, at].copy_(states[at])
             if part is not None:
@@ -313,7 +322,7 @@ class Plain:
     # 08
 
     def lens(self, ids, component, layer):
-        state = self.outputs([self.parts[component][layer]], ids)[0][-1]
+        state = self.clean_output(ids, self.parts[component][layer])[-1]
         logits = self.model.get_output_embeddings()(self.norm(state))
         logits = logits * getattr(self.config, "logit_scale", 1)
         logits = logits / getattr(self.config, "logits_scaling", 1)

@@ -55,7 +55,11 @@ def run_everything(folder, model, *options):
     return folder
 
 
-@pytest.fixture(scope="module", params=quick_only(["llama-3", "gemma-2"], tiny.FAMILIES))
+# The papers' families, and one each with its own attention code and with experts.
+SLOW = ["llama-2", "qwen-2.5", "phi-2", "gpt-2", "gpt-j", "mixtral"]
+
+
+@pytest.fixture(scope="module", params=quick_only(["llama-3", "gemma-2"], tiny.FAMILIES, SLOW))
 def family(request):
     return request.param
 
@@ -124,6 +128,7 @@ def test_knockout(run, plain):
     assert (knocked.logp_cut - knocked.logp_clean).abs().max() > 0.01
     last = plain.layers[-1]
     for stored, rows in per_case(run, "knockout"):
+        clean = {}
         for row in rows.itertuples():
             source, destination = row.edge.split(">")
             case = as_control(stored) if destination == "last" else stored
@@ -140,8 +145,9 @@ def test_knockout(run, plain):
                 assert row.last_layer - row.first_layer + 1 == len(plain.layers) / 4
             layers = range(row.first_layer, row.last_layer + 1)
             cut = plain.knockout(case, case["target"], sources, destination, layers)
-            clean = plain.knockout(case, case["target"], [], [], [])
-            assert (row.logp_clean, row.logp_cut) == close((clean, cut))
+            if row.edge not in clean:
+                clean[row.edge] = plain.knockout(case, case["target"], [], [], [])
+            assert (row.logp_clean, row.logp_cut) == close((clean[row.edge], cut))
 
 
 def test_causal_tracing(run, plain):
@@ -275,6 +281,6 @@ def test_patching(run, plain):
             assert (row.tokens, row.donor_tokens) == (len(ours), len(theirs))
             if row.span != "planted":  # whose tokens differ, and so have no pairing that is plain
                 module = plain.parts[row.component][row.layer]
-                states = plain.outputs([module], plain.prompt(donor))[0][theirs]
+                states = plain.clean_output(plain.prompt(donor), module)[theirs]
                 with plain.patched(module, ours, states):
                     assert row.margin_patched == close(plain.margin(case, answers))

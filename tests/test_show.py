@@ -61,7 +61,7 @@ def test_tracing_restores_each_token_from_the_subject_on(model_of, family):
     plain, case = plain_of(model_of(family)), as_case(TEXT, subject="Eiffel Tower")
     case["target"], subject = "Paris today", plain.span(case, "subject")
     ids = plain.prompt(case)
-    asked = {"subject": "Eiffel Tower", "answer": case["target"], "samples": 2}
+    asked = {"subject": "Eiffel Tower", "answer": case["target"], "samples": 2, "components": "all"}
     picture = ks.show("tracing", model_of(family), TEXT, **asked)
     table, std = picture.table, 3 * float(plain.embedding(torch.tensor(ids)[subject]).std())
     assert sorted({*table.position}) == [*range(subject[0], len(ids))]
@@ -86,6 +86,7 @@ def test_patching_pairs_tokens_from_the_end_of_what_differs(model_of, family):
     case, donor = as_case("Now Rome is in"), as_case("Now the Eiffel Tower is in")
     ids, donated = plain.prompt(case), plain.prompt(donor)
     asked = {"donor": donor["prompt"], "answer": "Italy", "donor_answer": "France"}
+    asked["components"] = ["residual", "attention", "mlp"]
     table = ks.show("patching", model_of(family), case["prompt"], **asked).table
     answers = [plain.answer(case, "France"), plain.answer(case, "Italy")]
     last = table[table.position == len(ids) - 1]
@@ -194,7 +195,7 @@ def test_a_cases_fake_is_its_donor(model):
         "answers": ["Paris"],
     }
     row |= {"fake": "It is in Rome, they say.", "planted": "Rome"}
-    asked = {"components": "residual", "max_new_tokens": 2}
+    asked = {"max_new_tokens": 2}
     picture = ks.show("patching", model, row, **asked)
     assert 'log p("Rome") - log p("Paris")' in picture.caption
     assert "say" not in "".join(picture.table.token)

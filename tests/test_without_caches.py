@@ -75,6 +75,9 @@ def numbers(variants):
     return np.array([[v.result, v.donor_result or 0, *v.results] for v in variants])
 
 
+SLOW = ["llama-3", "gpt-j", "mixtral"]
+
+
 @pytest.fixture
 def widths(monkeypatch):
     """The tokens in each pass."""
@@ -83,7 +86,14 @@ def widths(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("family", quick_only(["qwen-2.5", "gemma-2"], tiny.FAMILIES))
+@pytest.mark.slow
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family_passes_the_self_check_on_both_paths(model_of, family):
+    for caches in (True, False):
+        assert checked(model_of(family), caches).precision == "float32"
+
+
+@pytest.mark.parametrize("family", quick_only(["qwen-2.5", "gemma-2"], tiny.FAMILIES, SLOW))
 def test_windows_in_one_pass_give_what_each_gives_alone(model_of, family, widths):
     model = checked(model_of(family), caches=True)
     for variants, trace in (
@@ -142,7 +152,7 @@ def test_a_tree_holds_common_tokens_once_and_stays_within_its_room(model, widths
     assert len(widths) > 2 and max(widths) <= 60 + len(asked[-1].case.prompt)
 
 
-@pytest.mark.parametrize("family", quick_only(["gpt-2", "mistral"], tiny.FAMILIES))
+@pytest.mark.parametrize("family", quick_only(["gpt-2", "mistral"], tiny.FAMILIES, SLOW))
 def test_responses_are_the_same(model_of, family):
     model, asked = checked(model_of(family), caches=True), cases(6)
     for case in asked[::2]:

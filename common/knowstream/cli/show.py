@@ -211,7 +211,10 @@ def as_case(text: str) -> Any:
 @click.option("--noise-std", help="For tracing. [default: 3 times the subject embeddings' spread]")
 @click.option("--donor", help="For patching: a second prompt, or a case's condition such as fake.")
 @click.option("--donor-answer", help="For patching: the donor's answer.")
-@click.option("--components", help="For the lens, tracing and patching: residual, mlp, attention.")
+@click.option(
+    "--components",
+    help="For the lens, tracing and patching: residual, mlp, attention or all. [default: residual]",
+)
 @click.option("--layers", help="For attention, saliency and knockout: one, or some such as 20-25.")
 @click.option("--head", help="For the same three: one head of each of those layers.")
 @click.option("--sentence", help="For sources: one sentence of the response, counted from 0.")

@@ -34,6 +34,7 @@ def grids(table: pd.DataFrame, legend: str, titles: dict[str, tuple[str, str]]) 
         )
         for index, (name, rows) in enumerate(table.groupby("component", sort=False))
     ]
+    panels = [panel.properties(width=500) for panel in panels] if len(panels) == 1 else panels
     return alt.hconcat(*panels).resolve_scale(color="independent")
 
 
@@ -44,8 +45,8 @@ def strongest(table: pd.DataFrame, last: int, unit: str = "") -> str:
     best = rows.loc[rows.value.idxmax()]
     return (
         f"The highest effect{where} is {best.value:.2g}{unit}: {best.component} of {best.label}, "
-        f"at layer {best.layer}. Each panel has its own scale."
-    )
+        f"at layer {best.layer}."
+    ) + " Each panel has its own scale." * (table.component.nunique() > 1)
 
 
 def guessed_subject(text: str) -> str:
@@ -70,7 +71,7 @@ def tracing(
     *,
     subject: Span | None = None,
     answer: str | None = None,
-    components: tuple[str, ...] = COMPONENTS,
+    components: tuple[str, ...] = ("residual",),
     samples: int = 10,
     noise_std: float | None = None,
 ) -> Picture:
@@ -89,7 +90,7 @@ def tracing(
         for component, role in product(components, roles)
     ]
     planned = [script.variants(prompt.model, tokens, experiment) for experiment in experiments]
-    less = "give fewer `samples` or `components`"
+    less = "give fewer `samples` or `components`, or a shorter prompt"
     prompt.measure(tokens, [v for variants in planned for v in variants], script.trace, less)
     table = pd.DataFrame(
         {"component": experiment.component, **row}
@@ -136,7 +137,7 @@ def patching(
     answer: str | None = None,
     donor_answer: str | None = None,
     span: Span | None = None,
-    components: tuple[str, ...] = COMPONENTS,
+    components: tuple[str, ...] = ("residual",),
 ) -> Picture:
     """12's patch, of one token at a time."""
     script = prompt.script("patching")
