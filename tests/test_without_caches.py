@@ -90,7 +90,7 @@ def widths(monkeypatch):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_family_passes_the_self_check_on_both_paths(model_of, family):
     for caches in (True, False):
-        assert checked(model_of(family), caches).precision == "float32"
+        assert checked(model_of(family), caches=caches).precision == "float32"
 
 
 @pytest.mark.parametrize("family", quick_only(["qwen-2.5", "gemma-2"], tiny.FAMILIES, SLOW))
