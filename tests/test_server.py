@@ -15,6 +15,7 @@ import uuid
 from pathlib import Path
 
 import nnsight
+import pandas as pd
 import pytest
 import torch
 from nnsight import CONFIG
@@ -22,6 +23,7 @@ from nnsight.intervention.backends.remote import RemoteBackend, RemoteError
 from nnsight.modeling.transformers import TransformersModel
 from transformers import DynamicCache
 
+import knowstream as ks
 import tiny
 from helpers import (
     ROOT,
@@ -222,6 +224,15 @@ def test_a_served_answer_with_an_ordinary_key(llama, tmp_path):
         succeed("sources", *start, "--run", tmp_path / name, "--remove", 1, "--heads", 1, *where)
     names = ["sources", "response_logp", "sources_removed", "source_layers", "source_heads"]
     assert_same_results(tmp_path / "there", tmp_path / "here", names)
+
+
+def test_pictures_with_an_ordinary_key(llama):
+    text = "Rome is old. Cairo lies on the"
+    for analysis, options in (("lens", {}), ("tracing", {"subject": "Cairo", "samples": 1})):
+        here, there = (ks.show(analysis, llama, text, remote=r, **options) for r in (False, True))
+        pd.testing.assert_frame_equal(here.table, there.table, atol=1e-4, rtol=1e-3)
+    with pytest.raises(ks.UserError, match=r"no gradients\. Use knockout"):
+        ks.show("saliency", llama, text, answer="Nile", remote=True)
 
 
 def test_patching_and_the_users_spans_with_an_ordinary_key(llama, tmp_path):
