@@ -1,8 +1,8 @@
 """Say which of the papers' claims hold in one or more runs, on a page that opens with no network.
 
-Needs no model. The page has the claims, the papers' figures, Table 2, a viewer of single questions
-and every file of the steps. Several runs stand side by side. Beside it go claims.csv,
-claims_tests.csv, and table2 as .csv, .md and .tex.
+Needs no model. The page has a summary in words, the claims with their evidence, the papers'
+figures, Table 2, a viewer of single questions and every file of the steps. Several runs stand side
+by side. Beside it go claims.csv, claims_tests.csv, and table2 as .csv, .md and .tex.
 
     knowstream report runs/a
     knowstream report runs/a runs/b --out both.html
@@ -18,15 +18,25 @@ from typing import Any
 import click
 import jinja2
 import pandas as pd
-import vl_convert
 
-from knowstream.cases.case import CONDITIONS
 from knowstream.cli import flags, start
 from knowstream.data.storage import as_csv, read_csv, write_file
 from knowstream.errors import UserError, warn
-from knowstream.report import answers, claim_table, exhibits, table2, viewer
+from knowstream.report import (
+    answers,
+    case_viewer,
+    chart_data,
+    claim_figures,
+    claim_table,
+    opening,
+    paper_figures,
+    table2,
+    terms,
+)
+from knowstream.report.evidence import SMALLEST_SET
 from knowstream.results import charts
 from knowstream.run.folder import REPORT, Run
+from knowstream.run.neurons import FEW_QUESTIONS
 from knowstream.run.options import SCRIPTS
 from knowstream.run.receipt import REDRAW, Receipt, code_state, stamps_of, state_of
 from knowstream.run.seal import check_cases
@@ -89,6 +99,18 @@ def section(run: Run, name: str) -> dict[str, Any]:
     return {"run": run, "figures": figures, "tables": tables, **about}
 
 
+def introduction(run: Run, claims: pd.DataFrame, tests: pd.DataFrame) -> dict[str, Any]:
+    """What the top of the page says about one run."""
+    return {
+        "run": run,
+        "name": f"{Path(run.info['model']).name} ({run.path})",
+        "uses_sample": opening.uses_sample(run),
+        "sentences": opening.sentences(run),
+        "tally": claim_figures.tally(claims.verdict),
+        "claims": claim_figures.with_evidence(claims, tests),
+    }
+
+
 def page(runs: list[Run]) -> str:
     return compose(runs, VIEWED)[0]
 
@@ -110,21 +132,22 @@ def compose(runs: list[Run], viewed: int) -> tuple[str, dict[str, str], list[pd.
     if len(table := table2.table2(runs)):
         files["table2.csv"] = as_csv(table)
         files |= {"table2.md": table2.as_markdown(table), "table2.tex": table2.as_latex(table)}
-    papers = {"wang": exhibits.WANG, "ghosh": exhibits.GHOSH}
-    data = {
+    introductions = [*map(introduction, runs, claims, tests)]
+    by_claim = [*zip(*(about["claims"] for about in introductions), strict=True)]
+    exhibits = {
+        paper: [paper_figures.figure(exhibit, runs) for exhibit in of_paper]
+        for paper, of_paper in (("wang", paper_figures.WANG), ("ghosh", paper_figures.GHOSH))
+    }
+    questions = [case_viewer.questions(run, viewed) for run in runs]
+    for_scripts = {
         "runs": [
-            {"name": f"{Path(r.info['model']).name} ({r.path})", "layers": r.info["layers"]}
-            for r in runs
+            {"id": str(run.path), "name": about["name"], "model": run.info["model"]}
+            | {"sample": about["uses_sample"], "questions": shown}
+            | {"total": len({case.id for case in run.cases})}
+            for run, about, shown in zip(runs, introductions, questions, strict=True)
         ],
-        "exhibits": {
-            paper: [exhibits.for_the_page(exhibit, runs) for exhibit in figures]
-            for paper, figures in papers.items()
-        },
-        "questions": [viewer.questions(run, viewed) for run in runs],
-        "colours": charts.COLOURS,
-        "palette": charts.PALETTE,
-        "more_colours": charts.MORE_COLOURS,
-        "conditions": CONDITIONS,
+        "claims": {row[0]["claim"]: [claim["figures"] for claim in row] for row in by_claim},
+        "exhibits": {e["name"]: e["views"] for of_paper in exhibits.values() for e in of_paper},
     }
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -132,19 +155,22 @@ def compose(runs: list[Run], viewed: int) -> tuple[str, dict[str, str], list[pd.
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     text = environment.get_template("report.html.j2").render(
         runs=runs,
+        introductions=introductions,
         steps=steps,
-        claims=[*zip(*(of_run.to_dict("records") for of_run in claims), strict=True)],
-        tests=tests,
+        claims=by_claim,
+        exhibits=exhibits,
+        viewer_terms=case_viewer.terms(questions),
+        terms_in=terms.terms_in,
         answers=[answers.answers(run, viewed) for run in runs],
         table2=table2.cells(table) if len(table) else [],
         table2_command=claim_table.remedy(runs[0], False, "kape", "deactivate"),
         downloads={name: base64.b64encode(text.encode()).decode() for name, text in files.items()},
-        rounded=lambda value: f"{value:.3g}" if isinstance(value, float) else value,
-        data=data,
-        vega=vl_convert.javascript_bundle(),  # type: ignore[call-arg]
+        json=chart_data.as_json(for_scripts),
+        vega=charts.vega_script(),
+        few_questions=FEW_QUESTIONS,
+        smallest_set=SMALLEST_SET,
         open_rows=OPEN_ROWS,
         shown_rows=SHOWN_ROWS,
     )

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from knowstream.cases.case import KEY_COLUMNS, Case
 from knowstream.run.folder import Run
+
+FULL_EFFECT = 5.0  # the nats that full colour needs, so that a weak best source stays pale
 
 
 def between(text: str, ranges: list[Any], start: int, end: int) -> list[tuple[str, int | None]]:
@@ -18,6 +21,16 @@ def between(text: str, ranges: list[Any], start: int, end: int) -> list[tuple[st
             pieces += [(text[start:a], None), (text[a:b], index)]
             start = b
     return [*pieces, (text[start:end], None)]
+
+
+def paintings(effects: list[list[float]]) -> list[list[tuple[float, float]]]:
+    """Each source's effect and its colour's strength from 0 to 1: first for the whole response,
+    and then for each sentence. `effects` is by source and sentence."""
+    by_sentence = np.array(effects).T
+    return [
+        [(round(e, 1), round(max(e, 0) / max(FULL_EFFECT, *row), 2)) for e in row.tolist()]
+        for row in ([by_sentence.sum(0), *by_sentence] if effects else [])
+    ]
 
 
 def answer(case: Case, support: pd.DataFrame, sources: pd.DataFrame) -> dict[str, Any]:
@@ -34,7 +47,7 @@ def answer(case: Case, support: pd.DataFrame, sources: pd.DataFrame) -> dict[str
     passages = [between(case.prompt, ranges, *place) for place in case.spans.get("context", [])]
     name = " ".join(filter(None, case.key if not case.served else (case.id, case.variant)))
     about = {"name": name, "question": case.question, "sentences": sentences}
-    return about | {"passages": passages, "effects": effects}
+    return about | {"passages": passages, "effects": effects, "paintings": paintings(effects)}
 
 
 def answers(run: Run, limit: int) -> list[dict[str, Any]]:

@@ -80,6 +80,14 @@ class Test:
         return "fails" if high < self.between[0] or self.between[1] < low else "undecided"
 
 
+def claimed_range(claimed: str) -> tuple[float, float]:
+    """The bounds that `Test.claimed` has put into words."""
+    first, *_, last = claimed.split()
+    if first in ("above", "below"):
+        return (float(last), math.inf) if first == "above" else (-math.inf, float(last))
+    return float(first), float(last)
+
+
 def verdict(parts: list[str]) -> str:
     """A claim's verdict, given the verdicts of its tests."""
     if "fails" in parts:

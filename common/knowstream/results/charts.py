@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+from functools import cache
 from typing import Any
 
 import altair as alt
@@ -42,6 +43,13 @@ COLOURS = {
     "memory": RED,
 }
 WIDTH, HEIGHT = 270, 170
+STYLE: dict[str, Any] = {
+    "view": {"stroke": None},
+    "axis": {"gridColor": "#EEEEEE", "titleFontWeight": "normal", "titleFontSize": 11},
+    "axisX": {"grid": False},
+    "title": {"subtitleColor": "#555555"},
+    "legend": {"titleFontWeight": "normal", "symbolOpacity": 1, "labelLimit": 240},
+}
 
 
 def in_order(values: pd.Series) -> list[Any]:
@@ -52,16 +60,21 @@ def in_order(values: pd.Series) -> list[Any]:
     return sorted(names, key=list(COLOURS).index) if set(names) <= set(COLOURS) else names
 
 
-def colour(rows: pd.DataFrame, field: str) -> alt.Color:
-    domain = in_order(rows[field])
+def shades(domain: list[Any], field: str) -> list[str]:
+    """A colour for each of a column's values: its fixed one, or else one that is still free."""
     fixed = {
         n: COLOURS[n] for n in (CONDITIONS if field == "condition" else COLOURS) if n in domain
     }
     unused = [shade for shade in PALETTE if shade not in fixed.values() and field != "condition"]
     hues = (f"hsl({turn * 137.5 % 360}, 65%, 55%)" for turn in itertools.count())  # golden angle
     free = itertools.chain(unused, MORE_COLOURS, hues)
-    shades = [fixed.get(name) or next(free) for name in domain]
-    return alt.Color(f"{field}:N", title=label(field), scale=alt.Scale(domain=domain, range=shades))
+    return [fixed.get(name) or next(free) for name in domain]
+
+
+def colour(rows: pd.DataFrame, field: str) -> alt.Color:
+    domain = in_order(rows[field])
+    scale = alt.Scale(domain=domain, range=shades(domain, field))
+    return alt.Color(f"{field}:N", title=label(field), scale=scale)
 
 
 def label(field: str) -> str:
@@ -95,6 +108,28 @@ def panels(rows: pd.DataFrame, **columns: Any) -> list[tuple[tuple, pd.DataFrame
     return [(values, parts[values]) for values in itertools.product(*orders) if values in parts]
 
 
+def line_and_band(base: alt.Chart, y_title: str, **line: Any) -> list[Any]:
+    """Means as a line over their interval band. `base` has the x axis and the colours."""
+    return [
+        base.mark_area(opacity=0.16).encode(alt.Y("low:Q", title=y_title), y2="high:Q"),
+        base.mark_line(strokeWidth=1.8, **line).encode(alt.Y("mean:Q", title=y_title)),
+    ]
+
+
+def bar_and_whisker(base: alt.Chart, y_title: str, shade: alt.Color) -> list[Any]:
+    """Means as bars, with their intervals. `base` has the x axis."""
+    return [
+        base.mark_bar().encode(alt.Y("mean:Q", title=y_title), shade),
+        base.mark_rule(color="black").encode(alt.Y("low:Q", title=y_title), y2="high:Q"),
+    ]
+
+
+def signed_cells(base: alt.Chart, legend: str, domain: Any) -> Any:
+    """Means as cells that are red, white and blue at the three numbers of `domain`."""
+    scale = alt.Scale(domain=domain, range=[RED, "#FFFFFF", BLUE], interpolate="lab")
+    return base.mark_rect().encode(alt.Color("mean:Q", title=legend, scale=scale))
+
+
 def curves(
     panels: dict[str, pd.DataFrame],
     y_title: str,
@@ -113,9 +148,7 @@ def curves(
     for title, rows in panels.items():
         base = alt.Chart(rows[["layer", "condition", "mean", "low", "high"]])
         base = base.encode(layer_axis(layers, x_title), shade)
-        band = base.mark_area(opacity=0.16).encode(alt.Y("low:Q", title=y_title), y2="high:Q")
-        line = base.mark_line(strokeWidth=1.8).encode(alt.Y("mean:Q", title=y_title))
-        marks = [*(shading(layers, cuts, x_title) if cuts else []), band, line]
+        marks = [*(shading(layers, cuts, x_title) if cuts else []), *line_and_band(base, y_title)]
         drawn[title] = alt.layer(*marks, width=WIDTH, height=HEIGHT)
     return grid(drawn, columns, same_y=same_y)
 
@@ -127,12 +160,9 @@ def bars(rows: pd.DataFrame, x: str, series: str, y_title: str) -> Any:
     )
     if series != x:
         base = base.encode(alt.XOffset(f"{series}:N", sort=in_order(rows[series])))
-    bar = base.mark_bar().encode(alt.Y("mean:Q", title=y_title), colour(rows, series))
-    rule = base.mark_rule(color="black").encode(alt.Y("low:Q", title=y_title), y2="high:Q")
-    room = (
-        5 * rows[x].nunique() * max((len(str(name)) for name in rows[x]), default=0)
-    )  # for labels
-    return alt.layer(bar, rule, width=max(WIDTH + 30, room), height=HEIGHT)
+    marks = bar_and_whisker(base, y_title, colour(rows, series))
+    for_labels = 5 * rows[x].nunique() * max((len(str(name)) for name in rows[x]), default=0)
+    return alt.layer(*marks, width=max(WIDTH + 30, for_labels), height=HEIGHT)
 
 
 def points(
@@ -144,15 +174,12 @@ def points(
         alt.X(f"{x}:Q", title=x_title, axis=axis, scale=alt.Scale(nice=False, padding=10)),
         colour(rows, series).legend(symbolType="square"),
     )
-    band = base.mark_area(opacity=0.16).encode(alt.Y("low:Q", title=y_title), y2="high:Q")
-    line = base.mark_line(strokeWidth=1.8, point=True).encode(alt.Y("mean:Q", title=y_title))
-    return alt.layer(band, line, width=WIDTH, height=HEIGHT)
+    return alt.layer(*line_and_band(base, y_title, point=True), width=WIDTH, height=HEIGHT)
 
 
 def heatmap(rows: pd.DataFrame, x: str, y: str, legend: str, reach: float, numbers: bool) -> Any:
     """Means from -reach (red) to +reach (blue); with `numbers`, each with its interval."""
     reach = reach or 1
-    scale = alt.Scale(domain=[-reach, 0, reach], range=[RED, "#FFFFFF", BLUE], interpolate="lab")
     text = [
         f"{mean:.2g}" if pd.isna(low) else f"{mean:.2g}|[{low:.2g}, {high:.2g}]"
         for mean, low, high in zip(rows["mean"], rows["low"], rows["high"], strict=True)
@@ -162,7 +189,7 @@ def heatmap(rows: pd.DataFrame, x: str, y: str, legend: str, reach: float, numbe
         alt.X(f"{x}:O", title=label(x), axis=axis),
         alt.Y(f"{y}:N", title=label(y), sort=in_order(rows[y])),
     )
-    marks = [base.mark_rect().encode(alt.Color("mean:Q", title=legend, scale=scale))]
+    marks = [signed_cells(base, legend, [-reach, 0, reach])]
     if numbers:
         # altair 5 would write a numpy number into the figure as "np.float64(0.5)".
         dark = alt.when(abs(alt.datum.mean) > 0.65 * float(reach))
@@ -198,14 +225,7 @@ def grid(panels: dict[str, Any], columns: int, *, same_y: bool = False) -> Any:
 
 def finished(chart: Any, title: str, subtitle: str) -> Any:
     heading = alt.Title(title, subtitle=subtitle, anchor="start", fontSize=15, offset=12)
-    return (
-        chart.properties(title=heading, background="white", padding=12)
-        .configure_view(stroke=None)
-        .configure_axis(gridColor="#EEEEEE", titleFontWeight="normal", titleFontSize=11)
-        .configure_axisX(grid=False)
-        .configure_title(subtitleColor="#555555")
-        .configure_legend(titleFontWeight="normal", symbolOpacity=1, labelLimit=240)
-    )
+    return chart.properties(title=heading, background="white", padding=12).configure(**STYLE)
 
 
 def sample_size(rows: pd.DataFrame) -> str:
@@ -214,6 +234,12 @@ def sample_size(rows: pd.DataFrame) -> str:
         return f"{group}: n = 1, so no intervals"
     intervals = " with 95% bootstrap intervals" if rows["low"].notna().any() else ""
     return f"n = {count_range(rows['n'])} {group}; means{intervals}"
+
+
+@cache
+def vega_script() -> str:
+    """Vega, Vega-Lite and vegaEmbed, for a page that opens with no network. This takes seconds."""
+    return str(vl_convert.javascript_bundle())  # type: ignore[call-arg]
 
 
 def render(chart: Any) -> dict[str, str | bytes]:

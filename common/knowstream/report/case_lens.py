@@ -1,0 +1,128 @@
+"""One case's logit lens, with each answer's words and the layer at which one overtakes another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from knowstream.cases.case import KEY_COLUMNS, Case
+from knowstream.data.compact import expanded
+from knowstream.data.metrics import normalise
+from knowstream.report import chart_data, chart_templates
+from knowstream.report.case_curves import DIGITS
+from knowstream.report.evidence import papers_rows
+from knowstream.results import charts
+from knowstream.run.folder import Run
+
+TITLE = "Logit lens"
+TARGETS = ("internal", "external", "planted")
+
+
+@dataclass
+class Reading:
+    """The lens on one token of an answer."""
+
+    targets: list[str]  # several, if their curves are one and the same
+    answer: str
+    token: int
+    token_text: str | None  # older runs did not record it
+    offset: int  # the token's place in the answer
+    differ: bool  # whether the internal and the external answer differ in some token
+    logprobs: np.ndarray  # by layer; NaN where not measured
+
+    @property
+    def name(self) -> str:
+        return f"{quoted(self.answer)} ({' = '.join(self.targets)})"
+
+    @property
+    def label(self) -> str:
+        token = f"no. {self.token}" if self.token_text is None else f"\u201c{self.token_text}\u201d"
+        return f"{self.name}, token {token}"
+
+    def coincides_with(self, other: Reading) -> bool:
+        return (self.token, self.offset) == (other.token, other.offset) and np.allclose(
+            self.logprobs, other.logprobs, atol=1e-3, equal_nan=True
+        )
+
+    def competes_with(self, internal: Reading) -> bool:
+        """Whether the two are different answers, whose tokens were read after the same text."""
+        parted = self.differ and "external" in self.targets
+        return (
+            self.offset == internal.offset
+            and (self.offset == 0 or parted)
+            and self.token != internal.token
+            and normalise(self.answer) != normalise(internal.answer)
+        )
+
+
+def quoted(answer: str) -> str:
+    words = " ".join(answer.split())
+    return f"\u201c{words if len(words) <= 24 else words[:23] + chr(0x2026)}\u201d"
+
+
+def contest(one: Reading, other: Reading) -> tuple[str, int | None]:
+    """Which answer ends ahead, in words, and the layer from which it stays so if it was not
+    always. Only layers at which both were measured count."""
+    margins = one.logprobs - other.logprobs
+    layers = np.flatnonzero(np.isfinite(margins))
+    if not len(layers) or margins[layers[-1]] == 0:
+        return "", None
+    winner, loser = (one, other) if margins[layers[-1]] > 0 else (other, one)
+    behind = layers[margins[layers] * np.sign(margins[layers[-1]]) <= 0]
+    every = "every layer" if len(layers) == len(margins) else "every measured layer"
+    if not len(behind):
+        return f"{winner.name} is ahead of {loser.name} at {every}.", None
+    layer = int(layers[layers > behind[-1]][0])
+    when = "at" if layer == behind[-1] + 1 else "by"  # it may have happened in a gap
+    stays = f", and is ahead at {every} from there on" if layer < layers[-1] else ""
+    return f"{winner.name} overtakes {loser.name} {when} layer {layer}{stays}.", layer
+
+
+def chart(readings: list[Reading], layers: int) -> chart_data.Chart:
+    lines: list[Reading] = []
+    for reading in readings:
+        if twin := next((line for line in lines if line.coincides_with(reading)), None):
+            twin.targets += reading.targets
+        else:
+            lines.append(reading)
+    first, *others = lines
+    rivals = [r for r in others if "internal" in first.targets and r.competes_with(first)]
+    contests = [contest(rival, first) for rival in rivals]
+    note = " ".join(sentence for sentence, _ in contests).strip()
+    if "internal" in first.targets and not note:
+        note = "No contest: the other answers agree with the internal one, or are read elsewhere."
+    overtaken = sorted({layer for _, layer in contests if layer is not None})
+    colours = tuple(charts.COLOURS[line.targets[0]] for line in lines)
+    kind = chart_templates.curves("curve", layers)
+    template = chart_templates.template(kind, "Log-probability", colours, columns=1)
+    return {
+        "template": template,
+        "places": layers,
+        "series": [(r.label, {"mean": chart_data.numbers(r.logprobs, DIGITS)}) for r in lines],
+        "events": [{"layer": layer, "text": f"\u00a0layer {layer}\u00a0"} for layer in overtaken],
+        "title": TITLE,
+        "note": note,
+    }
+
+
+def charts_by_case(run: Run, cases: list[Case]) -> Iterator[tuple[tuple, chart_data.Chart]]:
+    where = {"id": tuple({case.id for case in cases}), "component": "residual"}
+    rows = expanded(papers_rows(run, "logit_lens", where).collect())
+    if rows.empty:
+        return
+    layers, curve = run.info["layers"], [*KEY_COLUMNS, "target"]
+    wide = rows.pivot_table("logprob", curve, "layer").reindex(columns=range(layers))
+    logprobs = dict(zip(wide.index, wide.to_numpy(float), strict=True))
+    tokens: dict[tuple, Any] = rows.drop_duplicates(curve).set_index(curve).to_dict("index")
+    for case in cases:
+        readings, answers = [], case.scored_answers()
+        for target in (target for target in TARGETS if (*case.key, target) in logprobs):
+            row, values = tokens[*case.key, target], logprobs[*case.key, target]
+            text = row["token_text"] if isinstance(row.get("token_text"), str) else None
+            read = row["token"], text, row["offset"], row["differ"]
+            readings.append(Reading([target], answers.get(target, ""), *read, values))
+        if readings:
+            yield case.key, chart(readings, layers)

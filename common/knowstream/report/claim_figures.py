@@ -1,0 +1,55 @@
+"""A claim for the page: the tally of its tests, and figures made of those tests' own rows."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+
+from knowstream.report import chart_data, chart_templates
+from knowstream.report.evidence import claimed_range
+from knowstream.results import stats
+
+VERDICTS = ("holds", "fails", "undecided", "not run")
+
+
+def tally(verdicts: Iterable[str]) -> dict[str, int]:
+    counts = Counter(verdicts)
+    return {verdict: counts[verdict] for verdict in VERDICTS if counts[verdict]}
+
+
+def figures(deciding: pd.DataFrame) -> list[chart_data.Chart]:
+    """A chart for each measure, since tests of different measures cannot share an axis."""
+    measures = deciding.test.map(lambda name: re.split(r" in stage|, ", name)[0])
+    drawn = []
+    for (measure, claimed), rows in deciding.groupby([measures, "claimed"], sort=False):
+        places, verdicts = rows.test.tolist(), rows.set_index(["test", "dataset"]).verdict
+        series = chart_data.on_places(rows, "test", places, "dataset")
+        for dataset, columns in series:
+            columns["verdict"] = [verdicts.get((test, dataset)) for test in places]
+        x_title = f"Value and 95% interval. Shaded: claimed {claimed}"
+        kind = chart_templates.tests(*claimed_range(claimed))
+        template = chart_templates.template(kind, x_title, height=75 + 34 * len(places))
+        note = f"{', '.join(rows.dataset.unique())}; n = {stats.count_range(rows.n)}"
+        chart = {"template": template, "places": places, "series": series}
+        drawn.append(chart | {"title": measure, "note": note})
+    return drawn
+
+
+def with_evidence(claims: pd.DataFrame, tests: pd.DataFrame) -> list[dict[str, Any]]:
+    """The rows of `claims`, each with its tests. Both tables come from `claim_table.judge`."""
+    described = claims.to_dict("records")
+    for claim in described:
+        rows = tests[tests.claim == claim["claim"]]
+        # A test's last row decides: the average of the data sets, or the only one.
+        deciding = rows[rows.claimed != ""].drop_duplicates("test", keep="last")
+        claim["tally"], claim["figures"] = tally(deciding.verdict), figures(deciding)
+        claim["texts"] = [claim["words"], claim["paper"], claim["note"], *rows.test]
+        claim["tests"] = [
+            [row.test, row.dataset, stats.interval(row), row.n, row.claimed, row.verdict]
+            for _, row in rows.iterrows()
+        ]
+    return described

@@ -1,0 +1,148 @@
+"""The page's first sentences: what a model does with its passages, from the run's numbers.
+
+Means and intervals follow the rules of the claims' tests. What was not measured gets no sentence.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from knowstream.cases import conflicts
+from knowstream.cases.case import Case
+from knowstream.data.sources import SAMPLE
+from knowstream.report.case_viewer import followed
+from knowstream.report.evidence import Evidence, Test, arm
+from knowstream.results.groups import is_right
+from knowstream.run.folder import Run
+from knowstream.run.neurons import FEW_QUESTIONS
+
+ROUNDING = 1e-9  # means of whole numbers can be off by this much
+SAMPLE_FILES = {"sample-questions": "questions.jsonl", "sample-facts": "facts.json"}
+
+
+def uses_sample(run: Run) -> bool:
+    """Whether some cases are the bundled sample's. A user's file can have the same name."""
+    texts = {name: (SAMPLE / file).read_text("utf-8") for name, file in SAMPLE_FILES.items()}
+    return any(f'"{case.question}"' in texts.get(case.dataset, "") for case in run.cases)
+
+
+def percent(cases: list[Case], is_so: Callable[[Case], bool | None]) -> pd.Series:
+    """For each question, the percentage of its cases of which something is so. None is left out."""
+    rows = [(c.dataset, c.id, 100.0 * value) for c in cases if (value := is_so(c)) is not None]
+    return arm(pd.DataFrame(rows, columns=["dataset", "id", "value"]))
+
+
+def estimate(arms: list[pd.Series], statistic: Callable = np.positive) -> dict[str, Any]:
+    """The statistic of the arms' means, over the questions in all of them. Empty without any."""
+    results = Test("", arms, statistic).results()
+    return results[-1] if results else {}
+
+
+def share(result: dict[str, Any]) -> str:
+    """Rounded, but never to 0% or 100%, which would say "none" or "all"."""
+    mean = result["mean"]
+    if ROUNDING < mean < 1 or 99 < mean < 100 - ROUNDING:
+        return "under 1%" if mean < 1 else "over 99%"
+    return f"{mean:.0f}%"
+
+
+def interval(result: dict[str, Any], unit: str = "") -> str:
+    """Rounded outwards. It is left out where the bootstrap says nothing: with few questions, or
+    if all resamples agree."""
+    if result["n"] < FEW_QUESTIONS or not result["high"] - result["low"] > ROUNDING:
+        return ""
+    low, high = math.floor(result["low"] + ROUNDING), math.ceil(result["high"] - ROUNDING)
+    return f" (95% interval {low}{unit} to {high}{unit})"
+
+
+def counted(n: int, noun: str) -> str:
+    return f"{n} {noun}{'s' * (n != 1)}"
+
+
+def accuracy(cases: list[Case], noun: str) -> str:
+    gold, closed = (
+        percent([case for case in cases if case.condition == condition], is_right)
+        for condition in ("gold", "closed_book")
+    )
+    gain = estimate([gold, closed], np.subtract)
+    if not gain:
+        for values, given in ((gold, "a passage that holds the answer"), (closed, "no passage")):
+            if right := estimate([values]):
+                of = counted(right["n"], noun)
+                return f"With {given}, the model is right on {share(right)} of {of}."
+        return ""
+    with_passage, without = (estimate([gold, closed], lambda *m, i=i: m[i]) for i in (0, 1))
+    text = (
+        f"With a passage that holds the answer, the model is right on {share(with_passage)} of "
+        f"{counted(gain['n'], noun)}, against {share(without)} with no passage."
+    )
+    if gain["n"] < FEW_QUESTIONS:
+        return f"{text} That is too few to say whether passages help."
+    ending = {"holds": "passages help", "fails": "passages hurt"}.get(gain["verdict"])
+    change = f"The difference is {gain['mean']:+.0f} points{interval(gain)}"
+    return f"{text} {change}, " + (f"so {ending}." if ending else "which decides nothing.")
+
+
+def false_passages(cases: list[Case], noun: str) -> str:
+    def following(side: str, fakes: list[Case]) -> dict[str, Any]:
+        return estimate([percent(fakes, lambda case: followed(case) == side)])
+
+    fakes = [case for case in cases if followed(case)]
+    if not fakes:
+        return ""
+    repeats, resists = following("passage", fakes), following("memory", fakes)
+    text = (
+        f"When the passage states a false answer, the model repeats it on {share(repeats)} of "
+        f"{counted(repeats['n'], noun)}{interval(repeats, '%')}"
+    )
+    if all(case.answers for case in fakes):
+        text += f", and gives the right answer instead on {share(resists)}"
+    if known := conflicts.conflicts(fakes, cases):
+        repeats = following("passage", known)
+        text += (
+            f". Of the {repeats['n']} that it gets right with no passage, it repeats the false "
+            f"answer on {share(repeats)}"
+        )
+    return f"{text}."
+
+
+def attention_peak(run: Run) -> str:
+    """The layer at which the flow `ka` is largest, with the interval of that layer's number."""
+    rows = Evidence(run).rows("attention_flow", condition="gold", flow="ka")
+    if rows.empty:
+        return ""
+    by_layer = rows.pivot_table("value", ["dataset", "id"], "layer", observed=True).dropna()
+    layers = by_layer.columns.to_numpy(int)
+    peak = estimate([by_layer[layer] for layer in layers], lambda *m: layers[np.argmax(m, axis=0)])
+    if len(layers) < 2 or peak.get("n", 0) < FEW_QUESTIONS:
+        return ""
+    total = run.info["layers"]
+    among = f"layers 0 to {total - 1}" if len(layers) == total else f"{len(layers)} measured layers"
+    return (
+        "The prompt's closing cue pays most attention to the model's answer in the passage at "
+        f"layer {peak['mean']}{interval(peak)}, of {among}, over {peak['n']} questions."
+    )
+
+
+def served_answers(run: Run) -> str:
+    if (support := run.table("support")).empty:
+        return ""
+    responses = len(support.drop_duplicates(["id", "condition", "variant"]))
+    supported = support.verdict.isin(["passage", "both"]).sum()
+    return (
+        f"Of {counted(len(support), 'sentence')} in {counted(responses, 'response')}, the model "
+        f"finds support in the documents for {supported}."
+    )
+
+
+def sentences(run: Run) -> list[str]:
+    """On the run's questions, or on its facts if it has only those."""
+    kind = "question" if any(case.kind == "question" for case in run.cases) else "fact"
+    cases = [case for case in run.cases if case.kind == kind]
+    texts = [accuracy(cases, kind), false_passages(cases, kind), attention_peak(run)]
+    return [text for text in [*texts, served_answers(run)] if text]
