@@ -45,7 +45,7 @@ function inWords({ mean, low, high, n, verdict }) {
 
 // Every series at one place. The tooltip's library takes HTML, which outerHTML escapes.
 function tooltip({ usermeta: { place, series }, datasets }, pointed) {
-  const rows = datasets.rows.filter((row) => String(row[place]) === pointed[place]);
+  const rows = datasets.rows.filter((row) => String(row[place]) === String(pointed[place]));
   const lines = rows.map((row) => element("tr", "", element("td", "", row[series]), element("td", "", inWords(row))));
   return element("div", "", element("strong", "", `${place} ${pointed[place]}`), element("table", "", ...lines)).outerHTML;
 }
@@ -93,7 +93,9 @@ const nearScreen = new IntersectionObserver(
   (entries) => entries.forEach((entry) => entry.isIntersecting && entry.target.draw()),
   { rootMargin: "300px" },
 );
-addEventListener("beforeprint", () => document.querySelectorAll(".chart").forEach((holder) => holder.draw()));
+addEventListener("beforeprint", () => {
+  for (const holder of document.querySelectorAll(".chart")) if (holder.checkVisibility()) holder.draw();
+});
 
 // `about` says what the chart is of, for a saved picture: the exhibit, the claim or the case.
 function figure(chart, run, about) {

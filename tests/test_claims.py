@@ -10,7 +10,14 @@ import pytest
 import planted
 from helpers import succeed, table
 from knowstream.data.storage import write_csv
-from knowstream.report import evidence, exhibits, table2, viewer
+from knowstream.report import (
+    case_curves,
+    case_viewer,
+    claim_figures,
+    evidence,
+    paper_figures,
+    table2,
+)
 from knowstream.report.claim_table import judge
 from knowstream.results import stats
 
@@ -30,6 +37,15 @@ def test_a_planted_effect_its_opposite_and_none(tmp_path, sign, expected):
     result, tests = judge(planted.run(tmp_path, sign))
     assert dict(zip(result.claim, result.verdict, strict=True)) == dict.fromkeys(NAMES, expected)
     assert set(result.n) == {"40"} and set(tests.verdict) == {expected, ""}
+    for claim in claim_figures.with_evidence(result, tests):  # its figures show its deciding tests
+        rows = tests[(tests.claim == claim["claim"]) & (tests.verdict != "")]
+        drawn = {
+            name: mean
+            for chart in claim["figures"]
+            for name, mean in zip(chart["places"], chart["series"][0][1]["mean"], strict=True)
+        }
+        assert drawn == pytest.approx(rows.set_index("test")["mean"].to_dict(), rel=1e-5)
+        assert claim["tally"] == {expected: len(rows)}
 
 
 def test_the_figures_are_the_planted_ones(tmp_path):
@@ -141,7 +157,11 @@ def test_figures_beside_a_claim_are_on_its_facts(tmp_path):
 def test_the_users_spans_and_flows_change_no_claim(tmp_path):
     run = planted.run(tmp_path, 1)
     change(run, "knockout", lambda t: t.assign(stage=""))
-    before, curves = judge(run)[1], [*viewer.curves(run, {"f/00"})]
+
+    def curves():
+        return [chart["series"] for _, chart in case_curves.charts_by_case(run, {"f/00"})]
+
+    before, curves_before = judge(run)[1], curves()
 
     def with_others(rows):
         rows = rows.assign(corrupted="subject", control=False)
@@ -151,17 +171,19 @@ def test_the_users_spans_and_flows_change_no_claim(tmp_path):
     change(run, "causal_tracing", with_others)
     change(run, "attention_flow", lambda t: pd.concat([t, t.assign(flow="no>query", value=99.0)]))
     pd.testing.assert_frame_equal(judge(run)[1], before)
-    assert [*viewer.curves(run, {"f/00"})] == curves
+    assert curves() == curves_before != []
 
     rows = stats.with_groups(run.table("causal_tracing"), run.cases, None)
-    summary = stats.summarise(rows, [*exhibits.TRACED, "component", "role", "layer"], "p_restored")
+    summary = stats.summarise(
+        rows, [*paper_figures.TRACED, "component", "role", "layer"], "p_restored"
+    )
     write_csv(run.path / "causal_tracing_summary.csv", summary)
-    views = exhibits.views_of(exhibits.GHOSH[0], run)
+    views = paper_figures.views_of(paper_figures.GHOSH[0], run)
     assert views["known facts", "", ""]["mean"].min() > 0
     assert {name[1] for name in views} == {"", "control True", "corrupted negation"}
     old = summary.query("corrupted == 'subject' and not control")
     write_csv(run.path / "causal_tracing_summary.csv", old.drop(columns=["corrupted", "control"]))
-    assert {name[1] for name in exhibits.views_of(exhibits.GHOSH[0], run)} == {""}
+    assert {name[1] for name in paper_figures.views_of(paper_figures.GHOSH[0], run)} == {""}
 
 
 def test_the_page_takes_the_users_conditions_spans_and_steps(tmp_path):
@@ -181,11 +203,11 @@ def test_the_page_takes_the_users_conditions_spans_and_steps(tmp_path):
     scores = stats.summarise(stats.long(rows, [*table2.SCORES]), ["neurons", "measure", "setting"])
     write_csv(run.path / "deactivate_summary.csv", scores)
 
-    panels = exhibits.for_the_page(exhibits.WANG[0], [run])["views"][0]["runs"][0]["panels"]
-    series = [point[1] for point in next(iter(panels.values()))]
-    assert [*dict.fromkeys(series)] == ["gold", "fake", "Negated", "polite"]
+    (chart,) = paper_figures.figure(paper_figures.WANG[0], [run])["views"][0]["panels"][0]
+    assert [name for name, _ in chart["series"]] == ["gold", "fake", "Negated", "polite"]
     assert [*table2.table2([run]).condition.unique()] == ["gold", "Negated"]
-    assert [span for _, span in viewer.marked(run.cases[0])] == ["context", "negation", "context"]
+    spans = [span for _, span, _ in case_viewer.marked(run.cases[0])]
+    assert spans == ["context", "negation", "context"]
 
     with run.editing() as info:
         info["steps"] = {"heads": {}, "logit_lens-v2": {"script": "my lens.py"}}

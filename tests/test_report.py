@@ -1,9 +1,8 @@
-"""The report's files, and with `make test-browser` its page in headless Chromium."""
+"""The report's files. test_report_page.py opens its page in a browser."""
 
 import re
 import shlex
 import shutil
-from contextlib import contextmanager
 
 import pandas as pd
 import pytest
@@ -86,118 +85,3 @@ def test_several_runs_and_other_names(runs, tmp_path):
     assert "is the page" in refused("report", runs[0], "--out", tmp_path / "all_claims.csv")
     succeed("report", runs[0], runs[0], "--out", tmp_path / "twice.html")
     assert "is a folder" in refused("report", runs[0], "--out", tmp_path)
-
-
-@pytest.fixture
-def page(runs, tmp_path):
-    with report_of(runs, tmp_path) as page:
-        yield page
-
-
-@contextmanager
-def report_of(runs, folder):
-    """The report's page. It may log no error, open no dialog and fetch nothing."""
-    from playwright.sync_api import sync_playwright
-
-    succeed("report", *runs, "--out", file := folder / "report.html")
-    chromium = next(
-        filter(None, map(shutil.which, ("chromium", "chromium-browser", "chrome"))), None
-    )
-    assert chromium, "Install Chromium, and put it on PATH."
-    with sync_playwright() as playwright:
-        browser, faults = playwright.chromium.launch(executable_path=chromium), []
-        page = browser.new_page(viewport={"width": 1400, "height": 900})
-        page.on("console", lambda said: said.type == "error" and faults.append(said.text))
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-        page.on(
-            "request", lambda r: r.url.startswith(("data:", file.as_uri())) or faults.append(r.url)
-        )
-        page.goto(file.as_uri())
-        drawn(page)
-        yield page
-        browser.close()
-    assert not faults
-
-
-def drawn(page):
-    page.wait_for_function("""() => [...document.querySelectorAll('.exhibit .panels')]
-        .every(node => node.children.length) && [...document.querySelectorAll('.chart')]
-        .every(node => node.drawn)""")
-
-
-def means(chart):
-    return chart.evaluate("node => node.drawn.spec.data.values")
-
-
-@pytest.mark.browser
-def test_the_charts_draw_side_by_side_on_relative_depth(page, runs):
-    assert page.locator(".claims > tbody > tr").count() == 16
-    assert page.locator(".exhibit").count() == page.locator(".exhibit:has(svg)").count() == 12
-    for chart in page.locator(".chart").all():
-        assert chart.locator(".role-mark path[d]").count() and chart.bounding_box()["width"] > 300
-    flows = page.locator(".exhibit").first
-    left, right = (flows.locator(".chart").nth(index) for index in (0, 1))
-    assert left.bounding_box()["y"] == right.bounding_box()["y"]
-    assert [point["depth"] for point in means(left)] == [1 / 8, 3 / 8, 5 / 8, 7 / 8]
-    assert len(means(right)) == 12
-    assert f"knowstream saliency --run {runs[1]}" in page.locator(".exhibit").nth(1).inner_text()
-
-    flows.locator("select").select_option(label=f"questions, {HOSTILE}")
-    drawn(page)
-    ids = [case["id"] for case in cases_of(runs[0]).values() if case["dataset"] == HOSTILE]
-    rows = table(runs[0], "attention_flow").query("flow == 'kc'")
-    expected = rows[rows.id.isin(ids)].groupby("layer").value.mean()
-    assert [point["mean"] for point in means(left)] == pytest.approx([*expected], rel=1e-4)
-
-
-@pytest.mark.browser
-def test_the_viewer(page, runs):
-    case = next(c for c in cases_of(runs[0]).values() if c["passage"] and c["question"][:2] == "3.")
-    page.fill("#search", "3. where")
-    drawn(page)
-    assert page.locator("#question option").count() == 1
-    assert page.locator("#prompt").text_content() == case["prompt"]
-    assert page.locator("#prompt mark.key").all_text_contents() == ["Norway"]
-    assert page.locator("#prompt mark.subject").all_text_contents() == ["Oslo"]
-    rows = table(runs[0], "attention_flow")
-    expected = rows[(rows.id == case["id"]) & (rows.flow == "ka")].sort_values("layer").value
-    points = [p["mean"] for p in means(page.locator("#curves .chart").first) if p["series"] == "ka"]
-    assert points == pytest.approx([*expected], rel=1e-2)
-    page.select_option("#condition", "closed_book")
-    assert HOSTILE not in page.locator("#prompt").text_content()
-
-    page.fill("#search", "")
-    page.check("#flipped")
-    flips = pd.read_csv(runs[0] / "deactivate_flips.csv")
-    assert page.locator("#question option").count() == flips.id.nunique() > 0
-    assert page.locator("#flips tbody tr").count() > 0
-    page.select_option("#run", index=1)
-    assert page.locator("#nothing").is_visible() and not page.locator("#prompt").is_visible()
-
-
-@pytest.mark.browser
-def test_a_phone_needs_no_sideways_scrolling_and_downloads_work(page, tmp_path):
-    page.set_viewport_size({"width": 380, "height": 700})
-    page.reload()
-    drawn(page)
-    assert page.evaluate("document.documentElement.scrollWidth") <= 380
-    with page.expect_download() as download:
-        page.click("a[download='table2.tex']")
-    assert download.value.path().read_text() == (tmp_path / "table2.tex").read_text()
-
-
-@pytest.mark.browser
-def test_an_answer_is_shown_with_its_sources(model, tmp_path, no_figures):
-    said = ["It is <b>far</b>.", "Nobody goes."]
-    row = {"question": "Where?", "passages": [HOSTILE, "It is far."], "response": " ".join(said)}
-    log = write_rows(tmp_path / "log.jsonl", [row])
-    succeed("sources", "--run", tmp_path, "--model", model, "--cases", log, "--max-new-tokens", 2)
-    with report_of([tmp_path], tmp_path) as page:
-        verdicts = table(tmp_path, "support").verdict
-        buttons = page.locator(".answer button")
-        shown = [" ".join(text.split()) for text in buttons.all_text_contents()]
-        assert shown == [f"{text} {verdict}" for text, verdict in zip(said, verdicts, strict=True)]
-        assert page.locator(".answer li").all_text_contents() == row["passages"]
-        buttons.last.click()
-        assert [b.get_attribute("aria-pressed") for b in buttons.all()] == ["false", "true"]

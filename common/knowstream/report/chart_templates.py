@@ -115,7 +115,7 @@ def heatmap(place: str, series: str) -> str:
     x, y = named_axis(place, 0), alt.Y(f"{series}:N", title=None).scale(domain=SERIES_NAMES)
     base = alt.Chart(ROWS).transform_filter("isValid(datum.mean)").encode(x, y)
     cells = charts.signed_cells(base, MEASURE, alt.ExprRef("[-reach, 0, reach]"))
-    cells.encoding.color["legend"] = alt.Legend(gradientThickness=8, format=".2~g", offset=6)
+    cells.encoding.color["legend"] = alt.Legend(gradientThickness=8, format=".2~g", tickCount=2)
     background = alt.ViewBackground(fill="#BBBBBB")
     return layered([cells, pointer_strips(place, x=x)], place, series, view=background)
 

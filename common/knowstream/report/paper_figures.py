@@ -19,7 +19,8 @@ from knowstream.results import charts, stats
 from knowstream.run.folder import Run
 
 FLOW_NAMES = {name: f"{name}: {a} \u2192 {b}" for name, (a, b) in FLOWS.items()}
-ORDER = [*FLOWS, "last_subject", "last", *COMPONENTS, "em", "cem", "f1", *charts.COLOURS]
+MEASURES = ["d", "d_relative", "em", "cem", "f1"]
+ORDER = [*FLOWS, "last_subject", "last", *COMPONENTS, *MEASURES, *charts.COLOURS]
 
 
 @dataclass

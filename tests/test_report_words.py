@@ -1,0 +1,114 @@
+"""What the report says in words: its opening, and who overtakes whom in a case's lens."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import planted_rivers
+from knowstream.data.storage import read_csv, write_csv
+from knowstream.report import case_lens, opening, paper_figures, terms
+from knowstream.run.folder import Run
+
+STORED = Path(__file__).parent / "fixtures/format-2"
+
+
+@pytest.fixture(scope="module")
+def rivers(tmp_path_factory):
+    return planted_rivers.run(tmp_path_factory.mktemp("rivers"))
+
+
+def test_the_opening_has_the_planted_numbers(rivers):
+    accuracy, fakes, peak, served = opening.sentences(rivers)
+    # The data sets weigh the same: (10/10 + 13/14) / 2 are right, and (7/10 + 10/14) / 2 repeat.
+    assert "right on 96% of 24 questions, against 50% with no passage" in accuracy
+    assert "+46 points (95% interval" in accuracy and accuracy.endswith("so passages help.")
+    assert "repeats it on 71% of 24 questions (95% interval" in fakes
+    assert "the right answer instead on 26%" in fakes
+    assert (
+        "Of the 12 that it gets right with no passage, it repeats the false answer on 49%" in fakes
+    )
+    assert "at layer 5, of 6 measured layers, over 24 questions" in peak
+    assert served.startswith("Of 2 sentences in 1 response") and served.endswith("for 1.")
+
+
+def test_the_opening_claims_no_more_than_its_intervals(rivers):
+    def accuracy(right):
+        cases = [
+            replace(c, cem=float(right(c, planted_rivers.IDS.index(c.id)))) for c in rivers.cases
+        ]
+        return opening.accuracy(cases, "question")
+
+    assert accuracy(lambda c, n: c.condition != "gold" and n > 2).endswith("so passages hurt.")
+    assert accuracy(lambda c, n: n % 2 or (c.condition, n) == ("gold", 0)).endswith("nothing.")
+    assert "interval" not in accuracy(lambda c, n: c.condition == "gold")  # it would be 100 to 100
+    few = [case for case in rivers.cases if case.dataset == "rivers"]
+    assert "too few" in opening.accuracy(few, "question")
+    assert "interval" not in opening.accuracy(few, "question") + opening.false_passages(few, "")
+    assert [opening.share({"mean": mean}) for mean in (0, 0.2, 99.8)] == [
+        "0%",
+        "under 1%",
+        "over 99%",
+    ]
+
+
+def test_the_opening_leaves_out_what_was_not_measured(rivers):
+    gold = [case for case in rivers.cases if case.condition == "gold"]
+    assert opening.accuracy(gold, "question").endswith("is right on 96% of 24 questions.")
+    assert opening.false_passages(gold, "question") == ""
+    unscored = [replace(case, answers=[], cem=None) for case in rivers.cases]
+    assert opening.accuracy(unscored, "question") == ""
+    assert "right" not in opening.false_passages(unscored, "question")
+    assert opening.attention_peak(Run(STORED)) == ""  # of three questions
+
+
+def test_the_sample_is_known_by_its_questions_and_not_only_by_its_name():
+    run = Run(STORED)
+    for cases in ([c for c in Run(STORED).cases if c.kind == k] for k in ("question", "fact")):
+        run.cases = cases
+        assert opening.uses_sample(run)
+    run.cases = [replace(case, question="Who am I?") for case in run.cases]
+    assert not opening.uses_sample(run)
+
+
+def lens(external, **other):
+    internal = case_lens.Reading(["internal"], "Nile", 1, " N", 0, True, np.zeros(4))
+    rival = case_lens.Reading(["external"], "Volga", 2, " V", 0, True, np.array(external, float))
+    return case_lens.chart([internal, replace(rival, **other)], 4)
+
+
+@pytest.mark.parametrize(
+    ("external", "words", "layers"),
+    [
+        ([1, -1, 1, 1], "(external) overtakes “Nile” (internal) at layer 2, and", [2]),
+        ([1, 1, 1, -1], "(internal) overtakes “Volga” (external) at layer 3.", [3]),
+        ([-1, np.nan, 1, 1], "by layer 2, and is ahead at every measured layer", [2]),
+        ([-1, -1, -1, -1], "(internal) is ahead of “Volga” (external) at every layer.", []),
+    ],
+)
+def test_where_an_answer_overtakes(external, words, layers):
+    chart = lens(external)
+    assert words in chart["note"] and [event["layer"] for event in chart["events"]] == layers
+
+
+@pytest.mark.parametrize("other", [{"answer": "the Nile"}, {"offset": 1}, {"token": 1}])
+def test_only_different_answers_at_one_position_compete(other):
+    chart = lens([-1, -1, 1, 1], **other)
+    assert chart["note"].startswith("No contest") and len(chart["series"]) == 2
+    assert not chart["events"]
+
+
+def test_terms_are_whole_words():
+    assert [*terms.terms_in(["no_ik under hard_minus", "Keys"])] == ["hard_minus", "key", "no_ik"]
+
+
+def test_two_rows_for_one_point_are_not_drawn(rivers, tmp_path, capsys):
+    run = Run(shutil.copytree(rivers.path, tmp_path / "run"))
+    rows = read_csv(file := run.path / "attention_flow_summary.csv")
+    write_csv(file, pd.concat([rows, rows[rows.flow == "kq"].assign(mean=0)]))
+    view = paper_figures.figure(paper_figures.WANG[0], [run])["views"][0]
+    assert [chart["title"][:2] for (chart,) in view["panels"]] == ["kc", "ck", "ka"]
+    assert "several rows for one point" in capsys.readouterr().err
