@@ -374,7 +374,8 @@ def charts_of(exhibit: Exhibit, rows: pd.DataFrame, layers: int) -> dict[str, ch
 
 def figure(exhibit: Exhibit, runs: list[Run]) -> dict[str, Any]:
     """An exhibit for the page. A view has a row per panel, and in it a chart or None per run."""
-    by_name, views = views_by_name(exhibit, runs), []
+    by_name = views_by_name(exhibit, runs)
+    views: list[dict[str, Any]] = []
     for name, parts in by_name.items():
         each = [
             {} if rows is None else charts_of(exhibit, rows, run.info["layers"])
