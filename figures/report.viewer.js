@@ -4,7 +4,7 @@ const BUILT_IN_SPANS = ["context", "key", "query", "subject", "answer_prompt"];
 const FOLLOWED = {
   passage: "It followed the false passage.",
   memory: "It gave the right answer despite the false passage.",
-  neither: "It gave neither the passage's answer nor the right one.",
+  neither: "The response holds neither that answer in full nor a right one.",
 };
 
 // Without case and accents, so that "zurich" finds "Zürich".

@@ -31,7 +31,7 @@ def test_the_opening_has_the_planted_numbers(rivers):
     assert (
         "Of the 12 that it gets right with no passage, it repeats the false answer on 49%" in fakes
     )
-    assert "at layer 5, of 6 measured layers, over 24 questions" in peak
+    assert "over 24 questions" in peak and "at layer 5, of layers 0 to 7. Only 6 layers" in peak
     assert served.startswith("Of 2 sentences in 1 response") and served.endswith("for 1.")
 
 

@@ -94,8 +94,11 @@ def terms(by_run: list[list[dict[str, Any]]]) -> dict[str, str]:
         chart for case in cases for chart in case["charts"] if chart["title"] != case_lens.TITLE
     ]
     settings = (flip[1] for case in cases for flip in case["flips"])
+    key_sources = ((case["key"] or "").rpartition(" ")[2] for case in cases)
     always = [*MARKED, *case_lens.TARGETS, case_lens.TITLE, "condition", "flipped", "stage"]
-    return terms_in([*always, *(c["condition"] for c in cases), *settings, *texts_of(drawn)])
+    return terms_in(
+        [*always, *(c["condition"] for c in cases), *settings, *key_sources, *texts_of(drawn)]
+    )
 
 
 def questions(run: Run, limit: int) -> list[dict[str, Any]]:

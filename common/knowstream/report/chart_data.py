@@ -52,10 +52,15 @@ def on_places(rows: pd.DataFrame, place: str, places: list[Any], series: str) ->
 
 
 def texts_of(drawn: Iterable[Chart]) -> Iterator[str]:
-    """The titles and names that a reader meets in these charts."""
+    """The captions and names that a reader meets in these charts."""
     for chart in drawn:
         names = [] if isinstance(chart["places"], int) else map(str, chart["places"])
-        yield from (chart["title"], *names, *(name for name, _ in chart["series"]))
+        yield from (
+            chart["title"],
+            chart.get("note", ""),
+            *names,
+            *(name for name, _ in chart["series"]),
+        )
 
 
 def colours_of(lines: list[Any], series: str) -> tuple[str, ...]:

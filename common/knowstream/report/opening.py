@@ -122,10 +122,11 @@ def attention_peak(run: Run) -> str:
     if len(layers) < 2 or peak.get("n", 0) < FEW_QUESTIONS:
         return ""
     total = run.info["layers"]
-    among = f"layers 0 to {total - 1}" if len(layers) == total else f"{len(layers)} measured layers"
+    among = "" if len(layers) == total else f" Only {len(layers)} layers were measured."
     return (
-        "The prompt's closing cue pays most attention to the model's answer in the passage at "
-        f"layer {peak['mean']}{interval(peak)}, of {among}, over {peak['n']} questions."
+        f"On average over {peak['n']} questions, the end of the prompt attends most to the answer "
+        f"in a true passage at layer {peak['mean']}{interval(peak)}, of layers 0 to {total - 1}."
+        f"{among}"
     )
 
 

@@ -177,7 +177,8 @@ WANG = [
 GHOSH = [
     Exhibit(
         "Causal tracing",
-        "Noise is added to the subject, and then one state is restored. A cell is blue if that "
+        "Noise is added to the subject, and then one state is restored: that of one token (a row, "
+        "down to the prompt's last) in one layer or a window around it. A cell is blue if that "
         "brings the answer back, red if it pushes it further away, and grey if not measured.",
         "causal-tracing",
         "causal_tracing_summary",
@@ -385,7 +386,6 @@ def figure(exhibit: Exhibit, runs: list[Run]) -> dict[str, Any]:
         views.append({"name": name, "panels": [[c.get(title) for c in each] for title in titles]})
     about = {name: getattr(exhibit, name) for name in ("name", "title", "reading", "claims")}
     drawn = [chart for view in views for row in view["panels"] for chart in row if chart]
-    terms = terms_in(
-        [exhibit.title, exhibit.reading, exhibit.y_title, *by_name, *chart_data.texts_of(drawn)]
-    )
+    texts = [exhibit.title, exhibit.reading, exhibit.y_title, *by_name]
+    terms = terms_in([*texts, *chart_data.texts_of(drawn)])
     return about | {"views": views, "gaps": gaps(exhibit, runs, by_name), "terms": terms}

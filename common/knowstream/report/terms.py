@@ -39,6 +39,9 @@ TERMS = {
     "planted": "The planted answer is the one that the passage states: right under gold, and "
     "false under fake.",
     "flipped": "A response has flipped if silencing neurons changed its words.",
+    "constrained": "The response is not in the passage, so the key is what the model says when it "
+    "may only copy from the passage.",
+    "overlap": "The key is the response's longest run of words that is also in the passage.",
     # Attention
     "flow": "The attention that one part of the prompt pays to an earlier one, summed over heads "
     "and tokens. The arrow points the way that information moves.",
@@ -53,6 +56,7 @@ TERMS = {
     "contribution": "The length (L2 norm) of the vector that attention adds from one token to the "
     "prompt's last token.",
     "knockout": "Forbidding one part of the prompt to attend to another, in some layers.",
+    "sweep": "Which layers are cut at a time: stages that begin at the given layers, or a window.",
     "ablation": "Setting a flow's attention to zero in one layer.",
     "d": "How much the answer's probability, p(target), falls when attention is cut.",
     "d_relative": "That fall as a share of the probability: d / p(target).",
@@ -66,6 +70,7 @@ TERMS = {
     "restored, after noise was added to the subject.",
     "AIE": "The average indirect effect: how much of the answer's probability comes back when one "
     "state is restored, after noise was added to the subject.",
+    "samples": "How many draws of noise are averaged.",
     "total effect": "How much the answer's probability falls when noise is added to the subject.",
     # Neurons and scores
     "KAPE": "Wang et al.'s score for finding neurons that fire only with a passage, or only "
