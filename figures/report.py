@@ -160,6 +160,7 @@ def compose(runs: list[Run], viewed: int) -> tuple[str, dict[str, str], list[pd.
         introductions=introductions,
         steps=steps,
         claims=by_claim,
+        any_tested=any(map(len, tests)),
         exhibits=exhibits,
         viewer_terms=case_viewer.terms(questions),
         terms_in=terms.terms_in,

@@ -93,7 +93,7 @@ function showCase(run, question, entry) {
   byId("about").replaceChildren(element("strong", "", question.question), element("span", "note", ` ${known}${question.id}`));
   const outcome = FOLLOWED[entry.followed] ?? { true: "That is right.", false: "That is wrong." }[entry.right] ?? "";
   const planted = entry.planted ? [" The passage states ", element("mark", "context planted", entry.planted), "."] : [];
-  const said = entry.response === null ? [" there is no response."] : [" the model says “", element("strong", "", entry.response), "”."];
+  const said = entry.response === null ? [" there is no response."] : [" the response is “", element("strong", "", entry.response), "”."];
   byId("response").replaceChildren(`Under ${entry.name}`, ...said, ...planted, ` ${outcome}`);
   const flips = [element("h4", "", `Flipped under ${entry.name} by silencing neurons`), table(["Neurons", "Setting", "Before", "After"], entry.flips)];
   byId("flips").replaceChildren(...(entry.flips.length ? flips : []));

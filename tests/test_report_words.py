@@ -63,6 +63,9 @@ def test_the_opening_leaves_out_what_was_not_measured(rivers):
     assert opening.accuracy(unscored, "question") == ""
     assert "right" not in opening.false_passages(unscored, "question")
     assert opening.attention_peak(Run(STORED)) == ""  # of three questions
+    served = Run(rivers.path)
+    served.cases = [replace(case, served={"response": "Another model's"}) for case in rivers.cases]
+    assert opening.sentences(served) == opening.sentences(rivers)[2:]
 
 
 def test_the_sample_is_known_by_its_questions_and_not_only_by_its_name():

@@ -144,6 +144,7 @@ def served_answers(run: Run) -> str:
 def sentences(run: Run) -> list[str]:
     """On the run's questions, or on its facts if it has only those."""
     kind = "question" if any(case.kind == "question" for case in run.cases) else "fact"
-    cases = [case for case in run.cases if case.kind == kind]
+    # A response that came with the user's file may be another model's.
+    cases = [c for c in run.cases if c.kind == kind and c.served.get("response") is None]
     texts = [accuracy(cases, kind), false_passages(cases, kind), attention_peak(run)]
     return [text for text in [*texts, served_answers(run)] if text]
