@@ -87,6 +87,7 @@ def lens(external, **other):
     ("external", "words", "layers"),
     [
         ([1, -1, 1, 1], "(external) overtakes “Nile” (internal) at layer 2, and", [2]),
+        ([1, -1, 1, 1], "That is the last of 2 changes of the lead.", [2]),
         ([1, 1, 1, -1], "(internal) overtakes “Volga” (external) at layer 3.", [3]),
         ([-1, np.nan, 1, 1], "by layer 2, and is ahead at every measured layer", [2]),
         ([-1, -1, -1, -1], "(internal) is ahead of “Volga” (external) at every layer.", []),

@@ -78,7 +78,9 @@ def contest(one: Reading, other: Reading) -> tuple[str, int | None]:
     layer = int(layers[layers > behind[-1]][0])
     when = "at" if layer == behind[-1] + 1 else "by"  # it may have happened in a gap
     stays = f", and is ahead at {every} from there on" if layer < layers[-1] else ""
-    return f"{winner.name} overtakes {loser.name} {when} layer {layer}{stays}.", layer
+    changes = np.count_nonzero(np.diff(margins[layers] > 0))
+    last = f" That is the last of {changes} changes of the lead." if changes > 1 else ""
+    return f"{winner.name} overtakes {loser.name} {when} layer {layer}{stays}.{last}", layer
 
 
 def chart(readings: list[Reading], layers: int) -> chart_data.Chart:
@@ -102,7 +104,7 @@ def chart(readings: list[Reading], layers: int) -> chart_data.Chart:
         "template": template,
         "places": layers,
         "series": [(r.label, {"mean": chart_data.numbers(r.logprobs, DIGITS)}) for r in lines],
-        "events": [{"layer": layer, "text": f"\u00a0layer {layer}\u00a0"} for layer in overtaken],
+        "events": [{"layer": layer, "text": f"layer {layer}"} for layer in overtaken],
         "title": TITLE,
         "note": note,
     }

@@ -87,7 +87,8 @@ def curves(series: str, layers: int, x_title: str = "Layer") -> str:
     alone = neighbours.transform_filter("!isValid(datum.before) && !isValid(datum.after)")
     strips = pointer_strips("layer", x=alt.X("start:Q", title=x_title), x2="end:Q")
     side = alt.ExprRef(f"datum.layer < {layers / 2} ? 'left' : 'right'")
-    labels = events.mark_text(align=side, y=alt.ExprRef("height - 8"), fontSize=10)
+    beside = alt.ExprRef(f"datum.layer < {layers / 2} ? 4 : -4")
+    labels = events.mark_text(align=side, dx=beside, y=alt.ExprRef("height - 8"), fontSize=10)
     marks = [
         *charts.shading(layers, stages.borders("quarters", layers, pd.DataFrame()), x_title),
         *charts.line_and_band(base, MEASURE),

@@ -225,7 +225,10 @@ def grid(panels: dict[str, Any], columns: int, *, same_y: bool = False) -> Any:
 
 def finished(chart: Any, title: str, subtitle: str) -> Any:
     heading = alt.Title(title, subtitle=subtitle, anchor="start", fontSize=15, offset=12)
-    return chart.properties(title=heading, background="white", padding=12).configure(**STYLE)
+    chart = chart.properties(title=heading, background="white", padding=12)
+    for part, style in STYLE.items():  # one by one, so that a script's other settings stay
+        chart = getattr(chart, f"configure_{part}")(**style)
+    return chart
 
 
 def sample_size(rows: pd.DataFrame) -> str:
