@@ -110,8 +110,7 @@ def summarise_flows(step: ks.Step, table: ks.Chunks, borders: list[int]) -> pd.D
         return ks.charts.curves(panels, y, step.layers, columns=2, cuts=borders, same_y=same_y)
 
     step.figures(name, "Attention flow", by_layer, plot, {"measure": "total"})
-    totals = by_stage[by_stage.measure == "total"]
-    return ks.stats.brief(totals, ["flow", "condition"], "stage")
+    return by_stage[by_stage.measure == "total"]
 
 
 def summarise_contributions(step: ks.Step, table: ks.Chunks, borders: list[int]) -> pd.DataFrame:
@@ -129,7 +128,18 @@ def summarise_contributions(step: ks.Step, table: ks.Chunks, borders: list[int])
         return ks.charts.curves(panels, y, step.layers, columns=2, cuts=borders, same_y=True)
 
     step.figures(name, title, by_layer, plot)
-    return ks.stats.brief(overall, ["condition"], "source")
+    return overall
+
+
+def flow_finding(by_stage: pd.DataFrame, flows: tuple[str, ...]) -> list[str]:
+    by_stage = by_stage.assign(edge=[FLOWS.get(flow, flow) for flow in by_stage.flow])
+    wording = "the attention flow {edge}", "in stage {stage} (layers {layers})"
+    return [s for f in flows for s in ks.findings.largest(by_stage[by_stage.flow == f], *wording)]
+
+
+def contribution_finding(overall: pd.DataFrame) -> list[str]:
+    quantity = "a token's contribution to the last prompt token"
+    return ks.findings.largest(overall, quantity, "in the span {source}")
 
 
 @ks.script("attention_flow", __doc__)
@@ -154,14 +164,20 @@ def main(step: ks.Step, flow: tuple[str, ...], stages: str | None) -> None:
 
     results, borders = {}, step.borders(stages)
     if table := step.chunks("attention_flow"):
-        shown = summarise_flows(step, table, borders)
-        results["Attention flow, mean over each stage's layers"] = shown
+        by_stage = summarise_flows(step, table, borders)
+        step.conclude(flow_finding, by_stage, flow or ("kq", "ka"))
+        title = "Attention flow (weights summed over heads and edges), mean over a stage's layers"
+        legend = ", ".join(f"{name}: {edge}" for name, edge in FLOWS.items())
+        results[f"{title}\n{legend}"] = ks.stats.brief(by_stage, ["flow", "condition"], "stage")
         if stages == "fit":
-            results["Fitted stages"] = spread = ks.stages.fit_spread(table)
+            results["Fitted stages (layers)"] = spread = ks.stages.fit_spread(table)
             step.summary("stage_borders", spread, "Fitted stages, and their spread.")
     if table := step.chunks("attention_contribution"):
-        shown = summarise_contributions(step, table, borders)
-        results["Contribution per token, mean over layers"] = shown
+        overall = summarise_contributions(step, table, borders)
+        if not flow:
+            step.conclude(contribution_finding, overall)
+        title = "Contribution per token (L2 norm), mean over layers"
+        results[title] = ks.stats.brief(overall, ["condition"], "source")
     step.finish(results)
 
 

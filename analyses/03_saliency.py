@@ -119,7 +119,15 @@ def summarise(step: ks.Step, table: ks.Chunks, method: str, borders: list[int]) 
         return ks.charts.curves(panels, y, step.layers, columns=2, cuts=borders)
 
     step.figures(name, title, by_layer, plot, {"measure": "total"})
-    return ks.stats.brief(by_stage[by_stage.measure == "total"], ["flow", "condition"], "stage")
+    return by_stage[by_stage.measure == "total"]
+
+
+def finding(by_stage: pd.DataFrame, method: str) -> list[str]:
+    by_stage = by_stage.assign(edge=[FLOWS.get(flow, flow) for flow in by_stage.flow])
+    if method != "ablation":
+        return ks.findings.largest(by_stage, "saliency", "for {edge} in stage {stage}")
+    wording = "removing {edge} in one layer of stage {stage} {changes} the target's loss {by}"
+    return ks.findings.change(by_stage, wording, "nats per token")
 
 
 @ks.script("saliency", __doc__)
@@ -141,8 +149,14 @@ def main(step: ks.Step, method: str, stages: str | None) -> None:
         step.measure(experiments, variants, trace_saliency, rows, **how)
 
     table = step.chunks("saliency")
-    shown = {used: summarise(step, table, used, borders) for used in table.unique("method")}
-    step.finish({f"{METHODS[method][1]}, mean over each stage's layers": shown.get(method, [])})
+    by_stage = {used: summarise(step, table, used, borders) for used in table.unique("method")}
+    (_, title, unit), results = METHODS[method], {}
+    if method in by_stage:
+        step.conclude(finding, by_stage[method], method)
+        legend = ", ".join(f"{name}: {edge}" for name, edge in FLOWS.items())
+        title = f"{title}: {unit}, mean over a stage's layers\n{legend}"
+        results[title] = ks.stats.brief(by_stage[method], ["flow", "condition"], "stage")
+    step.finish(results)
 
 
 if __name__ == "__main__":

@@ -141,6 +141,17 @@ def summarise_windows(step: ks.Step, table: ks.Chunks) -> pd.DataFrame:
     return overall
 
 
+def finding(summary: pd.DataFrame) -> list[str]:
+    """Of the summary by stage, which has falls, or of the one over windows, which has changes."""
+    names = {"external": "the target's", "internal": "the closed-book answer's"}
+    summary = summary.assign(whose=summary.target.map(names))
+    if "stage" in summary:
+        wording = "cutting {edge} in stage {stage} {changes} {whose} probability {by}"
+        return ks.findings.change(summary, wording, verbs=("lowers", "raises"))
+    wording = "cutting {edge} {changes} {whose} probability {by}, as a mean over all windows"
+    return ks.findings.change(summary, wording, "%")
+
+
 def by_stages(step: ks.Step, rule: str | None) -> str:
     return f"stages {','.join(map(str, step.borders(rule)))}"
 
@@ -189,11 +200,14 @@ def main(
     if stage_rows := table.query("stage != ''"):
         summary = summarise_stages(step, stage_rows).merge(asked)
         by = ["edge", "control", "condition"]
-        results["d = p(target) - p(target, cut)"] = ks.stats.brief(summary, by, "stage")
+        step.conclude(finding, summary)
+        title = "Fall in probability when a stage is cut: d = p(target) - p(target, cut)"
+        results[title] = ks.stats.brief(summary, by, "stage")
     if window_rows := table.query("stage == ''"):
         overall = summarise_windows(step, window_rows).merge(asked)
-        shown = ks.stats.brief(overall, ["edge", "control"], "condition")
-        results["Relative change of p(target), mean over the windows"] = shown
+        step.conclude(finding, overall)
+        title = "Relative change of p(target), mean over the windows (-1 is a fall of 100%)"
+        results[title] = ks.stats.brief(overall, ["edge", "control"], "condition")
     step.finish(results)
 
 

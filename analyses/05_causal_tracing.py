@@ -162,6 +162,19 @@ def summarise(step: ks.Step, table: ks.Chunks) -> pd.DataFrame:
     return overall
 
 
+def finding(overall: pd.DataFrame) -> list[str]:
+    """The total effect without a passage and with one, and the largest indirect effect."""
+    total, said = overall[overall.effect == "total"], []
+    wording = "noise on the span {corrupted} {changes} the target's probability {by}"
+    for part in (total[total.condition == "closed_book"], total[total.condition != "closed_book"]):
+        said += ks.findings.change(part, wording, verbs=("lowers", "raises"))
+    wording = (
+        "restoring {effect} {changes} the corrupted run's p(target) {by}, as a mean over layers"
+    )
+    wording += ESTIMATE * any(overall.method != "exact")
+    return said + ks.findings.change(overall[overall.effect != "total"], wording)
+
+
 @ks.script("causal_tracing", __doc__)
 @click.option("--samples", type=ks.flags.COUNT, default=10, show_default=True, help="Noise draws.")
 @click.option(
@@ -204,7 +217,9 @@ def main(step: ks.Step, components: tuple, roles: tuple, method: str, **given: A
     table = table.map(lambda chunk: chunk.assign(value=chunk.p_restored - chunk.p_corrupt))
     overall = summarise(step, table)
     by = ["effect"] if span == "subject" else ["control", "effect"]
-    title = "The total effect, and AIE averaged over layers" + ESTIMATE * estimate
+    step.conclude(finding, overall.merge(just_run))
+    title = "The total effect, and indirect effects averaged over layers, in probability"
+    title += ESTIMATE * estimate
     results = {title: ks.stats.brief(overall.merge(just_run), by, "condition")}
     per, within = [*USUAL, "component"], ["position", "layer"]
     has_both = overall.method.nunique() > 1

@@ -101,6 +101,16 @@ def paired_cases(step: ks.Step) -> tuple[list[ks.Case], str]:
     return [*pairs.values()], other
 
 
+def finding(summary: pd.DataFrame, condition: str) -> list[str]:
+    ik, ek = (summary[summary.kind == kind].iloc[0] for kind in KINDS)
+    said = (
+        f"Selected neurons ({ks.findings.sample_size(ik.n)}): {ik.neurons} fire more often closed "
+        f"book (ik), and {ek.neurons} under {condition} (ek)."
+    )
+    halves = f" Two halves of the questions agree on {ik.in_both} ik and {ek.in_both} ek neurons."
+    return [said + halves if summary.jaccard.notna().any() else said]
+
+
 @ks.script("kape", __doc__)
 @click.option(
     "--tokens",
@@ -143,6 +153,7 @@ def main(step: ks.Step, name: str | None, **options: Any) -> None:
     cases, options["condition"] = paired_cases(step)
     # Each half of the questions is counted apart, to see how far their neurons agree.
     tallies: dict[str, list[ks.Case]] = {f"{kind}_{half}": [] for kind in KINDS for half in "ab"}
+    step.explain_n(cases, "outside --find-share, kept to test the neurons")
     for case in ks.share_of(cases, options["find_share"]):
         kind = "ik" if case.condition == "closed_book" else "ek"
         tallies[f"{kind}_{'ab'[ks.half_of(case.question)]}"].append(case)
@@ -153,7 +164,12 @@ def main(step: ks.Step, name: str | None, **options: Any) -> None:
     for kind in summary.kind[summary.neurons == 0]:
         order = "--order lape, " if options["order"] == "kape" else ""
         ks.warn(f"no neuron is `{kind}`. Try {order}a lower --threshold or more questions.")
-    step.finish({"Neurons": summary.dropna(axis=1, how="all").round(3)})
+    step.conclude(finding, summary, options["condition"])
+    title = (
+        "Neurons (p_ik, p_ek: the share of tokens on which they fire; half_a, half_b: how many each"
+        "\nhalf of the questions selects; jaccard: those in both halves over those in either)"
+    )
+    step.finish({title: summary.dropna(axis=1, how="all").round(3)})
 
 
 if __name__ == "__main__":

@@ -73,7 +73,8 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
     return [row | {"follows": follows(case.text, response), "silenced": silenced}]
 
 
-def summarise(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
+def summarise(step: ks.Step, table: pd.DataFrame) -> list[pd.DataFrame]:
+    """Returns the means, and each kind's paired differences from its random control."""
     by, same = ["neurons", "measure", "setting"], ["group", *ks.KEY_COLUMNS, "neurons"]
     normal = table.loc[table.setting == "normal", [*same, "response", "f1"]]
     table = table.merge(normal, on=same, suffixes=("", "_normal"))
@@ -113,7 +114,21 @@ def summarise(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
     shown = ["neurons", "setting", "question", "response_normal", "response", "f1_normal", "f1"]
     step.summary("deactivate_flips", flips[ks.KEY_COLUMNS + shown], "The responses that changed.")
     draw(step, scores, summary[summary.measure.isin(FOLLOWS)], ratios)
-    return summary
+    return [summary, pd.concat(paired[1:])]
+
+
+def finding(beyond_random: pd.DataFrame) -> list[str]:
+    """Each kind where it should matter: ik closed book, and ek with a passage."""
+    f1, said = beyond_random[beyond_random.measure == "f1"], []
+    for kind in KINDS:
+        part = f1[
+            (f1.setting == f"no_{kind}") & ((f1.condition == "closed_book") == (kind == "ik"))
+        ]
+        wording = f"silencing the {kind} neurons {{changes}} F1 {{by}}, relative to random ones"
+        said += ks.findings.change(part, wording)
+    return said or [
+        "No F1 compares silenced neurons with random ones: that needs neurons and `answers`."
+    ]
 
 
 def draw(step: ks.Step, scores: pd.DataFrame, followed: pd.DataFrame, ratios: pd.DataFrame) -> None:
@@ -177,12 +192,19 @@ def main(step: ks.Step, neurons: Path | None, size: int | None) -> None:
     unstated = [case for case in cases if case.condition == "fake" and not case.planted]
     step.leave_out(unstated, "no `planted` answer to follow")
 
-    summary = summarise(step, step.rows("deactivate", compact=False))
-    summary, results = summary[summary.neurons == name], {}
+    tables = summarise(step, step.rows("deactivate", compact=False))
+    summary, beyond_random = (table[table.neurons == name] for table in tables)
     if (tested := max(ks.stats.headline(summary).n, default=0)) < ks.FEW_QUESTIONS:
         ks.warn(f"only {tested} questions test the neurons; use {ks.FEW_QUESTIONS} or more.")
-    for title, measure in (("F1", "f1"), ("Share of responses that flip", "flipped")):
-        shown = ks.stats.brief(summary[summary.measure == measure], ["condition"], "setting")
+    step.explain_n([case for case in cases if not case.answers], "with no `answers`")
+    step.conclude(finding, beyond_random)
+    results = {}
+    for title, table, measure in (
+        ("F1, minus that with as many random neurons silenced", beyond_random, "f1"),
+        ("F1, from 0 to 1", summary, "f1"),
+        ("Share of responses that flip", summary, "flipped"),
+    ):
+        shown = ks.stats.brief(table[table.measure == measure], ["condition"], "setting")
         results[f"{title} ({name})"] = shown
     step.finish(results)
 

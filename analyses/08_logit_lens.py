@@ -102,7 +102,8 @@ def comparable(table: pd.DataFrame) -> pd.DataFrame:
     return table[alike | (table.target != "internal")]
 
 
-def summarise(step: ks.Step, table: ks.Chunks, borders: list[int]) -> pd.DataFrame:
+def summarise(step: ks.Step, table: ks.Chunks, borders: list[int]) -> list[pd.DataFrame]:
+    """Returns the stream's log-probabilities by stage, and its contest by layer."""
     by = ["measure", "component", "target", "layer"]
     summary = ks.stats.summarise(table.map(measures), by)
     step.summary("logit_lens_summary", summary, "The logit lens on each answer.")
@@ -140,7 +141,28 @@ def summarise(step: ks.Step, table: ks.Chunks, borders: list[int]) -> pd.DataFra
     step.figures("logit_lens_contest", caption, contest, plot_contest)
     stream = table.query("component == 'residual'").map(lambda c: c.assign(value=c.logprob))
     by_stage, _ = ks.stages.summarise(stream, ["target"], borders)
-    return ks.stats.brief(by_stage, ["condition", "target"], "stage")
+    alike = {*agreeing}
+    step.explain_n([c for c in step.run.cases if c.key in alike], "whose two answers are the same")
+    return [by_stage, contest[contest.component == "residual"]]
+
+
+def finding(by_stage: pd.DataFrame, contest: pd.DataFrame) -> list[str]:
+    """Which answer is ahead after the last layer, and since when."""
+    if contest.empty:  # no case has two answers that differ
+        quantity, place = "the log-probability", "for the {target} answer in stage {stage}"
+        return ks.findings.largest(by_stage, quantity, place, "nats")
+    ends = []
+    for _, curve in (
+        ks.stats.printable(contest).sort_values("layer").groupby(["group", "condition"])
+    ):
+        signs = np.sign(curve["mean"].to_numpy())
+        since = max(curve.layer[signs != signs[-1]], default=-1) + 1
+        ends.append(curve.tail(1).assign(since=since))
+    wording = (
+        "the external answer {changes} the internal one {by} after the last layer, with the same "
+        "sign from layer {since} on"
+    )
+    return ks.findings.change(pd.concat(ends), wording, "logits", ("leads", "trails"))
 
 
 @ks.script("logit_lens", __doc__)
@@ -149,8 +171,15 @@ def main(step: ks.Step, stages: str | None) -> None:
     borders, cases = step.borders(stages), step.cases(questions=("gold", "fake", "random"))
     experiments = [ks.Experiment("logit_lens", cases, target=target) for target in TARGETS]
     step.measure(experiments, variants, trace, rows)
-    shown = summarise(step, step.chunks("logit_lens"), borders)
-    step.finish({"Log-probability in the residual stream, mean over each stage's layers": shown})
+    by_stage, contest = summarise(step, step.chunks("logit_lens"), borders)
+    step.conclude(finding, by_stage, contest)
+    title = (
+        "Logit of the external (passage's) answer minus the internal (closed-book) one, by layer"
+    )
+    ends = contest[contest.layer.isin([*(border - 1 for border in borders), step.layers - 1])]
+    results = {title: ks.stats.brief(ends, ["condition"], "layer")}
+    title = "Log-probability in the residual stream (nats), mean over a stage's layers"
+    step.finish(results | {title: ks.stats.brief(by_stage, ["condition", "target"], "stage")})
 
 
 if __name__ == "__main__":

@@ -251,6 +251,16 @@ def support_of(step: ks.Step, cases: list[ks.Case]) -> pd.DataFrame:
     return support.astype(types)[SUPPORT]
 
 
+def finding(summary: pd.DataFrame) -> list[str]:
+    if summary.empty:
+        return ["No verdict is measured. The table `sources` has each source's effect, in nats."]
+    wording = (
+        "as this model reads them, {passage} of a response's sentences rest on the passages alone, "
+        "{memory} on memory alone, {both} on both and {neither} on neither"
+    )
+    return ks.findings.shares(summary, "measure", wording)
+
+
 def summarise(step: ks.Step, support: pd.DataFrame) -> dict[str, pd.DataFrame]:
     groups = step.rows("response_logp", compact=False)[[*ks.KEY_COLUMNS, "group", "dataset"]]
     table = support.merge(groups.drop_duplicates())
@@ -263,15 +273,16 @@ def summarise(step: ks.Step, support: pd.DataFrame) -> dict[str, pd.DataFrame]:
         return ks.charts.bars(shown.assign(verdict=shown.measure), "condition", "verdict", "Share")
 
     step.figures("support", title, summary, plot)
+    step.conclude(finding, summary)
     shown = support[["id", "variant", "sentence", "verdict", "unsupported", "text", "source_text"]]
     shown = shown.assign(unsupported_words=support.unsupported_words.map(", ".join))
     step.summary("support_sentences", shown, "Each sentence, its verdict and its best source.")
     short = {name: shown[name].str.slice(0, 40) for name in shown.columns[-3:]}
+    first = "The first sentences (unsupported: doubtful words, a name or number counting twice)"
+    first += f"\nsupport{step.suffix}.parquet has them all."
     return {
-        "The first sentences (support.parquet has them all)": shown.assign(**short)
-        .head(8)
-        .round(1),
         title: ks.stats.brief(summary, ["condition"], "measure"),
+        first: shown.assign(**short).head(8).round(1),
     }
 
 
@@ -324,6 +335,8 @@ def main(step: ks.Step, only: str | None, remove: int | None, heads: int | None)
                 f"{count} responses came with the file, which does not name {reader} as their "
                 "`model`. These results are its reading of them, not their writer's."
             )
+    else:
+        step.conclude(finding, pd.DataFrame())
     if len(table := step.rows("source_heads", compact=False)):
         best = strongest(table.drop_duplicates([*SENTENCE, "layer", "head"]), 3)
         best = best.sort_values(SENTENCE, kind="stable")[

@@ -41,6 +41,12 @@ MAPS = {  # table, the columns that mark its rows there, file name, title
     "saliency": ("saliency_heads", {"method": "gradient"}, "saliency", "Saliency"),
     "ablation": ("saliency_heads", {"method": "ablation"}, "saliency_ablation", "Ablation"),
 }
+QUANTITIES = {
+    "knockout": "the fall in log p(target) when the edge is cut (nats)",
+    "flow": "the summed attention on key>answer_prompt",
+    "saliency": "the summed |A \u00b7 dL/dA| of key>answer_prompt",
+    "ablation": "the rise in loss without key>answer_prompt (nats per token)",
+}
 
 
 def each_head(model: ks.Model, case: ks.Tokens, **change: Any) -> list[ks.Variant]:
@@ -204,8 +210,9 @@ def ranking(step: ks.Step, rank_by: str, cases: list[ks.Case], cut: dict[str, An
     return [(int(layer), int(head)) for layer, head in ranked]
 
 
-def measure_cuts(step: ks.Step, cut: dict[str, Any], rank_by: str, count: int | None) -> None:
-    """Map the heads on all questions, rank them on one half, and cut the top ones on the other."""
+def measure_cuts(step: ks.Step, cut: dict[str, Any], rank_by: str, count: int | None) -> str:
+    """Map the heads on all questions, rank them on one half, and cut the top ones on the other.
+    Returns the name of those."""
     step.check_spans(*cut["edge"].split(">"))
     cases, is_dry = step.cases(("gold",)), step.options.dry_run
     first, second = ([c for c in cases if ks.half_of(c.question) == half] for half in (0, 1))
@@ -220,17 +227,19 @@ def measure_cuts(step: ks.Step, cut: dict[str, Any], rank_by: str, count: int | 
     name = f"{rank_by}: " + " ".join(f"{layer}.{head}" for layer, head in top)
     if not top and not is_dry:
         ks.warn("no question of the first half ranks the heads, so none are put to the test.")
-        return
+        return name
     data = {"top": top or [(0, 0)]}  # A dry run has no ranking yet, and any head costs the same.
     sets = ks.Experiment("knockout_head_sets", second, data, heads=name, **cut, seed=step.seed)
     step.measure([sets], set_variants, trace_cut, set_rows, whole=True)
+    step.explain_n(first, "that ranked the heads")
+    return name
 
 
 def strongest(summary: pd.DataFrame, by: list[str]) -> pd.DataFrame:
     """The five heads with the largest means, for the terminal."""
-    shown = ks.stats.headline(summary).sort_values("mean", ascending=False, kind="stable")
+    shown = ks.stats.printable(summary).sort_values("mean", ascending=False, kind="stable")
     shown = shown.groupby(["group", *by]).head(5).sort_values(["group", *by], kind="stable")
-    return shown[["group", *by, *HEAD, "n"]].assign(mean=[*map(ks.stats.interval, shown.iloc)])
+    return ks.stats.brief(shown.assign(statistic="mean"), [*by, *HEAD], "statistic")
 
 
 def head_maps(shown: pd.DataFrame, legend: str, **panels: Any) -> Any:
@@ -250,7 +259,7 @@ def summarise_flows(step: ks.Step, table: pd.DataFrame, name: str, title: str) -
         return head_maps(shown, "Mean", flow=[*FLOWS])
 
     step.figures(f"{name}_heads", f"{title}, by head", summary, plot)
-    return strongest(summary[summary.flow == "ka"], ["condition"])
+    return summary[summary.flow == "ka"]
 
 
 def summarise_cuts(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
@@ -263,7 +272,7 @@ def summarise_cuts(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
         return head_maps(shown, "Nats", edge=None)
 
     step.figures("knockout_heads", title, summary, plot, {"edge": EDGE, "target": "external"})
-    return strongest(summary, ["edge", "target", "condition"])
+    return summary
 
 
 def summarise_sets(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
@@ -279,24 +288,28 @@ def summarise_sets(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
         "`loss` is the fall in log p(target), and `d` in p(target)."
     )
     step.summary("knockout_head_sets_summary", summary, caption)
-    by = ["heads", "edge", "target", "seed", "condition"]
-    return ks.stats.brief(summary[summary.measure == "loss"], by, "cut")
+    return summary[summary.measure == "loss"]
 
 
-def summarise(step: ks.Step, measure: str) -> dict[str, pd.DataFrame]:
-    """Write the summaries of one measure, if it has rows. Returns the tables to print."""
-    results = {}
+def summarise(step: ks.Step, measure: str) -> list[pd.DataFrame]:
+    """Write the summaries of one measure. Returns those by head and of the top heads together."""
+    heads = sets = pd.DataFrame()
     if measure in MAPS:
         stored, columns, name, title = MAPS[measure]
         if len(table := matching(step.rows(stored), columns)):
-            shown = summarise_flows(step, table, name, title)
-            results[f"{title}: the top heads from the key to the answer prompt"] = shown
+            heads = summarise_flows(step, table, name, title)
     elif len(table := step.rows("knockout_heads")):
-        results["Fall in log p(target), by head (nats)"] = summarise_cuts(step, table)
+        heads = summarise_cuts(step, table)
         if len(table := step.rows("knockout_head_sets", compact=False)):
-            title = "Fall in log p(target), on questions that did not rank the heads"
-            results[title] = summarise_sets(step, table)
-    return results
+            sets = summarise_sets(step, table)
+    return [heads, sets]
+
+
+def finding(heads: pd.DataFrame, sets: pd.DataFrame, measure: str) -> list[str]:
+    said = ks.findings.largest(heads, QUANTITIES[measure], "in head {head} of layer {layer}")
+    wording = "cutting the top heads together {changes} log p(target) {by}, relative to random ones"
+    paired = matching(sets, {"cut": "top - random"})
+    return said + ks.findings.change(paired, wording, "nats", ("lowers", "raises"))
 
 
 @ks.script("heads", __doc__)
@@ -337,9 +350,14 @@ def main(
 ) -> None:
     if len(set(edge)) > 1:
         raise ks.UserError("Give one --edge, and run the command again for each further one.")
+    cut: dict[str, Any] = {}
+    top: dict[str, Any] = {}
     if measure == "knockout":
         cut = {"edge": edge[0] if edge else EDGE, "target": target or "external"}
-        measure_cuts(step, cut, rank_by or "knockout", top_heads)
+        top = {
+            "heads": measure_cuts(step, cut, rank_by or "knockout", top_heads),
+            "seed": step.seed,
+        }
     elif edge or target or rank_by or top_heads:
         raise ks.UserError(
             "--edge, --target, --rank-by and --top-heads are for --measure knockout. Leave them "
@@ -348,10 +366,16 @@ def main(
     else:
         measure_flows(step, measure)
 
-    results = summarise(step, measure)
+    heads, sets = summarise(step, measure)
     for other in ("knockout", *MAPS):  # A summary that is not written again counts as out of date.
         if other != measure:
             summarise(step, other)
+    step.conclude(finding, matching(heads, cut), matching(sets, cut | top), measure)
+    results = {}
+    if len(heads):
+        results[f"The top heads by {QUANTITIES[measure]}"] = strongest(heads, [*cut, "condition"])
+    title = "Fall in log p(target) in nats, on questions that did not rank the heads"
+    results[title] = ks.stats.brief(sets, ["heads", *cut, "seed", "condition"], "cut")
     step.finish(results)
 
 

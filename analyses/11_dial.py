@@ -93,6 +93,16 @@ def conflicts_among(step: ks.Step, fakes: list[ks.Case]) -> list[ks.Case]:
     return conflicts
 
 
+def selection_finding(summary: pd.DataFrame) -> list[str]:
+    ik, ek = (summary[summary.kind == kind].iloc[0] for kind in KINDS)
+    said = (
+        f"Selected neurons ({ks.findings.sample_size(ik.n)}): by their gradients, {ik.neurons} "
+        f"favour the remembered answer (ik), and {ek.neurons} the passage's (ek)."
+    )
+    halves = f" Two halves of the conflicts agree on {ik.in_both} ik and {ek.in_both} ek neurons."
+    return [said + halves if summary.jaccard.notna().any() else said]
+
+
 def select_by_effect(step: ks.Step, find_share: float, lowest: float, name: str | None) -> None:
     if step.options.conditions not in (None, ("fake",)):
         raise ks.UserError("--select effect takes fake cases only. Leave --conditions out.")
@@ -120,7 +130,13 @@ def select_by_effect(step: ks.Step, find_share: float, lowest: float, name: str 
     ).summary
     for kind in summary.kind[summary.neurons == 0]:
         ks.warn(f"no neuron is `{kind}`. Try a larger --lowest or more questions.")
-    step.finish({"Neurons": summary.dropna(axis=1, how="all").round(3)})
+    step.explain_n(conflicts, "outside --find-share, kept to test the neurons")
+    step.conclude(selection_finding, summary)
+    title = (
+        "Neurons (effect: their mean, in nats; half_a, half_b: how many each half of the conflicts "
+        "selects;\njaccard: those in both halves over those in either)"
+    )
+    step.finish({title: summary.dropna(axis=1, how="all").round(3)})
 
 
 def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
@@ -288,6 +304,22 @@ def export(step: ks.Step, measures: pd.DataFrame, sets: Sets) -> None:
         ks.warn(f"{file} has no clear effect on the questions that did not choose it.")
 
 
+def finding(chosen: pd.DataFrame) -> list[str]:
+    """For each file and direction, what the setting within the cost does on the other half."""
+    if chosen.empty:
+        return ["No setting is chosen, since a half of the questions lacks the cases for it."]
+    moved = chosen.query("~control and chosen == @WITHIN and measure == 'follows_passage'")
+    wording = (
+        "scaling the {setting} neurons of {neurons} by {scale:g}, the setting chosen towards the "
+        "{towards}, {changes} the share that follows the passage {by}"
+    )
+    said = []
+    for (name, towards), part in moved.groupby(["neurons", "towards"]):
+        none = f"Within the cost, no setting of {name} was found that moves towards the {towards}."
+        said += ks.findings.change(part, wording, "points") or [none]
+    return said
+
+
 def turn_dial(
     step: ks.Step,
     neurons: Path | None,
@@ -300,7 +332,8 @@ def turn_dial(
         raise ks.UserError("The dial needs a factor other than 1. Give --scale 0,0.5,1,2, say.")
     turned = measure_dial(step, step.read_neurons([neurons, *compare], size), scale)
     chosen = summarise(step, step.rows("dial", compact=False), max_f1_drop / 100)
-    if (chosen := chosen[chosen.neurons.isin([*turned])]).empty:
+    step.conclude(finding, chosen := chosen[chosen.neurons.isin([*turned])])
+    if chosen.empty:
         ks.warn("choosing a setting needs conflicts, gold and closed-book cases in both halves.")
         return step.finish({})
     if (fewest := chosen.n[chosen.measure == "follows_passage"].min()) < ks.FEW_QUESTIONS:
@@ -310,11 +343,12 @@ def turn_dial(
         export(step, measures.set_index("measure"), turned[name])
 
     points = chosen.assign(**{column: 100 * chosen[column] for column in ("mean", "low", "high")})
-    points["text"] = points.apply(ks.stats.interval, axis=1).where(points["mean"].notna(), "")
-    index = ["group", "neurons", "towards", "control", "chosen", *SET[1:], "scale", "aim"]
-    shown = points.pivot(index=index, columns="measure", values="text")[[*MEASURES]]
-    title = "Change in points, on questions that neither found nor chose the setting"
-    step.finish({title: shown.rename_axis(columns=None).reset_index()})
+    points = points.sort_values("measure", key=lambda m: m.map([*MEASURES].index), kind="stable")
+    index = ["neurons", "towards", "control", "chosen", *SET[1:], "scale", "aim"]
+    choosing = [case for case in step.run.cases if ks.half_of(case.question) == 0]
+    step.explain_n(choosing, "that chose the setting")
+    title = "Change in points (of 100), on questions that neither found nor chose the setting"
+    step.finish({title: ks.stats.brief(points, index, "measure")})
 
 
 @ks.script("dial", __doc__)

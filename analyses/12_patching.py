@@ -92,6 +92,14 @@ def with_effects(table: pd.DataFrame) -> pd.DataFrame:
     )
 
 
+def finding(by_stage: pd.DataFrame) -> list[str]:
+    wording = (
+        "copying the {donor} case's {component} states at the span {span}, in one layer of stage "
+        "{stage}, {changes} the margin of that case's answer {by}"
+    )
+    return ks.findings.change(by_stage, wording, "nats")
+
+
 @ks.script("patching", __doc__)
 @click.option("--donor", type=str.lower, default="fake", help="Copy from this. [default: fake]")
 @click.option("--span", multiple=True, default=SPANS, show_default=True, help="Can be repeated.")
@@ -111,12 +119,17 @@ def main(step: ks.Step, donor: str, span: tuple[str, ...], components: tuple[str
     summary = ks.stats.summarise(table, [*by, "layer"])
     step.summary("patching_summary", summary, "The effect of patching one layer, in nats.")
     by_stage, _ = ks.stages.summarise(table, by, step.borders("quarters"))
-    results = {"The effect, by stage": ks.stats.brief(by_stage, ["condition", *by], "stage")}
+    step.conclude(
+        finding, by_stage.merge(pd.DataFrame(e.columns for e in experiments).drop_duplicates())
+    )
+    title = "The effect of patching one layer (nats), mean over a stage's layers"
+    results = {title: ks.stats.brief(by_stage, ["condition", *by], "stage")}
     values = table.map(lambda chunk: ks.stats.long(chunk, ["whole_gap", "unequal"]))
     overall = ks.stats.summarise(values, ["donor", "span", "measure"])
     caption = "whole_gap: the donor's margin minus the case's. unequal: share that differ in length"
     step.summary("patching_overall", overall, f"{caption}.")
-    results[caption] = ks.stats.brief(overall, ["condition", "donor", "span"], "measure")
+    title = caption.replace("case's.", "case's, in nats.")
+    results[title] = ks.stats.brief(overall, ["condition", "donor", "span"], "measure")
 
     def plot(shown: pd.DataFrame) -> Any:
         parts = ks.charts.panels(shown, span=None, component=COMPONENTS)

@@ -132,9 +132,7 @@ def summarise_flow(step: ks.Step, table: pd.DataFrame, borders: list[int]) -> pd
         title = "Attention flow from the passage with the answer, and from one without"
         step.summary("passage_flow_layers", by_layer, f"{title}.")
         step.figures("passage_flow", title, by_layer, plot)
-    shown = ks.stats.headline(summary[summary.destination == "answer_prompt"])
-    wide = shown.pivot_table("mean", ["group", "condition", "variant"], "passage", sort=False)
-    return wide.round(2).rename_axis(columns=None).reset_index()
+    return summary[summary.destination == "answer_prompt"]
 
 
 def passage_scores(cuts: pd.DataFrame, flows: pd.DataFrame) -> pd.DataFrame:
@@ -161,7 +159,7 @@ def summarise_sources(step: ks.Step, scores: pd.DataFrame) -> pd.DataFrame:
     table["passage"] = table.passage.where(table.knockout > 0).astype("Int64")
     caption = "The passage whose cut costs each response most, if any does, and that cost in nats."
     step.summary("passage_sources", table, caption)
-    return table.head(5).drop(columns="question")
+    return table.drop(columns="question")
 
 
 def summarise_methods(step: ks.Step, scores: pd.DataFrame) -> pd.DataFrame:
@@ -174,7 +172,7 @@ def summarise_methods(step: ks.Step, scores: pd.DataFrame) -> pd.DataFrame:
     step.summary("passage_attribution", summary, f"{caption}.")
     paired = ks.stats.differences(hits, [], "method", "knockout")
     step.summary("passage_attribution_differences", paired, f"{caption}, minus knockout.")
-    return ks.stats.brief(summary, ["condition"], "method")
+    return summary
 
 
 def summarise_positions(step: ks.Step, scores: pd.DataFrame) -> pd.DataFrame:
@@ -213,6 +211,22 @@ def summarise_positions(step: ks.Step, scores: pd.DataFrame) -> pd.DataFrame:
     return ks.stats.brief(summary, ["condition", "position"], "measure")
 
 
+def finding(flows: pd.DataFrame, sources: pd.DataFrame, methods: pd.DataFrame) -> list[str]:
+    """The most that the rows allow: a test of the knockout, its sources, or the attention."""
+    if len(methods):
+        wording = (
+            "where the response gives the passage's answer, the knockout names that passage in "
+            "{knockout} of the cases, and chance would in {chance}"
+        )
+        return ks.findings.shares(methods, "method", wording)
+    if len(sources):
+        count = sources.passage.count()
+        return [f"{count} of {len(sources)} responses become less likely when some passage is cut."]
+    places = [f", with the answer in passage {v}" if v else "" for v in flows.variant]
+    quantity, place = "the flow to the answer prompt", "from passage {passage}{beside}"
+    return ks.findings.largest(flows.assign(beside=places), quantity, place)
+
+
 @ks.script("many_passages", __doc__)
 @click.option(
     "--method",
@@ -236,18 +250,27 @@ def main(step: ks.Step, method: str | None, stages: str | None) -> None:
         experiments = [ks.Experiment("knockout_passages", cases, target="response")]
         step.measure(experiments, cut_variants, trace_cut, cut_rows)
 
-    results = {}
+    results, by_passage = {}, pd.DataFrame({"variant": []})
+    sources = methods = pd.DataFrame()
+    step.explain_n([case for case in step.run.cases if not case.passages], "with one passage")
+    step.explain_n([c for c in step.run.cases if not is_right(c)], "with no right response")
     if len(flows := step.rows("passage_flow", compact=False)):
-        shown = summarise_flow(step, flows, step.borders(stages))
-        results["Flow from each passage to the answer prompt, mean over layers"] = shown
+        by_passage = summarise_flow(step, flows, step.borders(stages))
+        title = "Summed attention from each passage to the answer prompt, mean over layers"
+        title += " (variant: the answer's passage)"
+        results[title] = ks.stats.brief(by_passage, ["condition", "variant"], "passage")
     if len(cuts := step.rows("knockout_passages", compact=False)):
         scores = passage_scores(cuts, flows)
-        results["Where the first answers came from"] = summarise_sources(step, scores)
+        sources = summarise_sources(step, scores)
+        results["Where the first answers came from (knockout in nats)"] = sources.head(5)
         if len(scores := with_positions(step, scores)):
-            results["By gold position"] = summarise_positions(step, scores)
+            title = "By gold position (accuracy as a share, flow as above, knockout in nats)"
+            results[title] = summarise_positions(step, scores)
             if scores.right.any():
-                shown = summarise_methods(step, scores[scores.right])
+                methods = summarise_methods(step, scores[scores.right])
+                shown = ks.stats.brief(methods, ["condition"], "method")
                 results["Share of right answers traced to their passage"] = shown
+    step.conclude(finding, by_passage, sources, methods)
     step.finish(results)
 
 

@@ -26,7 +26,7 @@ common/knowstream copied beside it. docs/api.md explains each name that it takes
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +90,42 @@ def retrieved(candidates: ks.Candidates) -> ks.Context:
 
 # One more function in this list is one more condition, under the function's name.
 CONDITIONS = [gold, fake, hard, hard_minus, random, retrieved]
+FOLLOWED = ["passage", "memory", "neither"]
+
+
+def summarise_fakes(step: ks.Step) -> pd.DataFrame:
+    """Whose answer the responses to fakes give. Memory is the right answer if the model knows it,
+    and otherwise its closed-book response."""
+    fakes = [case for case in step.run.cases if case.condition == "fake"]
+    known = {case.key for case in ks.conflicts.conflicts(fakes, step.run.cases)}
+    step.explain_n([case for case in fakes if not case.planted], "with no `planted` answer")
+    step.explain_n([c for c in fakes if c.key not in known], "whose answer the model does not know")
+    rows = []
+    for case in (case for case in fakes if case.planted):
+        if case.key not in known:
+            case = replace(case, answers=[case.internal_answer or ""], answer_parts=[])
+        followed = ks.conflicts.follows(case, case.response or "")
+        for among in ["all", "known to the model"] if case.key in known else ["all"]:
+            rows += [(*case.key, among, whom, whom == followed) for whom in FOLLOWED]
+    table = pd.DataFrame(rows, columns=[*ks.KEY_COLUMNS, "answers", "follows", "value"])
+    table = ks.stats.with_groups(table, step.run.cases, None)
+    summary = ks.stats.summarise(
+        table[~table.group.str.startswith("known")], ["answers", "follows"]
+    )
+    return summary.sort_values("follows", key=lambda f: f.map(FOLLOWED.index), kind="stable")
+
+
+def finding(scores: pd.DataFrame, fakes: pd.DataFrame) -> list[str]:
+    right, said = scores[scores.measure == "cem"], list[str]()
+    for wording in (  # the first for which the run has the conditions
+        "{closed_book} of the responses hold the right answer closed book, and {gold} with the "
+        "gold passage",
+        "{closed_book} of the responses hold the right answer closed book",
+    ):
+        said = said or ks.findings.shares(right, "condition", wording)
+    wording = "{passage} of the responses follow the passage, {memory} memory and {neither} neither"
+    said += ks.findings.shares(fakes[fakes.answers == "all"], "follows", wording)
+    return said or ["The cases have no `answers`, so the responses cannot be scored."]
 
 
 def summarise(step: ks.Step, read: dict[str, int]) -> dict[str, pd.DataFrame]:
@@ -120,7 +156,20 @@ def summarise(step: ks.Step, read: dict[str, int]) -> dict[str, pd.DataFrame]:
     )
     step.summary("cases_summary", summary, caption)
     shown = summary[~summary.group.str.startswith("known")]
-    return {"Cases": built, "Answers": ks.stats.brief(shown, ["condition"], "measure")}
+    step.explain_n([case for case in step.run.cases if not case.answers], "with no `answers`")
+    step.explain_n([case for case in step.run.cases if not case.key_source], "with no key")
+    step.conclude(finding, shown, fakes := summarise_fakes(step))
+    answers = (
+        "Answers, from 0 to 1 (cem: holds the right answer; em: is exactly that; f1: shares its "
+        "words;\nin_passage: stands in the passage; known: a fact that is completed closed book)"
+    )
+    return {
+        "Rows read, and cases built": built,
+        answers: ks.stats.brief(shown, ["condition"], "measure"),
+        "Whom the responses to fakes follow (shares)": ks.stats.brief(
+            fakes, ["answers"], "follows"
+        ),
+    }
 
 
 @ks.script("build_passages", __doc__, analysis=False)

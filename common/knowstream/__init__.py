@@ -25,7 +25,7 @@ from knowstream.model.hooks import applied as dial_applied
 from knowstream.model.reading import Piece, Response, sources, without
 from knowstream.model.tokens import Skip, Tokens
 from knowstream.model.variant import Variant
-from knowstream.results import charts, stages, stats
+from knowstream.results import charts, findings, stages, stats
 from knowstream.run.experiment import Experiment
 from knowstream.run.neurons import FEW_QUESTIONS, Neurons, half_of, share_of
 from knowstream.version import __version__
@@ -40,8 +40,8 @@ __all__ = [
     "FEW_QUESTIONS", "KEY_COLUMNS", "Batch", "Candidates", "Case", "Chunks", "Context",
     "Experiment", "Model", "Neurons", "NothingToDo", "Piece", "Prompts", "Recipe", "Response",
     "Results", "Skip", "Step", "Tokens", "UserError", "Variant", "__version__", "analyse", "charts",
-    "conflicts", "contains", "dial_applied", "flags", "half_of", "metrics", "script", "share_of",
-    "sources", "stages", "stated", "stats", "warn", "without",
+    "conflicts", "contains", "dial_applied", "findings", "flags", "half_of", "metrics", "script",
+    "share_of", "sources", "stages", "stated", "stats", "warn", "without",
 ]
 # fmt: on
 # Importing torch takes seconds, which a command with nothing left to measure is spared.

@@ -137,7 +137,10 @@ def run_step(name: str, arguments: list[str], caller: Caller | None = None) -> s
     except NothingToDo as error:
         if name == STEPS[0]:
             raise
-        click.echo(error.message)
+        if dry and caller:
+            caller.unusable.append(f"{name} would be passed over. {error.message}")
+        else:
+            click.echo(error.message)
         return f"passed over: no {'neurons' if isinstance(error, NoNeurons) else 'usable case'}"
     except Stopped as stop:
         if not dry:

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from knowstream.errors import UserError
+from knowstream.run.fingerprint import fingerprint
 from knowstream.run.options import FURTHER_SCRIPTS, SCRIPTS
 
 FILES = {name.replace("_", "-"): file for name, file in (SCRIPTS | FURTHER_SCRIPTS).items()}
@@ -31,6 +32,19 @@ def is_unedited(name: str, main: Callable) -> bool:
     original = file_of(name.replace("_", "-"))
     text = "".join(linecache.getlines(inspect.getfile(inspect.unwrap(main))))
     return original is not None and original.read_text("utf-8") == text
+
+
+def has_released_code(name: str, main: Callable) -> bool:
+    """The same, but comments, docstrings, annotations and layout may differ."""
+    if (name := name.replace("_", "-")) not in FILES or not file_of(name):
+        return False
+    if is_unedited(name, main):
+        return True
+    try:
+        ours, theirs = inspect.unwrap(script(name).main.callback), inspect.unwrap(main)
+        return fingerprint(ours) == fingerprint(theirs)
+    except Exception:  # the released scripts can all be described, so this is another
+        return False
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from typing import Any
 
 import click
 
-from knowstream.cli import flags, moved, scripts
+from knowstream.cli import flags, moved, next_step, scripts
 from knowstream.cli.rerun import Rerun
 from knowstream.cli.step import Step
 from knowstream.data.decoding import declaring
@@ -71,7 +71,8 @@ def calling(is_dry: bool) -> Iterator[Caller]:
                 if caller.step:
                     caller.step.engine.close()
     if is_dry:
-        dry_run.show(caller.estimates)
+        is_shard = bool(caller.step) and caller.step.engine.turns.shard.count > 1
+        dry_run.show(caller.estimates, caller.unusable, is_shard)
 
 
 @contextmanager
@@ -109,6 +110,7 @@ def script(
                 others = moved.refuse_in_copy(others)
             with declaring(shared.get("encoding")), calling(shared["dry_run"]) as caller:
                 caller.step = step = step_class(name, Options(**shared, caller=caller), given)
+                step.closing.is_released = lambda: scripts.has_released_code(name, main)
                 rerun = Rerun(step, main, others, has_receipt and itself)
                 if rerun.replay(redraw):
                     return
@@ -117,6 +119,8 @@ def script(
                     with noting(stops), step.journal.held, rerun.listening():
                         if itself:
                             main(step, **given)
+                        if step.closing.is_shown:
+                            next_step.show(step)
                 except NothingToDo:  # 04 can still cut the passages of cases that have no key
                     if step.engine.replaces or not any(
                         follow(step, other, shared | its_options) for other, its_options in others

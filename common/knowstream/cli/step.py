@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-import shlex
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +17,7 @@ from click.core import ParameterSource
 
 from knowstream.cases.case import CONDITIONS, KEY_COLUMNS, Case
 from knowstream.cases.recipe import Recipe
+from knowstream.cli.closing import Closing
 from knowstream.data.chunks import Chunks
 from knowstream.data.rows import Columns
 from knowstream.data.sources import read_sources
@@ -26,6 +25,7 @@ from knowstream.data.storage import write_file
 from knowstream.errors import NothingToDo, Stopped, UserError, warn
 from knowstream.hashing import digest
 from knowstream.results import groups, selection, stages, stats
+from knowstream.results.counts import Counts
 from knowstream.results.outputs import Outputs
 from knowstream.run import borrowed_cases, building, embeddings, neurons
 from knowstream.run.dry_run import copy_of
@@ -34,7 +34,7 @@ from knowstream.run.experiment import Experiment, Measurement
 from knowstream.run.folder import Run
 from knowstream.run.journal import Journal, delete_abandoned_files
 from knowstream.run.measuring import Measurer
-from knowstream.run.options import SCRIPTS, Options
+from knowstream.run.options import Options
 from knowstream.run.receipt import REDRAWN
 from knowstream.run.seal import check_cases
 from knowstream.run.selector import Selector
@@ -58,6 +58,7 @@ class Step:
         self.opened = False
         self.spans: dict[str, Callable] = {}  # those that the script computes
         self.selection: str | None = None  # the neuron file that it was asked for, of several
+        self.closing = Closing()
 
     @property
     def options(self) -> Options:
@@ -191,6 +192,12 @@ class Step:
             usual += ("retrieved", *further) if "gold" in usual else ()
             if usual and case.condition in (asked or usual) and case.id in ids:
                 chosen.append(case)
+            elif options.kind and not usual:
+                self.journal.not_taken[case.key] = "of another --kind"
+            elif usual and asked and case.condition not in asked:
+                self.journal.not_taken[case.key] = f"whose {case.condition} case --conditions omits"
+            elif case.kind == "question" and not case.subject and case.condition in subjects:
+                self.journal.not_taken[case.key] = "with no subject"
         return chosen
 
     def add_span(self, name: str, positions: Callable) -> None:
@@ -213,7 +220,13 @@ class Step:
         return next(users, "key" if "key" in ends else None)
 
     def leave_out(self, cases: Iterable[Case], reason: str) -> None:
-        self.journal.skipped.update((case.condition, reason) for case in cases)
+        for case in cases:
+            self.journal.skipped[case.condition, reason] += 1
+            self.journal.left_out[case.key] = reason
+
+    def explain_n(self, cases: Iterable[Case], reason: str) -> None:
+        """Say why some means lack these cases, in words that follow a count. They are no skips."""
+        self.journal.unused.setdefault(reason, set()).update(case.key for case in cases)
 
     def require(self, cases: list[Case]) -> None:
         """Stop if there are none, with the reasons for which cases were left out."""
@@ -275,6 +288,8 @@ class Step:
         selector = Selector(self.engine, self.journal, method, options)
         chosen = selector.select(experiments, select, name, set_aside)
         self.selection, self.journal.redraws_all = chosen.file.stem, False
+        counted = [case for experiment in experiments for case in experiment.cases]
+        self.journal.selected_on = len(chosen.about["questions"]), counted
         self.settle()
         selection.summarise(self.outputs, chosen, select)
         selection.draw(self.outputs, chosen, plot)
@@ -294,6 +309,8 @@ class Step:
     def settle(self) -> None:
         """Between measuring and summarising. A dry run ends here, as do all shards but one."""
         if self.options.dry_run:
+            if "measurer" in vars(self):
+                self.measurer.end_dry_run()
             raise Stopped("")
         if "measurer" in vars(self):
             self.measurer.merge_all()
@@ -397,15 +414,22 @@ class Step:
                 "without --key-source or --by draws them again."
             )
 
+    def conclude(
+        self, finding: Callable[..., list[str]], *data: Any, checked: bool = False
+    ) -> None:
+        """Have `finish` print the sentences `finding(*data)`, if the script is as it was released
+        or the user has `checked` their wording."""
+        self.closing.conclude(lambda: finding(*data), checked)
+
     def finish(self, results: dict[str, pd.DataFrame]) -> None:
-        """Record the command, and print its results, skips, files and the next command."""
+        """Record the command, and print its finding, results, skips and files."""
         journal, replaced = self.journal, self.engine.replaces
         # A script that another has started adds its skips to that one's, under that one's name.
         first = self.options.caller.leader or self
         left_out = journal.skipped + (first.journal.skipped if first is not self else Counter())
         first.journal.skipped = left_out
-        counts = [(*what, count) for what, count in sorted(left_out.items())]
-        skipped = pd.DataFrame(counts, columns=["condition", "reason", "cases"])
+        listed = [(*what, count) for what, count in sorted(left_out.items())]
+        skipped = pd.DataFrame(listed, columns=["condition", "reason", "cases"])
         name = first.journal.name.removesuffix(self.suffix)
         self.summary(f"{name}_skipped", skipped, "What was left out, and why.")
         self.record()
@@ -420,21 +444,7 @@ class Step:
         delete_abandoned_files(self.run.path)
         if not journal.changed:
             click.echo(REDRAWN)
-        for title, table in {**results, "Left out, wholly or in part": skipped}.items():
-            if len(table):
-                click.echo(f"\n{title}\n{table.to_string(index=False, na_rep='')}")
+        asked = self.measurer.asked if "measurer" in vars(self) else []
+        counts = Counts(self.run.cases, self.members, self.sample(), journal, asked)
+        self.closing.show(results, skipped, counts)
         click.echo(f"\nWrote in {self.run.path}: {', '.join(files + self.outputs.listing())}")
-        folder = (replaced or self.run).path
-        click.echo(f"Next: {next_command(first.name, self.selection, folder, self.options)}")
-
-
-def next_command(name: str, selected: str | None, folder: Path, options: Options) -> str:
-    following = dict(pairwise(SCRIPTS)).get(name)
-    if selected:
-        following = "deactivate" if name.startswith("kape") else "dial"
-    if not following:
-        return shlex.join(["knowstream", "report", str(folder)])
-    words = ["knowstream", following.replace("_", "-"), "--run", str(folder)]
-    words += ["--neurons", str(folder / f"{selected}.parquet")] * (selected not in (None, "kape"))
-    words += ["--remote"] * options.remote + ["--host", str(options.host)] * bool(options.host)
-    return shlex.join(words)

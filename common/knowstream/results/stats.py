@@ -14,6 +14,7 @@ from knowstream.data.chunks import Rows, as_chunks
 from knowstream.data.compact import TEXT_TYPE, alike, compacted, is_compact
 from knowstream.results import groups
 from knowstream.results.matrix import Block, Matrix, averaged, by_group, refuse_repeats
+from knowstream.run.neurons import FEW_QUESTIONS
 
 RESAMPLES = 2000
 CELLS_AT_ONCE = 128  # limits memory, since every mean of a summary has RESAMPLES resamples
@@ -326,6 +327,17 @@ def headline(summary: pd.DataFrame) -> pd.DataFrame:
     return summary[average | ~has_average]
 
 
+def printable(summary: pd.DataFrame) -> pd.DataFrame:
+    """The headline rows, with no interval where there are too few questions for one. Data sets
+    weigh the same in an average, so each of them needs enough."""
+    if summary.empty:
+        return summary
+    cell = [column for column in summary if column not in ("dataset", *STATISTICS)]
+    fewest = summary.groupby(cell, dropna=False, observed=True)["n"].transform("min")
+    enough = np.where(summary["dataset"] == AVERAGE, fewest, summary["n"]) >= FEW_QUESTIONS
+    return headline(summary.assign(**{e: summary[e].where(enough) for e in ("low", "high")}))
+
+
 def caveats(shown: pd.DataFrame) -> list[str]:
     """What a reader of these headline rows has to be told."""
     notes = []
@@ -343,17 +355,19 @@ def interval(row: pd.Series, digits: int = 3) -> str:
 
 def brief(summary: pd.DataFrame, rows: list[str], columns: str) -> pd.DataFrame:
     """A small table of headline means with their intervals, for the terminal."""
-    shown = headline(summary)
+    shown = printable(summary)
     if shown.empty:
         return shown
-    index = ["group", *rows]
-    shown = shown.assign(text=shown.apply(interval, axis=1))
+    index, means = ["group", *rows], shown.to_dict("records")
+    shown = shown.assign(text=shown.apply(interval, axis=1).where(shown["mean"].notna(), ""))
     table = shown.pivot_table("text", index, columns, aggfunc="first", sort=False, observed=True)
     lines = shown.groupby(index, observed=True)
     table = table.fillna("").assign(n=lines["n"].agg(count_range))
     if caveats(shown):
         table["note"] = lines[[*shown]].apply(lambda part: "; ".join(caveats(part)))
-    return table.rename_axis(columns=None).reset_index()
+    table = table.rename_axis(columns=None).reset_index()
+    table.attrs["means"] = means  # from which `step.finish` explains each n
+    return table
 
 
 def count_range(counts: pd.Series) -> str:

@@ -6,6 +6,7 @@ The command runs as ever, but on a scratch copy of the run folder, and no measur
 from __future__ import annotations
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +47,20 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
-def show(estimates: list[dict[str, Any]]) -> None:
+def show(
+    estimates: list[dict[str, Any]], unusable: Sequence[str] = (), is_shard: bool = False
+) -> None:
+    """`unusable` has a message for each step that could measure nothing."""
     click.echo("\nDry run: nothing was measured, and the run folder is unchanged.")
+    for message in unusable:
+        click.echo(message)
     if not estimates:
-        click.echo("Everything asked for is measured already.")
+        if is_shard:
+            click.echo("This shard has nothing to measure. Other shards may have.")
+        elif unusable:
+            click.echo("There is nothing that this command would measure.")
+        else:
+            click.echo("Everything asked for is measured already.")
         return
     table = pd.DataFrame(estimates)
     basis = table.pop("basis").iloc[0]

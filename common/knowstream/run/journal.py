@@ -9,11 +9,13 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from knowstream.cases.case import Case
 from knowstream.errors import NothingToDo, warn
 from knowstream.run.engine import versions
 from knowstream.run.folder import FORMAT, MOVED_FILES, Run
 from knowstream.run.parts import Parts
 from knowstream.run.seal import SEAL, seal_cases
+from knowstream.run.tables import Key
 
 ABANDONED_SECONDS = 600
 
@@ -25,6 +27,10 @@ class Journal:
         self.changed = False  # whether this command has computed anything
         self.usable = False  # whether any case that it asks for has a result
         self.skipped: Counter[tuple[str, str]] = Counter()  # cases, by condition and reason
+        self.left_out: dict[Key, str] = {}  # the cases that the script left out, and why
+        self.not_taken: dict[Key, str] = {}  # those that `Step.cases` passed over, and why
+        self.selected_on: tuple[int, list[Case]] | None = None  # a neuron file's n, and its cases
+        self.unused: dict[str, set[Key]] = {}  # those that some of its means lack, by reason
         self.written: list[str] = []
         self.attempts: list[Parts] = []  # what --overwrite stored, cleared when the command ends
         self.held = ExitStack()  # the lock on this step's summaries

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from knowstream.cases.case import KEY_COLUMNS, Case
-from knowstream.errors import UserError
+from knowstream.errors import NothingToDo, UserError
 from knowstream.hashing import digest
 from knowstream.model.tokens import Tokens
 from knowstream.run.answering import warn_of_unlike_queries
@@ -49,6 +49,7 @@ class Measurer:
     def __init__(self, engine: Engine, journal: Journal) -> None:
         self.engine, self.run, self.journal = engine, engine.run, journal
         self.tables: dict[str, Table] = {}
+        self.asked: list[tuple[Request, Table]] = []  # all that this command has asked for
         self.unmerged: list[tuple[Request, Table]] = []
         self.checked = False
 
@@ -86,6 +87,7 @@ class Measurer:
                     raise
                 for table in tables.values():
                     table.flush()
+            self.asked += asked
             self.unmerged += asked
             if turns.shard.count == 1 and not options.dry_run:
                 self.merge_all()
@@ -156,6 +158,19 @@ class Measurer:
                 turns.stop_short()
             for table in tables:
                 self.merge(table)
+        self.count(asked)
+
+    def end_dry_run(self) -> None:
+        """Note it if no case has a result or could get one, which is where a real run stops."""
+        if all(request.is_in(table) for request, table in self.asked):
+            self.count(self.asked)
+            try:
+                self.journal.require_results(self.run)
+            except NothingToDo as error:
+                self.engine.options.caller.unusable.append(error.message)
+
+    def count(self, asked: list[tuple[Request, Table]]) -> None:
+        """Note in the journal whether any case has a result, and which were skipped."""
         for request, table in asked:
             for case in request.cases:
                 self.journal.usable |= any(table.has(case.key, cell) for cell in request.cells)

@@ -39,6 +39,7 @@ class Caller:
     in_all: bool = False  # later steps follow, and the caller ends the command
     scratch: Path | None = None  # where --dry-run works
     estimates: list[dict[str, Any]] = field(default_factory=list)
+    unusable: list[str] = field(default_factory=list)  # in a dry run: why steps have nothing to do
     step: Any = None  # the step that ran last
     leader: Any = None  # the step that has started this script, for one of its flags
 

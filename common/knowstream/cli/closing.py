@@ -1,0 +1,72 @@
+"""What a step prints at its end: its finding, and its tables with what their numbers mean."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import textwrap
+from collections.abc import Callable
+from typing import Any
+
+import click
+import pandas as pd
+
+from knowstream.results.counts import Counts
+from knowstream.run.neurons import FEW_QUESTIONS
+
+EDITED = (
+    "This script is edited, so the sentence on what it found is left out. Check that its wording "
+    "still fits, and then give step.conclude checked=True."
+)
+INTERVALS = "Brackets hold 95% intervals."
+NO_INTERVALS = f"A mean over fewer than {FEW_QUESTIONS} questions of a data set gets no interval."
+N_COUNTS = "n counts questions or facts, each once, however many cases it has."
+WIDEST = 100
+
+
+class Closing:
+    def __init__(self) -> None:
+        self.is_released: Callable[[], bool] = lambda: False  # whether the script is unedited
+        self.sentences: list[str] = []
+        self.is_shown = False
+
+    def conclude(self, finding: Callable[[], list[str]], checked: bool) -> None:
+        """An edit can change what the numbers mean, so the old wording is then not even tried."""
+        if checked or self.is_released():
+            self.sentences += finding()
+        elif EDITED not in self.sentences:
+            self.sentences.append(EDITED)
+
+    def show(self, tables: dict[str, pd.DataFrame], skipped: pd.DataFrame, counts: Counts) -> None:
+        if self.sentences:
+            click.secho("\n" + "\n".join(map(wrapped, self.sentences)), bold=True)
+        means: list[dict[str, Any]] = []
+        for title, table in tables.items():
+            if len(table):
+                show_table(title, table)
+                for line in counts.explain(table):
+                    click.echo(wrapped(f"  {line}", indent="    "))
+                means += table.attrs.get("means", [])
+        if means:
+            has_interval = {pd.notna(mean["low"]) for mean in means if pd.notna(mean["mean"])}
+            notes = [INTERVALS] * (True in has_interval) + [NO_INTERVALS] * (False in has_interval)
+            click.echo("\n" + wrapped(" ".join([N_COUNTS, *notes])))
+        if len(skipped):
+            show_table("Left out, wholly or in part", skipped)
+        self.is_shown = True
+
+
+def show_table(title: str, table: pd.DataFrame) -> None:
+    if {"low", "high", "n"} <= {*table} and pd.api.types.is_numeric_dtype(table["n"]):
+        enough = table["n"] >= FEW_QUESTIONS
+        table = table.assign(low=table["low"].where(enough), high=table["high"].where(enough))
+        table = table if enough.any() else table.drop(columns=["low", "high"])
+    click.echo(f"\n{title}\n{table.to_string(index=False, na_rep='')}")
+
+
+def wrapped(text: str, indent: str = "") -> str:
+    """A log file gets a sentence on one line, so that it can be searched."""
+    if not sys.stdout.isatty():
+        return text
+    width = min(shutil.get_terminal_size().columns, WIDEST)
+    return textwrap.fill(text, width, subsequent_indent=indent, break_on_hyphens=False)

@@ -1,0 +1,154 @@
+"""Sentences that say what a summary shows, and how far its numbers can be trusted.
+
+A script gives the wording as a template, whose fields are the summary's columns. A sentence is
+about one group and condition, which it names. A summary that lacks the rows gives no sentence.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from statistics import NormalDist
+from string import Formatter
+
+import pandas as pd
+
+from knowstream.results import groups, stats
+from knowstream.run.neurons import FEW_QUESTIONS
+
+TOO_FEW = "too few for a conclusion"
+
+
+def change(
+    summary: pd.DataFrame,
+    wording: str,
+    unit: str = "",
+    verbs: tuple[str, str] = ("raises", "lowers"),
+) -> list[str]:
+    """What a signed mean says. The field `{changes}` is the first verb for a positive mean and the
+    second for a negative one, and `{by}` is its size. Of several means, it takes the one that is
+    largest in size. A row whose `control` is true is only quoted beside that one."""
+    sentences = []
+    for rows in under_one_condition(summary):
+        is_control = rows["control"].astype(bool) if "control" in rows else rows["mean"].isna()
+        if (candidates := rows[~is_control]).empty:
+            continue
+        row, count = candidates.loc[candidates["mean"].abs().idxmax()], len(candidates)
+        text = directed(wording, row, unit, verbs)
+        among = f"the largest of {count} changes" if count > 1 and row["mean"] else ""
+        if pd.isna(row.low) or row.low == row.high == 0:
+            text = f"on average, {text}"
+        elif row.low <= 0 <= row.high:
+            text = f"no clear effect. On average, {text}, but the interval spans zero"
+        elif not survives_choice(row, count):
+            text = f"no clear effect. On average, {text}, but as {among} that can be chance"
+            among = ""
+        notes = [f"That is {among}."] if among else []
+        labels = [name for name in rows if name not in ("control", *stats.STATISTICS)]
+        for control in rows[is_control & (rows[labels] == row[labels]).all(axis=1)].iloc:
+            notes.append(directed("Its control {changes} it {by}.", control, unit, verbs))
+        sentences.append(" ".join([f"{heading(row.to_frame().T)}: {text}.", *notes]))
+    return sentences
+
+
+def largest(summary: pd.DataFrame, quantity: str, place: str, unit: str = "") -> list[str]:
+    """Where a quantity has its largest mean. `place` names a row, as in "in layer {layer}"."""
+    sentences = []
+    for rows in under_one_condition(summary):
+        rows = rows.sort_values("mean", ascending=False, kind="stable")
+        row, others = rows.iloc[0], rows.iloc[1:]
+        name, where, value = quantity.format(**row), place.format(**row), amount(row, unit)
+        if others.empty:
+            text = f"{name} {where} is {value}"
+        elif row["mean"] == others["mean"].min():
+            text = f"{name} is {value} {where}, and has the same mean everywhere else"
+        else:
+            text = f"{name} has its largest mean {where}: {value}"
+            close = others[~(others.high < row.low)]  # a mean without an interval may be close
+            if len(close) and (pd.notna(row.low) or close["mean"].iloc[0] == row["mean"]):
+                text += f". That is not clearly more than {place.format(**close.iloc[0])}"
+        if row.low < 0 < row.high:
+            text += ". Its interval spans zero"
+        sentences.append(f"{heading(rows.head(1))}: {text}.")
+    return sentences
+
+
+def shares(summary: pd.DataFrame, column: str, wording: str) -> list[str]:
+    """Several means in percent. The fields of `wording` are values of `column`."""
+    names = {field for _, field, _, _ in Formatter().parse(wording) if field}
+    wanted = summary[summary[column].isin(names)] if len(summary) else summary
+    sentences = []
+    for rows in of_one_group(wanted) if column == "condition" else under_one_condition(wanted):
+        if sorted(rows[column]) == sorted(names):
+            values = {row[column]: amount(row, "%") for row in rows.iloc}
+            sentences.append(f"{heading(rows)}: {wording.format(**values)}.")
+    return sentences
+
+
+def sample_size(n: int) -> str:
+    """For a sentence that is not about a mean: "n = 8, too few for a conclusion"."""
+    return f"n = {n}, {TOO_FEW}" if n < FEW_QUESTIONS else f"n = {n}"
+
+
+def of_one_group(summary: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    """The printed rows of one group, or of each part into which --by has split it. That is the
+    questions, unless there are none, or they are too few for an interval and the facts are not."""
+    rows = stats.printable(summary).dropna(subset="mean") if len(summary) else summary
+    if rows.empty:
+        return
+    rows = rows.reset_index(drop=True).astype({"group": object})
+    whole = rows["group"].map(groups.unsplit)
+
+    def merit(group: str) -> tuple[bool, bool, int]:
+        n = rows["n"][whole == group].max()
+        return n >= FEW_QUESTIONS, group.startswith("questions"), n
+
+    rows = rows[whole == max(whole.unique(), key=merit)]
+    for group in sorted(rows["group"].unique(), key=groups.sort_key):
+        yield rows[rows["group"] == group]
+
+
+def under_one_condition(summary: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    """Those rows under the first condition with a passage, usually gold, or else closed book."""
+    for rows in of_one_group(summary):
+        names = stats.ordered_conditions(rows["condition"])
+        yield rows[rows["condition"] == min(names, key=lambda name: name == "closed_book")]
+
+
+def heading(rows: pd.DataFrame) -> str:
+    """What a sentence is about, as in "Questions, gold (n = 22)"."""
+    group, notes = rows["group"].iloc[0], [f"n = {stats.count_range(rows['n'])}"]
+    if rows["low"].isna().any():
+        is_small = rows["n"].min() < FEW_QUESTIONS
+        notes[0] += f", {TOO_FEW}" if is_small else f", with one data set {TOO_FEW}"
+    conditions = rows["condition"].unique()
+    notes += [n for n in stats.caveats(rows) if len(conditions) > 1 or "conditions" not in n]
+    is_named = len(conditions) > 1 or groups.unsplit(group).endswith(f", {conditions[0]}")
+    about = group if is_named else f"{group}, {conditions[0]}"
+    return f"{about[0].upper()}{about[1:]} ({'; '.join(notes)})"
+
+
+def amount(row: pd.Series, unit: str, sign: int = 1) -> str:
+    """A mean with its unit and interval. The units "%" and "points" multiply it by 100."""
+    factor = sign * (100 if unit in ("%", "points") else 1)
+    mean, *ends = (factor * row[name] + 0.0 for name in ("mean", "low", "high"))  # never -0.0
+    text = f"{mean:.3g}{unit if unit in ('', '%') else ' ' + unit}"
+    # If all questions have the same value, resampling them says nothing about other questions.
+    return text if not row.low < row.high else f"{text} [{min(ends):.3g}, {max(ends):.3g}]"
+
+
+def directed(wording: str, row: pd.Series, unit: str, verbs: tuple[str, str]) -> str:
+    """The wording with the row's columns, and with the fields `changes` and `by`."""
+    if row["mean"] == 0:
+        neither = f"neither {verbs[0]} nor {verbs[1]}"
+        return wording.replace(" {by}", "").format(**{**row, "changes": neither})
+    sign = 1 if row["mean"] > 0 else -1
+    fields = {"changes": verbs[sign < 0], "by": f"by {amount(row, unit, sign)}"}
+    return wording.format(**{**row, **fields})
+
+
+def survives_choice(row: pd.Series, count: int) -> bool:
+    """Whether the largest of `count` means stays clear of zero when its interval is widened by
+    Bonferroni's rule. Among many means with no effect, one interval often misses zero."""
+    widening = NormalDist().inv_cdf(1 - 0.025 / count) / NormalDist().inv_cdf(0.975)
+    reach = row["mean"] - row.low if row["mean"] > 0 else row.high - row["mean"]
+    return bool(abs(row["mean"]) > widening * reach)
