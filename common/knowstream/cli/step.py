@@ -433,6 +433,9 @@ class Step:
         name = first.journal.name.removesuffix(self.suffix)
         self.summary(f"{name}_skipped", skipped, "What was left out, and why.")
         self.record()
+        asked = self.measurer.asked if "measurer" in vars(self) else []
+        sample = building.sample(self.run.cases, self.options.limit, self.run.info["seed"])
+        counts = Counts(self.run.cases, self.members, sample, journal, asked)
         self.engine.close()
         for parts in journal.attempts:
             parts.clear()
@@ -444,7 +447,5 @@ class Step:
         delete_abandoned_files(self.run.path)
         if not journal.changed:
             click.echo(REDRAWN)
-        asked = self.measurer.asked if "measurer" in vars(self) else []
-        counts = Counts(self.run.cases, self.members, self.sample(), journal, asked)
         self.closing.show(results, skipped, counts)
         click.echo(f"\nWrote in {self.run.path}: {', '.join(files + self.outputs.listing())}")
