@@ -132,12 +132,19 @@ def test_a_control_is_quoted_and_never_taken_for_the_effect():
     rows = ks.stats.summarise(rows.assign(value=rows.value - 0.3), ["control"])
     (said,) = ks.findings.change(rows, "it {changes} p {by}")
     assert re.search(r"it lowers p by 0\.3 \[.*Its control raises it by 0\.6 \[", said)
+    rows = ks.stats.summarise(planted(0.5, control=[True, False]), ["control"])
+    assert ks.findings.change(rows, "{by}")[0].endswith(" Its control shows no clear change.")
 
 
 def test_no_change_has_no_direction():
     rows = ks.stats.summarise(planted(0).assign(value=0.0), [])
     (said,) = ks.findings.change(rows, "it {changes} p {by}")
     assert said.endswith("it neither raises nor lowers p.")
+
+
+def test_questions_that_all_agree_give_a_sentence_no_interval():
+    rows = ks.stats.summarise(planted(0, 22, measure=["em"]).assign(value=1.0), ["measure"])
+    assert ks.findings.shares(rows, "measure", "{em}") == ["Questions, gold (n = 22): 100%."]
 
 
 def test_a_peak_is_named_and_called_unclear_if_another_is_close():

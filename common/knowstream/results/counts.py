@@ -173,7 +173,7 @@ class Counts:
                 return 0, "that the model does not know"
             if case.key not in self.groups:
                 return 0, "with another --key-source"
-            return 0, "in another group"
+            return 0, f"whose {case.condition} case is in another group"
         if case.key in coverage.measured:
             return None
         if case.key in coverage.skips:

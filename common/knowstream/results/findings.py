@@ -15,6 +15,7 @@ import pandas as pd
 from knowstream.results import groups, stats
 from knowstream.run.neurons import FEW_QUESTIONS
 
+ROUNDING = 1e-9
 TOO_FEW = "too few for a conclusion"
 
 
@@ -45,7 +46,10 @@ def change(
         notes = [f"That is {among}."] if among else []
         labels = [name for name in rows if name not in ("control", *stats.STATISTICS)]
         for control in rows[is_control & (rows[labels] == row[labels]).all(axis=1)].iloc:
-            notes.append(directed("Its control {changes} it {by}.", control, unit, verbs))
+            words = (
+                "shows no clear change" if control.low < 0 < control.high else "{changes} it {by}"
+            )
+            notes.append(directed(f"Its control {words}.", control, unit, verbs))
         sentences.append(" ".join([f"{heading(row.to_frame().T)}: {text}.", *notes]))
     return sentences
 
@@ -133,7 +137,8 @@ def amount(row: pd.Series, unit: str, sign: int = 1) -> str:
     mean, *ends = (factor * row[name] + 0.0 for name in ("mean", "low", "high"))  # never -0.0
     text = f"{mean:.3g}{unit if unit in ('', '%') else ' ' + unit}"
     # If all questions have the same value, resampling them says nothing about other questions.
-    return text if not row.low < row.high else f"{text} [{min(ends):.3g}, {max(ends):.3g}]"
+    has_width = row.high - row.low > ROUNDING * abs(row["mean"])
+    return f"{text} [{min(ends):.3g}, {max(ends):.3g}]" if has_width else text
 
 
 def directed(wording: str, row: pd.Series, unit: str, verbs: tuple[str, str]) -> str:
