@@ -159,8 +159,8 @@ def finding(by_stage: pd.DataFrame, contest: pd.DataFrame) -> list[str]:
         since = max(curve.layer[signs != signs[-1]], default=-1) + 1
         ends.append(curve.tail(1).assign(since=since))
     wording = (
-        "the external answer {changes} the internal one {by} after the last layer, with the same "
-        "sign from layer {since} on"
+        "the external answer {changes} the internal one {by} after the last layer, and the mean "
+        "has that sign from layer {since} on"
     )
     return ks.findings.change(pd.concat(ends), wording, "logits", ("leads", "trails"))
 
@@ -173,9 +173,7 @@ def main(step: ks.Step, stages: str | None) -> None:
     step.measure(experiments, variants, trace, rows)
     by_stage, contest = summarise(step, step.chunks("logit_lens"), borders)
     step.conclude(finding, by_stage, contest)
-    title = (
-        "Logit of the external (passage's) answer minus the internal (closed-book) one, by layer"
-    )
+    title = "External (passage's) minus internal (closed-book) answer's logit, after these layers"
     ends = contest[contest.layer.isin([*(border - 1 for border in borders), step.layers - 1])]
     results = {title: ks.stats.brief(ends, ["condition"], "layer")}
     title = "Log-probability in the residual stream (nats), mean over a stage's layers"

@@ -153,10 +153,11 @@ def test_01_ends_with_what_it_read_built_and_left_out(model, tmp_path):
     output = succeed("build-passages", "--run", tmp_path / "run", *start)
     lines = [line.split() for line in output.splitlines()]
     header = ["dataset", "read", "closed_book", "gold", "hard", "random"]
-    assert lines[lines.index(["Cases"]) + 1][:6] == header
-    assert lines[lines.index(["Cases"]) + 2][:6] == ["a", "3", "3", "2", "1", "2"]
+    title = lines.index(["Rows", "read,", "and", "cases", "built"])
+    assert lines[title + 1][:6] == header
+    assert lines[title + 2][:6] == ["a", "3", "3", "2", "1", "2"]
     assert ["gold", *["no", "passage", "holds", "the", "answer"], "1"] in lines
-    assert {"em", "f1"} <= set(lines[lines.index(["Answers"]) + 1])
+    assert any({"condition", "em", "f1"} <= set(line) for line in lines)
 
 
 @pytest.mark.parametrize("place", [0, 2])
