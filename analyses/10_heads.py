@@ -239,7 +239,8 @@ def strongest(summary: pd.DataFrame, by: list[str]) -> pd.DataFrame:
     """The five heads with the largest means, for the terminal."""
     shown = ks.stats.printable(summary).sort_values("mean", ascending=False, kind="stable")
     shown = shown.groupby(["group", *by]).head(5).sort_values(["group", *by], kind="stable")
-    return ks.stats.brief(shown.assign(statistic="mean"), [*by, *HEAD], "statistic")
+    shown = shown.assign(rank=shown.groupby(["group", *by]).cumcount() + 1, statistic="mean")
+    return ks.stats.brief(shown, [*by, "rank", *HEAD], "statistic")
 
 
 def head_maps(shown: pd.DataFrame, legend: str, **panels: Any) -> Any:

@@ -161,6 +161,13 @@ def test_a_peak_is_named_and_called_unclear_if_another_is_close():
     assert "for key>answer_prompt in stage 2 late: 0.5" in finding("saliency", saliency, "gradient")
 
 
+def test_the_top_heads_are_listed_by_their_means():
+    rows = planted(0, layer=[0, 1], head=[0, 1])
+    rows["value"] += [4, 2, 3, 1] * 24
+    shown = script("heads").strongest(ks.stats.summarise(rows, ["layer", "head"]), ["condition"])
+    assert shown[["layer", "head"]].to_numpy().tolist() == [[0, 0], [1, 0], [0, 1], [1, 1]]
+
+
 def test_the_lens_says_since_which_layer_an_answer_is_ahead():
     rows = planted(0, layer=[0, 1, 2, 3, 4])
     rows["value"] += rows.layer.map(dict(enumerate([1, -1, -1, 1, 2])))
