@@ -12,6 +12,7 @@ import torch
 from helpers import ROOT, info_of, quick_only, succeed
 from knowstream.cases.case import KEY_COLUMNS, Case
 from knowstream.data import chunk_files, storage
+from knowstream.data.chunks import Chunks
 from knowstream.data.compact import expanded
 from knowstream.model.measure import add_up
 from knowstream.results import stats
@@ -95,6 +96,24 @@ def test_a_chunk_holds_whole_questions_even_if_the_file_is_not_sorted(
         lambda rows: stats.differences(rows, ["layer"], "condition", "gold"),
     ):
         pd.testing.assert_frame_equal(summary(chunks), summary(rows))
+
+
+def test_a_small_table_is_read_once_until_its_file_changes():
+    reads, version = [], [0]
+
+    def read():
+        reads.append(1)
+        yield pd.DataFrame({"value": [version[0]]})
+
+    chunks = Chunks(read).kept_if_small(lambda: version[0])
+    for _ in range(3):
+        for rows in chunks:
+            assert rows.value[0] == 0
+            rows.loc[0, "value"] = 9
+    version[0] = 1
+    assert chunks.collect().value[0] == 1 and len(reads) == 2
+    several = Chunks(lambda: [*read(), *read()]).kept_if_small(int)
+    assert len(several.collect()) == len(several.collect()) == 2
 
 
 def test_resamples_in_blocks_are_those_of_one_draw():

@@ -21,7 +21,7 @@ from knowstream.cli.closing import Closing
 from knowstream.data.chunks import Chunks
 from knowstream.data.rows import Columns
 from knowstream.data.sources import read_sources
-from knowstream.data.storage import write_file
+from knowstream.data.storage import stamp, write_file
 from knowstream.errors import NothingToDo, Stopped, UserError, warn
 from knowstream.hashing import digest
 from knowstream.results import groups, selection, stages, stats
@@ -336,6 +336,7 @@ class Step:
         self.journal.require_results(self.run)
         stored = self.run.chunks(name + self.suffix).map(lambda rows: self.usual_rows(name, rows))
         chunks = stored.map(lambda rows: stats.with_members(rows, self.members))
+        chunks = chunks.kept_if_small(lambda: stamp(self.run.path / f"{name}{self.suffix}.parquet"))
         if not chunks and stored:
             self.refuse_key_source()
         return chunks

@@ -9,6 +9,8 @@ import pandas as pd
 
 from knowstream.data.compact import alike
 
+SMALL = 100_000  # rows
+
 
 class Chunks:
     """A loop over this gives DataFrames, in the order of their ids. All rows of one question are in
@@ -33,6 +35,22 @@ class Chunks:
         """The chunks as `function` changes them. It sees only some of the questions at a time, so
         it must not compare one question with another."""
         return Chunks(lambda: map(function, self))
+
+    def kept_if_small(self, version: Callable[[], Any]) -> Chunks:
+        """The same chunks. If they are one small one, it is read once for each `version()`."""
+        kept: list[tuple[Any, pd.DataFrame]] = []
+
+        def read() -> Iterator[pd.DataFrame]:
+            now, only = version(), None
+            if kept and kept[0][0] == now:
+                yield kept[0][1].copy()  # a user's function may change its chunk in place
+                return
+            for index, rows in enumerate(self.read()):
+                only = rows.copy() if index == 0 and len(rows) <= SMALL else None
+                yield rows
+            kept[:] = [] if only is None else [(now, only)]
+
+        return Chunks(read)
 
     def query(self, condition: str) -> Chunks:
         """The rows that `DataFrame.query` chooses."""

@@ -7,6 +7,8 @@ and are left alone.
 
 from __future__ import annotations
 
+from typing import Any
+
 import pandas as pd
 
 # `str` from pandas 3 on, and `object` before. There, `astype(str)` makes "nan" of a missing value.
@@ -22,16 +24,17 @@ def is_text(values: pd.Series | pd.Index) -> bool:
 
 def categorical(table: pd.DataFrame) -> list[str]:
     """The columns that hold text as sorted categories."""
-    kinds = table.select_dtypes("category").dtypes.items()
-    return [
-        name
-        for name, kind in kinds
-        if is_text(kind.categories) and kind.categories.is_monotonic_increasing and not kind.ordered
-    ]
+    return [name for name, kind in table.dtypes.items() if is_sorted_text(kind)]
+
+
+def is_sorted_text(kind: Any) -> bool:
+    if not isinstance(kind, pd.CategoricalDtype) or kind.ordered:
+        return False
+    return is_text(kind.categories) and kind.categories.is_monotonic_increasing
 
 
 def is_compact(table: pd.DataFrame) -> bool:
-    return "id" in categorical(table)
+    return is_sorted_text(table.dtypes.get("id"))
 
 
 def compacted(table: pd.DataFrame) -> pd.DataFrame:
@@ -49,12 +52,18 @@ def expanded(table: pd.DataFrame) -> pd.DataFrame:
 
 def alike(tables: list[pd.DataFrame]) -> list[pd.DataFrame]:
     """Give all tables the same categories. Otherwise pandas makes plain text when it joins them."""
-    used: dict[str, set[str]] = {}
-    for table in tables:
-        for name in categorical(table):
-            used.setdefault(name, set()).update(table[name].cat.categories)
-    types = {
-        name: pd.CategoricalDtype(pd.Index(sorted(texts), TEXT_TYPE))
-        for name, texts in used.items()
+    held = [
+        {name: table[name].dtype.categories.tolist() for name in categorical(table)}
+        for table in tables
+    ]
+    used = {
+        name: sorted({text for each in held for text in each.get(name, [])})
+        for name in set().union(*held)
     }
-    return [table.astype({name: types[name] for name in categorical(table)}) for table in tables]
+    changed = []
+    for table, categories in zip(tables, held, strict=True):
+        table = table.copy(deep=False)
+        for name in (name for name, texts in categories.items() if texts != used[name]):
+            table[name] = table[name].cat.set_categories(pd.Index(used[name], TEXT_TYPE))
+        changed.append(table)
+    return changed
