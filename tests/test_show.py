@@ -26,23 +26,50 @@ def as_case(text, **spans):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_lens_has_each_layers_top_tokens_and_follows_answers_where_they_part(model_of, family):
+def test_the_lens_has_each_layers_top_tokens_and_follows_whole_answers(model_of, family):
     plain, case = plain_of(model_of(family)), as_case(TEXT)
-    answers = ["the city of Paris", "the city of Rome"]
-    ids, (paris, rome) = plain.prompt(case), (plain.answer(case, text) for text in answers)
-    table = ks.show("lens", model_of(family), TEXT, answer=answers, span=[2, -1]).table
-    top, followed = table[table.answer == ""], table[table.answer != ""]
+    texts, ids = ["the city of Paris", "the city of Rome"], plain.prompt(case)
+    picture = ks.show("lens", model_of(family), TEXT, answer=texts, span=[2, -1])
+    top = picture.table[picture.table.answer == ""]
     assert {*top.position} == {2, len(ids) - 1}
     for (position, layer), rows in top.groupby(["position", "layer"]):
         best = plain.lens(ids[: position + 1], "residual", layer).softmax(-1).topk(5)
         assert rows.predicted_id.tolist() == best.indices.tolist()
         assert rows.p.tolist() == pytest.approx(best.values.tolist(), **CLOSE)
-    parting = next(n for n, (a, b) in enumerate(zip(paris, rome, strict=False)) if a != b)
-    assert parting > 0 and {*followed.predicted_id} == {paris[parting], rome[parting]}
-    for row in followed.itertuples():
-        p = plain.lens(ids + paris[:parting], "residual", row.layer).softmax(-1)
-        assert row.p == pytest.approx(float(p[row.predicted_id]), rel=2e-4)
-        assert abs(row.rank - 1 - int((p > p[row.predicted_id]).sum())) <= 1
+    drawn = {(row["answer"], row["layer"]): row for row in data_of(picture) if "rank" in row}
+    for text in texts:
+        answer, name = plain.answer(case, text), f'"\u00b7{text}"'
+        for layer in plain.layers[1], plain.layers[-1]:
+            each = [
+                plain.lens(ids + answer[:n], "residual", layer).softmax(-1)
+                for n in range(len(answer))
+            ]
+            whole = math.prod(float(p[token]) for p, token in zip(each, answer, strict=True))
+            worst = max(
+                1 + int((p > p[token]).sum()) for p, token in zip(each, answer, strict=True)
+            )
+            assert drawn[name, layer]["p"] == pytest.approx(whole, rel=1e-3, abs=0)
+            assert abs(drawn[name, layer]["rank"] - worst) <= 1
+        assert f"{name} has p = {math.exp(plain.logprob(ids, answer)[0]):.2g} " in picture.caption
+
+
+def test_an_answer_can_go_on_the_last_word_and_a_span_keeps_its_case(model):
+    plain, case = plain_of(model), as_case("The US gave us the tow", span="US") | {"gap": ""}
+    picture = ks.show("knockout", model, case["prompt"], answer="er", space=False, span="US")
+    assert f'p("er") is {math.exp(plain.knockout(case, "er", [], [], [])):.2g}.' in picture.caption
+    assert (
+        picture.table.query("side != 'source'").position.min() == plain.span(case, "span")[-1] + 1
+    )
+    assert 'The span "\u00b7US" is boxed' in picture.caption
+
+
+def test_captions_say_when_there_is_no_finding_or_an_unsaid_target(model, built):
+    asked = {"subject": "Rome", "noise_std": 0, "samples": 1}
+    assert "does not lower p" in ks.show("tracing", model, "Rome is", **asked).caption
+    asked = {"donor": "The Nile is", "answer": "old", "donor_answer": "long", "span": "The"}
+    assert "has a positive effect" in ks.show("patching", model, "The tower is", **asked).caption
+    forced = next(c for c in cases_of(built).values() if c["key_source"] == "constrained")
+    assert "when it is forced to copy" in ks.show("lens", model, forced, span=-1).caption
 
 
 def test_without_an_answer_the_likeliest_next_token_is_scored(model):
@@ -168,6 +195,8 @@ def test_a_strings_sources_are_its_sentences_before_the_last(model):
     plain, case = plain_of(model), as_case(text, won="Bo won.", query="The winner is")
     table = ks.show("sources", model, text, answer="Bo").table
     assert table.source_text.tolist() == ["Ann ran.", "Bo won."]
+    cued = ks.show("sources", model, "Ann ran. Bo won.\nWho won?\nAnswer:", answer="Bo")
+    assert len(cued.table) == 2 and r'question is "Who won?\nAnswer:"' in cued.caption
     hidden = plain.span(case, "won")
     after = range(hidden[-1] + 1, len(plain.prompt(case)) + len(plain.answer(case, "Bo")) - 1)
     cut = plain.knockout(case, "Bo", hidden, after, plain.layers)
@@ -197,7 +226,7 @@ def test_a_cases_fake_is_its_donor(model):
     row |= {"fake": "It is in Rome, they say.", "planted": "Rome"}
     asked = {"max_new_tokens": 2}
     picture = ks.show("patching", model, row, **asked)
-    assert 'log p("Rome") - log p("Paris")' in picture.caption
+    assert 'log p("\u00b7Rome") - log p("\u00b7Paris")' in picture.caption
     assert "say" not in "".join(picture.table.token)
     reverse = ks.show("patching", model, row, condition="fake", **asked).table
     assert reverse.margin[0] == pytest.approx(-picture.table.margin_donor[0], abs=1e-4)

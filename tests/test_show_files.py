@@ -28,7 +28,7 @@ def test_the_command_writes_every_format_with_the_tokens_in_it(model, tmp_path):
     said = succeed(
         "show", "lens", TEXT, "--model", model, "--answer", "Paris", "--span", "[1,-1]", *outs
     )
-    assert '"Paris"' in said and files[0].read_bytes()[1:4] == b"PNG"
+    assert '"\u00b7Paris" has p' in said and files[0].read_bytes()[1:4] == b"PNG"
     assert files[2].read_bytes()[:4] == b"%PDF" and "vegaEmbed" in files[3].read_text("utf-8")
     top, texts = (
         read_csv(files[4]).query("rank == '1' and answer == ''"),
@@ -88,6 +88,8 @@ def test_a_loaded_model_is_left_as_it_was_and_no_file_stays(model, tmp_path, mon
     ks.show("saliency", net, TEXT)
     picture = ks.show("causal-tracing", net, "the Eiffel Tower is in", samples=1)
     assert "'Eiffel Tower' as the subject" in capsys.readouterr().err and "* (" in picture.caption
+    ks.show("attention", net, '{"a": "last"}')
+    assert capsys.readouterr().err.count("Warning: ") == 2
     assert state(net) == before and not [*tmp_path.iterdir()]
 
 
@@ -96,6 +98,10 @@ def test_a_loaded_model_is_left_as_it_was_and_no_file_stays(model, tmp_path, mon
     [
         ("lense", TEXT, {}, "Choose one of lens"),
         ("lens", " ", {}, "has no word"),
+        ("lens", [TEXT, TEXT], {}, "one prompt"),
+        ("lens", [{"role": "user", "content": "Who?"}], {"condition": "x"}, "has no x case"),
+        ("attention", TEXT, {"layers": [0, 2]}, "or neighbours"),
+        ("attention", TEXT, {"span": "body"}, "no span 'body'"),
         ("lens", 3, {}, "as a string, or as a case"),
         ("lens", {"passage": "So."}, {}, "^Your input, row 1"),
         ("lens", OWN_CASES, {}, "3 questions. Choose one with the option `id`: nile, tower"),

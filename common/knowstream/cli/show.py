@@ -65,6 +65,7 @@ def show(analysis: str, model: Any, prompt: Any, **options: Any) -> Picture:
         raise UserError(f"There is no picture {analysis!r}. Choose one of {', '.join(ANALYSES)}.")
     options = {option: value for option, value in options.items() if value is not None}
     question, condition = options.pop("id", None), options.pop("condition", None)
+    is_spaced = options.pop("space", True)
     shared = {o.name: options.pop(o.name) for o in SHARED if o.name in options}
     asked = checked(draw, options)
     with TemporaryDirectory() as folder, ExitStack() as stack:
@@ -94,6 +95,9 @@ def show(analysis: str, model: Any, prompt: Any, **options: Any) -> Picture:
             raise UserError("Patching copies states from a second prompt. Give it as `donor`.")
         engine = stack.enter_context(engine_for(model, settings, choosing.stored_run(prompt)))
         shown = opened(prompt, cases, condition)
+        if not is_spaced:
+            lead = shown.case.lead.rstrip()  # a case's `gap` comes before its lead, if it has one
+            shown.case = replace(shown.case, lead=lead, gap=shown.case.gap if lead else "")
         if draw is states.patching:
             donor = asked.get("donor", "gold" if shown.case.condition == "fake" else "fake")
             if cases and isinstance(donor, str):
@@ -200,6 +204,11 @@ def as_case(text: str) -> Any:
     multiple=True,
     help="The text to score after the prompt. The lens takes several. [default: the case's, or "
     "the likeliest next token]",
+)
+@click.option(
+    "--space/--no-space",
+    default=True,
+    help="Whether a space may come before the answer. Without, it goes on the prompt's last word.",
 )
 @click.option(
     "--span",

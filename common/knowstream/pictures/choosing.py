@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,10 @@ def unread_cases(given: Any, read: Callable[[Any], list[Case]]) -> list[Case]:
         )
     if not isinstance(rows, Path):
         rows = [vars(row) if isinstance(row, Case) else row for row in rows]
+        if not all(isinstance(row, Mapping) for row in rows):
+            raise UserError("A picture shows one prompt. Give one string, and not a list of them.")
+        if all("role" in row for row in rows):
+            return read([{"messages": rows}])
         if all(map(is_stored, rows)):  # pandas writes None as NaN, which is not equal to itself
             return [Case.from_row({n: v for n, v in row.items() if v == v}) for row in rows]
     return read(given)
@@ -91,6 +96,8 @@ def text_case(engine: Engine, text: str) -> Case:
     """A string is the whole prompt, with no template. With --chat it is the user's message."""
     if not has_word(text):
         raise UserError("The prompt has no word. Give a text such as 'The Eiffel Tower is in'.")
+    if os.path.exists(text) or (text.startswith('{"') and text.endswith("}")):  # noqa: PTH110
+        warn("a string is the prompt itself. Give a file or run as a Path, and a case as a dict.")
     case = Case(TEXT, TEXT, TEXT, text, prompt=text, spans={"body": [(0, len(text))]})
     if engine.setup["chat"]:
         form = prompts.as_chat("{question}", engine.loaded.encoder.tokenizer)

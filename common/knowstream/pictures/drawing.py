@@ -23,7 +23,9 @@ def shades(legend: str, values: pd.Series, field: str = "value") -> alt.Color:
     first = 0 if (values < 0).any() else 1
     domain, colours = [-reach, 0, reach][first:], [RED, "#FFFFFF", BLUE][first:]
     scale = alt.Scale(domain=domain, range=colours, interpolate="lab", clamp=True)
-    layout = alt.Legend(orient="bottom", gradientLength=180, format=".2~g", titleLimit=0)
+    layout = alt.Legend(
+        orient="bottom", gradientLength=180, format=".2~g", titleLimit=0, values=domain
+    )
     return alt.Color(f"{field}:Q", title=legend, scale=scale, legend=layout)
 
 

@@ -14,11 +14,11 @@ import altair as alt
 import numpy as np
 import pandas as pd
 
-from knowstream.errors import UserError
+from knowstream.errors import UserError, warn
 from knowstream.model.variant import Variant
 from knowstream.pictures import drawing, labels
 from knowstream.pictures.picture import Picture
-from knowstream.pictures.prompt import Prompt, Span
+from knowstream.pictures.prompt import Layers, Prompt, Span
 
 SIDES = {"source": "What the span reads", "destination": "What reads the span"}
 STRONGEST = 10  # the tokens of each side that are also shown by layer
@@ -31,7 +31,7 @@ class Edges:
     prompt: Prompt
     span: Span
     answer: str | None
-    layers: int | str | range | None
+    layers: Layers
     head: int | None
 
     def __post_init__(self) -> None:
@@ -44,6 +44,8 @@ class Edges:
         self.positions = prompt.positions(self.tokens, self.span, self.target)
         self.texts = prompt.texts(self.tokens.prompt + self.target[:-1])
         self.said = labels.quoted(prompt.encoder, self.target)
+        if self.span == "last" and prompt.mentioned(self.tokens, "last"):
+            warn("the span `last` is the prompt's end. For the word, give its position.")
         if len(self.texts) < 2:
             raise UserError("The prompt is one token, which has no other to attend to. Add words.")
 
@@ -83,8 +85,10 @@ class Edges:
         painted: pd.DataFrame,
         by_layer: pd.DataFrame,
         across: str = "Layer",
+        parks: bool = False,
     ) -> Picture:
-        """`painted` has a value for each side and token, and `by_layer` those that are drawn so."""
+        """`painted` has a value for each side and token, and `by_layer` those that are drawn so.
+        With `parks`, the attention that heads park on the first token sets no colour scale."""
         names = [*map(drawing.axis_label, range(len(self.texts)), self.texts)]
         pieces = pd.DataFrame({"text": self.texts, "label": names})
         pieces["ends_line"] = ["\n" in text for text in self.texts]
@@ -92,22 +96,24 @@ class Edges:
         panels, findings = [], []
         for side in (side for side in SIDES if side in painted.side.to_numpy()):
             values = painted[painted.side == side].set_index("position").value
-            scaled_by = past_first(values)
+            scaled_by = past_first(values) if parks else values
             # Nothing can read the span before it, so the lines above it are left out.
             above = pieces.index[pieces.ends_line & (pieces.index < self.positions[0])]
             start = above[-1] + 1 if side == "destination" and len(above) else 0
             text = drawing.painted(pieces.assign(value=values)[start:], legend, scaled_by)
-            rows = by_layer[(by_layer.side == side) & by_layer.position.isin(strongest(values))]
+            rows = by_layer[(by_layer.side == side) & by_layer.position.isin(strongest(scaled_by))]
             rows = rows.assign(label=[names[position] for position in rows.position])
             grid = drawing.token_grid(rows, legend, across).properties(width=500)
             panels += [drawing.titled(text, SIDES[side])]
             panels += [drawing.titled(grid, "Its strongest tokens, by layer")]
-            best = scaled_by.abs().idxmax()
-            findings.append(f"{SIDES[side]} most: {names[best]}, with {values[best]:.2g}.")
-            if values.abs().max() > scaled_by.abs().max():
+            best = scaled_by.idxmax()
+            findings.append(
+                f"{SIDES[side]}: the highest value is {values[best]:.2g}, at {names[best]}."
+            )
+            if values.abs().idxmax() == 0 and len(values) > 1:
                 findings[-1] += (
-                    f" The first token has {values[0]:.2g}. Heads park their attention there, so "
-                    "the colours are not scaled to it."
+                    f" The first token has {values[0]:.2g}. Heads park unused attention there, so "
+                    + ("it sets no colour scale." if parks else "that need not be about its word.")
                 )
         first, last = self.window[0], self.window[-1]
         where = f"Layer {first}" if first == last else f"Layers {first} to {last}"
@@ -126,12 +132,12 @@ class Edges:
 
 
 def past_first(values: pd.Series) -> pd.Series:
-    """The values by position, without the first token's unless it is the only one."""
-    return values.drop(0, errors="ignore") if len(values) > 1 else values
+    """The values by position, without the first token's if that outweighs all others."""
+    return values.drop(0) if values.idxmax() == 0 and len(values) > 1 else values
 
 
 def strongest(values: pd.Series) -> list[int]:
-    return past_first(values).abs().nlargest(STRONGEST).index.tolist()
+    return values.abs().nlargest(STRONGEST).index.tolist()
 
 
 def attention(
@@ -139,7 +145,7 @@ def attention(
     *,
     span: Span = "last",
     answer: str | None = None,
-    layers: int | str | range | None = None,
+    layers: Layers = None,
     head: int | None = None,
 ) -> Picture:
     edges = Edges(prompt, span, answer, layers, head)
@@ -152,7 +158,7 @@ def attention(
         "span's share of its attention. Both are means over those layers and heads."
     )
     painted = edges.over_layers(by_layer)
-    return edges.picture("Attention", "Share of attention", meaning, painted, by_layer)
+    return edges.picture("Attention", "Share of attention", meaning, painted, by_layer, parks=True)
 
 
 def saliency(
@@ -160,7 +166,7 @@ def saliency(
     *,
     span: Span = "last",
     answer: str | None = None,
-    layers: int | str | range | None = None,
+    layers: Layers = None,
     head: int | None = None,
 ) -> Picture:
     edges = Edges(prompt, span, answer, layers, head)
@@ -179,7 +185,7 @@ def knockout(
     *,
     span: Span = "last",
     answer: str | None = None,
-    layers: int | str | range | None = None,
+    layers: Layers = None,
     head: int | None = None,
 ) -> Picture:
     edges, script = Edges(prompt, span, answer, layers, head), prompt.script("knockout")
@@ -202,7 +208,8 @@ def knockout(
     )
     meaning = (
         f"p({edges.said}) is {np.exp(variants[0].result):.2g}. A token is painted by the fall in "
-        "log p when the attention between it and the span is cut in all those layers at once."
+        "log p when the attention between it and the span is cut in all those layers at once. "
+        f"Orange is a rise. Below the text, {script.WINDOW} neighbouring layers are cut at a time."
     )
     across = f"Centre of the {script.WINDOW} layers that are cut"
     return edges.picture("Knockout", "Fall in log p (nats)", meaning, painted, by_layer, across)

@@ -41,7 +41,15 @@ def texts_of(encoder: Encoder, ids: list[int]) -> list[str]:
 
 
 def quoted(encoder: Encoder, ids: list[int], longest: int = 60) -> str:
-    text = encoder.written(ids).strip() or "".join(spelled(text_of(encoder, t)) for t in ids)
+    """Several tokens as one text. Only a space at its start is spelled."""
+    text = encoder.written(ids)
+    if not text.strip() or BROKEN in text:
+        text = "".join(texts_of(encoder, ids))
+    rest = text.lstrip()
+    return f'"{shortened(spelled(text.removesuffix(rest)) + printable(rest), longest)}"'
+
+
+def in_quotes(text: str, longest: int = 70) -> str:
     return f'"{shortened(printable(text), longest)}"'
 
 

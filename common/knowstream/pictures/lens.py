@@ -21,7 +21,11 @@ from knowstream.results import charts
 POSITIONS, FOLLOWED = 12, 3  # by default: the prompt's last tokens, and its likeliest next ones
 CELL, CELL_LETTERS = 72, 12
 COLOURS = [charts.RED, charts.GREEN, charts.ORANGE, charts.PINK, *charts.MORE_COLOURS]
-ROLES = {"internal": "from memory", "external": "from the passage", "planted": "stated there"}
+ROLES = {
+    "internal": "the closed-book answer",
+    "external": "the key",
+    "planted": "the passage's answer",
+}
 
 
 def top_tokens(
@@ -49,49 +53,43 @@ def chosen_answers(prompt: Prompt, tokens: Tokens, texts: Any) -> dict[str, list
         answers = map(prompt.answer, texts if isinstance(texts, list | tuple) else [texts])
         return {labels.quoted(prompt.encoder, answer, 200): answer for answer in answers}
     roles: dict[tuple[int, ...], list[str]] = {}
-    for name in ROLES.keys() & tokens.answers.keys():
-        roles.setdefault(tuple(tokens.answers[name]), []).append(ROLES[name])
+    names = ROLES | ({"external": "the key with a passage"} if prompt.case.passage is None else {})
+    for name in (name for name in names if name in tokens.answers):
+        roles.setdefault(tuple(tokens.answers[name]), []).append(names[name])
     return {
-        f"{labels.quoted(prompt.encoder, [*answer], 30)} ({', '.join(sorted(names))})": [*answer]
-        for answer, names in sorted(roles.items(), key=lambda item: min(item[1]))
+        f"{labels.quoted(prompt.encoder, [*answer], 30)} ({' and '.join(held)})": [*answer]
+        for answer, held in roles.items()
     }
-
-
-def telling_token(prompt: Prompt, answer: list[int], others: list[list[int]]) -> int:
-    """The index of an answer's first token that is no white space, and at which it has parted from
-    all the others. As in 08, an answer that begins another is not told from that one."""
-    pairs = (enumerate(zip(answer, other, strict=False)) for other in others)
-    partings = [next((index for index, (a, b) in pair if a != b), 0) for pair in pairs]
-    blanks = next((i for i, token in enumerate(answer) if not prompt.encoder.is_blank(token)), 0)
-    return max([blanks, *partings])
 
 
 def follow(
     prompt: Prompt, tokens: Tokens, answers: dict[str, list[int]], component: str
 ) -> pd.DataFrame:
-    """Each answer's telling token in every layer, by 08's trace."""
-    script, variants = prompt.script("logit-lens"), []
-    for name, answer in answers.items():
-        index = telling_token(prompt, answer, [*answers.values()])
-        if len(answer) > 1:
-            name += f", at {labels.spelled(prompt.texts(answer)[index])}"
-        place = [len(tokens.prompt) - 1 + index]
-        variants.append(Variant(tokens, answer=answer[: index + 1], positions=place, name=name))
+    """Every token of each answer in every layer, after the tokens before it. By 08's trace."""
+    script, last = prompt.script("logit-lens"), len(tokens.prompt) - 1
+    variants = [
+        Variant(tokens, answer=answer[: index + 1], positions=[last + index], name=name)
+        for name, answer in answers.items()
+        for index in range(len(answer))
+    ]
     prompt.measure(tokens, variants, script.trace)
     places = [*product(range(prompt.model.layers), script.COMPONENTS)]
+    texts = {name: prompt.texts(tokens.prompt + answer) for name, answer in answers.items()}
     return pd.DataFrame(
-        {"position": v.positions[0], "token": read[-2], "layer": layer, "rank": int(rank)}
-        | {
-            "predicted_id": v.answer[-1],
-            "p": math.exp(logp),
-            "predicted": read[-1],
-            "answer": v.name,
-        }
+        {"position": position, "token": texts[v.name][position], "layer": layer, "rank": int(rank)}
+        | {"predicted_id": v.answer[-1], "p": math.exp(logp)}
+        | {"predicted": texts[v.name][position + 1], "answer": v.name}
         for v in variants
-        for read in [prompt.texts(tokens.prompt + v.answer)]
+        for position in v.positions
         for (layer, name), (_, logp, rank) in zip(places, v.result, strict=True)
         if name == component
     )
+
+
+def whole_answers(followed: pd.DataFrame) -> pd.DataFrame:
+    """One token would mislead: after "New", "York" is likely however unlikely "New" was."""
+    by_layer = followed.groupby(["answer", "layer"], sort=False, as_index=False)
+    return by_layer.agg(p=("p", "prod"), rank=("rank", "max"), tokens=("p", "size"))
 
 
 def draw_grid(top: pd.DataFrame, followed: pd.DataFrame, colour: alt.Color) -> Any:
@@ -112,7 +110,8 @@ def draw_grid(top: pd.DataFrame, followed: pd.DataFrame, colour: alt.Color) -> A
     base = alt.Chart(cells[["position", "label", "layer", "p", "shown", "ink", "likeliest"]])
     base = base.encode(*place, tooltip=["label:N", "layer:O", "likeliest:N"])
     shade = drawing.shades("Probability of the token in the cell", pd.Series([1.0]), "p")
-    hits = cells.merge(followed[["predicted_id", "answer"]].drop_duplicates())
+    firsts = followed[followed.predicted.str.strip() != ""]
+    hits = cells.merge(firsts[["predicted_id", "answer"]].drop_duplicates("answer"))
     frames = alt.Chart(hits[["position", "label", "layer", "answer"]]).encode(
         *place, alt.Stroke("answer:N", scale=colour["scale"], legend=None)
     )
@@ -133,17 +132,19 @@ def draw_answers(followed: pd.DataFrame, colour: alt.Color, layers: int) -> Any:
     )
     ranks = [10**n for n in range(int(np.log10(followed["rank"].max())) + 2)]
     scale = alt.Scale(type="log", reverse=True, domain=[1, ranks[-1]])
-    rank = alt.Y("rank:Q", title="Rank in the vocabulary", scale=scale, axis={"values": ranks})
-    return lines.encode(alt.Y("p:Q", title="Probability")) | lines.encode(rank)
+    rank = alt.Y("rank:Q", title="Worst rank of its tokens", scale=scale, axis={"values": ranks})
+    return lines.encode(alt.Y("p:Q", title="Probability of the whole answer")) | lines.encode(rank)
 
 
 def finding(name: str, rows: pd.DataFrame) -> str:
-    """Of one answer's rows, in the order of the layers."""
+    """Of one whole answer's rows, in the order of the layers."""
     last, behind = rows.iloc[-1], rows.layer[rows["rank"] > 1]
+    ending = f"{name} has p = {last.p:.2g} in the last layer"
     if last["rank"] > 1:
-        return f"{name} ends at rank {last['rank']:,} (p = {last.p:.2g})."
-    since = behind.max() + 1 if len(behind) else 0
-    return f"{name} is the top token from layer {since} on (p = {last.p:.2g} at the end)."
+        whose = "its rank" if last.tokens == 1 else f"the worst rank of its {last.tokens} tokens"
+        return f"{ending}, where {whose} is {last['rank']:,}."
+    which = "it" if last.tokens == 1 else f"each of its {last.tokens} tokens"
+    return f"{ending}, and {which} ranks first from layer {max(behind, default=-1) + 1} on."
 
 
 def lens(
@@ -165,26 +166,27 @@ def lens(
         ends = top[(top.position == length - 1) & (top.layer == top.layer.max())]
         has_output = component == "residual" and len(ends)
         likely = ends.predicted_id.tolist()[:FOLLOWED] if has_output else prompt.likeliest()
-        answers = {f'"{labels.spelled(prompt.texts([n])[0])}"': [n] for n in likely}
+        answers = {labels.quoted(prompt.encoder, [token]): [token] for token in likely}
     followed = follow(prompt, tokens, answers, component)
 
-    names = [*dict.fromkeys(followed.answer)]
+    names, wholes = [*answers], whole_answers(followed)
     colour = alt.Color(
         "answer:N",
         title="Answer",
         scale=alt.Scale(domain=names, range=COLOURS[: len(names)]),
         legend=alt.Legend(orient="bottom", direction="vertical", labelLimit=0),
     )
-    chart = draw_grid(top, followed, colour) & draw_answers(followed, colour, prompt.model.layers)
+    chart = draw_grid(top, followed, colour) & draw_answers(wholes, colour, prompt.model.layers)
     read = {"residual": "the stream after that layer"}.get(
         component, f"that layer's {component} output"
     )
     caption = [
         f"{prompt.origin} Each cell shows the next token that the model would choose if {read} "
-        f"went straight to its output. {labels.SPACE} stands for a space."
+        f"went straight to its output. {labels.SPACE} stands for a space, and a frame marks "
+        "the first token of an answer."
         + f" {len(shown)} of the prompt's {length} tokens are shown."
         * (len(shown) < length),
-        *(finding(name, followed[followed.answer == name]) for name in names),
+        *(finding(name, wholes[wholes.answer == name]) for name in names),
     ]
     table = pd.concat([top.assign(answer=""), followed], ignore_index=True)
     return Picture(chart.resolve_scale(color="independent"), table, "Logit lens", caption)

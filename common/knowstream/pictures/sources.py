@@ -20,14 +20,18 @@ from knowstream.run.answering import Answering, unusual_gap
 from knowstream.run.experiment import Experiment
 
 FULL_COLOUR = 5.0  # nats at least, so that a weak best source stays pale
+CUE = re.compile(r"\w+:")
 LEGEND = "Fall in log p (nats)"
 
 
 def with_passage(prompt: Prompt) -> Case:
-    """In a string, the last sentence is the question, and all before it is the passage."""
+    """In a string, the last sentence is the question, and all before it is the passage. A cue
+    such as "Answer:" goes with the sentence before it."""
     case = prompt.case
     start, end = case.spans.get("query", case.spans["body"])[0]
     *passage, question = [(start + a, start + b) for a, b in sentences(case.prompt[start:end])]
+    if len(passage) > 1 and CUE.fullmatch(case.prompt, *question):
+        question = passage.pop()[0], question[1]
     if not passage:
         raise UserError(
             "The prompt is one sentence, so it has no sources. Put a passage before it, or give a "
@@ -68,7 +72,9 @@ def sources(prompt: Prompt, *, answer: str | None = None, sentence: int | None =
     case = with_passage(prompt) if prompt.is_text else prompt.case
     if "context" not in case.spans:
         raise UserError("This case has no passage, so it has no sources. Give it a `passage`.")
-    prompt = replace(prompt, case=with_response(prompt, case, answer))
+    prompt = replace(
+        prompt, case=replace(with_response(prompt, case, answer), lead="", target=None)
+    )
     text = prompt.case.response or ""
     response = [text[start:end] for start, end in sentences(text)]
     if sentence is not None and response and sentence >= len(response):
@@ -82,20 +88,25 @@ def sources(prompt: Prompt, *, answer: str | None = None, sentence: int | None =
     table = table.drop(columns="level").rename(columns={"effect": "value"})
     table = table.assign(sentence_text=[response[index] for index in table.sentence])
 
-    scaled_by, panels = pd.Series([*table.value, FULL_COLOUR]), []
+    panels = []
     caption = [
         f"{prompt.origin} Each panel is for one sentence of the response. It paints each sentence "
         "of the passages by the fall in log p of that response sentence when this source is hidden."
+        f" Each panel's colours reach its largest value, or at least {FULL_COLOUR:g} nats."
     ]
+    if prompt.is_text:
+        ((start, end),) = prompt.case.spans["query"]
+        caption[0] += f" The question is {labels.in_quotes(prompt.case.prompt[start:end])}."
     for index, rows in table.groupby("sentence"):
         heading = textwrap.wrap(labels.printable(f"Sentence {index}: {response[index]}"), 130)
+        scaled_by = pd.Series([*rows.value, FULL_COLOUR])
         panels.append(drawing.titled(painted_passages(prompt.case, rows, scaled_by), heading))
         best = rows.loc[rows.value.idxmax()]
-        source = labels.shortened(labels.printable(best.source_text), 90)
+        source = labels.in_quotes(best.source_text, 90)
         caption.append(
-            f'Sentence {index} needs most: "{source}" ({best.value:.1f} nats).'
+            f"Sentence {index} needs most: {source} ({best.value:.1f} nats)."
             if best.value >= 0.05
             else f"Sentence {index} is no less likely without any one source."
         )
-    chart = alt.vconcat(*panels, spacing=24)
+    chart = alt.vconcat(*panels, spacing=24).resolve_scale(color="independent")
     return Picture(chart, table.reset_index(drop=True), "Sources of the response", caption)

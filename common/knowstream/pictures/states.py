@@ -43,6 +43,8 @@ def strongest(table: pd.DataFrame, last: int, unit: str = "") -> str:
     earlier = table[table.position < last]
     rows, where = (earlier, " before the last token") if len(earlier) else (table, "")
     best = rows.loc[rows.value.idxmax()]
+    if best.value <= 1e-4 * table.value.abs().max() or not table.value.any():  # that is rounding
+        return f"No state{where} has a positive effect."
     return (
         f"The highest effect{where} is {best.value:.2g}{unit}: {best.component} of {best.label}, "
         f"at layer {best.layer}."
@@ -111,10 +113,13 @@ def tracing(
     titles["residual"] = ("residual, one layer at a time", "Layer")
     caption = [
         f"{prompt.origin} Noise on the tokens with a * (standard deviation {noise_std:.2g}, "
-        f"{samples} draws) takes p({said}) from {table.p_clean.iloc[0]:.2g} to "
+        f"mean of {samples} draw{'s' * (samples > 1)}) takes p({said}) from "
+        f"{table.p_clean.iloc[0]:.2g} to "
         f"{table.p_corrupt.iloc[0]:.2g}. Each cell shows how much p comes back when that one "
         "state is restored." + " Earlier tokens have no effect." * (noisy[0] > 0),
-        strongest(table, len(tokens.prompt) - 1),
+        strongest(table, len(tokens.prompt) - 1)
+        if table.p_corrupt.iloc[0] < table.p_clean.iloc[0]
+        else "The noise does not lower p, so nothing is restored. Try another subject or answer.",
     ]
     chart = grids(table, "Indirect effect on p", titles)
     return Picture(chart, table.drop(columns="label"), "Causal tracing", caption)
@@ -188,7 +193,7 @@ def patching(
         f"{prompt.origin} The margin, log p({theirs}) - log p({ours}), is "
         f"{table.margin.iloc[0]:.2f} nats here and {table.margin_donor.iloc[0]:.2f} in the donor. "
         "Each cell shows how much it rises when that one state is copied from the donor. An arrow "
-        "names the donor's token where the two differ."
+        "names the donor's token where the two differ. Orange is a fall."
         + " Tokens that both passages share are left out."
         * bool(span is None and "context" in tokens.spans)
         + f" Tokens without a partner in the donor are left out ({unpaired})." * bool(unpaired),
