@@ -1,4 +1,4 @@
-"""02. In which layers does the answer in the passage reach the question and the output?
+"""02. In which layers does the model's answer flow from the passage to the question and the output?
 
 With A[l,h,d,s] the attention that position d pays to the earlier position s (Wang et al., Eq. 4):
 
@@ -133,7 +133,7 @@ def summarise_contributions(step: ks.Step, table: ks.Chunks, borders: list[int])
 
 def flow_finding(by_stage: pd.DataFrame, flows: tuple[str, ...]) -> list[str]:
     by_stage = by_stage.assign(edge=[FLOWS.get(flow, flow) for flow in by_stage.flow])
-    wording = "the attention flow {edge}", "in stage {stage} (layers {layers})"
+    wording = "the attention flow {edge}", "in stage {stage} (averaged over layers {layers})"
     return [s for f in flows for s in ks.findings.largest(by_stage[by_stage.flow == f], *wording)]
 
 

@@ -149,7 +149,13 @@ def finding(summary: pd.DataFrame) -> list[str]:
         wording = "cutting {edge} in stage {stage} {changes} {whose} probability {by}"
         return ks.findings.change(summary, wording, verbs=("lowers", "raises"))
     wording = "cutting {edge} {changes} {whose} probability {by}, as a mean over all windows"
-    return ks.findings.change(summary, wording, "%")
+    # An edge that is also cut closed book gets two sentences: without a passage, and with one.
+    is_closed = summary.condition == "closed_book"
+    edges, parts = summary.edge[is_closed].unique(), []
+    for is_edge in (summary.edge == edge for edge in edges):
+        parts += [summary[is_edge & is_closed], summary[is_edge & ~is_closed]]
+    parts.append(summary[~summary.edge.isin(edges)])
+    return [said for part in parts for said in ks.findings.change(part, wording, "%")]
 
 
 def by_stages(step: ks.Step, rule: str | None) -> str:
@@ -171,8 +177,8 @@ def by_stages(step: ks.Step, rule: str | None) -> str:
     "--target",
     type=click.Choice(list(SCORED)),
     default="external",
-    help="What to score. external: the answer from the passage, or for a fact the word that "
-    "completes it. internal: the model's closed-book answer. [default: external]",
+    help="What to score. external: the model's answer with the passage, or for a fact the word "
+    "that completes it. internal: the model's closed-book answer. [default: external]",
 )
 def main(
     step: ks.Step, edge: tuple[str, ...], window: int | None, stages: str | None, target: str

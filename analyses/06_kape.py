@@ -107,8 +107,7 @@ def finding(summary: pd.DataFrame, condition: str) -> list[str]:
         f"Selected neurons ({ks.findings.sample_size(ik.n)}): {ik.neurons} fire more often closed "
         f"book (ik), and {ek.neurons} under {condition} (ek)."
     )
-    halves = f" Two halves of the questions agree on {ik.in_both} ik and {ek.in_both} ek neurons."
-    return [said + halves if summary.jaccard.notna().any() else said]
+    return [said, *ks.findings.halves(summary)]
 
 
 @ks.script("kape", __doc__)

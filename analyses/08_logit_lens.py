@@ -7,8 +7,8 @@ Reads every layer as if it were the last (Wang et al., Eq. 10):
 for x the block's output (residual), its attention output and its MLP output. Records the logit,
 log-probability and rank of three answers:
 
-    internal  the closed-book answer     } at the first token where the two differ, with their
-    external  the answer in the passage  } common beginning teacher-forced
+    internal  the model's closed-book answer     } right or wrong, at the first token where the two
+    external  its own answer with the passage    } differ, with their beginning teacher-forced
     planted   what the passage states: the right answer under gold, its replacement under fake,
               at the first token where those two differ
 
@@ -147,14 +147,15 @@ def summarise(step: ks.Step, table: ks.Chunks, borders: list[int]) -> list[pd.Da
 
 
 def finding(by_stage: pd.DataFrame, contest: pd.DataFrame) -> list[str]:
-    """Which answer is ahead after the last layer, and since when."""
+    """Which answer is ahead after the last layer, and since when. It is about the fake passages
+    if there are any, since those contradict the model."""
     if contest.empty:  # no case has two answers that differ
         quantity, place = "the log-probability", "for the {target} answer in stage {stage}"
         return ks.findings.largest(by_stage, quantity, place, "nats")
-    ends = []
-    for _, curve in (
-        ks.stats.printable(contest).sort_values("layer").groupby(["group", "condition"])
-    ):
+    shown, ends = ks.stats.printable(contest).sort_values("layer"), []
+    is_fake = shown.condition == "fake"
+    shown = shown[is_fake | ~shown.group.isin(shown.group[is_fake])]
+    for _, curve in shown.groupby(["group", "condition"]):
         signs = np.sign(curve["mean"].to_numpy())
         since = max(curve.layer[signs != signs[-1]], default=-1) + 1
         ends.append(curve.tail(1).assign(since=since))
@@ -173,7 +174,10 @@ def main(step: ks.Step, stages: str | None) -> None:
     step.measure(experiments, variants, trace, rows)
     by_stage, contest = summarise(step, step.chunks("logit_lens"), borders)
     step.conclude(finding, by_stage, contest)
-    title = "External (passage's) minus internal (closed-book) answer's logit, after these layers"
+    title = (
+        "External minus internal answer's logit, after these layers\nBoth are the model's own, "
+        "right or wrong: external with the passage, and internal closed book"
+    )
     ends = contest[contest.layer.isin([*(border - 1 for border in borders), step.layers - 1])]
     results = {title: ks.stats.brief(ends, ["condition"], "layer")}
     title = "Log-probability in the residual stream (nats), mean over a stage's layers"

@@ -255,8 +255,9 @@ def finding(summary: pd.DataFrame) -> list[str]:
     if summary.empty:
         return ["No verdict is measured. The table `sources` has each source's effect, in nats."]
     wording = (
-        "as this model reads them, {passage} of a response's sentences rest on the passages alone, "
-        "{memory} on memory alone, {both} on both and {neither} on neither"
+        "as this model reads them, the average response has {passage} of its sentences resting on "
+        "the passages alone, {memory} on memory alone, {both} on both and {neither} on neither. "
+        "These are means of each response's shares, so a short one weighs as much as a long one"
     )
     return ks.findings.shares(summary, "measure", wording)
 
@@ -266,7 +267,7 @@ def summarise(step: ks.Step, support: pd.DataFrame) -> dict[str, pd.DataFrame]:
     table = support.merge(groups.drop_duplicates())
     table = table.assign(**{verdict: table.verdict == verdict for verdict in VERDICTS})
     summary = ks.stats.summarise(ks.stats.long(table, VERDICTS), ["measure"])
-    title = "Share of a response's sentences with each verdict"
+    title = "Share of a response's sentences with each verdict, as a mean over the responses"
     step.summary("support_summary", summary, f"{title}.")
 
     def plot(shown: pd.DataFrame) -> Any:

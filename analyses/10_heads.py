@@ -330,7 +330,7 @@ def finding(heads: pd.DataFrame, sets: pd.DataFrame, measure: str) -> list[str]:
 @click.option(
     "--target",
     type=click.Choice(list(SCORED)),
-    help="Score the answer from the passage, or the closed-book one. [default: external]",
+    help="Score the model's answer with the passage, or the closed-book one. [default: external]",
 )
 @click.option(
     "--rank-by",

@@ -99,8 +99,7 @@ def selection_finding(summary: pd.DataFrame) -> list[str]:
         f"Selected neurons ({ks.findings.sample_size(ik.n)}): by their gradients, {ik.neurons} "
         f"favour the remembered answer (ik), and {ek.neurons} the passage's (ek)."
     )
-    halves = f" Two halves of the conflicts agree on {ik.in_both} ik and {ek.in_both} ek neurons."
-    return [said + halves if summary.jaccard.notna().any() else said]
+    return [said, *ks.findings.halves(summary)]
 
 
 def select_by_effect(step: ks.Step, find_share: float, lowest: float, name: str | None) -> None:

@@ -12,8 +12,8 @@ Builds one case for each question and condition:
 Passages come with the questions, or from --corpus. A file's fakes and relevance marks are used
 where it has them. A cloze fact gets closed_book, gold, fake and random, by default with contexts
 made of its file's other facts. docs/data.md has the formats.
-The model answers every case greedily. Its answer from the passage, wherever that stands there, is
-the key whose flow the analyses follow (Wang et al., 2025; Ghosh et al., 2024).
+The model answers every case greedily. Its own answer, right or wrong, where that stands in the
+passage, is the key whose flow the analyses follow (Wang et al., 2025; Ghosh et al., 2024).
 
     python data_prep/01_build_passages.py --run runs/a --model HuggingFaceTB/SmolLM2-135M \\
         --dataset sample --limit 8
@@ -26,7 +26,7 @@ common/knowstream copied beside it. docs/api.md explains each name that it takes
 
 from __future__ import annotations
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -94,24 +94,18 @@ FOLLOWED = ["passage", "memory", "neither"]
 
 
 def summarise_fakes(step: ks.Step) -> pd.DataFrame:
-    """Whose answer the responses to fakes give. Memory is the right answer if the model knows it,
-    and otherwise its closed-book response."""
+    """Whose answer the responses to fakes give. Memory is the closed-book one, right or wrong."""
     fakes = [case for case in step.run.cases if case.condition == "fake"]
     known = {case.key for case in ks.conflicts.conflicts(fakes, step.run.cases)}
     step.explain_n([case for case in fakes if not case.planted], "with no `planted` answer")
     step.explain_n([c for c in fakes if c.key not in known], "whose answer the model does not know")
     rows = []
-    for case in (case for case in fakes if case.planted):
-        if case.key not in known:
-            case = replace(case, answers=[case.internal_answer or ""], answer_parts=[])
-        followed = ks.conflicts.follows(case, case.response or "")
-        for among in ["all", "known to the model"] if case.key in known else ["all"]:
-            rows += [(*case.key, among, whom, whom == followed) for whom in FOLLOWED]
-    table = pd.DataFrame(rows, columns=[*ks.KEY_COLUMNS, "answers", "follows", "value"])
+    for key, followed in ks.conflicts.followed(step.run.cases).items():
+        for among in ["all", "right closed book"] if key in known else ["all"]:
+            rows += [(*key, among, whom, whom == followed) for whom in FOLLOWED]
+    table = pd.DataFrame(rows, columns=[*ks.KEY_COLUMNS, "among", "follows", "value"])
     table = ks.stats.with_groups(table, step.run.cases, None)
-    summary = ks.stats.summarise(
-        table[~table.group.str.startswith("known")], ["answers", "follows"]
-    )
+    summary = ks.stats.summarise(table[~table.group.str.startswith("known")], ["among", "follows"])
     return summary.sort_values("follows", key=lambda f: f.map(FOLLOWED.index), kind="stable")
 
 
@@ -123,8 +117,11 @@ def finding(scores: pd.DataFrame, fakes: pd.DataFrame) -> list[str]:
         "{closed_book} of the responses hold the right answer closed book",
     ):
         said = said or ks.findings.shares(right, "condition", wording)
-    wording = "{passage} of the responses follow the passage, {memory} memory and {neither} neither"
-    said += ks.findings.shares(fakes[fakes.answers == "all"], "follows", wording)
+    wording = (
+        "{passage} of the responses follow the passage, {memory} memory (the closed-book answer, "
+        "right or wrong) and {neither} neither"
+    )
+    said += ks.findings.shares(fakes[fakes.among == "all"], "follows", wording)
     return said or ["The cases have no `answers`, so the responses cannot be scored."]
 
 
@@ -163,12 +160,17 @@ def summarise(step: ks.Step, read: dict[str, int]) -> dict[str, pd.DataFrame]:
         "Answers, from 0 to 1 (cem: holds the right answer; em: is exactly that; f1: shares its "
         "words;\nin_passage: stands in the passage; known: a fact that is completed closed book)"
     )
+    rows_read = "Rows read from each data set, and cases built per condition"
+    if step.options.limit:
+        rows_read += f" (--limit takes {step.options.limit} of those rows)"
+    whom = (
+        "Whom the responses to fakes follow, as shares (memory: the closed-book answer, right or "
+        "wrong;\namong: all questions, or only those that the model gets right closed book)"
+    )
     return {
-        "Rows read, and cases built": built,
+        rows_read: built,
         answers: ks.stats.brief(shown, ["condition"], "measure"),
-        "Whom the responses to fakes follow (shares)": ks.stats.brief(
-            fakes, ["answers"], "follows"
-        ),
+        whom: ks.stats.brief(fakes, ["among"], "follows"),
     }
 
 

@@ -17,8 +17,9 @@ function table(header, rows) {
   return Object.assign(element("div", "scroll", whole), { tabIndex: 0 });
 }
 
-// The chart's template, with its data sets and parameters filled in.
-function filled(chart) {
+// The chart's template, with its data sets and parameters filled in. It gets the same scale of values
+// as the charts `beside` it.
+function filled(chart, beside) {
   const template = templates[chart.template];
   const { place, series } = template.usermeta;
   const places = Array.isArray(chart.places) ? chart.places : [...Array(chart.places).keys()];
@@ -28,7 +29,11 @@ function filled(chart) {
       return { [place]: at, [series]: name, ...Object.fromEntries(values) };
     }),
   );
-  const values = { place_names: places, series_names: chart.series.map(([name]) => name), reach: chart.reach };
+  const columns = beside.flatMap(({ series }) => series.flatMap(([, { mean, low, high }]) => [mean, low, high]));
+  const numbers = columns.flat().filter(Number.isFinite);
+  const ends = numbers.length ? [Math.min(...numbers), Math.max(...numbers)] : [0, 1];
+  const reach = Math.max(...beside.map((other) => other.reach ?? 0));
+  const values = { place_names: places, series_names: chart.series.map(([name]) => name), ends, reach };
   const params = template.params.map((p) => (p.name in values ? { ...p, value: values[p.name] } : p));
   const named = { rows, places: places.map((at) => ({ [place]: at })), events: chart.events ?? [] };
   return { ...template, params, datasets: { ...template.datasets, ...named } };
@@ -98,8 +103,8 @@ addEventListener("beforeprint", () => {
 });
 
 // `about` says what the chart is of, for a saved picture: the exhibit, the claim or the case.
-function figure(chart, run, about) {
-  const spec = filled(chart);
+function figure(chart, run, about, beside = [chart]) {
+  const spec = filled(chart, beside);
   const holder = element("div", "chart");
   holder.style.height = `${spec.height}px`;
   const options = { renderer: "svg", actions: false, tooltip: { formatTooltip: (pointed) => tooltip(spec, pointed) } };

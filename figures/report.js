@@ -27,8 +27,10 @@ function showExhibit(section, state) {
   if (section.view === view) return;
   section.view = view;
   const about = `${section.querySelector("h3").textContent}; ${view.name}`;
-  const panel = (chart, index) =>
-    chart ? figure(chart, data.runs[index], about) : element("p", "note", `${data.runs[index].name}: not measured`);
+  const panel = (chart, index, byRun) =>
+    chart
+      ? figure(chart, data.runs[index], about, byRun.filter(Boolean))
+      : element("p", "note", `${data.runs[index].name}: not measured`);
   replaceFigures(section.querySelector(".panels"), view.panels.flatMap((byRun) => byRun.map(panel)));
 }
 
@@ -42,7 +44,8 @@ function reveal() {
 for (const [name, byRun] of Object.entries(data.claims)) {
   const about = byId(name).querySelector("summary > span").textContent;
   byId(name).querySelectorAll(".panels").forEach((panels, index) => {
-    replaceFigures(panels, byRun[index].map((chart) => figure(chart, data.runs[index], about)));
+    const alike = (chart) => byRun.flat().filter(({ title }) => title === chart.title);
+    replaceFigures(panels, byRun[index].map((chart) => figure(chart, data.runs[index], about, alike(chart))));
   });
 }
 

@@ -19,7 +19,7 @@ import click
 import jinja2
 import pandas as pd
 
-from knowstream.cli import flags, start
+from knowstream.cli import flags, recorded, start
 from knowstream.data.storage import as_csv, read_csv, write_file
 from knowstream.errors import UserError, warn
 from knowstream.report import (
@@ -43,7 +43,7 @@ from knowstream.run.seal import check_cases
 
 QUESTIONS = {  # in the order of the scripts' numbers
     "build_passages": "What does the model answer, with and without a passage?",
-    "attention_flow": "Where does attention carry the answer in the passage?",
+    "attention_flow": "Where does attention carry the model's answer from the passage?",
     "saliency": "Which of those flows does the answer depend on?",
     "knockout": "What happens when a flow is cut?",
     "causal_tracing": "Where is a fact recalled, with and without context?",
@@ -59,15 +59,20 @@ QUESTIONS = {  # in the order of the scripts' numbers
 OPEN_ROWS = 24  # a longer table starts folded
 SHOWN_ROWS = 200  # the page cuts a longer table short
 VIEWED = 200  # questions per data set
+# The columns that hold documents' text, or responses, which can copy it.
+QUOTING = ["source_text", "text", "unsupported_words", "response", "response_normal"]
 
 
 def step_command(run: Run, name: str) -> str:
-    """The command that runs a step. A name such as logit_lens-NAME was written by --as NAME."""
-    if name in QUESTIONS:
-        return claim_table.command(run, name.replace("_", "-"))
-    script = run.info.get("steps", {}).get(name, {}).get("script", "YOUR_SCRIPT.py")
-    version = ["--as", name.partition("-")[2]] if "-" in name else []
-    return shlex.join(["python", script, "--run", str(run.path), *version])
+    """The command that runs a step, with its recorded options if it is out of date. A name such
+    as logit_lens-NAME was written by --as NAME."""
+    step = run.info.get("steps", {}).get(name, {})
+    start = ["knowstream", name.replace("_", "-")]
+    if name not in QUESTIONS:
+        start = ["python", step.get("script", "YOUR_SCRIPT.py")]
+    end = ["--run", str(run.path), *(["--as", name.partition("-")[2]] if "-" in name else [])]
+    each = recorded.repeats(name, step) if step.get("stale") or step.get("behind") else [[]]
+    return " && ".join(shlex.join([*start, *options, *end]) for options in each)
 
 
 def step_title(name: str) -> str:
@@ -76,8 +81,8 @@ def step_title(name: str) -> str:
     return number + step.replace("_", " ") + (f", as {version}" if version else "")
 
 
-def section(run: Run, name: str) -> dict[str, Any]:
-    """What one run holds for one step."""
+def section(run: Run, name: str, quotes: bool = True) -> dict[str, Any]:
+    """What one run holds for one step. Without `quotes`, no table has text from a passage."""
     step = run.info.get("steps", {}).get(name, {})
     figures, tables = [], []
     for file, caption in step.get("outputs", {}).items():
@@ -87,6 +92,9 @@ def section(run: Run, name: str) -> dict[str, Any]:
             figures.append({"file": file, "caption": caption, "data": data})
         elif file.endswith(".csv") and path.is_file():
             table = read_csv(path, numbers=False)
+            if not quotes and (hidden := [column for column in table if column in QUOTING]):
+                table = table.drop(columns=hidden)
+                caption += f" --viewed 0 leaves out {', '.join(hidden)}."
             rows = table.to_numpy().tolist()
             tables.append({"file": file, "caption": caption, "header": [*table], "rows": rows})
     command = step_command(run, name)
@@ -123,7 +131,7 @@ def compose(runs: list[Run], viewed: int) -> tuple[str, dict[str, str], list[pd.
             "name": name,
             "title": step_title(name),
             "question": QUESTIONS.get(name.partition("-")[0], ""),
-            "columns": [section(run, name) for run in runs],
+            "columns": [section(run, name, viewed > 0) for run in runs],
         }
         for name in sorted(names, key=step_title)
     ]
@@ -228,7 +236,8 @@ def report(runs: list[Run], out: Path | None, viewed: int) -> list[Path]:
     type=click.IntRange(min=0),
     default=VIEWED,
     show_default=True,
-    help="Questions per data set in the viewer, which holds their passages; and answers of 09.",
+    help="Questions per data set in the viewer, which holds their passages; and answers of 09. "
+    "With 0, the page holds no passage and no response.",
 )
 def main(
     folders: tuple[Path, ...], out: Path | None, viewed: int = VIEWED, redraw: bool = False

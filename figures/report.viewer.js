@@ -3,12 +3,14 @@
 const BUILT_IN_SPANS = ["context", "key", "query", "subject", "answer_prompt"];
 const FOLLOWED = {
   passage: "It followed the false passage.",
-  memory: "It gave the right answer despite the false passage.",
-  neither: "The response holds neither that answer in full nor a right one.",
+  memory: "It followed its memory: the answer that it gives with no passage, right or wrong.",
+  neither: "The response holds neither that answer in full nor the one that the model gives with no passage.",
 };
 
-// Without case and accents, so that "zurich" finds "Zürich".
-const folded = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase();
+// Without case and accents, so that "zurich" finds "Zürich". Unicode does not take these letters apart.
+const PLAIN = { ø: "o", ł: "l", đ: "d", ð: "d", ħ: "h", ŧ: "t", ı: "i", ß: "ss", æ: "ae", œ: "oe", þ: "th" };
+const WHOLE = new RegExp(`[${Object.keys(PLAIN).join("")}]`, "g");
+const folded = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase().replace(WHOLE, (letter) => PLAIN[letter]);
 const wordsOf = (text) => folded(text).match(/\S+/g) ?? [];
 const holdsAll = (text, words) => words.every((word) => text.includes(word));
 
@@ -19,16 +21,17 @@ function searchedText(question, entry) {
   return folded([question.id, question.question, ...question.answers, inSpans, entry.response, ...flipped].join("\n"));
 }
 
+const isKept = (entry, only) => !only || (only === "flipped" ? entry.flips.length > 0 : entry.followed === only);
+
 // The questions with a case that passes the filters, each with those cases. A hit in the question
 // itself comes before a hit in a passage or a response.
 function matching(run, search, only) {
   const words = wordsOf(search);
-  const isKept = (entry) => !only || (only === "flipped" ? entry.flips.length > 0 : entry.followed === only);
   const isHit = (question, entry) => !words.length || holdsAll((entry.searched ??= searchedText(question, entry)), words);
   return run.questions
     .map((question) => ({
       question,
-      cases: question.cases.filter((entry) => isKept(entry) && isHit(question, entry)),
+      cases: question.cases.filter((entry) => isKept(entry, only) && isHit(question, entry)),
       inQuestion: holdsAll(folded(`${question.id} ${question.question}`), words),
     }))
     .filter((match) => match.cases.length)
@@ -48,18 +51,22 @@ function choice(state) {
   const search = state.get("search") ?? "";
   const matches = matching(run, search, only);
   const match = matches.find(({ question }) => question.id === state.get("question")) ?? matches[0];
-  const entry = match && (match.question.cases.find((c) => c.name === state.get("condition")) ?? closest(match.cases));
+  const isAsked = (entry) => entry.name === state.get("condition") && isKept(entry, only);
+  const entry = match && (match.question.cases.find(isAsked) ?? closest(match.cases));
   const shown = { run: run.id, question: match?.question.id, condition: entry?.name };
   const absent = Object.keys(shown).filter((name) => state.has(name) && state.get(name) !== shown[name]);
   return { run, only, search, matches, question: match?.question, entry, absent };
 }
 
 // The state after a control has changed. The question and the condition stay if they still match,
-// but a new search goes to its best hit.
+// but a new search goes to its best hit. A condition that the filter would not keep ends the filter.
 function afterChange(state, name, value) {
   const before = choice(state);
   state.set(name, value);
-  if (name === "condition") return { question: before.question.id, condition: value };
+  if (name === "condition") {
+    const stays = isKept(before.question.cases.find((entry) => entry.name === value), before.only);
+    return { question: before.question.id, condition: value, only: stays && before.only };
+  }
   const { matches } = choice(state);
   const wanted = name === "question" ? value : name !== "search" && before.question?.id;
   const match = matches.find(({ question }) => question.id === wanted) ?? matches[0];

@@ -30,7 +30,9 @@ def case(n, condition):
         f"Which river flows through {city}?",
         "Volga" if condition == "fake" else river,
     )
-    passage = f"\U0001f600 {city} lies on the {stated}." + " It is far from Cairo." * (n == 0)
+    passage = f"\U0001f600 {city} lies on the {stated}." + " It is far from Cairo, says Jørn." * (
+        n == 0
+    )
     passage += f" {HOSTILE}" * (n == 10)
     response = {
         "closed_book": "Thames" if n % 2 else river,

@@ -1,5 +1,7 @@
 """The report's files. test_report_page.py opens its page in a browser."""
 
+import base64
+import json
 import re
 import shlex
 import shutil
@@ -78,10 +80,21 @@ def test_the_commands_of_a_partial_report_fill_its_gaps(runs, tmp_path, no_figur
 
 def test_several_runs_and_other_names(runs, tmp_path):
     stored = ROOT / "tests/fixtures/format-1"
-    succeed("report", *runs, stored, "--out", tmp_path / "all.html", "--viewed", 0)
+    quoting = shutil.copytree(runs[1], tmp_path / "quoting")  # as if 09 had run, on a copied answer
+    copied = dict.fromkeys(["text", "source_text"], "Oslo lies in Norway.")
+    pd.DataFrame([{"verdict": "passage", **copied}]).to_csv(quoting / "support_sentences.csv")
+    info = json.loads((quoting / "run.json").read_text())
+    info["steps"]["sources"] = {"outputs": {"support_sentences.csv": "Each sentence."}}
+    (quoting / "run.json").write_text(json.dumps(info))
+    succeed("report", runs[0], quoting, stored, "--out", tmp_path / "all.html", "--viewed", 0)
     assert len(pd.read_csv(tmp_path / "all_claims.csv")) == 3 * 16
     assert pd.read_csv(tmp_path / "all_table2.csv").run.nunique() == 2
-    assert "Oslo lies in" not in (tmp_path / "all.html").read_text()
+    page = (tmp_path / "all.html").read_text()
+    parts = re.findall(r'(?:src|href)="data:[^"]*;base64,([^"]*)"', page)
+    assert parts and "support_sentences.csv" in page
+    assert not any(
+        b"Oslo lies in" in text for text in [page.encode(), *map(base64.b64decode, parts)]
+    )
     assert "is the page" in refused("report", runs[0], "--out", tmp_path / "all_claims.csv")
     succeed("report", runs[0], runs[0], "--out", tmp_path / "twice.html")
     assert "is a folder" in refused("report", runs[0], "--out", tmp_path)

@@ -41,13 +41,15 @@ def browser():
 
 @pytest.fixture(scope="module")
 def tab(browser, folder):
-    """Opens a page. It may log no error, open no dialog and fetch nothing."""
+    """Opens a page. It may log no error or warning, open no dialog and fetch nothing."""
 
     @contextmanager
     def opened(url):
         page, faults = browser.new_page(viewport={"width": 1300, "height": 800}), []
         allowed = ("data:", "blob:", folder.as_uri())
-        page.on("console", lambda said: said.type == "error" and faults.append(said.text))
+        page.on(
+            "console", lambda said: said.type in ("error", "warning") and faults.append(said.text)
+        )
         page.on("pageerror", lambda error: faults.append(error))
         page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
         page.on("request", lambda r: r.url.startswith(allowed) or faults.append(r.url))
@@ -149,6 +151,7 @@ def test_a_chart_is_saved_as_shown(page, folder):
     download = saved(figure, "CSV")
     assert download.suggested_filename.replace("_", "").removesuffix(".csv").isalnum()
     table = pd.read_csv(download.path()).dropna().reset_index(drop=True)
+    assert "low" not in table  # of 14 questions
     expected = pd.read_csv(io.StringIO(as_csv(rows[[*table]])))  # with its guard against formulas
     pd.testing.assert_frame_equal(table, expected, check_dtype=False)
 
@@ -188,7 +191,9 @@ def test_the_tooltip_and_the_table_give_every_series_at_a_layer(page):
     visit(page, "flow", flow="questions, rivers")
     values = tooltip_at(page, first_figure(page, "flow"), 1)
     assert [*values] == ["gold", "fake", HOSTILE]
-    assert values["fake"].startswith("12.09 [12.0") and values["fake"].endswith("], n = 10")
+    assert values["fake"] == "12.09, n = 10"
+    visit(page, "flow")
+    assert tooltip_at(page, first_figure(page, "flow"), 1)["fake"].endswith("], n = 24")
 
 
 def test_missing_layers_are_gaps(page):
@@ -215,6 +220,9 @@ def test_the_cases_that_followed_the_false_passage(page):
     assert "It followed the false passage" in page.inner_text("#response")
     page.select_option("#question", IDS[2])
     assert_shows(page, 2, "fake")
+    page.select_option("#condition", "gold")
+    assert_shows(page, 2, "gold")
+    assert page.input_value("#only") == ""
 
 
 def test_a_cases_lens_names_its_answers_and_where_one_overtakes(page):
@@ -235,6 +243,7 @@ def test_a_cases_lens_names_its_answers_and_where_one_overtakes(page):
         ("river cairo", [1, 0]),
         ("Danube", [3]),
         ("zurich", [2]),
+        ("Jorn", [0]),
         ("no idea", [23]),
         ("rhine", [3]),  # only a flipped response has it
         ("</script>", [10]),
@@ -314,6 +323,8 @@ def test_several_runs_stand_side_by_side(both):
     left, right = (drawn(both.locator("#flow figure").nth(index)) for index in (0, 1))
     assert left.bounding_box()["y"] == right.bounding_box()["y"]
     assert [numbers(figure).layer.max() for figure in (left, right)] == [7, 3]
+    ticks = [texts(f.locator("[aria-label^='Y-axis'] text")) for f in (left, right)]
+    assert ticks[0] == ticks[1] != []
     assert both.locator(".exhibit").count() == both.locator(".exhibit:has(figure)").count() == 13
     for place, marks in (("stage-knockout", 4 * 4), ("silenced-accuracy", 3 * 5)):
         cells = first_figure(both, place).locator(".mark-rect.role-mark").first
@@ -332,3 +343,4 @@ def test_a_phone_needs_no_sideways_scrolling(both):
     for place in ("W4", "flow", "curves"):
         first_figure(both, place)
     both.wait_for_function("() => document.documentElement.scrollWidth <= 380", timeout=5000)
+    assert both.locator("nav").evaluate("nav => nav.scrollWidth <= nav.clientWidth")

@@ -9,8 +9,9 @@ import pandas as pd
 import pytest
 
 import planted_rivers
+from knowstream.cli.scripts import script
 from knowstream.data.storage import read_csv, write_csv
-from knowstream.report import case_lens, opening, paper_figures, terms
+from knowstream.report import case_lens, claim_figures, claim_table, opening, paper_figures, terms
 from knowstream.run.folder import Run
 
 STORED = Path(__file__).parent / "fixtures/format-2"
@@ -27,10 +28,9 @@ def test_the_opening_has_the_planted_numbers(rivers):
     assert "right on 96% of 24 questions, against 50% with no passage" in accuracy
     assert "+46 points (95% interval" in accuracy and accuracy.endswith("so passages help.")
     assert "repeats it on 71% of 24 questions (95% interval" in fakes
-    assert "the right answer instead on 26%" in fakes
-    assert (
-        "Of the 12 that it gets right with no passage, it repeats the false answer on 49%" in fakes
-    )
+    assert "On 26% it follows its memory" in fakes
+    assert "on 49% of the 12 that it gets right with no passage, which is too few" in fakes
+    assert "the model's own answer" in peak and "a single layer" in peak
     assert "over 24 questions" in peak and "at layer 5, of layers 0 to 7. Only 6 layers" in peak
     assert served.startswith("Of 2 sentences in 1 response") and served.endswith("for 1.")
 
@@ -48,6 +48,10 @@ def test_the_opening_claims_no_more_than_its_intervals(rivers):
     few = [case for case in rivers.cases if case.dataset == "rivers"]
     assert "too few" in opening.accuracy(few, "question")
     assert "interval" not in opening.accuracy(few, "question") + opening.false_passages(few, "")
+    assert "10 questions, which is too few" in opening.false_passages(few, "question")
+    uneven = [replace(c, dataset="tiny") if c.id == few[0].id else c for c in rivers.cases]
+    for sentence in (opening.accuracy, opening.false_passages):
+        assert "This leaves out rivers and tiny, which each" in sentence(uneven, "question")
     assert [opening.share({"mean": mean}) for mean in (0, 0.2, 99.8)] == [
         "0%",
         "under 1%",
@@ -61,7 +65,9 @@ def test_the_opening_leaves_out_what_was_not_measured(rivers):
     assert opening.false_passages(gold, "question") == ""
     unscored = [replace(case, answers=[], cem=None) for case in rivers.cases]
     assert opening.accuracy(unscored, "question") == ""
-    assert "right" not in opening.false_passages(unscored, "question")
+    assert "gets right" not in opening.false_passages(unscored, "question")
+    unasked = [replace(case, internal_answer=None) for case in unscored]
+    assert "memory" not in opening.false_passages(unasked, "question")
     assert opening.attention_peak(Run(STORED)) == ""  # of three questions
     served = Run(rivers.path)
     served.cases = [replace(case, served={"response": "Another model's"}) for case in rivers.cases]
@@ -103,10 +109,32 @@ def test_only_different_answers_at_one_position_compete(other):
     chart = lens([-1, -1, 1, 1], **other)
     assert chart["note"].startswith("No contest") and len(chart["series"]) == 2
     assert not chart["events"]
+    assert chart["series"][1][0].endswith("at position 2") == ("offset" in other)
 
 
 def test_terms_are_whole_words():
     assert [*terms.terms_in(["no_ik under hard_minus", "Keys"])] == ["hard_minus", "key", "no_ik"]
+
+
+def test_the_page_has_no_interval_under_twenty_questions(rivers):
+    claims, tests = claim_table.judge(rivers)
+    shown = [row for claim in claim_figures.with_evidence(claims, tests) for row in claim["tests"]]
+    assert {(n, "[" in text) for _, _, text, n, *_ in shown} == {(10, 0), (14, 0), (24, 1)}
+    assert tests.low.notna().all()
+    views = paper_figures.figure(paper_figures.WANG[0], [rivers])["views"]
+    assert ["low" in view["panels"][0][0]["series"][0][1] for view in views] == [1, 0, 0]
+
+
+def test_a_step_that_is_out_of_date_is_offered_with_its_options(rivers):
+    run, name = Run(rivers.path), "causal_tracing"
+    options = {"model": "m", "limit": 1, "overwrite": True, "chat": False, "job_seconds": 1200.0}
+    options |= {"samples": 3, "roles": ["last_subject", "last"], "method": "exact"}
+    run.info["steps"][name] = step = {"behind": True, "commands": [{"options": options}] * 2}
+    given = "--limit 1 --samples 3 --roles last_subject,last"
+    command = script("report").step_command
+    assert command(run, name) == f"knowstream causal-tracing {given} --run {run.path}"
+    step |= {"stale": "1", "begun": {"samples": 2}}
+    assert command(run, name) == f"knowstream causal-tracing --samples 2 --run {run.path}"
 
 
 def test_two_rows_for_one_point_are_not_drawn(rivers, tmp_path, capsys):

@@ -15,6 +15,7 @@ from click.testing import CliRunner
 import knowstream as ks
 from helpers import OWN_CASES, ROOT, contents, refused, succeed, write_rows
 from knowstream.cli.scripts import script
+from knowstream.report import opening
 from knowstream.results.counts import Counts
 from knowstream.run.journal import Journal
 from knowstream.run.tables import Request
@@ -152,13 +153,32 @@ def test_a_peak_is_named_and_called_unclear_if_another_is_close():
         rows = summary(effect, flow=["kq"], **STAGE).assign(layers="3 to 5")
         return " ".join(script("attention-flow").flow_finding(rows, ("kq", "ka")))
 
-    assert "key>query has its largest mean in stage 2 late (layers 3 to 5): 0.5 [" in flows(0.5)
-    assert "clearly" not in flows(0.5) and "largest mean in stage 1 early" in flows(-0.5)
-    assert "not clearly more than in stage 1 early" in flows(0.01)
+    assert "largest mean in stage 2 late (averaged over layers 3 to 5): 0.5 [" in flows(0.5)
+    assert "overlaps" not in flows(0.5) and "largest mean in stage 1 early" in flows(-0.5)
+    assert "Its interval overlaps the one in stage 1 early" in flows(0.01)
+    assert "clear" not in flows(0.01) and "different questions" not in flows(0.5)
     heads = summary(0.5, layer=[0, 7], head=[0, 2])
     assert "in head 2 of layer 7: 0.5 [" in finding("heads", heads, pd.DataFrame(), "flow")
     saliency = summary(0.5, flow=["kc", "ka"], **STAGE)
     assert "for key>answer_prompt in stage 2 late: 0.5" in finding("saliency", saliency, "gradient")
+
+
+def test_means_over_different_questions_are_not_ranked_in_silence():
+    rows = pd.concat([planted(0.5, 10, source=["subject"]), planted(0.1, 22, source=["key"])])
+    rows = ks.stats.summarise(rows, ["source"])
+    for (said,) in (
+        script("attention-flow").contribution_finding(rows),
+        ks.findings.change(rows, "{by}"),
+    ):
+        assert "This mean has n = 10 and others have n = 22" in said
+
+
+def test_a_sentence_is_about_the_conditions_that_matter():
+    lens = summary(0.5, conditions=("gold", "fake"), layer=[0, 1])
+    assert re.fullmatch(r"Questions, fake [^:]*: [^:]*", finding("logit-lens", None, lens))
+    cuts = summary(0.5, conditions=("gold", "closed_book"), edge=["s>last"], target=["external"])
+    closed, gold = script("knockout").finding(cuts)
+    assert "closed_book" in closed and "by 50%" in closed and "gold (n = 24): no clear" in gold
 
 
 def test_the_top_heads_are_listed_by_their_means():
@@ -178,14 +198,17 @@ def test_the_lens_says_since_which_layer_an_answer_is_ahead():
 def test_shares_and_selections_stand_beside_their_names():
     verdicts = summary(0.5, measure=["neither", "passage", "both", "memory"])
     assert re.search(r"50% \[[\d., ]+\] on memory alone", finding("sources", verdicts))
+    assert "means of each response's shares" in finding("sources", verdicts)
     methods = summary(0.5, method=["chance", "attention", "knockout"])
     assert "names that passage in 50% [" in finding("many-passages", None, None, methods)
-    kinds = {"kind": ["ek", "ik"], "neurons": [7, 3], "in_both": [5, 1], "n": 9, "jaccard": 0.5}
+    kinds = {"kind": ["ek", "ik"], "neurons": [7, 3], "in_both": [5, 1], "n": 9}
+    kinds |= {"half_a": [6, 4], "half_b": [7, 3], "jaccard": [5 / 8, 1 / 6]}
     for said in (
         finding("kape", pd.DataFrame(kinds), "hard"),
-        *script("dial").selection_finding(pd.DataFrame(kinds)),
+        " ".join(script("dial").selection_finding(pd.DataFrame(kinds))),
     ):
-        assert re.search(r"n = 9, too few.* 3 \D+\(ik\), and 7 \D+\(ek\).* 1 ik and 5 ek", said)
+        assert re.search(r"n = 9, too few.* 3 \D+\(ik\), and 7 \D+\(ek\)", said)
+        assert "1 of 6 ik and 5 of 8 ek. So most of those ik neurons depend" in said
 
 
 def test_each_part_of_a_split_gets_a_sentence_and_few_questions_give_way_to_facts():
@@ -201,15 +224,18 @@ def test_each_part_of_a_split_gets_a_sentence_and_few_questions_give_way_to_fact
     assert say(*parts, facts) == ["Known facts, gold (n = 24): raises."]
 
 
-def test_an_interval_is_printed_from_twenty_questions_of_each_data_set_on():
+def test_an_interval_is_printed_from_twenty_questions_on_if_no_data_set_is_under_ten():
     def printed(*sizes):
         rows = pd.concat(planted(1, n, dataset=f"d{n}", measure=["m"]) for n in sizes)
         stored = ks.stats.summarise(rows, ["measure"])
-        cell = ks.stats.brief(stored, ["condition"], "measure").m.item()
-        assert stored.low.notna().all()
-        return "[" in cell
+        table = ks.stats.brief(stored, ["condition"], "measure")
+        (said,) = ks.findings.shares(ks.stats.printable(stored), "measure", "{m}")
+        assert stored.low.notna().all() and ("[" in said) == ("[" in table.m.item())
+        for text in (said, table.to_csv()):
+            assert ("as much in the average as a larger data set: d9" in text) == (9 in sizes)
+        return "[" in said
 
-    assert [printed(19), printed(20), printed(40, 19), printed(40, 20)] == [0, 1, 0, 1]
+    assert [printed(19), printed(20), printed(40, 9), printed(10, 11)] == [0, 1, 0, 1]
 
 
 def test_whom_the_responses_to_fakes_follow():
@@ -231,13 +257,14 @@ def test_whom_the_responses_to_fakes_follow():
     cases.append(replace(cases[-1], id="d/unplanted", planted=None))
     step = SimpleNamespace(run=SimpleNamespace(cases=cases), explain_n=lambda *_: None)
     fakes = script("build-passages").summarise_fakes(step)
-    assert ks.stats.brief(fakes, ["answers"], "follows").to_numpy().tolist() == [
+    assert ks.stats.brief(fakes, ["among"], "follows").to_numpy().tolist() == [
         ["questions", "all", "0.5", "0.25", "0.25", "8"],
-        ["questions", "known to the model", "0.5", "0.25", "0.25", "4"],
+        ["questions", "right closed book", "0.5", "0.25", "0.25", "4"],
     ]
     scores = summary(0.5, conditions=("closed_book", "gold"), measure=["cem"])
     said = finding("build-passages", scores, fakes)
-    assert "50% of the responses follow the passage, 25% memory and 25% neither" in said
+    assert "50% of the responses follow the passage, 25% memory (the closed-book" in said
+    assert "On 25% it follows its memory" in opening.false_passages(cases, "question")
     assert re.search(r"closed book, and 50% \[[\d., ]+\] with the gold passage", said)
 
 
@@ -263,9 +290,9 @@ def test_every_missing_question_is_counted_once_under_its_reason():
     shown = ks.stats.brief(ks.stats.summarise(rows, ["edge"]), ["condition"], "edge")
     members, requests = ks.stats.group_members(cases, None), [Request("t", asked, [{"edge": "e"}])]
     assert Counts(cases, members, sample, journal, [(requests[0], table)]).explain(shown) == [
-        "Why n = 4 for known facts: 14 facts built - 3 that the model does not know - 2 beyond "
-        "--limit - 1 left out (seen) - 2 with no fake case - 1 skipped under fake (no key span) "
-        "- 1 that is odd"
+        "Why n = 4 for known facts under gold, fake: 14 facts built, minus 3 that the model does "
+        "not know, minus 2 beyond --limit, minus 1 left out (seen), minus 2 with no fake case, "
+        "minus 1 skipped under fake (no key span), minus 1 that is odd"
     ]
 
 
@@ -273,10 +300,12 @@ def test_a_step_prints_its_sentence_above_its_table_and_counts_that_add_up(run):
     start = ("knockout", "--run", run, "--conditions", "gold")
     first = succeed(*start, "--limit", 3)
     assert first.index("(n = 3, too few for a conclusion)") < first.index("Fall in probability")
-    assert "Why n = 3 for questions: 4 questions built - 1 beyond --limit\n" in first
+    assert (
+        "Why n = 3 for questions under gold: 4 questions built, minus 1 beyond --limit\n" in first
+    )
     assert "with no subject" in first and not re.search(r"\[-?\d[^,]*, -?\d", first)
     for n, built, terms in re.findall(r"Why n = (\d+) for .*?: (\d+) \w+ built(.*)", first):
-        assert int(built) - sum(map(int, re.findall(r" - (\d+) ", terms))) == int(n)
+        assert int(built) - sum(map(int, re.findall(r", minus (\d+) ", terms))) == int(n)
     stored = pd.read_csv(run / "knockout_stages.csv")
     stored = stored.query("measure == 'd' and condition == 'gold' and not control and shown")
     top = stored.loc[stored["mean"].abs().idxmax()]
@@ -287,7 +316,7 @@ def test_a_step_prints_its_sentence_above_its_table_and_counts_that_add_up(run):
     again = succeed(*start, "--limit", 3)
     assert "up to date" in again and again.endswith(first[first.index("\nQuestions, gold") :])
     # Summaries take every stored row, so a smaller limit is no reason for a smaller n.
-    assert "- 1 beyond --limit\n" in succeed(*start, "--limit", 1)
+    assert "minus 1 beyond --limit\n" in succeed(*start, "--limit", 1)
 
 
 def test_an_edited_copy_keeps_quiet_until_its_wording_is_checked(run, tmp_path):
@@ -347,6 +376,7 @@ def test_a_dry_run_calls_only_a_measured_step_measured(facts, tmp_path):
     assert "measured already" in succeed("knockout", "--run", run, "--dry-run")
     said = succeed("saliency", "--run", run, "--dry-run")
     assert "saliency has no usable case" in said and "measured already" not in said
+    assert f"{run / 'kape.parquet'}" in refused("deactivate", "--run", run, "--dry-run")
     shards = [succeed("attention-flow", "--run", run, "--dry-run", f"--shard={n}/2") for n in "01"]
     assert sum("This shard has nothing" in said for said in shards) == 1
     said = succeed("all", "--run", run, "--cases", facts.parent / "mine.jsonl", "--dry-run")

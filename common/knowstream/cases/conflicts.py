@@ -47,6 +47,20 @@ def follows(case: Case, response: str) -> str:
     return "memory" if all(gives(case, response, part) for part in parts) else "neither"
 
 
+def followed(run: list[Case]) -> dict[tuple[str, str, str], str]:
+    """Whom the stored response of each fake case follows: the "passage", "memory" or "neither".
+
+    Memory is the model's closed-book answer, right or wrong. If that is right, any of the right
+    answer's spellings counts.
+    """
+    known, whom = {case.key for case in conflicts(run, run)}, {}
+    for case in run:
+        if case.condition == "fake" and case.planted and case.response is not None:
+            remembered = replace(case, answers=[case.internal_answer or ""], answer_parts=[])
+            whom[case.key] = follows(case if case.key in known else remembered, case.response)
+    return whom
+
+
 def f1(case: Case, response: str) -> float | None:
     """The response's F1. A fact's response is first cut to as many words as its attribute has."""
     if case.kind != "fact":

@@ -12,6 +12,7 @@ import click
 import pandas as pd
 
 from knowstream.results.counts import Counts
+from knowstream.results.stats import SMALLEST_SET
 from knowstream.run.neurons import FEW_QUESTIONS
 
 EDITED = (
@@ -19,7 +20,9 @@ EDITED = (
     "still fits, and then give step.conclude checked=True."
 )
 INTERVALS = "Brackets hold 95% intervals."
-NO_INTERVALS = f"A mean over fewer than {FEW_QUESTIONS} questions of a data set gets no interval."
+NO_INTERVALS = (
+    f"An interval needs {FEW_QUESTIONS} questions in all, and no data set under {SMALLEST_SET}."
+)
 N_COUNTS = "n counts questions or facts, each once, however many cases it has."
 WIDEST = 100
 

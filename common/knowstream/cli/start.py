@@ -64,7 +64,8 @@ def calling(is_dry: bool) -> Iterator[Caller]:
     with TemporaryDirectory() if is_dry else nullcontext() as scratch:
         caller.scratch = Path(scratch) if scratch else None
         try:
-            yield caller
+            with dry_run.naming_the_folder(caller, Path(scratch)) if scratch else nullcontext():
+                yield caller
         except Stopped as stop:
             if not is_dry:
                 click.echo(stop)

@@ -53,8 +53,9 @@ class Step:
         self.name, self.script_options = name + self.suffix, script_options
         scratch = options.caller.scratch
         folder = copy_of(options.run, scratch) if scratch else options.run
+        options.caller.folder = options.caller.folder or options.run
         self.engine = Engine(options, Run(folder))
-        self.journal = Journal(self.name)
+        self.journal = Journal(self.name, self.recorded_options())
         self.opened = False
         self.spans: dict[str, Callable] = {}  # those that the script computes
         self.selection: str | None = None  # the neuron file that it was asked for, of several
@@ -398,11 +399,14 @@ class Step:
         given = str(sorted(self.script_options.items()))
         return digest(given, self.options.key_source, len(self.run.cases), *split)
 
-    def record(self) -> None:
-        """Enter the command in run.json."""
+    def recorded_options(self) -> dict[str, Any]:
         given = {**vars(self.options), **self.script_options}
         options = {name: v for name, v in given.items() if v is not None and name not in UNRECORDED}
-        command = {"options": json.loads(json.dumps(options, default=str)), **self.engine.ran()}
+        return dict(json.loads(json.dumps(options, default=str)))
+
+    def record(self) -> None:
+        """Enter the command in run.json."""
+        command = {"options": self.recorded_options(), **self.engine.ran()}
         takes_all = self.name == "build_passages" or self.sample() == {c.id for c in self.run.cases}
         state: dict[str, Any] = {"script": sys.argv[0]} if self.suffix else {}
         state |= {"drawn_with": self.drawn_with(), "takes_all": takes_all}

@@ -100,10 +100,15 @@ def chart(readings: list[Reading], layers: int) -> chart_data.Chart:
     colours = tuple(charts.COLOURS[line.targets[0]] for line in lines)
     kind = chart_templates.curves("curve", layers)
     template = chart_templates.template(kind, "Log-probability", colours, columns=1)
+    labels = [line.label for line in lines]
+    if len({line.offset for line in lines}) > 1:  # the same token can stand at two places
+        labels = [f"{line.label} at position {line.offset + 1}" for line in lines]
+        note = f"{note} A position counts the tokens of that answer.".strip()
+    means = [{"mean": chart_data.numbers(line.logprobs, DIGITS)} for line in lines]
     return {
         "template": template,
         "places": layers,
-        "series": [(r.label, {"mean": chart_data.numbers(r.logprobs, DIGITS)}) for r in lines],
+        "series": [*zip(labels, means, strict=True)],
         "events": [{"layer": layer, "text": f"layer {layer}"} for layer in overtaken],
         "title": TITLE,
         "note": note,

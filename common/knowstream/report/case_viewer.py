@@ -42,14 +42,6 @@ def marked(case: Case) -> list[tuple[str, str, bool]]:
     ]
 
 
-def followed(case: Case) -> str | None:
-    """Whose answer a response to a fake passage gives: the "passage", the right one ("memory"),
-    or "neither". None for any other case."""
-    if case.condition != "fake" or not case.planted or case.response is None:
-        return None
-    return conflicts.follows(case, case.response)
-
-
 def described(case: Case) -> dict[str, Any]:
     return {
         "name": f"{case.condition} {case.variant}".strip(),
@@ -59,7 +51,6 @@ def described(case: Case) -> dict[str, Any]:
         "key": case.external_answer and f"{case.external_answer} ({case.key_source})",
         "planted": case.planted,
         "right": is_right(case),
-        "followed": followed(case),
     }
 
 
@@ -103,10 +94,12 @@ def terms(by_run: list[list[dict[str, Any]]]) -> dict[str, str]:
 
 def questions(run: Run, limit: int) -> list[dict[str, Any]]:
     cases, flips = chosen_cases(run, limit), flips_by_case(run)
+    followed = conflicts.followed(run.cases)
     by_id: dict[str, dict[str, Any]] = {}
     entries: dict[tuple, dict[str, Any]] = {}
     for case in cases:
         entries[case.key] = described(case) | {"flips": flips.get(case.key, []), "charts": []}
+        entries[case.key]["followed"] = followed.get(case.key)
         about = {"id": case.id, "question": case.question, "answers": case.answers}
         by_id.setdefault(case.id, about | {"cases": []})["cases"].append(entries[case.key])
     drawn = chain(case_lens.charts_by_case(run, cases), case_curves.charts_by_case(run, {*by_id}))

@@ -6,8 +6,8 @@ One template serves every chart of its kind. The page's script fills in these na
     places   a row per place: a layer, a group of bars, a column of cells or a test
     events   rows with a `layer` and a `text`, each marked by a line
 
-It also sets the parameters `place_names`, `series_names` and, for a heatmap, `reach`. So a template
-holds no text from a user.
+It also sets the parameters `place_names`, `series_names`, `ends` (the least and the greatest value
+that the axis has to hold) and, for a heatmap, `reach`. So a template holds no text from a user.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ HEIGHT = 250  # with axes and legend, so that the page can keep a chart's space 
 VERDICT_COLOURS = {"holds": charts.BLUE, "fails": charts.RED, "undecided": charts.BLACK}
 # Altair is slow, so each kind of chart is built once, with this where the name of its measure goes.
 MEASURE = "{measure}"
+VALUES = alt.Y("mean:Q", title=MEASURE).scale(domain=alt.ExprRef("ends"), zero=True, nice=True)
 
 
 @dataclass(eq=False)
@@ -39,7 +40,7 @@ class Template:
 def layered(marks: list[Any], place: str, series: str, **properties: Any) -> str:
     """A kind of chart, as JSON. `place` and `series` name those columns of its rows."""
     spec = alt.layer(*marks, **properties).to_dict(validate=False)
-    spec["params"] += [{"name": name} for name in ("place_names", "series_names", "reach")]
+    spec["params"] += [{"name": name} for name in ("place_names", "series_names", "ends", "reach")]
     size = {"width": "container", "autosize": {"type": "fit", "contains": "padding"}}
     return json.dumps(spec | size | {"usermeta": {"place": place, "series": series}})
 
@@ -93,7 +94,7 @@ def curves(series: str, layers: int, x_title: str = "Layer") -> str:
         *charts.shading(layers, stages.borders("quarters", layers, pd.DataFrame()), x_title),
         *charts.line_and_band(base, MEASURE),
         # A layer between two gaps is on no line, so it gets a dot and a whisker.
-        alone.mark_circle(opacity=1, size=24).encode(alt.Y("mean:Q", title=MEASURE)),
+        alone.mark_circle(opacity=1, size=24).encode(VALUES),
         alone.mark_rule().encode(alt.Y("low:Q", title=MEASURE), y2="high:Q"),
         events.mark_rule(strokeDash=[4, 3]),
         labels.encode(text="text:N"),
@@ -107,6 +108,10 @@ def bars(place: str, series: str) -> str:
     x, offset = named_axis(place, 0.2), alt.XOffset(f"{series}:N").scale(domain=SERIES_NAMES)
     base = alt.Chart(ROWS).encode(x, offset)
     marks = charts.bar_and_whisker(base, MEASURE, series_colour(series))
+    marks[0] = marks[0].encode(VALUES)
+    upright: Any = {"angle": 270, "align": "left", "y": alt.ExprRef("height - 4"), "fontSize": 9}
+    gaps = base.transform_filter("!isValid(datum.mean)").mark_text(color="#666666", **upright)
+    marks.append(gaps.encode(text=alt.value("not measured")))  # or it would look like zero
     return layered([*marks, pointer_strips(place, x=x)], place, series)
 
 
@@ -128,7 +133,10 @@ def tests(low: float, high: float) -> str:
     names: Any = {"labelAlign": "left", "labelPadding": -4, "labelOffset": -11, "labelLimit": 0}
     axis = alt.Axis(title=None, ticks=False, domain=False, zindex=1, labelFontSize=11, **names)
     y = alt.Y("test:N", axis=axis, scale=alt.Scale(domain=PLACE_NAMES, paddingOuter=0.15))
-    scale, ticks = alt.Scale(zero=False, padding=16), alt.Axis(format=".3~g", tickCount=5)
+    bounds = ", ".join(str(end) for end in (low, high) if math.isfinite(end))
+    domain = alt.ExprRef(f"extent([ends[0], ends[1], {bounds}])")
+    scale = alt.Scale(domain=domain, zero=False, nice=True, padding=16)
+    ticks = alt.Axis(format=".3~g", tickCount=5)
     x = alt.X("mean:Q", title=MEASURE, scale=scale, axis=ticks)
     verdicts = alt.Scale(domain=[*VERDICT_COLOURS], range=[*VERDICT_COLOURS.values()])
     colour = alt.Color("verdict:N", scale=verdicts, legend=alt.Legend(title=None, offset=4))

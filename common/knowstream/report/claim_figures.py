@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from knowstream.report import chart_data, chart_templates
-from knowstream.report.evidence import claimed_range
+from knowstream.report.evidence import claimed_range, has_interval
 from knowstream.results import stats
 
 VERDICTS = ("holds", "fails", "undecided", "not run")
@@ -30,7 +30,9 @@ def figures(deciding: pd.DataFrame) -> list[chart_data.Chart]:
         series = chart_data.on_places(rows, "test", places, "dataset")
         for dataset, columns in series:
             columns["verdict"] = [verdicts.get((test, dataset)) for test in places]
-        x_title = f"Value and 95% interval. Shaded: claimed {claimed}"
+        x_title = (
+            f"Value{' and 95% interval' * bool(rows.low.notna().any())}. Shaded: claimed {claimed}"
+        )
         kind = chart_templates.tests(*claimed_range(claimed))
         template = chart_templates.template(kind, x_title, height=75 + 34 * len(places))
         note = f"{', '.join(rows.dataset.unique())}; n = {stats.count_range(rows.n)}"
@@ -39,9 +41,18 @@ def figures(deciding: pd.DataFrame) -> list[chart_data.Chart]:
     return drawn
 
 
+def printable(tests: pd.DataFrame) -> pd.DataFrame:
+    """The tests, with no interval where there are too few questions for one."""
+    tests = tests.reset_index(drop=True)
+    for _, rows in tests.groupby(["claim", "test"]):
+        too_few = [not enough for enough in has_interval(rows.to_dict("records"))]
+        tests.loc[rows.index[too_few], ["low", "high"]] = float("nan")
+    return tests
+
+
 def with_evidence(claims: pd.DataFrame, tests: pd.DataFrame) -> list[dict[str, Any]]:
     """The rows of `claims`, each with its tests. Both tables come from `claim_table.judge`."""
-    described = claims.to_dict("records")
+    described, tests = claims.to_dict("records"), printable(tests)
     for claim in described:
         rows = tests[tests.claim == claim["claim"]]
         # A test's last row decides: the average of the data sets, or the only one.

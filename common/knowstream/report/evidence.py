@@ -17,10 +17,10 @@ from knowstream.data.compact import expanded
 from knowstream.data.metrics import covers, normalise
 from knowstream.report.columns import SUBJECT_CORRUPTED
 from knowstream.results import stages, stats
+from knowstream.results.stats import SMALLEST_SET
 from knowstream.run.folder import Run
 from knowstream.run.neurons import FEW_QUESTIONS
 
-SMALLEST_SET = 10  # data sets weigh the same, so a smaller one could decide a verdict by chance
 ARTICLES = (["a"], ["an"], ["the"])
 BY_KEY = ("attention_flow", "saliency", "knockout")  # the tables whose numbers depend on the key
 
@@ -78,6 +78,13 @@ class Test:
         if self.between[0] < low and high < self.between[1]:
             return "holds"
         return "fails" if high < self.between[0] or self.between[1] < low else "undecided"
+
+
+def has_interval(results: list[dict[str, Any]]) -> list[bool]:
+    """For each of a test's `results`, whether the page gives its interval. The average leaves small
+    data sets out unless all are small, so the largest tells whether it has a small one."""
+    largest = max(row["n"] for row in results[:-1] or results)
+    return [stats.is_enough(row["n"], largest) for row in results]
 
 
 def claimed_range(claimed: str) -> tuple[float, float]:

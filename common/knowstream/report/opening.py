@@ -15,11 +15,10 @@ import pandas as pd
 from knowstream.cases import conflicts
 from knowstream.cases.case import Case
 from knowstream.data.sources import SAMPLE
-from knowstream.report.case_viewer import followed
-from knowstream.report.evidence import Evidence, Test, arm
+from knowstream.report.evidence import Evidence, Test, arm, has_interval
 from knowstream.results.groups import is_right
+from knowstream.results.stats import SMALLEST_SET
 from knowstream.run.folder import Run
-from knowstream.run.neurons import FEW_QUESTIONS
 
 ROUNDING = 1e-9  # means of whole numbers can be off by this much
 SAMPLE_FILES = {"sample-questions": "questions.jsonl", "sample-facts": "facts.json"}
@@ -39,8 +38,19 @@ def percent(cases: list[Case], is_so: Callable[[Case], bool | None]) -> pd.Serie
 
 def estimate(arms: list[pd.Series], statistic: Callable = np.positive) -> dict[str, Any]:
     """The statistic of the arms' means, over the questions in all of them. Empty without any."""
-    results = Test("", arms, statistic).results()
-    return results[-1] if results else {}
+    if not (results := Test("", arms, statistic).results()):
+        return {}
+    small = [row["dataset"] for row in results[:-1] if row["n"] < SMALLEST_SET]
+    omitted = small if len(small) < len(results) - 1 else []
+    return results[-1] | {"enough": has_interval(results)[-1], "omitted": omitted}
+
+
+def left_out(result: dict[str, Any]) -> str:
+    """A sentence that names the data sets which a result leaves out, if there are any."""
+    if not (names := result["omitted"]):
+        return ""
+    which = "which has" if len(names) == 1 else "which each have"
+    return f" This leaves out {' and '.join(names)}, {which} under {SMALLEST_SET} such questions."
 
 
 def share(result: dict[str, Any]) -> str:
@@ -54,7 +64,7 @@ def share(result: dict[str, Any]) -> str:
 def interval(result: dict[str, Any], unit: str = "") -> str:
     """Rounded outwards. It is left out where the bootstrap says nothing: with few questions, or
     if all resamples agree."""
-    if result["n"] < FEW_QUESTIONS or not result["high"] - result["low"] > ROUNDING:
+    if not result["enough"] or not result["high"] - result["low"] > ROUNDING:
         return ""
     low, high = math.floor(result["low"] + ROUNDING), math.ceil(result["high"] - ROUNDING)
     return f" (95% interval {low}{unit} to {high}{unit})"
@@ -74,15 +84,17 @@ def accuracy(cases: list[Case], noun: str) -> str:
         for values, given in ((gold, "a passage that holds the answer"), (closed, "no passage")):
             if right := estimate([values]):
                 of = counted(right["n"], noun)
-                return f"With {given}, the model is right on {share(right)} of {of}."
+                return (
+                    f"With {given}, the model is right on {share(right)} of {of}.{left_out(right)}"
+                )
         return ""
     with_passage, without = (estimate([gold, closed], lambda *m, i=i: m[i]) for i in (0, 1))
     text = (
         f"With a passage that holds the answer, the model is right on {share(with_passage)} of "
-        f"{counted(gain['n'], noun)}, against {share(without)} with no passage."
+        f"{counted(gain['n'], noun)}, against {share(without)} with no passage.{left_out(gain)}"
     )
-    if gain["n"] < FEW_QUESTIONS:
-        return f"{text} That is too few to say whether passages help."
+    if not gain["enough"]:
+        return f"{text} The {noun}s are too few to say whether passages help."
     ending = {"holds": "passages help", "fails": "passages hurt"}.get(gain["verdict"])
     change = f"The difference is {gain['mean']:+.0f} points{interval(gain)}"
     return f"{text} {change}, " + (f"so {ending}." if ending else "which decides nothing.")
@@ -90,25 +102,32 @@ def accuracy(cases: list[Case], noun: str) -> str:
 
 def false_passages(cases: list[Case], noun: str) -> str:
     def following(side: str, fakes: list[Case]) -> dict[str, Any]:
-        return estimate([percent(fakes, lambda case: followed(case) == side)])
+        return estimate([percent(fakes, lambda case: followed[case.key] == side)])
 
-    fakes = [case for case in cases if followed(case)]
-    if not fakes:
+    def ending(result: dict[str, Any]) -> str:
+        too_few = "" if result["enough"] else ", which is too few for a conclusion"
+        return f"{too_few}.{left_out(result)}"
+
+    followed = conflicts.followed(cases)
+    if not (fakes := [case for case in cases if case.key in followed]):
         return ""
     repeats, resists = following("passage", fakes), following("memory", fakes)
     text = (
         f"When the passage states a false answer, the model repeats it on {share(repeats)} of "
-        f"{counted(repeats['n'], noun)}{interval(repeats, '%')}"
+        f"{counted(repeats['n'], noun)}{interval(repeats, '%')}{ending(repeats)}"
     )
-    if all(case.answers for case in fakes):
-        text += f", and gives the right answer instead on {share(resists)}"
+    if all(case.internal_answer is not None for case in fakes):
+        text += (
+            f" On {share(resists)} it follows its memory instead: the answer that it gives with no "
+            "passage, right or wrong."
+        )
     if known := conflicts.conflicts(fakes, cases):
         repeats = following("passage", known)
         text += (
-            f". Of the {repeats['n']} that it gets right with no passage, it repeats the false "
-            f"answer on {share(repeats)}"
+            f" It repeats the false answer on {share(repeats)} of the {repeats['n']} that it gets "
+            f"right with no passage{ending(repeats)}"
         )
-    return f"{text}."
+    return text
 
 
 def attention_peak(run: Run) -> str:
@@ -119,14 +138,15 @@ def attention_peak(run: Run) -> str:
     by_layer = rows.pivot_table("value", ["dataset", "id"], "layer", observed=True).dropna()
     layers = by_layer.columns.to_numpy(int)
     peak = estimate([by_layer[layer] for layer in layers], lambda *m: layers[np.argmax(m, axis=0)])
-    if len(layers) < 2 or peak.get("n", 0) < FEW_QUESTIONS:
+    if len(layers) < 2 or not peak.get("enough"):
         return ""
     total = run.info["layers"]
     among = "" if len(layers) == total else f" Only {len(layers)} layers were measured."
     return (
-        f"On average over {peak['n']} questions, the end of the prompt attends most to the answer "
-        f"in a true passage at layer {peak['mean']}{interval(peak)}, of layers 0 to {total - 1}."
-        f"{among}"
+        f"On average over {peak['n']} questions with a true passage, the end of the prompt attends "
+        "most to the model's own answer (right or wrong, where it stands in the passage) at layer "
+        f"{peak['mean']}{interval(peak)}, of layers 0 to {total - 1}.{among}{left_out(peak)} That "
+        "is a single layer: the stage whose layers have the largest mean can be another."
     )
 
 

@@ -286,9 +286,9 @@ def views_of(exhibit: Exhibit, run: Run) -> dict[tuple[str, ...], pd.DataFrame]:
                 special.append(f"{column} no. {rank + 1}")
             elif exhibit.usual[column] not in (None, value):
                 special.append(f"{column} {value}")
-        views[group, ", ".join(special), ""] = stats.headline(part)
+        views[group, ", ".join(special), ""] = stats.printable(part)
         for dataset, of_dataset in part[~part.dataset.isin([stats.AVERAGE, ""])].groupby("dataset"):
-            views[group, ", ".join(special), dataset] = of_dataset
+            views[group, ", ".join(special), dataset] = stats.printable(of_dataset)
     return views
 
 

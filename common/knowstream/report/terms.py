@@ -35,7 +35,8 @@ TERMS = {
     "key>last": "The attention that the prompt's last token pays to the key.",
     # Answers
     "internal": "The internal answer is the one that the model gives with no passage.",
-    "external": "The external answer is the one that the model takes from the passage: the key.",
+    "external": "The external answer is the model's own answer with the passage, right or wrong: "
+    "the key.",
     "planted": "The planted answer is the one that the passage states: right under gold, and "
     "false under fake.",
     "flipped": "A response has flipped if silencing neurons changed its words.",

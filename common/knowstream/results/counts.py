@@ -15,7 +15,7 @@ from typing import Any
 import pandas as pd
 
 from knowstream.cases.case import KEY_COLUMNS, Case
-from knowstream.results import groups
+from knowstream.results import groups, stats
 from knowstream.run.journal import Journal
 from knowstream.run.tables import Cell, Key, Request, Table
 
@@ -31,6 +31,17 @@ class Coverage:
     asked: set[Key]
     measured: set[Key]
     skips: dict[Key, str] = field(default_factory=dict)
+
+
+def named(some: list[Mean], means: list[Mean], labels: list[str]) -> str:
+    """Where `some` of a table's means stand in it, as in "under gold, fake (source subject)"."""
+    means, parts = [mean for mean in means if mean["group"] == some[0]["group"]], []
+    conditions = dict.fromkeys(mean["condition"] for mean in some)
+    for label in (label for label in labels if label != "condition"):
+        values = dict.fromkeys(str(mean[label]) for mean in some)
+        if len(values) < len({mean[label] for mean in means if mean["condition"] in conditions}):
+            parts.append(f"{label} {', '.join(values)}")
+    return f"under {', '.join(conditions)}" + f" ({'; '.join(parts)})" * bool(parts)
 
 
 class Counts:
@@ -63,33 +74,42 @@ class Counts:
 
     def explain(self, table: pd.DataFrame) -> list[str]:
         """A line for each n of a table that `stats.brief` has made, or of a neuron selection."""
-        lines: list[str | None] = []
+        lines: list[str] = []
         if means := table.attrs.get("means"):
-            lines += self.of_means([mean for mean in means if "condition" in mean])
+            means = [mean for mean in means if "condition" in mean]
+            explained: dict[tuple[str, int, str], list[Mean]] = {}
+            for mean, text in self.of_means(means):
+                if text:
+                    explained.setdefault((mean["group"], mean["n"], text), []).append(mean)
+            for (group, n, text), some in explained.items():
+                cells = named(some, means, table.attrs.get("labels", []))
+                lines.append(f"Why n = {n} for {group} {cells}: {text}")
         elif self.journal.selected_on and "n" in table:
             n, cases = self.journal.selected_on
             keys, conditions = {c.key for c in cases}, sorted({c.condition for c in cases})
             kinds = " and ".join(sorted({f"{case.kind}s" for case in cases}, reverse=True))
-            lines.append(self.subtraction(kinds, n, conditions, [Coverage(keys, keys)], False))
-        return [*dict.fromkeys(filter(None, lines))]
+            if text := self.subtraction(kinds, n, conditions, [Coverage(keys, keys)], False):
+                lines.append(f"Why n = {n} for {kinds}: {text}")
+        return lines
 
-    def of_means(self, means: list[Mean]) -> Iterator[str | None]:
+    def of_means(self, means: list[Mean]) -> Iterator[tuple[Mean, str | None]]:
+        """Each mean, with the subtraction that gives its n."""
         compared: dict[str, list[Mean]] = {}  # means that differ only in their condition
         for mean in means:
-            ignored = ["mean", "low", "high"] + ["condition"] * (mean.get("questions") == "shared")
+            ignored = ["mean", "low", "high", stats.SMALL]
+            ignored += ["condition"] * (mean.get("questions") == "shared")
             labels = [value for column, value in mean.items() if column not in ignored]
             compared.setdefault(repr(labels), []).append(mean)
-        seen = set()
+        texts: dict[tuple, list[str | None]] = {}
         for alike in compared.values():
             group, n, conditions = alike[0]["group"], alike[0]["n"], [m["condition"] for m in alike]
             coverages = [*self.coverages_of(alike[0])]
-            if (same := (group, n, *conditions, *map(id, coverages))) in seen:
-                continue
-            seen.add(same)
-            if (line := self.subtraction(group, n, conditions, coverages)) is not None:
-                yield line
-            else:  # The script has averaged each condition apart.
-                yield from (self.subtraction(group, n, [c], coverages) for c in conditions)
+            if (same := (group, n, *conditions, *map(id, coverages))) not in texts:
+                if (text := self.subtraction(group, n, conditions, coverages)) is not None:
+                    texts[same] = [text] * len(alike)
+                else:  # The script has averaged each condition apart.
+                    texts[same] = [self.subtraction(group, n, [c], coverages) for c in conditions]
+            yield from zip(alike, texts[same], strict=True)
 
     def coverages_of(self, mean: Mean) -> Iterator[Coverage]:
         """For each table that the mean can be from: the experiments that have its labels."""
@@ -149,7 +169,7 @@ class Counts:
         _, lost = min(attempts, key=lambda attempt: attempt[0])
         terms = [f"{len(built)} {' and '.join(kind + 's' for kind in kinds)} built"]
         terms += [f"{count} {text}" for text, count in lost.items()]
-        return f"Why n = {n} for {group}: {' - '.join(terms)}"
+        return ", minus ".join(terms)
 
     def reasons(
         self, built: list[str], group: str | None, conditions: list[str], coverage: Coverage

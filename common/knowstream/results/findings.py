@@ -44,7 +44,8 @@ def change(
             text = f"no clear effect. On average, {text}, but as {among} that can be chance"
             among = ""
         notes = [f"That is {among}."] if among else []
-        labels = [name for name in rows if name not in ("control", *stats.STATISTICS)]
+        notes += unequal(row, candidates)
+        labels = [name for name in rows if name not in ("control", stats.SMALL, *stats.STATISTICS)]
         for control in rows[is_control & (rows[labels] == row[labels]).all(axis=1)].iloc:
             words = (
                 "shows no clear change" if control.low < 0 < control.high else "{changes} it {by}"
@@ -67,13 +68,25 @@ def largest(summary: pd.DataFrame, quantity: str, place: str, unit: str = "") ->
             text = f"{name} is {value} {where}, and has the same mean everywhere else"
         else:
             text = f"{name} has its largest mean {where}: {value}"
-            close = others[~(others.high < row.low)]  # a mean without an interval may be close
-            if len(close) and (pd.notna(row.low) or close["mean"].iloc[0] == row["mean"]):
-                text += f". That is not clearly more than {place.format(**close.iloc[0])}"
+            overlapping = others[others.high >= row.low]
+            if others["mean"].iloc[0] == row["mean"]:
+                text += f". The mean {place.format(**others.iloc[0])} is the same"
+            elif len(overlapping):  # their paired difference may still be clear
+                text += f". Its interval overlaps the one {place.format(**overlapping.iloc[0])}"
         if row.low < 0 < row.high:
             text += ". Its interval spans zero"
-        sentences.append(f"{heading(rows.head(1))}: {text}.")
+        sentences.append(" ".join([f"{heading(rows.head(1))}: {text}.", *unequal(row, rows)]))
     return sentences
+
+
+def unequal(row: pd.Series, rows: pd.DataFrame) -> list[str]:
+    """A warning, if a row was ranked among `rows` whose n is not its own."""
+    if (counts := rows["n"][rows["n"] != row["n"]]).empty:
+        return []
+    return [
+        f"This mean has n = {row['n']} and others have n = {stats.count_range(counts)}, so their "
+        "order may come from the different questions."
+    ]
 
 
 def shares(summary: pd.DataFrame, column: str, wording: str) -> list[str]:
@@ -86,6 +99,20 @@ def shares(summary: pd.DataFrame, column: str, wording: str) -> list[str]:
             values = {row[column]: amount(row, "%") for row in rows.iloc}
             sentences.append(f"{heading(rows)}: {wording.format(**values)}.")
     return sentences
+
+
+def halves(summary: pd.DataFrame) -> list[str]:
+    """How far the neurons that each half of the questions selects are the same ones."""
+    rows = summary.dropna(subset="jaccard").sort_values("kind", ascending=False)
+    if rows.empty:
+        return []
+    counts = " and ".join(
+        f"{row.in_both} of {row.half_a + row.half_b - row.in_both} {row.kind}" for row in rows.iloc
+    )
+    text = f"Of the neurons that either half of the questions selects alone, both select {counts}."
+    if unstable := " and ".join(rows.kind[rows.jaccard < 0.5]):
+        text += f" So most of those {unstable} neurons depend on which questions are used."
+    return [text]
 
 
 def sample_size(n: int) -> str:

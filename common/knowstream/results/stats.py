@@ -20,6 +20,8 @@ RESAMPLES = 2000
 CELLS_AT_ONCE = 128  # limits memory, since every mean of a summary has RESAMPLES resamples
 RESAMPLES_AT_ONCE = 100  # likewise, since each has a weight for every question
 AVERAGE = "average"
+SMALLEST_SET = 10  # data sets weigh the same, so a smaller one could decide an average by chance
+SMALL = "small_sets"  # the column in which `printable` names such data sets
 STATISTICS = ["mean", "low", "high", "n", "datasets"]
 
 
@@ -327,15 +329,28 @@ def headline(summary: pd.DataFrame) -> pd.DataFrame:
     return summary[average | ~has_average]
 
 
+def is_enough(n: Any, smallest: Any) -> Any:
+    """Whether a mean gets an interval, given its n and that of the smallest data set in it."""
+    return (n >= FEW_QUESTIONS) & (smallest >= SMALLEST_SET)
+
+
 def printable(summary: pd.DataFrame) -> pd.DataFrame:
-    """The headline rows, with no interval where there are too few questions for one. Data sets
-    weigh the same in an average, so each of them needs enough."""
+    """The headline rows, with no interval where there are too few questions for one. If an average
+    has a very small data set beside a larger one, a further column names it for `caveats`."""
     if summary.empty:
         return summary
     cell = [column for column in summary if column not in ("dataset", *STATISTICS)]
-    fewest = summary.groupby(cell, dropna=False, observed=True)["n"].transform("min")
-    enough = np.where(summary["dataset"] == AVERAGE, fewest, summary["n"]) >= FEW_QUESTIONS
-    return headline(summary.assign(**{e: summary[e].where(enough) for e in ("low", "high")}))
+    number = summary.groupby(cell, dropna=False, observed=True).ngroup().to_numpy()
+    n, is_average = summary["n"].to_numpy(float), (summary["dataset"] == AVERAGE).to_numpy(bool)
+    sizes = pd.Series(np.where(is_average, np.nan, n)).groupby(number)
+    enough = is_enough(n, np.where(is_average, np.fmin(sizes.transform("min"), n), n))
+    summary = summary.assign(**{end: summary[end].where(enough) for end in ("low", "high")})
+    if (is_small := (n < SMALLEST_SET) & (n < sizes.transform("max").to_numpy())).any():
+        names: dict[int, list[str]] = {}
+        for of_cell, name in zip(number[is_small], summary["dataset"][is_small], strict=True):
+            names.setdefault(of_cell, []).append(str(name))
+        summary[SMALL] = [", ".join(names.get(of_cell, [])) for of_cell in number]
+    return headline(summary)
 
 
 def caveats(shown: pd.DataFrame) -> list[str]:
@@ -345,6 +360,12 @@ def caveats(shown: pd.DataFrame) -> list[str]:
         notes.append("conditions differ in their questions")
     if (shown["dataset"] == AVERAGE).any():
         notes.append(f"data sets averaged: {count_range(shown['datasets'])}")
+        small = shown[SMALL][shown["dataset"] == AVERAGE].dropna() if SMALL in shown else []
+        if names := max(small, key=len, default=""):
+            notes.append(
+                f"with under {SMALLEST_SET} questions, yet weighing as much in the average as a "
+                f"larger data set: {names}"
+            )
     return notes
 
 
@@ -367,6 +388,7 @@ def brief(summary: pd.DataFrame, rows: list[str], columns: str) -> pd.DataFrame:
         table["note"] = lines[[*shown]].apply(lambda part: "; ".join(caveats(part)))
     table = table.rename_axis(columns=None).reset_index()
     table.attrs["means"] = means  # from which `step.finish` explains each n
+    table.attrs["labels"] = [*rows, columns]
     return table
 
 

@@ -6,7 +6,9 @@ The command runs as ever, but on a scratch copy of the run folder, and no measur
 from __future__ import annotations
 
 import shutil
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ import pandas as pd
 from knowstream.cases.case import Case
 from knowstream.data.text import words
 from knowstream.run.folder import Run
+from knowstream.run.options import Caller
 
 
 def copy_of(folder: Path, scratch: Path) -> Path:
@@ -32,6 +35,42 @@ def copy_of(folder: Path, scratch: Path) -> Path:
                 run.state, copy / ".state", ignore=unread, copy_function=shutil.copyfile
             )
     return copy
+
+
+class Rewording:
+    """A text stream that passes on what is written to it, after changing it."""
+
+    def __init__(self, stream: Any, change: Callable[[str], str]) -> None:
+        self.stream, self.change = stream, change
+
+    def write(self, text: str) -> Any:
+        return self.stream.write(self.change(text))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+@contextmanager
+def naming_the_folder(caller: Caller, scratch: Path) -> Iterator[None]:
+    """Whatever is printed or raised names the user's folder in the place of its scratch copy."""
+
+    def change(text: str) -> str:
+        return text.replace(str(scratch / "run"), str(caller.folder))
+
+    out: Any = Rewording(sys.stdout, change)
+    err: Any = Rewording(sys.stderr, change)
+    try:
+        with redirect_stdout(out), redirect_stderr(err):
+            yield
+    except click.ClickException as error:
+        vars(error)["message"] = change(error.message)
+        raise
+    except OSError as error:
+        if error.filename:
+            error.filename = change(str(error.filename))
+        raise
+    finally:
+        caller.unusable[:] = map(change, caller.unusable)
 
 
 def stand_in_answer(case: Case) -> str:

@@ -21,8 +21,9 @@ ABANDONED_SECONDS = 600
 
 
 class Journal:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, options: dict[str, Any] | None = None) -> None:
         self.name = name  # the step's name
+        self.options = options or {}  # the command's, as run.json holds them
         self.started = time.monotonic()
         self.changed = False  # whether this command has computed anything
         self.usable = False  # whether any case that it asks for has a result
@@ -46,6 +47,7 @@ class Journal:
             entry = info.setdefault("steps", {}).setdefault(self.name, {})
             entry["tables"] = sorted({*entry.get("tables", []), file})
             entry["stale"] = uuid.uuid4().hex[:8]  # until summaries are drawn from these very rows
+            entry["begun"] = self.options  # so that the report can name the command that stopped
             if self.drawn_from is not None:
                 self.drawn_from = entry["stale"]
 
@@ -96,6 +98,7 @@ class Journal:
                 entry.pop("behind", None)
             if self.drawn_from is None or entry.get("stale") == self.drawn_from:
                 entry.pop("stale", None)  # or else another command has added rows meanwhile
+                entry.pop("begun", None)
             for other in info["steps"].values():  # a file belongs to the step that wrote it last
                 for name in other.get("outputs", {}).keys() & outputs.keys():
                     del other["outputs"][name]

@@ -38,6 +38,7 @@ class Caller:
     draws: bool = True  # whether figures are drawn
     in_all: bool = False  # later steps follow, and the caller ends the command
     scratch: Path | None = None  # where --dry-run works
+    folder: Path | None = None  # the user's run folder, of which `scratch` holds a copy
     estimates: list[dict[str, Any]] = field(default_factory=list)
     unusable: list[str] = field(default_factory=list)  # in a dry run: why steps have nothing to do
     step: Any = None  # the step that ran last
