@@ -2,7 +2,7 @@
 
 Copies a span's states from a question's donor case (fake) into its case under another condition
 (gold), in one component of one layer. A case's answer is the one that its passage states, at the
-span `planted`. If the case names none, it is the key: the model's own answer in the passage. In nats:
+span `planted`. If the case names none, it is the key: the model's answer, right or wrong. In nats:
 
     margin = log p(the donor's answer) - log p(the case's answer)
     effect = margin with the donor's states - margin without

@@ -81,6 +81,12 @@ def run(folder):
     traced = traced.drop(columns=["measure", "flow"]).assign(role="last", component="mlp")
     write_csv(folder / "causal_tracing_summary.csv", traced)
 
+    # Of two settings under two conditions, one was not measured.
+    bars = traced.query("layer == 0").drop(columns=["layer", "role", "component"])
+    cells = [("gold", "no_ik"), ("gold", "no_ek"), ("fake", "no_ik")]
+    bars = pd.concat(bars.assign(condition=c, setting=setting) for c, setting in cells)
+    write_csv(folder / "deactivate_perplexity.csv", bars.assign(measure="internal", neurons="k"))
+
     # For Cairo under fake, the passage's answer overtakes the remembered one at layer 5.
     targets = ["internal", "external", "planted"]
     lens = every(id=[IDS[1]], condition=["fake"], target=targets, layer=range(LAYERS))

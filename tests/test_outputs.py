@@ -217,9 +217,9 @@ def test_all_traces_facts_and_leaves_questions_to_the_script(model, tmp_path, no
 def test_the_report_says_when_summaries_lack_rows(run, no_figures):
     succeed("logit-lens", "--run", run, "--limit", 1)
     refused("logit-lens", "--run", run, "--key-source", "given")  # after it has measured the rest
-    assert (
-        "Finish it" in succeed("report", run) and "Out of date" in (run / "report.html").read_text()
-    )
+    said = succeed("report", run)  # the command that stopped had no --limit
+    assert "Finish it: knowstream logit-lens --run" in said
+    assert "Out of date" in (run / "report.html").read_text()
     succeed("logit-lens", "--run", run)
     assert "Finish it" not in succeed("report", run)
     assert pd.read_csv(run / "logit_lens_summary.csv").n.max() == 4

@@ -153,7 +153,7 @@ def test_01_ends_with_what_it_read_built_and_left_out(model, tmp_path):
     output = succeed("build-passages", "--run", tmp_path / "run", *start)
     lines = [line.split() for line in output.splitlines()]
     header = ["dataset", "read", "closed_book", "gold", "hard", "random"]
-    title = lines.index(["Rows", "read,", "and", "cases", "built"])
+    title = [line[:2] for line in lines].index(["Rows", "read"])
     assert lines[title + 1][:6] == header
     assert lines[title + 2][:6] == ["a", "3", "3", "2", "1", "2"]
     assert ["gold", *["no", "passage", "holds", "the", "answer"], "1"] in lines

@@ -209,6 +209,8 @@ def test_missing_layers_are_gaps(page):
     cells = first_figure(page, "tracing").locator(".mark-rect.role-mark").first.locator("path")
     lefts = [cell.bounding_box()["x"] for cell in cells.all()]
     assert [round((x - lefts[0]) / (lefts[1] - lefts[0])) for x in lefts] == MEASURED
+    bars = first_figure(page, "silenced-perplexity")
+    assert texts(bars.locator(".role-mark text")) == ["not measured"]
 
 
 def test_the_cases_that_followed_the_false_passage(page):
@@ -312,6 +314,7 @@ def test_an_answer_is_shown_with_its_sources(page):
     assert texts(buttons) == ["No neither", "idea passage"]
     assert source.text_content() == planted_rivers.case(23, "gold").passage
     assert source.get_attribute("title") == "3 nats"
+    assert not page.locator(".answer ol").count()  # not every part of a prompt is a document
     buttons.last.click()
     assert [button.get_attribute("aria-pressed") for button in buttons.all()] == ["false", "true"]
     assert source.evaluate("node => getComputedStyle(node).backgroundColor").endswith(", 0.8)")

@@ -296,6 +296,24 @@ def test_every_missing_question_is_counted_once_under_its_reason():
     ]
 
 
+def test_each_reason_for_an_n_names_its_rows():
+    lacking = {"gold": "0", "fake": "1"}
+    cases = [ks.Case(n, "d", condition, "") for n in "012" for condition in lacking]
+    journal = Journal("mine")
+    journal.unused = {f"odd under {c}": {(n, c, "")} for c, n in lacking.items()}
+    rows = pd.DataFrame(
+        [c.key for c in cases if c.id != lacking[c.condition]], columns=ks.KEY_COLUMNS
+    )
+    rows = ks.stats.with_groups(rows.assign(value=1.0, edge=rows.condition), cases, None)
+    shown = ks.stats.brief(ks.stats.summarise(rows, ["edge"]), ["condition"], "edge")
+    assert Counts(cases, ks.stats.group_members(cases, None), set(), journal, []).explain(
+        shown
+    ) == [
+        f"Why n = 2 for questions under {c}: 3 questions built, minus 1 odd under {c}"
+        for c in lacking
+    ]
+
+
 def test_a_step_prints_its_sentence_above_its_table_and_counts_that_add_up(run):
     start = ("knockout", "--run", run, "--conditions", "gold")
     first = succeed(*start, "--limit", 3)

@@ -11,6 +11,7 @@ from knowstream.cli import flags, scripts
 
 NOT_REPEATED = ("model", "overwrite", "shard", "version")  # the run or the step's name has them
 OF_CASES = ("cases", "columns", "encoding")  # the run holds the cases that these have read
+OF_SUMMARIES = ("split", "key_source")  # the report needs whole summaries; 06 selects by the second
 
 
 def repeats(name: str, entry: dict[str, Any]) -> list[list[str]]:
@@ -28,7 +29,7 @@ def repeats(name: str, entry: dict[str, Any]) -> list[list[str]]:
     for options in recorded:
         if "-" not in name and step in scripts.FILES and options.keys() - params.keys():
             continue  # another script's, as when 11 selects neurons
-        dropped = NOT_REPEATED + OF_CASES * ("cases" in options)
+        dropped = NOT_REPEATED + OF_CASES * ("cases" in options) + OF_SUMMARIES * (step != "kape")
         chosen = {n: v for n, v in options.items() if n not in dropped and v != defaults.get(n)}
         each.append(tuple(a for n, v in chosen.items() for a in arguments(n, v, params.get(n))))
     return [[*given] for given in dict.fromkeys(each)] or [[]]

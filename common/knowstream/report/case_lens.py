@@ -103,7 +103,7 @@ def chart(readings: list[Reading], layers: int) -> chart_data.Chart:
     labels = [line.label for line in lines]
     if len({line.offset for line in lines}) > 1:  # the same token can stand at two places
         labels = [f"{line.label} at position {line.offset + 1}" for line in lines]
-        note = f"{note} A position counts the tokens of that answer.".strip()
+        note = f"{note} Positions count an answer's tokens, with any leading space.".strip()
     means = [{"mean": chart_data.numbers(line.logprobs, DIGITS)} for line in lines]
     return {
         "template": template,
