@@ -30,7 +30,9 @@ def case(n, condition):
         f"Which river flows through {city}?",
         "Volga" if condition == "fake" else river,
     )
-    passage = f"\U0001f600 {city} lies on the {stated}." + " It is far from Cairo." * (n == 0)
+    passage = f"\U0001f600 {city} lies on the {stated}." + " It is far from Cairo, says Jørn." * (
+        n == 0
+    )
     passage += f" {HOSTILE}" * (n == 10)
     response = {
         "closed_book": "Thames" if n % 2 else river,
@@ -78,6 +80,12 @@ def run(folder):
     traced = summary.query("measure == 'total' and flow == 'ka' and condition == 'gold'")
     traced = traced.drop(columns=["measure", "flow"]).assign(role="last", component="mlp")
     write_csv(folder / "causal_tracing_summary.csv", traced)
+
+    # Of two settings under two conditions, one was not measured.
+    bars = traced.query("layer == 0").drop(columns=["layer", "role", "component"])
+    cells = [("gold", "no_ik"), ("gold", "no_ek"), ("fake", "no_ik")]
+    bars = pd.concat(bars.assign(condition=c, setting=setting) for c, setting in cells)
+    write_csv(folder / "deactivate_perplexity.csv", bars.assign(measure="internal", neurons="k"))
 
     # For Cairo under fake, the passage's answer overtakes the remembered one at layer 5.
     targets = ["internal", "external", "planted"]
