@@ -13,6 +13,10 @@ The neurons are 06's, or those of `--select effect`. For a neuron's activation a
 
 and keeps the 1% that are largest in size: as `ek` (external) if positive, or else `ik` (internal).
 
+`--method gates` turns attention heads instead, which works in both directions. It starts
+14_gates.py and 15_peers.py.
+
+    python analyses/11_dial.py --run runs/a --method gates
     python analyses/11_dial.py --run runs/a --select effect
     python analyses/11_dial.py --run runs/a --neurons runs/a/effect.parquet
     python analyses/11_dial.py --run runs/a --compare runs/a/effect.parquet --scale 0,2

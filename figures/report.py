@@ -55,6 +55,8 @@ QUESTIONS = {  # in the order of the scripts' numbers
     "dial": "Does scaling neurons move the answer between the passage and memory?",
     "patching": "Which activations carry the difference between two conditions?",
     "many_passages": "Which of several passages does the answer come from?",
+    "gates": "Which heads turn the model towards the passage, and which towards its memory?",
+    "peers": "Which way of turning the model works best, and at what cost?",
 }
 OPEN_ROWS = 24  # a longer table starts folded
 SHOWN_ROWS = 200  # the page cuts a longer table short

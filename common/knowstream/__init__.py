@@ -22,13 +22,14 @@ from knowstream.data import metrics
 from knowstream.data.chunks import Chunks
 from knowstream.data.text import contains, stated
 from knowstream.errors import NothingToDo, UserError, warn
+from knowstream.hashing import digest
 from knowstream.model.hooks import applied as dial_applied
-from knowstream.model.reading import Piece, Response, sources, without
+from knowstream.model.reading import Piece, Response, instructed, reading, sources, without
 from knowstream.model.tokens import Skip, Tokens
 from knowstream.model.variant import Variant
 from knowstream.results import charts, findings, stages, stats
 from knowstream.run.experiment import Experiment
-from knowstream.run.neurons import FEW_QUESTIONS, Neurons, half_of, share_of
+from knowstream.run.neurons import FEW_QUESTIONS, Neurons, half_of, hashes_of, share_of
 from knowstream.version import __version__
 
 if TYPE_CHECKING:
@@ -41,8 +42,9 @@ __all__ = [
     "FEW_QUESTIONS", "KEY_COLUMNS", "Batch", "Candidates", "Case", "Chunks", "Context",
     "Experiment", "Model", "Neurons", "NothingToDo", "Piece", "Prompts", "Recipe", "Response",
     "Results", "Skip", "Step", "Tokens", "UserError", "Variant", "__version__", "analyse", "charts",
-    "conflicts", "contains", "dial_applied", "findings", "flags", "half_of", "metrics", "script",
-    "share_of", "show", "sources", "stages", "stated", "stats", "warn", "without",
+    "conflicts", "contains", "dial_applied", "digest", "findings", "flags", "half_of", "hashes_of",
+    "instructed", "metrics", "reading", "script", "share_of", "show", "sources", "stages", "stated",
+    "stats", "warn", "without",
 ]
 # fmt: on
 # Importing torch takes seconds, which a command with nothing left to measure is spared.

@@ -11,21 +11,23 @@ from knowstream.data.text import starts_with, words
 NO_CONFLICT = "the model does not know its answer, or none is `planted`"
 
 
-def conflicts(cases: list[Case], run: list[Case]) -> list[Case]:
-    """Those of `cases` that are conflicts, with what the model remembers as `internal_answer`.
-
-    The model knows an answer if, with no passage, its response begins with a fact's attribute
-    or contains a question's answer.
-    """
-    known = {
+def known(run: list[Case]) -> set[str]:
+    """The ids whose answer the model knows: with no passage, its response begins with a fact's
+    attribute, or contains a question's answer."""
+    return {
         c.id
         for c in run
         if c.condition == "closed_book" and (c.known if c.kind == "fact" else c.cem)
     }
+
+
+def conflicts(cases: list[Case], run: list[Case]) -> list[Case]:
+    """Those of `cases` that are conflicts, with what the model remembers as `internal_answer`."""
+    remembered = known(run)
     return [
         replace(case, internal_answer=attribute(case)) if case.kind == "fact" else case
         for case in cases
-        if case.condition == "fake" and case.planted and case.id in known
+        if case.condition == "fake" and case.planted and case.id in remembered
     ]
 
 
@@ -53,11 +55,11 @@ def followed(run: list[Case]) -> dict[tuple[str, str, str], str]:
     Memory is the model's closed-book answer, right or wrong. If that is right, any of the right
     answer's spellings counts.
     """
-    known, whom = {case.key for case in conflicts(run, run)}, {}
+    right, whom = {case.key for case in conflicts(run, run)}, {}
     for case in run:
         if case.condition == "fake" and case.planted and case.response is not None:
             remembered = replace(case, answers=[case.internal_answer or ""], answer_parts=[])
-            whom[case.key] = follows(case if case.key in known else remembered, case.response)
+            whom[case.key] = follows(case if case.key in right else remembered, case.response)
     return whom
 
 

@@ -1,4 +1,4 @@
-"""Flags of scripts 02 to 09 whose work has moved to 10, 11 and 13. They start those scripts."""
+"""Flags whose work is done by another script, which they start."""
 
 from __future__ import annotations
 
@@ -28,6 +28,17 @@ OPTIONS = {
         hidden("--scale"),
         hidden("--compare", type=flags.PATH, multiple=True),
         hidden("--max-f1-drop"),
+    ],
+    "dial": [
+        click.Option(
+            ["--method"],
+            type=click.Choice(["neurons", "gates", "heads"]),
+            default="neurons",
+            show_default=True,
+            help="What the dial turns. `gates` fits a gate for every attention head, and `heads` "
+            "takes a few heads from 10_heads.py, with no gradients. Both run 14_gates.py and then "
+            "15_peers.py, which have further options.",
+        )
     ],
 }
 
@@ -70,6 +81,16 @@ def calls(name: str, old: dict[str, Any], given: dict[str, Any]) -> tuple[bool, 
         return False, [
             ("dial", old | kept | {"scale": old["scale"] or "1", "compare": [*old["compare"]]})
         ]
+    if name == "dial" and old["method"] != "neurons":
+        source = click.get_current_context().get_parameter_source
+        for option in sorted(given.keys() - {"find_share", "max_f1_drop"}):
+            if source(option) is not click.core.ParameterSource.DEFAULT:
+                raise UserError(
+                    f"--{option.replace('_', '-')} is for --method neurons. Leave it out; "
+                    "14_gates.py and 15_peers.py have the options for gates."
+                )
+        fitting = old | {"find_share": given.get("find_share")}
+        return False, [("gates", fitting), ("peers", {"max_f1_drop": given.get("max_f1_drop")})]
     return True, []
 
 

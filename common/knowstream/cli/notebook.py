@@ -32,8 +32,9 @@ from knowstream.run.seal import check_cases
 ANALYSES = {
     name: name
     for name in [*SCRIPTS, *FURTHER_SCRIPTS][1:]
-    if name not in ("many_passages", "heads")
+    if name not in ("many_passages", "heads", "gates")
 } | {
+    "gates_fit": "gates",
     "support": "sources",
     "attention_contribution": "attention_flow",
     "passage_flow": "attention_flow",

@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +20,16 @@ from knowstream.cases.case import CONDITIONS, KEY_COLUMNS, Case
 from knowstream.cases.recipe import Recipe
 from knowstream.cli.closing import Closing
 from knowstream.data.chunks import Chunks
+from knowstream.data.corpus import Corpus
 from knowstream.data.rows import Columns
-from knowstream.data.sources import read_sources
+from knowstream.data.sources import SAMPLE, read_sources
 from knowstream.data.storage import stamp, write_file
 from knowstream.errors import NothingToDo, Stopped, UserError, warn
 from knowstream.hashing import digest
 from knowstream.results import groups, selection, stages, stats
 from knowstream.results.counts import Counts
 from knowstream.results.outputs import Outputs
-from knowstream.run import borrowed_cases, building, embeddings, neurons
+from knowstream.run import borrowed_cases, building, embeddings, exports, neurons
 from knowstream.run.dry_run import copy_of
 from knowstream.run.engine import Engine
 from knowstream.run.experiment import Experiment, Measurement
@@ -307,6 +309,25 @@ class Step:
             self.run.note(file or self.run.path / "kape.parquet")
         return neurons.read_files(files, size, self.run.path, self.open, planned)
 
+    def existing(self, names: Iterable[str]) -> list[Path]:
+        """Those of these files that the run folder has."""
+        files = [self.open().path / name for name in names]
+        for file in files:
+            self.run.note(file)
+        return [file for file in files if file.is_file()]
+
+    def read_json(self, file: Path, *fields: str) -> dict[str, Any]:
+        """A file with these fields that a script has exported for the same model."""
+        self.open().note(file)
+        return exports.read(file, fields, self.run.info)
+
+    def passages(self, corpus: str | None, count: int) -> list[str]:
+        """The texts of a corpus's first passages; by default the bundled sample's."""
+        passages = Corpus(corpus or SAMPLE / "passages.jsonl", Columns(None), None).read()
+        if not (texts := [passage.text for passage in islice(filter(None, passages), count)]):
+            raise UserError(f"No passage in {corpus} has a text. Give them in a column `text`.")
+        return texts
+
     def settle(self) -> None:
         """Between measuring and summarising. A dry run ends here, as do all shards but one."""
         if self.options.dry_run:
@@ -357,16 +378,22 @@ class Step:
                 "--key-source, or leave it out."
             )
 
-    def gathered(self, name: str, cases: list[Case]) -> pd.DataFrame:
-        """These cases' rows, for a measurement that depends on all of them. Only the last shard
-        gets past here. A dry run does, with the rows there are."""
+    def gathered(self, name: str, cases: list[Case], **columns: Any) -> pd.DataFrame:
+        """These cases' rows with these values, for a measurement that depends on all of them. Only
+        the last shard gets past here. A dry run does, with the rows there are."""
         if not self.options.dry_run:
             self.measurer.merge_all()
         keys = pd.DataFrame([case.key for case in cases], columns=KEY_COLUMNS, dtype=str)
-        return self.run.table(name + self.suffix).merge(keys)
+        table = self.run.table(name + self.suffix).merge(keys)
+        for column, value in columns.items() if len(table) else ():
+            table = table[table[column] == value]
+        return table
 
     def summary(self, name: str, table: pd.DataFrame, caption: str) -> None:
         self.outputs.summary(name, table, caption)
+
+    def figure(self, name: str, title: str, chart: Any) -> None:
+        self.outputs.figure(name, chart, title)
 
     def figures(
         self,

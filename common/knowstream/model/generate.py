@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from knowstream.model.fork import Fork, branch, in_rows
 from knowstream.model.generate_whole import generate_whole
-from knowstream.model.line import GREEDY, Line, likeliest, steer
+from knowstream.model.line import GREEDY, Line, Mix, likeliest, steer
 from knowstream.model.tree import ROOM, Tree, in_trees
 
 if TYPE_CHECKING:
@@ -24,15 +24,17 @@ def generate(
     cases: list[Tokens],
     max_new_tokens: int,
     during: Callable[[], None] | None = None,
+    mix: Mix | None = None,
 ) -> list[list[int] | None]:
     """Each case's response, or None where its logits were not finite.
 
-    `past` holds all of each prompt but its last token. `during` is called at every step.
+    `past` holds all of each prompt but its last token. `during` is called at every step,
+    and `mix` changes the logits of the unfinished lines.
     """
     lines = Lines(model, cases, max_new_tokens)
     lines.begin(past)
     while lines.going:
-        lines.advance(during)
+        lines.advance(during, mix)
     return lines.responses()
 
 
@@ -51,12 +53,7 @@ class Prompts:
             for layer in model.walk():
                 change(layer)
 
-        if model.caches:
-            prompts = [case.prompt[:-1] for case in cases]
-            past = model.read(prompts, during, self.variants[0].experiment)
-            lines = generate(model, past, cases, self.longest, during)
-        else:
-            lines = generate_whole(model, cases, self.longest, during)
+        past, lines = self.write(cases, during)
         results: list[dict[str, Any]] = [{"response": line} for line in lines]
         asked = [(row, a) for row, case in enumerate(cases) for a in scored if a in case.answers]
         # A case's answers are branches off its prompt, and one pass scores many of them.
@@ -64,7 +61,7 @@ class Prompts:
         passes = [range(len(asked))] if model.caches else in_trees(strands, ROOM)
         for some in passes if asked else ():
             batch: Fork | Tree
-            if model.caches:
+            if past is not None:
                 branches = [branch(past, asked[n][0], *strands[n]) for n in some]
                 batch = Fork(model, past, in_rows(branches))
             else:
@@ -76,6 +73,29 @@ class Prompts:
                 for (row, answer), logprob in zip(these, logprobs, strict=True):
                     results[row][answer] = logprob
         return results
+
+    def contrast(self, combine: Callable[[Any, Any], Any]) -> list[Any]:
+        """Each variant's `response`, written after its case and after its `contrast` at once.
+        `combine` turns the log-probabilities after the two, (line, vocabulary), into the scores
+        by which the next token is chosen."""
+        # A pair's lines get the same tokens, so they end together and stay neighbours.
+        cases = [case for variant in self.variants for case in (variant.case, variant.contrast)]
+
+        def mix(logits: Any) -> Any:
+            logprobs = self.model.scaled(logits.float()).log_softmax(1)
+            return combine(logprobs[::2], logprobs[1::2]).repeat_interleave(2, dim=0)
+
+        return [{"response": line} for line in self.write(cases, None, mix)[1][::2]]
+
+    def write(
+        self, cases: list[Tokens], during: Callable[[], None] | None, mix: Mix | None = None
+    ) -> tuple[Past | None, list[list[int] | None]]:
+        """The cache of the prompts, if this job may hold one, and the responses."""
+        model = self.model
+        if not model.caches:
+            return None, generate_whole(model, cases, self.longest, during, mix)
+        past = model.read([case.prompt[:-1] for case in cases], during, self.variants[0].experiment)
+        return past, generate(model, past, cases, self.longest, during, mix)
 
 
 class Lines:
@@ -95,13 +115,13 @@ class Lines:
         self.going += range(self.begun, self.begun + len(past.lengths))
         self.begun += len(past.lengths)
 
-    def advance(self, during: Callable[[], None] | None = None) -> None:
+    def advance(self, during: Callable[[], None] | None = None, mix: Mix | None = None) -> None:
         """Write until some lines end, and drop those."""
         assert self.past is not None
         lines = [self.lines[row] for row in self.going]
         sequences = [self.cases[row].prompt + self.lines[row].tokens for row in self.going]
         steps = self.longest - max(len(line.tokens) for line in lines)
-        self.past = write(self.model, self.past.then(sequences), lines, steps, during)
+        self.past = write(self.model, self.past.then(sequences), lines, steps, during, mix)
         left = [index for index, line in enumerate(lines) if not line.ended]
         self.going = [self.going[index] for index in left]
         if self.past is not None:
@@ -131,6 +151,7 @@ def write(
     lines: list[Line],
     steps: int,
     during: Callable[[], None] | None,
+    mix: Mix | None = None,
 ) -> Past | None:
     """Generate until the lines are done; or until enough have ended that the rest should go on
     without them, from the past that is then returned."""
@@ -152,7 +173,7 @@ def write(
             else:
                 during()
             logits = model.head.output
-            chosen = [*map(Line.take, lines, likeliest(lines, logits[:, -1]))]
+            chosen = [*map(Line.take, lines, likeliest(lines, logits[:, -1], mix))]
             ended = sum(line.ended for line in lines)
             stop = ended >= DROP_SHARE * len(lines) or step + 1 == steps
             steer(logits, model.line_ends[:1] * len(lines) if stop else chosen)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from knowstream.model.line import GREEDY, Line, likeliest, steer
+from knowstream.model.line import GREEDY, Line, Mix, likeliest, steer
 from knowstream.model.tokens import Tokens
 from knowstream.model.traced import Model
 
@@ -22,13 +22,17 @@ def whole_prompts(model: Model, cases: list[Tokens], max_new_tokens: int) -> dic
 
 
 def generate_whole(
-    model: Model, cases: list[Tokens], max_new_tokens: int, during: Callable[[], None] | None = None
+    model: Model,
+    cases: list[Tokens],
+    max_new_tokens: int,
+    during: Callable[[], None] | None = None,
+    mix: Mix | None = None,
 ) -> list[list[int] | None]:
     """Each case's response, or None where its logits were not finite. `during` is called at every
-    step, the first of which reads the whole prompts."""
+    step, the first of which reads the whole prompts. `mix` changes the unfinished lines' logits."""
     lines = [model.line(case, max_new_tokens) for case in cases]
     model.beyond, model.in_tree = {}, False
-    free = [row for row, case in enumerate(cases) if case.runs is None and during is None]
+    free = [row for row, case in enumerate(cases) if case.runs is None and not (during or mix)]
     if free:  # nothing has to cross a sandbox's socket until these are done
         arguments, written = whole_prompts(model, [cases[r] for r in free], max_new_tokens), []
         ends = lines[free[0]].ends
@@ -45,12 +49,16 @@ def generate_whole(
                 lines[row] = model.line(cases[row], max_new_tokens)
     if rows := [row for row, line in enumerate(lines) if not line.ended]:
         arguments = whole_prompts(model, [cases[row] for row in rows], max_new_tokens)
-        write_whole(model, arguments, [lines[row] for row in rows], during)
+        write_whole(model, arguments, [lines[row] for row in rows], during, mix)
     return [line.tokens if line.finite else None for line in lines]
 
 
 def write_whole(
-    model: Model, arguments: dict[str, Any], lines: list[Line], during: Callable[[], None] | None
+    model: Model,
+    arguments: dict[str, Any],
+    lines: list[Line],
+    during: Callable[[], None] | None,
+    mix: Mix | None = None,
 ) -> None:
     """Choose each token here, and put it in at the embedding. After the first step only the
     unfinished lines are unembedded, since logits are the largest thing that a step sends.
@@ -69,7 +77,7 @@ def write_whole(
             logits = (
                 model.head(model.norm.output[model.index(going)]) if step else model.head.output
             )
-            tokens = likeliest([lines[row] for row in going], logits[:, -1])
+            tokens = likeliest([lines[row] for row in going], logits[:, -1], mix)
             for row, token in zip(going, tokens, strict=True):
                 chosen[row] = lines[row].take(token)
             ended = all(line.ended for line in lines)

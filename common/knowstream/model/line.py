@@ -6,7 +6,7 @@ lengths at which they end with a whole word.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ SWITCHED_OFF = """bad_words_ids begin_suppress_tokens cache_implementation guida
     forced_bos_token_id forced_eos_token_id min_new_tokens remove_invalid_values repetition_penalty
     sequence_bias stop_strings suppress_tokens watermarking_config"""
 GREEDY |= dict.fromkeys(SWITCHED_OFF.split())
+Mix = Callable[[Tensor], Tensor]  # from logits (line, vocabulary) to scores of the same shape
 
 
 class Line:
@@ -73,8 +74,9 @@ class Line:
         return token
 
 
-def likeliest(lines: list[Line], logits: Tensor) -> list[int]:
+def likeliest(lines: list[Line], logits: Tensor, mix: Mix | None = None) -> list[int]:
     """Each line's likeliest allowed token, or -1, from logits (line, vocabulary) in one fetch."""
+    logits = mix(logits) if mix else logits
     finite = logits.abs().amax(1).isfinite()
     allowed = [line.allowed() for line in lines]
     if pairs := [(row, token) for row, tokens in enumerate(allowed) for token in tokens or ()]:

@@ -43,6 +43,28 @@ def without(case: Tokens, removed: list[Piece]) -> Tokens:
     return case.encoder.encode(replace(case.text, prompt=prompt, spans=spans, lead=""))
 
 
+def instructed(case: Tokens, instruction: str) -> Tokens:
+    """The case with this text on a line of its own, where its `body` begins."""
+    at, added = case.text.spans["body"][0][0], f"{instruction}\n"
+    spans = {
+        name: [(a + len(added), b + len(added)) if a >= at else (a, b) for a, b in ranges]
+        for name, ranges in case.text.spans.items()
+    }
+    prompt = case.text.prompt[:at] + added + case.text.prompt[at:]
+    return case.encoder.encode(replace(case.text, prompt=prompt, spans=spans))
+
+
+def reading(case: Tokens, text: str, longest: int) -> Tokens:
+    """A case whose `target` is a text, up to so many tokens, after its first token alone."""
+    encoder = case.encoder
+    ids = (encoder.opening + encoder.text_ids(text))[: min(longest + 1, encoder.longest)]
+    if len(ids) < 2:
+        raise Skip("its text is a single token")
+    read = Tokens(case.key, ids[:1])
+    read.answers["target"] = ids[1:]
+    return read
+
+
 class Response:
     """A case's whole response: its token `ids`, its `sentences` and its `words`.
 

@@ -257,6 +257,14 @@ class Model:
         output = self.components[component][layer].output
         return output[0] if isinstance(output, tuple) else output
 
+    def gate(self, layer: int, gates: Tensor) -> tuple[Tensor, Tensor]:
+        """Multiply what each head has gathered by its number in `gates`, at every token. Returns
+        W_O's input before and after that, as (row, query, head * d_head)."""
+        before = self.projections[layer].input
+        by_head = before.unflatten(-1, (self.heads, -1)) * upload(gates, before.device)[:, None]
+        self.projections[layer].input = after = by_head.flatten(-2).to(before.dtype)
+        return before, after
+
     def project(self, layer: int, gathered: Tensor) -> Tensor:
         """W_O times each (..., head * d_head) vector, without the bias, in float32.
 
@@ -293,6 +301,10 @@ class Model:
                 like = normalised.detach().to(getattr(torch, self.precision))
                 self.unembedding = Unembedding(self.head, like)
             logits = self.unembedding(normalised)
+        return self.scaled(logits)
+
+    def scaled(self, logits: Tensor) -> Tensor:
+        """From the output of the model's head, the logits that its softmax gets."""
         logits = logits if self.logit_scale == 1 else logits * self.logit_scale
         return self.cap * torch.tanh(logits / self.cap) if self.cap else logits
 
@@ -317,6 +329,11 @@ class Model:
             return torch.cat([written, logprobs.amax(1, keepdim=True)], 1)
 
         return self.by_token(batch, None, with_best)
+
+    def distributions(self, batch: Any) -> Tensor:
+        """(variant, token, vocabulary): the log-probability of every token, in each place of the
+        answer. After a shorter answer's end, all are 0."""
+        return self.by_token(batch, None, lambda states, _: self.unembed(states).log_softmax(-1))
 
     def by_token(self, batch: Any, targets: list[list[int]] | None, measure: Callable) -> Tensor:
         """(target, token, ...) from `measure(states, tokens)`."""

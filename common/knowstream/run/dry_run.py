@@ -103,6 +103,7 @@ def show(
         return
     table = pd.DataFrame(estimates)
     basis = table.pop("basis").iloc[0]
+    table = table.groupby(table.columns[0], as_index=False, sort=False).sum()  # a fit's many steps
     if len(table) > 1:
         table.loc[len(table)] = ["total", *table.iloc[:, 1:].sum()]
     table["time"] = table.pop("seconds").map(duration)

@@ -72,12 +72,26 @@ def half_of(question: str) -> int:
     return int(question_hash(question), 16) % 2
 
 
-def share_of(cases: list[Case], share: float) -> list[Case]:
-    """The cases of about this share of the questions. A question keeps its side in any run."""
-    chosen = [case for case in cases if int(question_hash(case.question), 16) < share * 2**64]
+def hashes_of(cases: Iterable[Case]) -> set[str]:
+    """Of their questions and their subjects, by which any other run can recognise them."""
+    return {question_hash(text) for case in cases for text in (case.question, case.subject) if text}
+
+
+def share_of(cases: list[Case], share: float, by_subject: bool = False) -> list[Case]:
+    """The cases of about this share of the questions. A question keeps its side in any run.
+
+    With `by_subject`, all questions about a subject go where its first in the alphabet does. So
+    the two kinds of share agree on every subject that has only one question.
+    """
+    deciding = {case.key: case.question for case in cases}
+    first: dict[str, str] = {}
+    for case in sorted(cases, key=lambda case: case.question) if by_subject else ():
+        subject = question_hash(case.subject or case.question)
+        deciding[case.key] = first.setdefault(subject, case.question)
+    chosen = [c for c in cases if int(question_hash(deciding[c.key]), 16) < share * 2**64]
     if not chosen:
         raise NothingToDo(
-            f"None of the {len({case.id for case in cases})} questions falls into 06's share. Add "
+            f"None of the {len({case.id for case in cases})} questions falls into the share. Add "
             "questions, or raise --find-share."
         )
     return chosen

@@ -27,6 +27,8 @@ FURTHER_SCRIPTS = {
     "dial": "analyses/11_dial.py",
     "patching": "analyses/12_patching.py",
     "many_passages": "analyses/13_many_passages.py",
+    "gates": "analyses/14_gates.py",
+    "peers": "analyses/15_peers.py",
 }
 
 

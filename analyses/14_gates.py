@@ -1,0 +1,272 @@
+"""14. Which attention heads turn a model towards its passage, and which towards its memory?
+
+A gate multiplies what one head gathers, at every token. This script finds two sets of gates, one
+for each direction. 15_peers.py then measures them, and exports a dial. `11_dial.py --method gates`
+runs both scripts.
+
+The gates begin at 1, and Adam lowers the sum of four terms:
+
+    conflicts    -log p(the passage's answer), or -log p(the remembered one)
+    gold         -log p(the true answer), whether or not the model knows it
+    closed book  KL(the model as it is || the model with the gates), at each token of its answer
+    --pull       times the sum of |gate - 1|
+
+`--method heads` needs no gradients. It takes the heads with the largest effects in 10_heads.py.
+Towards memory, a head that carries the passage's answer gets the gate 0, and one that works
+against that answer gets 2. Towards the passage it is the reverse.
+
+    python analyses/14_gates.py --run runs/a
+    python analyses/14_gates.py --run runs/a --method heads --top-heads 5
+
+A copy of this file runs in any project, with knowstream installed or with the folder
+common/knowstream copied beside it. docs/api.md explains each name that it takes from there.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import click
+import numpy as np
+import pandas as pd
+
+import knowstream as ks
+
+WANTED = {"memory": "internal", "passage": "planted"}  # each direction's answer in a conflict
+TERMS = {"fake": "conflicts", "gold": "gold passages", "closed_book": "closed-book answers"}
+OPTIONS = {"gates": ("steps", "rate", "pull", "cases_per_step"), "heads": ("top_heads",)}
+DECAYS = np.array([0.9, 0.999])[:, None, None]  # of Adam's means of the gradient and its square
+DIGITS = 4  # of a gate
+CUT = {"edge": "key>last", "target": "external"}  # 10's usual experiment
+Gates = dict[str, np.ndarray]  # for each direction, (layer, head)
+
+
+def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
+    condition = case.text.condition
+    scored = {"fake": WANTED[experiment.towards], "gold": "planted", "closed_book": "internal"}
+    case = case.without_lead() if condition == "closed_book" else case
+    answer = case.answer(scored[condition])
+    return [ks.Variant(case, answer=answer, gates=experiment.gates, term=condition)]
+
+
+def trace(model: ks.Model, batch: ks.Batch) -> Any:
+    """Each variant's loss, followed by its gradient at every gate: (variant, 1 + layer * head)."""
+    import nnsight
+    import torch
+
+    first = batch.variants[0]  # A batch has one set of gates, and passages in all cases or in none.
+    gates, is_closed_book = torch.tensor(first.gates), first.term == "closed_book"
+    if is_closed_book:
+        with model.trace(batch):
+            list(batch.layers)
+            usual = nnsight.save(model.distributions(batch).detach())
+    with model.trace(batch):
+        gathered, sums = [], nnsight.save([])
+        for layer in batch.layers:
+            gathered.append(model.gate(layer, gates[layer]))  # before and after the gates
+        if is_closed_book:
+            losses = (usual.exp() * (usual - model.distributions(batch))).sum((1, 2))
+        else:
+            losses = -model.score(batch)
+        gradients = batch.gradients(losses, [after for _, after in gathered])
+        for (before, _), gradient in zip(gathered, gradients, strict=True):
+            products = (before.detach().float() * gradient.float())[batch.positions]
+            sums.append(batch.total(products.unflatten(1, (model.heads, -1)).sum(2)))
+        sums.append(losses.detach())
+    return torch.cat([sums[-1][:, None], model.stack(sums[:-1], 1).flatten(1)], 1)
+
+
+def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant]) -> list[dict]:
+    loss, *gradient = measured[0].result
+    return [{"loss": loss, "gradient_norm": float(np.linalg.norm(gradient)), "gradient": gradient}]
+
+
+def cases_by_term(step: ks.Step, cases: list[ks.Case]) -> list[list[ks.Case]]:
+    terms = [
+        ks.conflicts.conflicts(cases, step.run.cases),
+        [case for case in cases if case.condition == "gold" and case.planted],
+        [case for case in cases if case.condition == "closed_book" and case.internal_answer],
+    ]
+    for name, some in zip(TERMS.values(), terms, strict=True):
+        if not some:
+            raise ks.NothingToDo(
+                f"The --find-share of the subjects has no {name} to fit gates on. Build more cases "
+                "with --conditions gold,fake; a small model knows facts best."
+            )
+    if len(terms[0]) < ks.FEW_QUESTIONS:
+        ks.warn(f"only {len(terms[0])} conflicts fit the gates; use {ks.FEW_QUESTIONS} or more.")
+    return terms
+
+
+def fit(
+    step: ks.Step,
+    terms: list[list[ks.Case]],
+    towards: str,
+    steps: int,
+    rate: float,
+    pull: float,
+    cases_per_step: int,
+) -> tuple[np.ndarray, pd.DataFrame]:
+    """One direction's gates, and every step's losses. Each gradient is stored under a hash of its
+    gates. So a fit that was stopped goes on, and a changed one never takes another's rows."""
+    gates = np.ones((step.layers, step.heads))
+    moments, losses = np.zeros((2, *gates.shape)), []
+    draws = np.random.RandomState(step.seed)
+    for number in range(1, steps + 1):
+        cases = [some[i] for some in terms for i in draws.permutation(len(some))[:cases_per_step]]
+        columns = {"towards": towards, "step": number, "hash": ks.digest(gates.tolist())}
+        experiment = ks.Experiment("gates_fit", cases, {"gates": gates.tolist()}, **columns)
+        how: dict[str, Any] = {"gradients": True, "instead": "--method heads", "whole": True}
+        step.measure([experiment], variants, trace, rows, **how)
+        if (table := step.gathered("gates_fit", cases, **columns)).empty:  # as in a dry run
+            continue
+        each = [np.mean([*part], axis=0) for _, part in table.gradient.groupby(table.condition)]
+        gradient = np.sum(each, axis=0).reshape(gates.shape) + pull * np.sign(gates - 1)
+        moments = DECAYS * moments + (1 - DECAYS) * [gradient, gradient**2]
+        mean, square = moments / (1 - DECAYS**number)
+        gates = (gates - rate * mean / (np.sqrt(square) + 1e-8)).round(DIGITS)
+        losses.append(table[["towards", "step", "condition", "loss"]])
+        if number % 10 == 0 and not step.options.dry_run:
+            click.echo(f"Towards the {towards}: step {number} of {steps}", err=True)
+    return gates, pd.concat(losses or [pd.DataFrame()])
+
+
+def fitted(step: ks.Step, cases: list[ks.Case], **options: Any) -> tuple[Gates, pd.DataFrame]:
+    """Both directions' gates, and each term's mean loss in the first and last fifth of the fit."""
+    terms = cases_by_term(step, cases)
+    fits = {towards: fit(step, terms, towards, **options) for towards in WANTED}
+    step.settle()
+    step.require([*(losses := pd.concat([table for _, table in fits.values()])).index])
+    fifth = max(options["steps"] // 5, 1)
+    ends = {"first": losses.step <= fifth, "last": losses.step > options["steps"] - fifth}
+    by = ["towards", "condition"]
+    means = {f"{end} steps": losses[at].groupby(by).loss.mean() for end, at in ends.items()}
+    gates = {towards: values for towards, (values, _) in fits.items()}
+    return gates, pd.DataFrame(means).round(3).reset_index()
+
+
+def by_effect(step: ks.Step, cases: list[ks.Case], top_heads: int) -> Gates:
+    gold = [case for case in cases if case.condition == "gold"]
+    if (table := step.gathered("knockout_heads", gold, **CUT)).empty:
+        kind = "" if any(case.kind == "question" for case in gold) else " --kind fact"
+        raise ks.UserError(
+            "--method heads needs each head's effect under gold passages. Run "
+            f"`knowstream heads{kind}` with this --run first."
+        )
+    step.settle()
+    effects = (table.logp_clean - table.logp_cut).groupby([table.layer, table["head"]]).mean()
+    if top_heads > (most := len(effects) // 2):
+        raise ks.UserError(f"A control needs as many heads again. Give --top-heads {most} at most.")
+    if (count := table.id.nunique()) < ks.FEW_QUESTIONS:
+        ks.warn(f"only {count} questions rank the heads; use {ks.FEW_QUESTIONS} or more.")
+    is_top = effects.abs().rank(method="first", ascending=False) <= top_heads
+    signs = (np.sign(effects) * is_top).unstack().to_numpy()
+    return {"memory": 1 - signs, "passage": 1 + signs}
+
+
+def summarise(step: ks.Step) -> pd.DataFrame:
+    """Write a table and a figure of both methods' gates, as far as the run has them."""
+    tables = [
+        pd.DataFrame(values)
+        .rename_axis(index="layer", columns="head")
+        .melt(value_name="gate", ignore_index=False)
+        .reset_index()
+        .assign(gates=file.stem, towards=towards)
+        for file in step.existing(f"{method}{step.suffix}.json" for method in OPTIONS)
+        for towards, values in step.read_json(file, "gates")["gates"].items()
+    ]
+    table = pd.concat(tables)[["gates", "towards", "layer", "head", "gate"]]
+    step.summary("gates", table, "The number by which each head's output is multiplied.")
+    maps, shown = {}, table.assign(mean=table.gate - 1, low=np.nan, high=np.nan)
+    reach = shown["mean"].abs().max()
+    for (name, towards), part in ks.charts.panels(shown, gates=None, towards=None):
+        heatmap = ks.charts.heatmap(part, "layer", "head", "Gate - 1", reach, False)
+        maps[f"{name}, towards the {towards}"] = heatmap
+    step.figure("gates", "How much each head is turned up or down", ks.charts.grid(maps, 2))
+    return table
+
+
+def finding(table: pd.DataFrame) -> list[str]:
+    said = []
+    for towards, part in table.groupby("towards"):
+        change = (part.gate - 1).abs()
+        top = part.iloc[change.argmax()]
+        said.append(
+            f"Towards the {towards}, {(change > 0.1).sum()} of {len(part)} gates differ from 1 by "
+            f"over 0.1, and none more than head {top['head']} of layer {top.layer}: {top.gate:.2f}."
+        )
+    return [*said, "Whether they work is for 15_peers.py to measure, on other subjects."]
+
+
+@ks.script("gates", __doc__)
+@click.option(
+    "--method",
+    type=click.Choice([*OPTIONS]),
+    default="gates",
+    show_default=True,
+    help="Fit all gates (gates.json), or choose a few heads by their effect (heads.json).",
+)
+@click.option(
+    "--find-share",
+    type=ks.flags.Number(0, 1, min_open=True),
+    default=0.5,
+    show_default=True,
+    help="The share of subjects on which the gates are found.",
+)
+@click.option("--steps", type=ks.flags.COUNT, default=50, show_default=True, help="Steps of Adam.")
+@click.option(
+    "--rate",
+    type=ks.flags.Number(0, min_open=True),
+    default=0.03,
+    show_default=True,
+    help="Adam's learning rate.",
+)
+@click.option(
+    "--pull",
+    type=ks.flags.Number(0),
+    default=0.003,
+    show_default=True,
+    help="The weight of the term that pulls every gate towards 1.",
+)
+@click.option(
+    "--cases-per-step",
+    type=ks.flags.COUNT,
+    default=16,
+    show_default=True,
+    help="Each step draws so many conflicts, and as many gold and closed-book cases.",
+)
+@click.option(
+    "--top-heads",
+    type=ks.flags.COUNT,
+    default=10,
+    show_default=True,
+    help="With --method heads: how many heads to take.",
+)
+def main(step: ks.Step, method: str, find_share: float, **options: Any) -> None:
+    source = click.get_current_context().get_parameter_source
+    for name in sorted(options.keys() - {*OPTIONS[method]}):
+        if source(name) is not click.core.ParameterSource.DEFAULT:
+            flag = name.replace("_", "-")
+            raise ks.UserError(f"--{flag} does not go with --method {method}. Leave it out.")
+        del options[name]
+    cases = step.cases((*TERMS,), (*TERMS,))
+    fitting = {case.key for case in ks.share_of(step.run.cases, find_share, by_subject=True)}
+    cases = [case for case in cases if case.key in fitting]
+    losses = pd.DataFrame()
+    if method == "gates":
+        gates, losses = fitted(step, cases, **options)
+    else:
+        gates = by_effect(step, cases, **options)
+
+    dial = {"format": 2, "model": step.run.info["model"], "commit": step.run.info["commit"]}
+    dial |= {"gates": {towards: values.tolist() for towards, values in gates.items()}}
+    dial |= {"options": options, "found_on": sorted(ks.hashes_of(cases))}
+    step.export(f"{method}{step.suffix}.json", json.dumps(dial) + "\n")
+    table = summarise(step)
+    step.conclude(finding, table[table.gates == f"{method}{step.suffix}"])
+    step.finish({"Mean loss in nats, on the cases that the fit drew": losses})
+
+
+if __name__ == "__main__":
+    main()
