@@ -156,8 +156,6 @@ def by_effect(step: ks.Step, cases: list[ks.Case], top_heads: int) -> Gates:
         )
     step.settle()
     effects = (table.logp_clean - table.logp_cut).groupby([table.layer, table["head"]]).mean()
-    if top_heads > (most := len(effects) // 2):
-        raise ks.UserError(f"A control needs as many heads again. Give --top-heads {most} at most.")
     if (count := table.id.nunique()) < ks.FEW_QUESTIONS:
         ks.warn(f"only {count} questions rank the heads; use {ks.FEW_QUESTIONS} or more.")
     is_top = effects.abs().rank(method="first", ascending=False) <= top_heads

@@ -405,7 +405,7 @@ def read_dials(
     usual = [name.format(step.suffix) for name in USUAL]
     files = [*given] or step.existing(usual)
     if not given and (lacking := sorted({*usual} - {file.name for file in files})):
-        click.echo(f"Not compared, as the run lacks them: {', '.join(lacking)}.", err=True)
+        ks.warn(f"these files are not compared, since the run lacks them: {', '.join(lacking)}.")
     if len({file.stem for file in files}) < len(files):
         raise ks.UserError("Two --dial files have the same name. Rename one.")
     of_gates = [file for file in files if file.suffix == ".json"]
@@ -538,7 +538,7 @@ def report(
 @click.option(
     "--chosen-in",
     type=ks.flags.PATH,
-    help="Choose nothing: test the settings that were chosen in that run folder on this one's cases.",
+    help="Choose nothing, but test that run folder's choices on this run's cases.",
 )
 def main(
     step: ks.Step, max_f1_drop: float, text: str | None, chosen_in: Path | None, **choosing: Any

@@ -177,6 +177,14 @@ class Plain:
             }
         )
 
+    @contextmanager
+    def gated(self, gates):
+        """Each head's attention weights times its gate, (layer, head), in all passes."""
+        layers = len(self.blocks)
+        with self.attention(after=lambda n, w: w * gates[n % layers][:, None, None]) as seen:
+            yield
+            del seen[layers:]
+
     def respond(self, case, longest):
         ids, written = self.encode(case)["input_ids"], []
         while len(written) < longest and self.tokenizer.eos_token_id not in written:

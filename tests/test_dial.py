@@ -187,7 +187,7 @@ def test_a_file_scales_every_family(model_of, family, tmp_path):
         ({"neurons": neurons[1:]}, "another shape"),
         ({"neurons": [[10**6]] * len(neurons)}, "another shape"),
         ({"scale": "high"}, "is not a dial"),
-        ({"format": 2}, "Upgrade"),
+        ({"format": 3}, "Upgrade"),
     ):
         file.write_text(json.dumps(dial | change))
         with pytest.raises(UserError, match=said), dial_applied(plain.model, file):

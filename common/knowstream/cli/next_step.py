@@ -88,6 +88,8 @@ def has_usable_case(name: str, arguments: list[str], finished: Step) -> bool:
 
 def later_steps(step: Step) -> list[str]:
     name, order = (step.options.caller.leader or step).name, [*SCRIPTS]
+    if step.name == "gates":
+        return ["peers"]
     if step.selection and not name.startswith("kape"):
         return ["dial"]
     name = "kape" if step.selection else name
@@ -96,6 +98,8 @@ def later_steps(step: Step) -> list[str]:
 
 
 def show(step: Step) -> None:
+    if step.name == f"gates{step.suffix}" and step.options.caller.leader:  # 11 goes on with 15
+        return
     options, folder = step.options, (step.engine.replaces or step.run).path
 
     def arguments(name: str, run: Path) -> list[str]:
