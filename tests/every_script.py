@@ -1,4 +1,4 @@
-"""Run scripts 01 to 13 and the report on the fixtures' tiny model, or compare such runs.
+"""Run scripts 01 to 15 and the report on the fixtures' tiny model, or compare such runs.
 
     every_script.py run FOLDER
     every_script.py compare PINNED FOLDER
@@ -34,6 +34,7 @@ FURTHER = {
         "deactivate --by right",
     ],
     "passages": ["many-passages --by gold_position", "sources --limit 1 --remove 1"],
+    "dial": ["gates --steps 1", "peers --strength 0.5"],
 }
 
 

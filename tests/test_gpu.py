@@ -12,8 +12,10 @@ import pytest
 import torch
 
 import test_dial
+import test_gates
 import test_heads
 import test_many_passages
+import test_peers
 import test_reference
 import tiny
 from devices import on_devices
@@ -119,3 +121,15 @@ def test_11_dial(model, tolerance, tmp_path):
     run = test_dial.measured(tmp_path, model)
     with tolerance:
         test_dial.test_the_dial_equals_the_plain_one_on_unseen_questions(run, model)
+
+
+def test_14_gates(model, tolerance, tmp_path):
+    run = test_gates.fitted(tmp_path, model)
+    with tolerance:
+        test_gates.assert_fits_as_torch_does(run, model)
+
+
+def test_15_peers(model, tolerance, tmp_path):
+    run = test_peers.measured(tmp_path, model)
+    with tolerance:
+        test_peers.test_every_peer_responds_as_the_plain_model_does(run, model)

@@ -26,6 +26,7 @@ from helpers import (
     quick_only,
     succeed,
     without_figures,
+    write_rows,
 )
 from knowstream.model import jobs
 from knowstream.model.load import load
@@ -55,8 +56,10 @@ RUNS = {
         """kape --cases {facts} --max-new-tokens 2 --lowest 0.2 --kind fact
         deactivate --kind fact --conditions gold
         dial --select effect --lowest 0.2 --kind fact
-        dial --scale 0""",
-        ["kape", "deactivate", "effect", "dial"],
+        dial --scale 0
+        gates --steps 1 --find-share 0.3
+        peers --strength 1 --text {texts} --dial {run}/gates.json""",
+        ["kape", "deactivate", "effect", "dial", "peers", "peers_text"],
     ),
 }
 # The number of devices, and whether passes use a key-value cache.
@@ -72,7 +75,8 @@ def run_every_script(folder, model):
     with without_figures():
         for name, (commands, _) in RUNS.items():
             for command in commands.splitlines():
-                words = [word.format(facts=model / "facts.jsonl") for word in command.split()]
+                files = {name: model / f"{name}.jsonl" for name in ("facts", "texts")}
+                words = [word.format(**files, run=folder / name) for word in command.split()]
                 succeed(*words, "--run", folder / name, "--model", model)
     return folder
 
@@ -80,7 +84,8 @@ def run_every_script(folder, model):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tiny.save(tmp_path_factory.mktemp("model"), "llama-3", num_hidden_layers=4)
-    conflicting_facts(folder, folder, 6)
+    conflicting_facts(folder, folder, 10)
+    write_rows(folder / "texts.jsonl", [{"text": "Snow fell all night."}])
     return folder
 
 

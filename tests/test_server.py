@@ -24,6 +24,7 @@ from nnsight.modeling.transformers import TransformersModel
 from transformers import DynamicCache
 
 import knowstream as ks
+import test_gates
 import tiny
 from helpers import (
     ROOT,
@@ -207,6 +208,23 @@ def test_passages_heads_and_the_dial_with_an_ordinary_key(llama, tmp_path):
     assert_same_results(tmp_path / "there", tmp_path / "here", names)
     assert_same_results(tmp_path / "there-facts", tmp_path / "here-facts", ["dial"])
     assert "Use 06_kape.py" in refused("kape", *start, "--select", "effect", "--remote")
+
+
+def test_a_dial_of_heads_and_its_peers_with_an_ordinary_key(llama, tmp_path):
+    start = ("--model", llama, "--cases", conflicting_facts(llama, tmp_path, 10))
+    texts = ("--text", write_rows(tmp_path / "texts.jsonl", [{"text": "Snow fell all night."}]))
+    for name, *where in (("there", "--remote"), ("here",)):
+        run = (*start, "--max-new-tokens", 3, "--run", tmp_path / name)
+        succeed("heads", *run, "--kind", "fact")
+        succeed("gates", *run, "--method", "heads", "--find-share", 0.3, *where)
+        succeed("peers", *run, "--strength", 0.5, *texts, *where)
+    names = ["peers", "peers_text", "peers_confidence"]
+    assert_same_results(tmp_path / "there", tmp_path / "here", names)
+    assert "Use --method heads" in refused("dial", *run, "--method", "gates", "--remote")
+
+
+def test_gates_are_fitted_where_there_are_gradients(llama, tmp_path, trusted):
+    test_gates.assert_fits_as_torch_does(test_gates.fitted(tmp_path, llama, "--remote"), llama)
 
 
 def test_a_served_answer_with_an_ordinary_key(llama, tmp_path):

@@ -76,6 +76,7 @@ def analyse(
         assert caller.step is not None
         name = f"{ANALYSES[name]}_heads" if options.get("per_head") else name
         name = "dial" if options.get("scale") else name
+        name = "peers" if caller.step.name.startswith("peers") else name  # 11's --method gates
         rows = caller.step.run.table(caller.step.selection or name + caller.step.suffix)
         skipped = [(*what, count) for what, count in sorted(caller.step.journal.skipped.items())]
     for condition, reason, count in () if run else skipped:
