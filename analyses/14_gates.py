@@ -260,7 +260,7 @@ def main(step: ks.Step, method: str, find_share: float, **options: Any) -> None:
     dial = {"format": 2, "model": step.run.info["model"], "commit": step.run.info["commit"]}
     dial |= {"gates": {towards: values.tolist() for towards, values in gates.items()}}
     dial |= {"options": options, "found_on": sorted(ks.hashes_of(cases))}
-    step.export(f"{method}{step.suffix}.json", json.dumps(dial) + "\n")
+    step.export(f"{method}{step.suffix}.json", json.dumps(dial) + "\n", read_by="peers")
     table = summarise(step)
     step.conclude(finding, table[table.gates == f"{method}{step.suffix}"])
     step.finish({"Mean loss in nats, on the cases that the fit drew": losses})

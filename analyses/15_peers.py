@@ -4,7 +4,7 @@ It compares the gates of 14_gates.py with their peers. Each has a strength s, wh
 towards memory:
 
     gates, heads  each head's output times 1 + |s| (gate - 1), with the gates of that direction
-    random heads  the same, with the gates moved to other heads at random
+    random ...    the same, with the gates moved to other heads at random
     neurons       the `ek` neurons of a neuron file times 1 + s, and its `ik` neurons times 1 - s
     instruction   a line before the passage that says whom to trust
     CAD           (1 + s) log p(token | passage) - s log p(token | no passage)    (Shi et al., 2024)
@@ -49,12 +49,12 @@ F1S = {
     "irrelevant_f1": "irrelevant passage, answer known",
 }
 COSTS = ["gold_f1", "unknown_gold_f1", "closed_book_f1"]
-PASSES = {"CAD": "2", "AdaCAD": "2", "confidence": "1, and 1 per answer"}  # per token; else 1
+PASSES = {"CAD": "2", "AdaCAD": "2", "confidence": "1+"}  # per token; the others take 1
 AIM = 0.3  # The wanted source's share should rise by this much.
 TEXTS, TEXT_TOKENS = 32, 128  # for the perplexity: so many passages, each up to so many tokens
 ROUNDING = 1e-9
 TITLE = "Ways to turn a model towards its passage or its memory"
-USUAL = ("gates{}.json", "heads{}.json", "kape.parquet", "effect.parquet")  # {} is for --as
+USUAL = ("gates{}.json", "heads{}.json", "kape{}.parquet", "effect{}.parquet")
 NAMED = ["peer", "strength", "hash"]  # the columns that name a setting
 
 # A peer at one strength. Its `how` holds what `variants` and `trace` need.
@@ -151,8 +151,9 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
 
 def text_variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
     """Rows belong to cases, so each text is measured in the name of a closed-book case."""
-    read = ks.reading(case, experiment.texts[case.text.id], TEXT_TOKENS)
-    return [ks.Variant(read, answer=read.answer(), how=experiment.how)]
+    texts = experiment.texts[case.text.id]
+    read = {number: ks.reading(case, text, TEXT_TOKENS) for number, text in texts}
+    return [ks.Variant(r, answer=r.answer(), how=experiment.how, number=n) for n, r in read.items()]
 
 
 def closed_book_variants(model: ks.Model, case: ks.Tokens, _: ks.Experiment) -> list[ks.Variant]:
@@ -173,7 +174,10 @@ def trace_scores(model: ks.Model, batch: ks.Batch) -> Any:
 
 
 def text_rows(case: ks.Tokens, _: ks.Experiment, measured: list[ks.Variant]) -> list[dict]:
-    return [{"loss": -sum(logp for logp, _ in measured[0].result) / len(measured[0].answer)}]
+    return [
+        {"passage": v.number, "loss": -sum(logp for logp, _ in v.result) / len(v.answer)}
+        for v in measured
+    ]
 
 
 def confidence_rows(case: ks.Tokens, _: ks.Experiment, measured: list[ks.Variant]) -> list[dict]:
@@ -219,23 +223,27 @@ def respond(
 def perplexities(
     step: ks.Step, cases: list[ks.Case], settings: list[Setting], texts: list[str]
 ) -> pd.DataFrame:
-    """By each setting's hash: the perplexity, and the interval of its change."""
+    """By each setting's hash: the perplexity, with the interval of its change."""
     closed = sorted((c for c in cases if c.condition == "closed_book"), key=lambda c: c.key)
-    by_id = dict(zip((case.id for case in closed), texts, strict=False))
-    closed, name = closed[: len(by_id)], ks.digest(by_id)[:8]
+    closed, numbered = closed[: len(texts)], [*enumerate(texts)]
+    by_id = {case.id: numbered[first :: len(closed)] for first, case in enumerate(closed)}
+    # The other peers act only where there is a passage, so they change nothing here.
     changing = [one for one in settings if one["how"].keys() & {"gates", "neurons"}]
+    name = ks.digest(by_id)[:8]
     for one in [NORMAL, *changing]:
         data = {"how": one["how"], "texts": by_id}
         experiment = ks.Experiment("peers_text", closed, data, hash=one["hash"], text=name)
         step.measure([experiment], text_variants, trace_scores, text_rows, whole=True)
     step.settle()
-    table = step.gathered("peers_text", closed, text=name).assign(group="texts", dataset="texts")
-    before = np.exp(table.loss[table["hash"] == NORMAL["hash"]].mean())
+    table = step.gathered("peers_text", closed, text=name)
+    table = table.assign(id=table.passage.astype(str), group="texts", dataset="texts")
+    normal = table.loss[table["hash"] == NORMAL["hash"]]
     changes = ks.stats.differences(table, [], "hash", NORMAL["hash"], "loss").set_index("hash")
-    # The other peers act only where there is a passage, so they change nothing here.
-    changes = changes[["mean", "low", "high"]].reindex([one["hash"] for one in [NORMAL, *settings]])
-    changes = before * np.exp(changes[~changes.index.duplicated()].astype(float).fillna(0))
-    return changes.set_axis(["perplexity", "perplexity_low", "perplexity_high"], axis=1)
+    changes = changes.reindex([*{one["hash"] for one in [NORMAL, *settings]}])
+    changes.loc[changes.index.difference([one["hash"] for one in changing]), "mean"] = 0
+    losses = normal.mean() + changes[["mean", "low", "high"]].astype(float)
+    named = np.exp(losses).set_axis(["perplexity", "perplexity_low", "perplexity_high"], axis=1)
+    return named.assign(perplexity_n=len(normal))
 
 
 def unseen_cases(step: ks.Step, seen: set[str]) -> list[ks.Case]:
@@ -263,17 +271,20 @@ def require(cases: list[ks.Case], part: str, *conditions: str) -> None:
 
 
 def choose(values: pd.DataFrame, settings: list[Setting], budget: float) -> list[Setting]:
-    """For each peer and direction, the setting that raises the wanted source's share most within
+    """For each peer and direction, the strength that raises the wanted source's share most within
     the cost. If none does, the model stays as it is."""
     means = values.pivot_table("value", "hash", "measure")
+    if "unknown_gold_f1" not in means:
+        ks.warn("the model knows every answer here, so a peer can win by ignoring all passages.")
     changes = means - means.loc[NORMAL["hash"]]
     changes = changes[~(changes.reindex(columns=COSTS) < -budget - ROUNDING).any(axis=1)]
-    by_hash, chosen = {one["hash"]: one for one in settings}, []
+    chosen = []
     for to, peer in product(DIRECTIONS, dict.fromkeys(one["peer"] for one in settings)):
-        tried = [one["hash"] for one in settings if one["peer"] == peer]
-        gains = changes[f"follows_{to}"].reindex(tried)
-        best = by_hash[gains.idxmax()] if gains.max() > ROUNDING else NORMAL
-        chosen.append(best | {"peer": peer, "towards": to})
+        of_peer = [one for one in settings if one["peer"] == peer]
+        if tried := {one["hash"]: one for one in of_peer if towards(one["strength"]) == to}:
+            gains = changes[f"follows_{to}"].reindex([*tried])
+            best = tried[gains.idxmax()] if gains.max() > ROUNDING else NORMAL
+            chosen.append(best | {"peer": peer, "towards": to})
     return chosen
 
 
@@ -299,6 +310,8 @@ def changes_of(values: pd.DataFrame, chosen: list[Setting]) -> pd.DataFrame:
         first = next(other for other in chosen if other["towards"] == one["towards"])
         after, wanted = by_hash[one["hash"]], f"measure == 'follows_{one['towards']}'"
         changes = minus(after, normal).join(before, on=cell)
+        if not one["strength"]:  # Nothing was chosen, so there is no change to report.
+            changes[["mean", "low", "high"]] = np.nan
         parts = [changes.query(wanted).assign(measure="gain"), changes]
         if one is not first:
             behind = minus(by_hash[first["hash"]].query(wanted), after.query(wanted))
@@ -311,16 +324,24 @@ def changes_of(values: pd.DataFrame, chosen: list[Setting]) -> pd.DataFrame:
 def aims(table: pd.DataFrame, budget: float) -> pd.Series:
     """For each row, whether its choice has met the aim."""
     choice = [table[name] for name in ("group", "dataset", "towards", "peer")]
-    is_gain, is_cost = table.measure == "gain", table.measure.isin(COSTS)
-    numbers = (
-        table["mean"].where(is_gain),
-        table.before.where(is_gain),
-        -table["mean"].where(is_cost),
-    )
-    gain, before, cost = (some.groupby(choice).transform("max") for some in numbers)
-    is_met = (gain >= AIM - ROUNDING) & (cost <= budget + ROUNDING)
+
+    def of(measure: str, column: str = "mean") -> pd.Series:
+        return table[column].where(table.measure == measure).groupby(choice).transform("max")
+
+    costs = -pd.concat(map(of, COSTS), axis=1)
+    is_met = (of("gain") >= AIM - ROUNDING) & ~(costs > budget + ROUNDING).any(axis=1)
     aim = is_met.map({True: "met", False: "missed"})
-    return aim.mask(1 - before < AIM - ROUNDING, "no room")
+    aim = aim.mask(is_met & costs.isna().any(axis=1), "cost not measured")
+    return aim.mask(1 - of("gain", "before") < AIM - ROUNDING, "no room")
+
+
+def for_reading(table: pd.DataFrame) -> pd.DataFrame:
+    """The table with no label that differs between data sets, so that their average is shown."""
+    choice, table = ["group", "towards", "peer"], table.drop(columns="before")
+    shown = ks.stats.headline(table.drop(columns="aim")).index
+    return table.drop(columns="aim").merge(
+        table.loc[shown, [*choice, "aim"]].drop_duplicates(choice)
+    )
 
 
 def in_points(table: pd.DataFrame) -> pd.DataFrame:
@@ -332,19 +353,30 @@ def plot(shown: pd.DataFrame) -> Any:
     """Bars for the part that reports, and below them every strength on the part that chose."""
     panels, shown = {}, in_points(shown)
     shade = ks.charts.colour(shown, "peer")
-    for (to,), part in ks.charts.panels(shown[shown.measure == "gain"], towards=None):
+    for (to,), part in ks.charts.panels(shown[shown.measure == "gain"], towards=[*DIRECTIONS]):
         x_title = f"Rise in the share that follows the {to}, in points"
-        panels[f"Reported: towards the {to}"] = ks.charts.intervals(part, "peer", x_title, shade)
+        panels[f"Reported: towards the {to}"] = ks.charts.intervals(
+            part, "peer", x_title, shade, "none chosen"
+        )
     curves = shown[shown.towards.isna()].set_index(["peer", "strength", "measure"])
     if "follows_passage" in curves.index.get_level_values("measure"):
         wide = curves["mean"].unstack().reset_index()
         wide["lean"] = wide.follows_passage - wide.follows_memory
         x = alt.X("lean:Q", title="Follows a false passage minus follows the memory, in points")
+        wide["size"] = wide.strength.abs()
+        wide["towards"] = wide.strength.map(towards).where(wide.strength != 0, "neither")
+        shapes = {"memory": "triangle-left", "neither": "circle", "passage": "triangle-right"}
+        shape = alt.Shape("towards:N", title="Towards").scale(
+            domain=[*shapes], range=[*shapes.values()]
+        )
+        size = alt.Size("size:O", title="Strength").scale(range=[15, 110])
         for measure in (name for name in F1S if name in wide):
-            lines = alt.Chart(wide[["peer", "strength", "lean", measure]], width=270, height=170)
+            columns = ["peer", "strength", "size", "towards", "lean", measure]
+            lines = alt.Chart(wide[columns], width=270, height=170)
             y = alt.Y(f"{measure}:Q", title="F1, in points").scale(zero=False)
-            lines = lines.mark_line(point=True).encode(x, y, shade, order="strength:Q")
-            panels[f"Choosing, at every strength: {F1S[measure]}"] = lines
+            line = lines.mark_line(strokeWidth=1.2).encode(x, y, shade, order="strength:Q")
+            dots = lines.mark_point(filled=True, opacity=1).encode(x, y, shade, shape, size)
+            panels[f"Choosing, at every strength: {F1S[measure]}"] = line + dots
     return ks.charts.grid(panels, 2)
 
 
@@ -353,7 +385,7 @@ def curves_of(values: pd.DataFrame, settings: list[Setting]) -> pd.DataFrame:
     named = pd.DataFrame(settings)[NAMED]
     middles = named.assign(strength=0.0, hash=NORMAL["hash"]).drop_duplicates()
     summary = ks.stats.summarise(values, ["hash", "measure"]).drop(columns=["questions", "shown"])
-    return pd.concat([named, middles]).merge(summary).sort_values(NAMED, kind="stable")
+    return pd.concat([named, middles]).merge(summary).sort_values(NAMED[:2], kind="stable")
 
 
 def export(step: ks.Step, table: pd.DataFrame, dials: dict[str, dict[str, Any]]) -> None:
@@ -369,17 +401,25 @@ def export(step: ks.Step, table: pd.DataFrame, dials: dict[str, dict[str, Any]])
         step.export(f"{stem}_towards_{to}.json", text if choice.strength else None)
 
 
-def finding(table: pd.DataFrame) -> list[str]:
-    """For each direction: the first peer, and the best of the others."""
+def finding(table: pd.DataFrame, dials: list[str]) -> list[str]:
+    """For each direction: the files of gates, and the best of their peers."""
     said = []
     for to, part in table[table.measure == "gain"].groupby("towards"):
-        is_first = part.peer == part.peer.iloc[0]
-        best = ks.stats.headline(part[~is_first]).groupby("peer")["mean"].mean().idxmax()
-        changes = f"{{peer}} {{changes}} the share of conflicts that follows the {to} {{by}}"
-        said += ks.findings.change(part[is_first], f"turning by {changes}", "points")
-        others = f"of the others, turning by {changes}, and none does better"
-        said += ks.findings.change(part[part.peer == best], others, "points")
-    return [*said, "What that costs is in the second table."]
+        wording = f"{{peer}} {{changes}} the share of conflicts that follows the {to} {{by}}"
+        none = f"was found that moves towards the {to} within the cost."
+        for name in dials:
+            sentence = ks.findings.change(
+                part[part.peer == name], f"turning by {wording}", "points"
+            )
+            said += sentence or [f"No strength of {name} {none}"]
+        others = part[~part.peer.isin(dials)].dropna(subset="mean")
+        if others.empty:
+            said.append(f"No other peer {none}")
+            continue
+        best = ks.stats.headline(others).groupby("peer")["mean"].mean().idxmax()
+        wording = f"of the other peers, {wording}, and none has a larger mean"
+        said += ks.findings.change(others[others.peer == best], wording, "points")
+    return said
 
 
 def printed(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
@@ -390,7 +430,8 @@ def printed(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
     costs = in_points(table[table.measure.isin([*F1S]) & (table.strength != 0)])
     title = (
         "Rise in the wanted source's share of conflicts, in points (of 100), on new subjects\n"
-        "(strength 0: no setting helped within the cost; passes: through the model, per token)"
+        "(strength 0: no setting helped within the cost; passes: through the model per token,\n"
+        "where + is one more for the whole answer)"
     )
     return {
         title: ks.stats.brief(gains, [*named, *about], "measure"),
@@ -402,10 +443,11 @@ def read_dials(
     step: ks.Step, given: tuple[Path, ...]
 ) -> tuple[dict[str, dict[str, Any]], list[ks.Neurons]]:
     """The files of gates by their names, and the neuron files."""
-    usual = [name.format(step.suffix) for name in USUAL]
-    files = [*given] or step.existing(usual)
-    if not given and (lacking := sorted({*usual} - {file.name for file in files})):
-        ks.warn(f"these files are not compared, since the run lacks them: {', '.join(lacking)}.")
+    files = [*given]
+    for name in () if given else USUAL:  # With --as, a file of that version goes first.
+        if not (held := step.existing([name.format(step.suffix), name.format("")])):
+            ks.warn(f"the run has no {name.format('')}, so that peer is left out.")
+        files += held[:1]
     if len({file.stem for file in files}) < len(files):
         raise ks.UserError("Two --dial files have the same name. Rename one.")
     of_gates = [file for file in files if file.suffix == ".json"]
@@ -418,7 +460,7 @@ def warn_if_read_before(step: ks.Step, cases: list[ks.Case], chosen: list[Settin
     others = table[~table["hash"].isin([one["hash"] for one in [NORMAL, *chosen]])]
     if count := others["hash"].nunique():
         ks.warn(
-            f"the reporting part was also measured with {count} other settings. If you changed "
+            f"the reporting part was also measured with other settings ({count}). If you changed "
             "anything after seeing their results, report on new cases with --chosen-in."
         )
 
@@ -427,9 +469,10 @@ def remember(step: ks.Step, chosen: list[Setting], table: pd.DataFrame, seen: se
     """Write the file that --chosen-in reads."""
     gains = ks.stats.headline(table[table.measure == "gain"])
     gains = gains.assign(total=gains["mean"] * gains.n).groupby(["towards", "peer"])[["total", "n"]]
-    means = (sums := gains.sum()).total / sums.n
+    means = (sums := gains.sum(min_count=1)).total / sums.n
+    known = means.dropna().to_dict()
     kept = {name: step.run.info[name] for name in ("model", "commit")} | {"found_on": sorted(seen)}
-    kept["chosen"] = [one | {"gain": means[one["towards"], one["peer"]]} for one in chosen]
+    kept["chosen"] = [one | {"gain": known.get((one["towards"], one["peer"]))} for one in chosen]
     step.export(f"peers_chosen{step.suffix}.json", json.dumps(kept) + "\n")
 
 
@@ -450,8 +493,7 @@ def compare(
 
     strengths = sorted({sign * s for s in strength for sign in DIRECTIONS.values()})
     gates = {name: stored["gates"] for name, stored in dials.items()}
-    if gates:
-        gates["random heads"] = at_random([*gates.values()][-1], step.seed)
+    gates |= {f"random {name}": at_random(ends, step.seed) for name, ends in gates.items()}
     settings = [one for name in gates for one in of_gates(name, gates[name], strengths)]
     settings += [one for file in neurons for one in of_neurons(file, strengths)]
     settings += without_files(strengths, confidence[sorted({case.id for case in choosing})])
@@ -475,7 +517,12 @@ def compare(
 
 def transfer(step: ks.Step, other: Path, **reading: Any) -> pd.DataFrame:
     """Report another run's choices on all of this run's new subjects."""
-    stored = step.read_json(other / f"peers_chosen{step.suffix}.json", "chosen", "found_on")
+    files = [other / f"peers_chosen{suffix}.json" for suffix in (step.suffix, "")]
+    if not (files := [file for file in files if file.is_file()]):
+        raise ks.UserError(
+            f"{other} has no peers_chosen.json. Run 15_peers.py in that folder first."
+        )
+    stored = step.read_json(files[0], "chosen", "found_on")
     cases = unseen_cases(step, {*stored["found_on"]})
     require(cases, "are new to those choices", "closed_book", "fake")
     table = report(step, "transfer", cases, stored["chosen"], confidences(step, cases), **reading)
@@ -499,12 +546,12 @@ def report(
     table = changes_of(grouped(step, values), chosen).join(on_text, on="hash")
     table["aim"] = aims(table, budget)
     if part == "transfer":
-        gains = pd.DataFrame(chosen).set_index(["towards", "peer"]).gain
+        gains = pd.DataFrame(chosen).set_index(["towards", "peer"]).gain.astype(float)
         table = table.join(gains.rename("gain_where_chosen"), on=["towards", "peer"])
     first = ["group", "dataset", "towards", "peer", "strength", "measure"]
     caption = "What each chosen setting changes, on subjects that did not find or choose it."
     step.summary(f"peers_{part}", table[[*first, *table.columns.drop(first)]], caption)
-    return table
+    return for_reading(table)
 
 
 @ks.script("peers", __doc__)
@@ -554,7 +601,8 @@ def main(
         table = transfer(step, chosen_in, **reading)
     else:
         table = compare(step, **choosing, **reading)
-    step.conclude(finding, table)
+    dials = [name for name in table.peer.unique() if f"random {name}" in {*table.peer}]
+    step.conclude(finding, table, dials)
     step.finish(printed(table))
 
 

@@ -75,7 +75,7 @@ def turned(plain, run, peer, s):
         by_module = {plain.activations[n]: torch.tensor([*f]) for n, f in factors}
         return plain.hooks({m: lambda x, f=f: x.mul_(f) for m, f in by_module.items()})
     gates = json.loads((run / "gates.json").read_text())["gates"]
-    gates = PEERS.at_random(gates, 1) if peer == "random heads" else gates
+    gates = PEERS.at_random(gates, 1) if peer == "random gates" else gates
     end = torch.tensor(gates["passage" if s > 0 else "memory"]).float()
     return plain.gated(torch.lerp(end**0, end, abs(s)))
 
@@ -122,8 +122,9 @@ def test_confidence_and_perplexity_are_the_plain_models(run, model):
         return float(np.exp(np.mean(losses)))
 
     report = pd.read_csv(run / "peers_report.csv").query("measure == 'gain'")
-    changing = report.peer.str.contains("gates|heads|neurons") & (report.strength != 0)
-    assert changing.any()
+    changing = report.peer.str.contains("gates|neurons") & (report.strength != 0)
+    assert changing.any() and {*report.perplexity_n} == {2}
+    assert report.perplexity_low.notna().equals(changing)
     assert [*report.perplexity[~changing].unique()] == [pytest.approx(perplexity(), rel=1e-4)]
     for row in report[changing].itertuples():
         with turned(plain, run, row.peer, row.strength):
@@ -148,7 +149,9 @@ def test_no_subject_plays_two_parts_and_only_choices_are_reported(run):
     report = pd.read_csv(run / "peers_report.csv", dtype={"hash": str})
     assert {*rows["hash"][rows.part == "report"]} == {*report["hash"], PEERS.NORMAL["hash"]}
     conflicts = rows[(rows.part == "report") & (rows.condition == "fake")]
-    for row in report[report.measure == "gain"].itertuples():
+    gains = report[report.measure == "gain"]
+    assert gains["mean"].isna().equals(gains.strength == 0)
+    for row in gains.dropna(subset="mean").itertuples():
         shares = (conflicts.follows == row.towards).groupby(conflicts["hash"]).mean()
         assert row.before == pytest.approx(shares[PEERS.NORMAL["hash"]], abs=1e-5)
         assert row.mean == pytest.approx(shares[row.hash] - row.before, abs=1e-5)
@@ -174,19 +177,45 @@ def test_ignoring_the_passage_does_not_win_and_the_table_says_who_is_ahead():
             ("gates", -0.5): {"follows_memory": 0.3, "gold_f1": -0.03},
             ("gates", 1): {"follows_passage": 0.1},
             ("CAD", -1): {"follows_memory": 0.5, "unknown_gold_f1": -0.5},
-            ("CAD", 1): {"follows_passage": 0.25},
+            ("CAD", 1): {"follows_passage": 0.25, "follows_memory": 0.1},  # of the wrong sign
         }
     )
     chosen = PEERS.choose(values, settings, 0.03)
     assert [one["strength"] for one in chosen] == [-0.5, 0, 1, 1]
     changes = PEERS.changes_of(values, chosen)
     assert [*PEERS.aims(changes, 0.03)[changes.measure == "gain"]] == ["met", *["missed"] * 3]
+    assert "cost not measured" in {*PEERS.aims(changes.query("measure != 'gold_f1'"), 0.03)}
     assert set(PEERS.aims(changes, 0.02)) == {"missed"}
     assert set(PEERS.aims(changes.assign(before=0.8, mean=0.1), 0.03)) == {"no room"}
     assert [*changes["mean"][changes.measure == "behind_first"]] == pytest.approx([0.3, -0.15])
-    said = " ".join(PEERS.finding(changes))
+    said = " ".join(PEERS.finding(changes, ["gates"]))
     assert "gates raises the share of conflicts that follows the memory by 30 points" in said
     assert "CAD raises the share of conflicts that follows the passage by 25 points" in said
+    assert "No other peer was found that moves towards the memory" in said
+
+
+def test_two_data_sets_are_read_as_their_average():
+    settings, first = planted({("gates", 1): {"follows_passage": 0.5}})
+    second = planted({("gates", 1): {"follows_passage": 0.2}})[1]
+    second = second.assign(dataset="e", value=second.value - 0.1)
+    values = pd.concat([first, second], ignore_index=True)
+    changes = PEERS.changes_of(values, PEERS.choose(values, settings, 0.03))
+    table = PEERS.for_reading(changes.assign(aim=PEERS.aims(changes, 0.03)))
+    shown = ks.stats.headline(table.query("measure == 'gain'"))
+    assert shown[["dataset", "mean", "aim"]].values.tolist() == [
+        ["average", pytest.approx(0.35), "met"]
+    ]
+
+
+def test_a_split_keeps_the_results_and_a_new_fit_takes_them_away(run, tmp_path, no_figures):
+    folder = shutil.copytree(run, tmp_path / "run")
+    succeed("peers", "--run", folder, *OPTIONS, "--text", run / "texts.jsonl", "--by", "right")
+    assert (folder / "peers_report.csv").exists() and (
+        folder / "peers_report_by_right.csv"
+    ).exists()
+    assert "no gates.json" not in succeed("peers", "--run", folder, "--as", "mine", "--dry-run")
+    assert "`peers` are gone" in succeed("gates", "--run", folder, "--steps", 1)
+    assert not [*folder.glob("peers_report*")] and (folder / "peers.parquet").exists()
 
 
 def test_an_exported_dial_gives_the_reported_responses(run, model):
@@ -209,13 +238,13 @@ def test_choices_are_carried_over_to_new_subjects_only(run, model, tmp_path):
     )
     here, there = (t[t.measure == "gain"].reset_index() for t in (here, there))
     assert here.strength.equals(there.strength)
-    assert [*here.gain_where_chosen] == pytest.approx([*there["mean"]], abs=1e-5)
+    assert [*here.gain_where_chosen] == pytest.approx([*there["mean"]], abs=1e-5, nan_ok=True)
     rows = table(run, "peers")
     used = {*table(run, "gates_fit").id, *rows.id[rows.part == "choose"]}
     assert used <= {name for name, _ in cases_of(tmp_path)} - {*table(tmp_path, "peers").id}
     assert (tmp_path / "figures/peers_transfer_facts.png").exists()
     assert "Leave --strength out" in refused(*start, run, "--strength", 1)
-    assert "cannot be used here" in refused(*start, tmp_path)
+    assert "has no peers_chosen.json" in refused(*start, tmp_path)
 
 
 def test_reading_the_reporting_part_again_is_pointed_out(run, tmp_path):

@@ -408,15 +408,22 @@ class Step:
     def stem(self, name: str, group: str = "") -> str:
         return self.outputs.stem(name, group)
 
-    def export(self, name: str, content: str | bytes | None) -> None:
-        """Write a file that is made from the rows into the run folder. None deletes the file."""
+    def export(self, name: str, content: str | bytes | None, read_by: str = "") -> None:
+        """Write a file that is made from the rows into the run folder. None deletes the file.
+        If it changes, the summaries of the step that it is `read_by` are out of date, and go."""
         file = self.run.path / name
         with self.run.locked():
             content = content.encode() if isinstance(content, str) else content
             if content is None:
                 self.run.discard(name)
             elif not file.exists() or file.read_bytes() != content:
-                self.journal.record_table(self.run, name)
+                if file.exists() and self.journal.discard_summaries(
+                    self.run, read_by + self.suffix
+                ):
+                    warn(
+                        f"{name} has changed, so the results of `{read_by}` are gone. Run it again."
+                    )
+                self.journal.record_table(self.run, name, has_rows=False)
                 write_file(file, content)
         self.journal.written += [name] * (name not in self.journal.written)
 

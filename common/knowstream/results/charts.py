@@ -165,13 +165,15 @@ def bars(rows: pd.DataFrame, x: str, series: str, y_title: str) -> Any:
     return alt.layer(*marks, width=max(WIDTH + 30, for_labels), height=HEIGHT)
 
 
-def intervals(rows: pd.DataFrame, y: str, x_title: str, shade: alt.Color) -> Any:
-    """A lying bar for each value of a column, with its interval."""
+def intervals(rows: pd.DataFrame, y: str, x_title: str, shade: alt.Color, blank: str = "") -> Any:
+    """A lying bar for each value of a column, with its interval; `blank` where it has no mean."""
     names = alt.Y(f"{y}:N", title=None, sort=in_order(rows[y]))
     base = alt.Chart(rows[[y, "mean", "low", "high"]]).encode(names)
     bar = base.mark_bar().encode(alt.X("mean:Q", title=x_title), shade)
     whisker = base.mark_rule(color="black").encode(alt.X("low:Q", title=x_title), x2="high:Q")
-    return alt.layer(bar, whisker, width=WIDTH, height=HEIGHT)
+    lacking = base.transform_filter("!isValid(datum.mean)")
+    note = lacking.mark_text(text=blank, align="left", dx=4, color=GREY).encode(x=alt.datum(0))
+    return alt.layer(bar, whisker, note, width=WIDTH, height=HEIGHT)
 
 
 def points(

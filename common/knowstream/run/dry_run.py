@@ -26,7 +26,7 @@ def copy_of(folder: Path, scratch: Path) -> Path:
     copy, run = scratch / "run", Run(folder)
     if not copy.exists():
         copy.mkdir()
-        for name in ("run.json", "cases.jsonl", "subjects.json", "*.parquet"):
+        for name in ("*.json", "cases.jsonl", "*.parquet"):
             for file in folder.glob(name):
                 shutil.copyfile(file, copy / file.name)
         if run.state.is_dir():

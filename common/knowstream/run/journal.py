@@ -38,7 +38,7 @@ class Journal:
         self.drawn_from: object = None  # identifies the rows that the summaries are made from
         self.redraws_all = True  # if so, summaries that it does not rewrite are out of date
 
-    def record_table(self, run: Run, file: str) -> None:
+    def record_table(self, run: Run, file: str, has_rows: bool = True) -> None:
         """Note in run.json that a file is made from the cases, and goes when they are replaced."""
         if file not in self.written:
             self.written.append(file)
@@ -46,10 +46,20 @@ class Journal:
             info["format"] = FORMAT  # its tables may now have columns that an older one ignores
             entry = info.setdefault("steps", {}).setdefault(self.name, {})
             entry["tables"] = sorted({*entry.get("tables", []), file})
+            if not has_rows:  # an export, from which no summary is made
+                return
             entry["stale"] = uuid.uuid4().hex[:8]  # until summaries are drawn from these very rows
             entry["begun"] = self.options  # so that the report can name the command that stopped
             if self.drawn_from is not None:
                 self.drawn_from = entry["stale"]
+
+    def discard_summaries(self, run: Run, step: str) -> bool:
+        """Delete another step's summaries and figures. Returns whether it had any."""
+        with run.editing() as info:
+            outputs = info.get("steps", {}).get(step, {}).pop("outputs", {})
+            for name in outputs:
+                run.discard(name)
+        return bool(outputs)
 
     def begin_summaries(self, run: Run) -> str | None:
         """Take the lock on the step's summaries. If they hold the newest rows, returns the hash of
