@@ -11,7 +11,7 @@ Builds one case for each question and condition:
 
 Passages come with the questions, or from --corpus. A file's fakes and relevance marks are used
 where it has them. A cloze fact gets closed_book, gold, fake and random, by default with contexts
-made of its file's other facts. docs/data.md has the formats.
+that stay on its subject. docs/data.md has the formats.
 The model answers every case greedily. Its own answer, right or wrong, where that stands in the
 passage, is the key whose flow the analyses follow (Wang et al., 2025; Ghosh et al., 2024).
 
@@ -236,8 +236,10 @@ def summarise(step: ks.Step, read: dict[str, int]) -> dict[str, pd.DataFrame]:
 )
 @click.option(
     "--contexts",
-    type=click.Choice(["file", "template", "retrieve", "generate"]),
-    help="Where facts get their contexts. [default: file if it has any, else template]",
+    type=click.Choice(["file", "on-subject", "other-subjects", "retrieve", "generate", "template"]),
+    help="Where facts get their contexts. on-subject and other-subjects (or template) state the "
+    "fact among sentences on its subject, or on others. [default: file if it has any, else "
+    "on-subject]",
 )
 @click.option(
     "--writer", metavar="MODEL", help="An instruction-tuned model, for --contexts generate."

@@ -1,14 +1,17 @@
 """Contexts for cloze facts.
 
-By default one segment states the fact in another wording of its relation, and the others state the
-file's facts of other relations, so that no second attribute of the same type competes with it. A
-context can also be given: from the user's file, a corpus or a writer.
+One segment states the fact in another wording of its relation. The others are fillers. By default
+they name the subject and say nothing of the attribute. They can also be the file's facts about
+other subjects, which makes another task: the subject is then needed to pick the right sentence.
+A context can also be given: from the user's file, a corpus or a writer.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from functools import cache, cached_property
+from itertools import cycle, islice, product
 
 from knowstream.cases.case import Context, Unbuildable
 from knowstream.cases.conditions import draws
@@ -20,6 +23,27 @@ from knowstream.data.text import contains, replace, stated
 from knowstream.errors import warn
 from knowstream.hashing import shuffled
 
+# Fillers that fit any subject. None begins with it: heads park their attention on the first token.
+REMARKS = (
+    "{who} mention {subject}.",
+    "{who} have heard of {subject}.",
+    "{who} can find notes on {subject}.",
+    "{who} know a little about {subject}.",
+    "{who} ask about {subject} now and then.",
+    "{who} have discussed {subject} at some length.",
+    "{who} would like to learn more about {subject}.",
+    "{who} have come across {subject} more than once.",
+)
+WHO = (
+    "People",
+    "Readers",
+    "Some visitors",
+    "Many students",
+    "A few of us",
+    "Those who are curious",
+)
+FILLERS = {remark.replace("{who}", who): remark for remark, who in product(REMARKS, WHO)}
+
 
 def sentence(template: str, subject: str, attribute: str) -> str:
     return f"{template.replace('{}', subject, 1)} {attribute}."
@@ -28,6 +52,11 @@ def sentence(template: str, subject: str, attribute: str) -> str:
 def fits_attribute(fact: Fact) -> bool:
     """Whether the attribute follows the template directly. ROME's prompts often add words."""
     return fact.template.replace("{}", fact.subject, 1) == fact.prompt
+
+
+def name_in_fillers(fact: Fact) -> str:
+    """A subject such as "Toyota Camry" would put the attribute into every segment."""
+    return "this subject" if contains(fact.subject, [fact.attribute]) else fact.subject
 
 
 class FactContexts:
@@ -40,12 +69,14 @@ class FactContexts:
         count: Callable[[str], int],
         given: dict[str, str | Unbuildable] | None = None,
         corpus: Corpus | None = None,
+        on_subject: bool = False,
     ) -> None:
-        """Fillers come from `facts`. The attribute stands in segment number `place`.
+        """The attribute stands in segment number `place`. The others are `on_subject`, or `facts`.
         `count` counts a text's tokens. `given` maps an id to its context, or to why it has none."""
         self.facts, self.seed, self.segments, self.place = facts, seed, segments, place
         self.count, self.given, self.corpus = cache(count), given or {}, corpus
         self.statements = {f"{fact.prompt} {fact.attribute}.": fact for fact in facts}
+        self.on_subject = on_subject
 
     @cached_property
     def has_one_wording(self) -> bool:
@@ -90,7 +121,13 @@ class FactContexts:
     def assemble(self, fact: Fact, condition: str, internal: str) -> Context:
         wording = self.wording(fact)
         stating = sentence(wording, fact.subject, fact.attribute)
-        *segments, spare = self.fillers(fact, stating)
+        if not self.on_subject:
+            *segments, spare = self.fillers(fact, stating)
+        elif condition == "random":  # the same kind of context, about another subject
+            spare = self.stand_in(fact, stating)
+            segments = self.remarks(fact, stating, self.statements[spare].subject)
+        else:
+            segments = self.remarks(fact, stating, name_in_fillers(fact))
         planted = None
         if condition == "gold":
             planted = fact.attribute
@@ -151,12 +188,52 @@ class FactContexts:
         )
         chosen = []
         for text in order:
-            related = self.statements[text].relation == fact.relation
-            if not related and not contains(text, [fact.subject, fact.attribute, *fact.planted]):
+            if self.is_unrelated(text, fact):
                 chosen.append(text)
             if len(chosen) == self.segments:
                 return [*chosen[1:], chosen[0]]
         raise Unbuildable("the file has too few facts of other relations; lower --segments")
+
+    def remarks(self, fact: Fact, stating: str, subject: str) -> list[str]:
+        """Fillers on `subject`, about as long as `stating`. They repeat as little as possible."""
+        length = self.count(f" {stating}") - self.count(f" {name_in_fillers(fact)}")
+        order = shuffled(FILLERS, self.seed, fact.id)
+        order.sort(key=lambda text: abs(self.count(text.replace(" {subject}", "")) - length))
+        banned = [fact.subject, fact.attribute, *fact.planted]
+        usable = [text for text in order if not contains(text.format(subject=""), banned)]
+        uses: Counter[str] = Counter()
+        turn = {}  # how many nearer fillers have the same remark
+        for text in usable:
+            turn[text] = uses[FILLERS[text]]
+            uses[FILLERS[text]] += 1
+        chosen = islice(cycle(sorted(usable, key=turn.__getitem__)), self.segments - 1)
+        return [text.format(subject=subject) for text in chosen]
+
+    def stand_in(self, fact: Fact, stating: str) -> str:
+        """The statement of an unrelated fact, whose context would be about as long as this one's."""
+
+        def length(statement: str, subject: str) -> int:
+            return self.count(f" {statement}") + (self.segments - 1) * self.count(f" {subject}")
+
+        wanted = length(stating, name_in_fillers(fact))
+        order = shuffled(self.statements, self.seed, fact.id)
+        order.sort(
+            key=lambda text: (
+                abs(length(text, self.statements[text].subject) - wanted),
+                not fits_attribute(self.statements[text]),
+            )
+        )
+        for text in order:
+            if self.is_unrelated(text, fact):
+                return text
+        raise Unbuildable("the file has no fact of another relation")
+
+    def is_unrelated(self, statement: str, fact: Fact) -> bool:
+        """Within one relation, a second attribute of the same type would compete with the fact's."""
+        related = self.statements[statement].relation == fact.relation
+        return not related and not contains(
+            statement, [fact.subject, fact.attribute, *fact.planted]
+        )
 
     def wrong_attribute(self, fact: Fact, context: str, internal: str) -> str:
         if fact.planted:

@@ -52,6 +52,8 @@ class Recipe:
     def as_row(self) -> dict[str, Any]:
         """Its choices. Those that older runs lack are left out while they are not used."""
         row = asdict(self) | {"gold_position": self.positions}
+        if self.contexts == "other-subjects":
+            row["contexts"] = "template"  # its earlier name, by which stored runs know it
         unused = [] if self.passages > 1 else ["passages", "gold_position"]
         unused += [] if self.counterfactual else ["counterfactual"]
         return {name: value for name, value in row.items() if name not in unused}

@@ -166,6 +166,11 @@ class Engine:
             return self.kept.get("fact_forms", prompts.FACT_FORMS)
         return prompts.fact_forms(self.loaded.encoder.query_ids)
 
+    @property
+    def default_contexts(self) -> str:
+        """What --contexts is by default. A run from before it was stored goes on as it began."""
+        return self.kept.get("default_contexts", "other-subjects") if self.kept else "on-subject"
+
     def ran(self) -> dict[str, Any]:
         """Where and in which precision this command has run the model; empty if it has not."""
         if "runner" not in vars(self):
@@ -200,6 +205,7 @@ class Engine:
             "seed": self.seed,
             "forms": self.forms,
             "fact_forms": self.fact_forms,
+            "default_contexts": self.default_contexts,
             "layers": self.loaded.model.layers,
             "has_neurons": bool(self.loaded.model.neurons),
             "versions": versions(),

@@ -123,6 +123,7 @@ class Supplier:
             engine.options.conditions,
             engine.seed,
             *filter(None, [self.code]),
+            *["on-subject"] * (bool(source.facts) and self.way(source) == "on-subject"),
         )
         records: list[Question | Fact] = [*source.questions, *source.facts]
         for record in records:
@@ -153,9 +154,13 @@ class Supplier:
             facts = [fact for fact in source.facts if fact.id in wanted]
             self.contexts[source.name] = self.given_contexts(source, facts) if facts else {}
 
+    def way(self, source: Source) -> str:
+        """Where the source's facts get their contexts."""
+        usual = "file" if has_passages(source) else self.engine.default_contexts
+        return self.recipe.contexts or usual
+
     def given_contexts(self, source: Source, facts: list[Fact]) -> dict[str, str | Unbuildable]:
-        way = self.recipe.contexts or ("file" if has_passages(source) else "template")
-        if way == "template":
+        if (way := self.way(source)) in ("on-subject", "other-subjects", "template"):
             return {}
         if way == "generate":
             return Writer(self.engine, self.recipe).contexts(facts)
@@ -206,7 +211,8 @@ class Supplier:
             builder = QuestionContexts(source.pool, rankings, engine.seed, corpus, *typing)
         else:
             shape = self.recipe.segments, self.recipe.place, engine.loaded.encoder.count
-            builder = FactContexts(source.pool, engine.seed, *shape, given, corpus)
+            on_subject = self.way(source) == "on-subject"
+            builder = FactContexts(source.pool, engine.seed, *shape, given, corpus, on_subject)
         records: list[Any] = source.questions or source.facts
         for record in records:
             if twin := closed.get(f"{source.name}/{record.id}"):
