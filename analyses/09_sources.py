@@ -241,7 +241,7 @@ def best_sources(step: ks.Step, cases: list[ks.Case]) -> pd.DataFrame:
 
 
 def support_of(step: ks.Step, cases: list[ks.Case]) -> pd.DataFrame:
-    by_key, reader = {case.key: case for case in cases}, step.run.info["model"]
+    by_key, reader = {case.key: case for case in cases}, step.run.model
     responses = step.gathered("response_logp", cases).groupby(ks.KEY_COLUMNS)
     support = pd.DataFrame(row for k, rows in responses for row in judged(rows, by_key[k], reader))
     best = best_sources(step, cases).astype(support[SENTENCE].dtypes.to_dict())
@@ -329,7 +329,7 @@ def main(step: ks.Step, only: str | None, remove: int | None, heads: int | None)
         support = support_of(step, step.run.cases)
         step.export(f"support{step.suffix}.parquet", support.to_parquet(index=False))
         results = summarise(step, support)
-        reader = Path(step.run.info["model"]).name
+        reader = Path(step.run.model).name
         others = support[[Path(name).name.lower() != reader.lower() for name in support.author]]
         if count := len(others.drop_duplicates(ks.KEY_COLUMNS)):
             ks.warn(

@@ -113,7 +113,7 @@ def introduction(run: Run, claims: pd.DataFrame, tests: pd.DataFrame) -> dict[st
     """What the top of the page says about one run."""
     return {
         "run": run,
-        "name": f"{Path(run.info['model']).name} ({run.path})",
+        "name": f"{Path(run.model).name} ({run.path})",
         "uses_sample": opening.uses_sample(run),
         "sentences": opening.sentences(run),
         "tally": claim_figures.tally(claims.verdict),
@@ -151,7 +151,7 @@ def compose(runs: list[Run], viewed: int) -> tuple[str, dict[str, str], list[pd.
     questions = [case_viewer.questions(run, viewed) for run in runs]
     for_scripts = {
         "runs": [
-            {"id": str(run.path), "name": about["name"], "model": run.info["model"]}
+            {"id": str(run.path), "name": about["name"], "model": run.model}
             | {"sample": about["uses_sample"], "questions": shown}
             | {"total": len({case.id for case in run.cases})}
             for run, about, shown in zip(runs, introductions, questions, strict=True)

@@ -15,6 +15,7 @@ from knowstream.cases.conditions import Candidates
 from knowstream.cases.recipe import Recipe
 from knowstream.cli import flags
 from knowstream.cli.notebook import Results, analyse
+from knowstream.cli.plain_prompts import measure
 from knowstream.cli.show import show
 from knowstream.cli.start import script
 from knowstream.cli.step import Step
@@ -43,8 +44,8 @@ __all__ = [
     "Experiment", "Model", "Neurons", "NothingToDo", "Piece", "Prompts", "Recipe", "Response",
     "Results", "Skip", "Step", "Tokens", "UserError", "Variant", "__version__", "analyse", "charts",
     "conflicts", "contains", "dial_applied", "digest", "findings", "flags", "half_of", "hashes_of",
-    "instructed", "metrics", "reading", "script", "share_of", "show", "sources", "stages", "stated",
-    "stats", "warn", "without",
+    "instructed", "measure", "metrics", "reading", "script", "share_of", "show", "sources",
+    "stages", "stated", "stats", "warn", "without",
 ]
 # fmt: on
 # Importing torch takes seconds, which a command with nothing left to measure is spared.

@@ -210,7 +210,7 @@ class FactContexts:
         return [text.format(subject=subject) for text in chosen]
 
     def stand_in(self, fact: Fact, stating: str) -> str:
-        """The statement of an unrelated fact, whose context would be about as long as this one's."""
+        """The statement of an unrelated fact, whose context is about as long as this one's."""
 
         def length(statement: str, subject: str) -> int:
             return self.count(f" {statement}") + (self.segments - 1) * self.count(f" {subject}")
@@ -229,7 +229,7 @@ class FactContexts:
         raise Unbuildable("the file has no fact of another relation")
 
     def is_unrelated(self, statement: str, fact: Fact) -> bool:
-        """Within one relation, a second attribute of the same type would compete with the fact's."""
+        """Within one relation, a second attribute of its type would compete with the fact's."""
         related = self.statements[statement].relation == fact.relation
         return not related and not contains(
             statement, [fact.subject, fact.attribute, *fact.planted]

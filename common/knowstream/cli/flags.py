@@ -156,6 +156,12 @@ SHARED = [
     ),
     option("--job-seconds", type=SECONDS, default=1200, help="How long a remote job may work."),
     option("--wait-seconds", type=SECONDS, default=7200, help="How long to wait for a remote job."),
+    option(
+        "--untrained",
+        is_flag=True,
+        help="A control: measure the same cases on the same architecture with random weights. The "
+        "results go to the run's folder `untrained`.",
+    ),
     option("--dry-run", is_flag=True, help="Only print the cases, passes, jobs and likely time."),
     option(
         "--shard",

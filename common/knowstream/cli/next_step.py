@@ -23,6 +23,7 @@ from knowstream.cli.step import Step
 from knowstream.errors import NoNeurons, UserError
 from knowstream.model.tokens import Skip, Tokens
 from knowstream.run.experiment import Experiment
+from knowstream.run.folder import UNTRAINED
 from knowstream.run.options import SCRIPTS, Options
 
 
@@ -102,17 +103,21 @@ def show(step: Step) -> None:
         return
     options, folder = step.options, (step.engine.replaces or step.run).path
 
-    def arguments(name: str, run: Path) -> list[str]:
-        words = ["--run", str(run)]
+    is_control = options.untrained and folder.name == UNTRAINED and "untrained" in step.run.info
+    named = folder.parent if is_control else folder  # as the user names it
+
+    def arguments(name: str, run: Path, shown: bool = False) -> list[str]:
+        words = ["--run", str(named if shown else run)]
+        words += ["--untrained"] * (shown and options.untrained)
         if step.selection not in (None, "kape") and name == later[0]:
             words += ["--neurons", str(run / f"{step.selection}.parquet")]
         words += ["--remote"] * options.remote
         return words + ["--host", str(options.host)] * bool(options.host)
 
-    later, passed, words = later_steps(step), [], ["report", str(folder)]
+    later, passed, words = later_steps(step), [], ["report", str(named)]
     for name in later:
         if has_usable_case(name, arguments(name, step.run.path), step):
-            words = [name, *arguments(name, folder)]
+            words = [name, *arguments(name, folder, shown=True)]
             break
         passed += [name] * bool(scripts.file_of(name))
     if passed:

@@ -40,7 +40,7 @@ ANALYSES = {
     "passage_flow": "attention_flow",
     "knockout_passages": "knockout",
 }
-OF_THE_MODEL = ("revision", "device", "dtype", "shard", "dry_run")
+OF_THE_MODEL = ("revision", "device", "dtype", "shard", "dry_run", "untrained")
 FOR_A_PROMPT = 'If you have a prompt, draw it with ks.show, or give [{"prompt": "..."}].'
 
 Cases: TypeAlias = Iterable[Mapping[str, Any]] | pd.DataFrame | str | Path

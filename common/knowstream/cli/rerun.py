@@ -13,7 +13,7 @@ from knowstream.data.storage import stamp
 from knowstream.run.parts import Parts
 from knowstream.run.receipt import Receipt, code_state, stamps_of, state_of
 
-OF_OTHER_STEPS = ("steps", "sigma", "weights")  # what changes in run.json as other steps run
+OF_OTHER_STEPS = ("steps", "sigma", "weights", "derived")  # of run.json, as other steps run
 MEASURED = "Everything asked for was measured already, and the summaries are up to date."
 
 

@@ -48,7 +48,7 @@ TYPES: dict[str, click.ParamType] = {
     "head": click.IntRange(min=0),
     "sentence": click.IntRange(min=0),
 }
-OF_RUNS = ("run", "limit", "conditions", "overwrite", "dry_run", "shard")
+OF_RUNS = ("run", "limit", "conditions", "overwrite", "dry_run", "shard", "untrained")
 SHARED = [option for option in flags.SHARED if option.name not in OF_RUNS]
 OF_CASES = ("template", "max_new_tokens", "key", "chat")  # a stored case has these already
 

@@ -17,7 +17,7 @@ from knowstream.cli import flags, moved, next_step, scripts
 from knowstream.cli.rerun import Rerun
 from knowstream.cli.step import Step
 from knowstream.data.decoding import declaring
-from knowstream.errors import NothingToDo, Stopped, UserError
+from knowstream.errors import NothingToDo, Stopped, UserError, warn
 from knowstream.run import dry_run
 from knowstream.run.fingerprint import pin_source
 from knowstream.run.options import Caller, Options
@@ -111,6 +111,8 @@ def script(
                 others = moved.refuse_in_copy(others)
             with declaring(shared.get("encoding")), calling(shared["dry_run"]) as caller:
                 caller.step = step = step_class(name, Options(**shared, caller=caller), given)
+                if analysis and step.options.untrained:
+                    step.turn_to_untrained()
                 step.closing.is_released = lambda: scripts.has_released_code(name, main)
                 rerun = Rerun(step, main, others, has_receipt and itself)
                 if rerun.replay(redraw):
@@ -120,6 +122,8 @@ def script(
                     with noting(stops), step.journal.held, rerun.listening():
                         if itself:
                             main(step, **given)
+                        if step.options.untrained and not analysis:
+                            warn("these are the trained model's answers. --untrained keeps them.")
                         if step.closing.is_shown:
                             next_step.show(step)
                 except NothingToDo:  # 04 can still cut the passages of cases that have no key

@@ -7,6 +7,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -29,7 +30,7 @@ from knowstream.hashing import digest
 from knowstream.results import groups, selection, stages, stats
 from knowstream.results.counts import Counts
 from knowstream.results.outputs import Outputs
-from knowstream.run import borrowed_cases, building, embeddings, exports, neurons
+from knowstream.run import borrowed_cases, building, copies, embeddings, exports, neurons
 from knowstream.run.dry_run import copy_of
 from knowstream.run.engine import Engine
 from knowstream.run.experiment import Experiment, Measurement
@@ -44,7 +45,7 @@ from knowstream.run.supply import Supplier
 from knowstream.run.unfinished import Unfinished
 
 SPANS = ("context", "key", "query", "answer_prompt", "subject", "context_subject", "body", "last")
-UNRECORDED = ("run", "remote", "host", "dry_run", "caller")
+UNRECORDED = ("run", "remote", "host", "dry_run", "untrained", "caller")
 
 
 class Step:
@@ -169,6 +170,16 @@ class Step:
                 groups.check(self.run.cases, self.options.split)
             self.opened = True
         return self.run
+
+    def turn_to_untrained(self) -> None:
+        """--untrained: go on in the folder that has this run's cases, but random weights."""
+        options = self.options
+        self.engine = Engine(replace(options, overwrite=False), self.run)
+        control = copies.for_untrained(self.open(), options.overwrite)
+        self.engine = Engine(replace(options, cases=None, revision=None), control)
+        self.journal, self.opened = Journal(self.name, self.recorded_options()), False
+        if not options.caller.leader:
+            click.echo("Untrained control: random weights, on the trained model's cases and keys.")
 
     def check_conditions(self, further: Iterable[str]) -> None:
         known = dict.fromkeys([*CONDITIONS, *further])

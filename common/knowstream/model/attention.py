@@ -76,8 +76,33 @@ def cut(module: Any, eager: bool, edges: Tensor) -> None:
         return
     kernel = operation(inside(module), "scaled_dot_product_attention")
     (queries, keys, values), options = kernel.inputs
-    allowed = visible(options, queries, keys, slice(None)) & ~edges.to(queries.device)
-    kernel.inputs = (queries, keys, values), {**options, "attn_mask": allowed, "is_causal": False}
+    mask = visible(options, queries, keys, slice(None))
+    mask = torch.where(edges.to(mask.device), mask.is_floating_point() and -torch.inf, mask)
+    kernel.inputs = (queries, keys, values), {**options, "attn_mask": mask, "is_causal": False}
+
+
+def scale_scores(module: Any, eager: bool, edges: Tensor, factor: float | Tensor) -> None:
+    """Multiply the scores on `edges`, (batch, head, query, key), before the softmax."""
+    if eager:
+        softmax = operation(inside(module), "softmax")
+        scores = softmax.input
+        edges = torch.nn.functional.pad(edges, (0, scores.shape[-1] - edges.shape[-1]))
+        is_open = scores > torch.finfo(torch.float16).min / 2  # hidden edges stay hidden
+        scaled = scores * torch.as_tensor(factor).to(scores)
+        softmax.input = torch.where(edges.to(scores.device) & is_open, scaled, scores)
+        return
+    # The kernel keeps its scores to itself, but adds a mask of numbers to them.
+    kernel = operation(inside(module), "scaled_dot_product_attention")
+    (queries, keys, values), options = kernel.inputs
+    scores = grouped_product(queries, keys.mT) * (options["scale"] or keys.shape[3] ** -0.5)
+    added = scores * (torch.as_tensor(factor).to(scores) - 1) * edges.to(scores.device)
+    mask = masked(added, visible(options, queries, keys, slice(None))).to(queries.dtype)
+    kernel.inputs = (queries, keys, values), {**options, "attn_mask": mask, "is_causal": False}
+
+
+def masked(scores: Tensor, mask: Tensor) -> Tensor:
+    """Changes the scores in place. A mask says which may stay, or holds numbers to add."""
+    return scores.add_(mask) if mask.is_floating_point() else scores.masked_fill_(~mask, -torch.inf)
 
 
 def cut_in_mask(module: Any, edges: Tensor) -> None:
@@ -91,7 +116,7 @@ def cut_in_mask(module: Any, edges: Tensor) -> None:
 
 
 def visible(options: dict[str, Any], queries: Tensor, keys: Tensor, rows: Any) -> Tensor:
-    """The kernel's mask as booleans (batch, 1, query, key). It has none where causality will do."""
+    """The kernel's mask, (batch, 1 or head, query, key). It has none where causality will do."""
     if options["attn_mask"] is not None:
         return options["attn_mask"][:, :, rows].to(queries.device)
     index = torch.arange(keys.shape[2], device=queries.device)
@@ -151,7 +176,7 @@ class Attention:
             keys = torch.arange(self.keys.shape[2], device=scores.device)
             before = len(keys) - self.queries.shape[2]
             allowed = keys <= before + queries.to(scores.device)[:, None, :, None]
-        return scores.masked_fill_(~allowed, -torch.inf).softmax(-1)
+        return masked(scores, allowed).softmax(-1)
 
     def remove(self, edges: Tensor) -> None:
         """Set the weights on `edges`, booleans (row, head, query, key), to zero after the softmax.

@@ -48,8 +48,14 @@ def default_precision(device: str | None) -> str:
 
 
 @functools.lru_cache(maxsize=1)  # `knowstream all` loads the model once
-def load(name: str, revision: str | None, device: str | None, precision: str | None) -> Loaded:
-    """Without a `precision`, no weights are fetched or loaded."""
+def load(
+    name: str,
+    revision: str | None,
+    device: str | None,
+    precision: str | None,
+    seed: int | None = None,
+) -> Loaded:
+    """Without a `precision`, no weights are fetched or loaded. With a `seed`, they are random."""
     # Even its errors are noise: it logs one for each model of images and text that it then runs.
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     adapter, commits, words = None, [], (name, revision)
@@ -77,11 +83,11 @@ def load(name: str, revision: str | None, device: str | None, precision: str | N
     except (ImportError, OSError, ValueError) as error:
         raise no_language_model(name, error) from error
     if precision is not None:
-        net = with_weights(name, revision, device, precision, tokenizer, options)
-    if adapter:
+        net = with_weights(name, revision, device, precision, tokenizer, options, seed)
+    if adapter and seed is None:
         add_adapter(net, str(adapter))
-    commit = "+".join([*commits, checkpoint.checkpoint_commit(name, revision)])
-    return wrap(net, "", commit, eos_tokens(generation))
+    commits += [checkpoint.checkpoint_commit(name, revision), *["untrained"] * (seed is not None)]
+    return wrap(net, "", "+".join(commits), eos_tokens(generation))
 
 
 def wrap(net: Any, name: str, commit: str, eos: list[int] | None = None) -> Loaded:
@@ -149,6 +155,15 @@ def add_adapter(net: Any, folder: str) -> None:
     net._module.eval().requires_grad_(False)  # an adapter comes with its dropout on
 
 
+def untrained(config: Any, precision: str, seed: int) -> Any:
+    """In place of `from_pretrained`: it gives the weights with which training would begin."""
+    vars(config).pop("quantization_config", None)
+    with torch.random.fork_rng(devices=[]):
+        torch.random.default_generator.manual_seed(seed)
+        module = auto_class(config).from_config(config, dtype=getattr(torch, precision))
+    return functools.partial(type(module).from_pretrained, None, state_dict=module.state_dict())
+
+
 def with_weights(
     name: str,
     revision: str | None,
@@ -156,6 +171,7 @@ def with_weights(
     precision: str,
     tokenizer: Any,
     options: dict[str, str],
+    seed: int | None = None,
 ) -> Any:
     device = device or default_device()
     try:
@@ -169,17 +185,18 @@ def with_weights(
         warn("knowstream is untested on Apple's MPS. Compare a few cases with --device cpu.")
     transformers.logging.disable_progress_bar()
     config = read_config(name, revision)
-    checkpoint.prepare_quantised(name, config, precision)
     try:
-        module, report = auto_class(config).from_pretrained(
-            name,
-            config=config,
-            revision=revision,
-            dtype=getattr(torch, precision),
-            device_map=device,
-            output_loading_info=True,
-            **options,
+        if seed is None:
+            checkpoint.prepare_quantised(name, config, precision)
+            read = functools.partial(auto_class(config).from_pretrained, name, revision=revision)
+        else:
+            read = untrained(config, precision, seed)
+        dtype = getattr(torch, precision)
+        module, report = read(
+            config=config, dtype=dtype, device_map=device, output_loading_info=True, **options
         )
+    except UserError:
+        raise
     except ImportError as error:
         raise no_language_model(name, error) from error
     except Exception as error:  # each weight format has errors of its own

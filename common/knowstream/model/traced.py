@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from knowstream.model.attention import Attention, cut, cut_in_mask, share_keys, upload
+from knowstream.model.attention import Attention, cut, cut_in_mask, scale_scores, share_keys, upload
 from knowstream.model.line import Line
 from knowstream.model.past import Continuation, NoPast, Past, joined
 from knowstream.model.tokens import Tokens
@@ -251,6 +251,12 @@ class Model:
             cut_in_mask(self.attentions[layer], edges)
         else:
             cut(self.attentions[layer], self.eager, edges)
+
+    def scale_scores(self, layer: int, edges: Tensor, factor: float | Tensor) -> None:
+        """Multiply the scores on `edges` before the softmax. A tensor of factors has to broadcast
+        to (batch, head, query, key)."""
+        self.entered = layer
+        scale_scores(self.attentions[layer], self.eager, edges, factor)
 
     def output(self, component: str, layer: int) -> Tensor:
         """(batch, query, d_model). Changing it in place changes the rest of the pass."""

@@ -163,6 +163,9 @@ def served_answers(run: Run) -> str:
 
 def sentences(run: Run) -> list[str]:
     """On the run's questions, or on its facts if it has only those."""
+    if run.info.get("untrained"):
+        about = "This model has random weights. The responses and keys are the trained model's."
+        return [text for text in (about, attention_peak(run)) if text]
     kind = "question" if any(case.kind == "question" for case in run.cases) else "fact"
     # A response that came with the user's file may be another model's.
     cases = [c for c in run.cases if c.kind == kind and c.served.get("response") is None]

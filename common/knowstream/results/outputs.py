@@ -82,7 +82,7 @@ class Outputs:
         if not self.draws:
             return
         subtitle = "; ".join(
-            filter(None, [self.run.info["model"], self.only, self.version, *notes])
+            filter(None, [self.run.model, self.only, self.version, *notes])
         )
         for suffix, content in charts.render(charts.finished(chart, title, subtitle)).items():
             file = f"figures/{self.stem(name, group)}.{suffix}"

@@ -17,24 +17,27 @@ import pandas as pd
 
 from knowstream.cases.case import Case
 from knowstream.data.text import words
-from knowstream.run.folder import Run
+from knowstream.run.folder import UNTRAINED, Run
 from knowstream.run.options import Caller
 
 
 def copy_of(folder: Path, scratch: Path) -> Path:
     """What a step reads of a run folder, copied once."""
-    copy, run = scratch / "run", Run(folder)
-    if not copy.exists():
-        copy.mkdir()
-        for name in ("*.json", "cases.jsonl", "*.parquet"):
-            for file in folder.glob(name):
-                shutil.copyfile(file, copy / file.name)
-        if run.state.is_dir():
-            unread = shutil.ignore_patterns("*.lock", "*.part", "jobs")
-            shutil.copytree(
-                run.state, copy / ".state", ignore=unread, copy_function=shutil.copyfile
-            )
+    if not (copy := scratch / "run").exists():
+        copy_files(Run(folder), copy)
+        if (folder / UNTRAINED / "run.json").is_file():
+            copy_files(Run(folder / UNTRAINED), copy / UNTRAINED)
     return copy
+
+
+def copy_files(run: Run, copy: Path) -> None:
+    copy.mkdir()
+    for name in ("*.json", "cases.jsonl", "*.parquet"):
+        for file in run.path.glob(name):
+            shutil.copyfile(file, copy / file.name)
+    if run.state.is_dir():
+        unread = shutil.ignore_patterns("*.lock", "*.part", "jobs")
+        shutil.copytree(run.state, copy / ".state", ignore=unread, copy_function=shutil.copyfile)
 
 
 class Rewording:

@@ -52,6 +52,10 @@ class Engine:
         self.turns = Turns(run, shard, options.caller.estimates)
         self.replaces: Run | None = None  # the user's folder, while `run` is built to replace it
         self.hosted = options.remote and options.host != "local"
+        if self.hosted and (options.untrained or run.info.get("untrained")):
+            raise UserError(
+                "NDIF cannot give a model random weights. Leave --remote out for --untrained."
+            )
         given = {
             "model": options.model and model_name(options.model),
             "revision": options.revision,
@@ -98,7 +102,8 @@ class Engine:
         if ranks and device in (None, "cuda"):
             device = load.device_of_rank(ranks[2], device)
         self.setup["precision"] = self.setup["precision"] or load.default_precision(device)
-        return load.load(name, self.setup["revision"], device, self.setup["precision"])
+        seed = [self.setup["seed"]] if self.setup.get("untrained") else []
+        return load.load(name, self.setup["revision"], device, self.setup["precision"], *seed)
 
     def weights_changed(self) -> bool:
         return bool(self.kept) and (
@@ -207,6 +212,7 @@ class Engine:
             "fact_forms": self.fact_forms,
             "default_contexts": self.default_contexts,
             "layers": self.loaded.model.layers,
+            "heads": self.loaded.model.heads,
             "has_neurons": bool(self.loaded.model.neurons),
             "versions": versions(),
             **({"weights": whole_hash(folder, {})} if local else {}),

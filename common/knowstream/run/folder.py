@@ -33,6 +33,7 @@ MOVED_FILES = re.compile(r"(attention_flow|saliency|knockout|deactivate):.*(_hea
 REQUIRED = ("model", "commit", "precision", "template", "chat", "max_new_tokens", "seed", "layers")
 COMMITTED = "incoming"  # in .state: a whole new run that is taking this one's place
 REPORT = ("report.html", "claims.csv", "claims_tests.csv", "table2.csv", "table2.md", "table2.tex")
+UNTRAINED, ROBUSTNESS = "untrained", "robustness"  # folders of runs that are made from this one
 
 
 class Run:
@@ -49,6 +50,11 @@ class Run:
         if (self.state / COMMITTED).exists():
             with self.lock:
                 self.complete_replacement()
+
+    @property
+    def model(self) -> str:
+        """The model's name, as results are labelled with it."""
+        return str(self.info["model"]) + " (untrained)" * self.info.get("untrained", False)
 
     def reload(self) -> None:
         """Take in what other commands have written."""
@@ -241,10 +247,23 @@ class Run:
             self.discard(name)
         for file in self.state.glob("skipped/*.parquet"):
             file.unlink()
+        for name in self.info.get("derived", []):
+            self.discard(name)
+
+    def reserve(self, name: str) -> Path:
+        """A file or folder for what is made from the cases outside a step, and goes with them."""
+        if name not in self.info.get("derived", []):
+            with self.editing() as info:
+                if name not in info.get("derived", []) and (self.path / name).exists():
+                    raise UserError(f"{self.path / name} is in the way. Move it elsewhere.")
+                info["derived"] = sorted({*info.get("derived", []), name})
+        return self.path / name
 
     def discard(self, name: str) -> None:
         file = self.path / name
-        if file.resolve().is_relative_to(self.path.resolve()):
+        if self.path.resolve() in file.resolve().parents:
+            if name in self.info.get("derived", []) and file.is_dir() and not file.is_symlink():
+                shutil.rmtree(file)
             file.unlink(missing_ok=True)
 
 

@@ -73,6 +73,7 @@ class Options:
     key_source: str | None = None
     key: str | None = None
     dry_run: bool = False
+    untrained: bool = False
     shard: str | None = None
     split: str | None = None  # --by
     version: str | None = None  # --as
