@@ -50,9 +50,9 @@ def main(file: str, factor: tuple[float, ...], model: str) -> None:
         if copy not in case.prompt:
             raise ks.UserError(f"The prompt of row {index} lacks its target_new. Correct that row.")
         last = [len(case.prompt) - 1]
-        change = {"edges": ([case.prompt.index(copy)], last), "positions": last, "heads": HEADS}
-        same = {"windows": [range(10, 12)], "answer": [fact], "fact": fact, "copy": copy}
-        return [ks.Variant(case, factor=number, **change, **same) for number in factor]
+        same: dict[str, Any] = {"edges": ([case.prompt.index(copy)], last), "heads": HEADS}
+        same |= {"positions": last, "windows": [range(10, 12)], "answer": [fact]}
+        return [ks.Variant(case, factor=n, fact=fact, copy=copy, **same) for n in factor]
 
     measured = ks.measure(model, rows.prompt, variants, trace)
     is_fair = [row.target_true.strip() not in row.subject for row in rows.itertuples()]

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import base64
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ from knowstream.report import (
 )
 from knowstream.report.evidence import SMALLEST_SET
 from knowstream.results import charts
-from knowstream.run.folder import REPORT, Run
+from knowstream.run.folder import REPORT, UNTRAINED, Run
 from knowstream.run.neurons import FEW_QUESTIONS
 from knowstream.run.options import SCRIPTS
 from knowstream.run.receipt import REDRAW, Receipt, code_state, stamps_of, state_of
@@ -111,7 +112,18 @@ def section(run: Run, name: str, quotes: bool = True) -> dict[str, Any]:
 
 def introduction(run: Run, claims: pd.DataFrame, tests: pd.DataFrame) -> dict[str, Any]:
     """What the top of the page says about one run."""
+    figure, drawn, controls = run.path / "figures/robustness.svg", any(claims.choices), {}
+    if (is_late := "out of date" in {*claims.robustness}) or not drawn:
+        controls["To try other choices"] = claim_table.command(run, "robustness")
+    if not any(claims.untrained):
+        folder = shlex.quote(str(run.path))
+        controls["For the untrained control, add --untrained to a step"] = (
+            f"knowstream attention-flow --run {folder} --untrained"
+        )
+    is_shown = drawn and not is_late and figure.is_file()
     return {
+        "robustness": base64.b64encode(figure.read_bytes()).decode() if is_shown else "",
+        "controls": {} if run.info.get("untrained") else controls,
         "run": run,
         "name": f"{Path(run.model).name} ({run.path})",
         "uses_sample": opening.uses_sample(run),
@@ -190,10 +202,21 @@ def compose(runs: list[Run], viewed: int) -> tuple[str, dict[str, str], list[pd.
 
 def inputs(runs: list[Run]) -> list[Path]:
     """The files that a report is made from."""
-    patterns = "run.json", "cases.jsonl", "*.parquet", "*.csv", "figures/*.svg"
+    patterns: tuple[str, ...] = "run.json", "cases.jsonl", "*.parquet", "*.csv", "figures/*.svg"
+    patterns += (f"{UNTRAINED}/cases.jsonl", f"{UNTRAINED}/*.parquet")
     files = [file for run in runs for pattern in patterns for file in run.path.glob(pattern)]
     templates = Path(__file__).parent.glob("report.*")
     return [file for file in [*files, *templates] if not file.name.endswith(REPORT)]
+
+
+def verdict_lines(claims: list[pd.DataFrame]) -> Iterator[str]:
+    """A line per claim with each run's verdict, and under it whatever qualifies one."""
+    for rows in zip(*(of_run.to_dict("records") for of_run in claims), strict=True):
+        verdicts = ((r["verdict"] + (r["n"] and f" (n = {r['n']})")).ljust(24) for r in rows)
+        yield " ".join([f"{rows[0]['claim']:<4}", *verdicts, rows[0]["words"]])
+        for row in rows:
+            if remarks := claim_figures.remarks(row):
+                yield " " * 7 + f"{row['run']}: " * (len(rows) > 1) + remarks
 
 
 def report(runs: list[Run], out: Path | None, viewed: int) -> list[Path]:
@@ -214,13 +237,7 @@ def report(runs: list[Run], out: Path | None, viewed: int) -> list[Path]:
         write_file(out.with_name(prefix + name), content)
     if "table2.csv" not in files and (old := out.with_name(f"{prefix}table2.csv")).exists():
         warn(f"this report has no Table 2, so {old} and its .md and .tex are another report's.")
-    width = claims[0].words.str.len().max()
-    table = claims[0][["claim"]].assign(words=claims[0].words.str.ljust(width))
-    for index, of_run in enumerate(claims):
-        table[index] = (of_run.verdict + of_run.n.map(lambda n: n and f" (n = {n})")).str.ljust(24)
-    click.echo(
-        "\n" + "\n".join(" ".join([f"{a:<4}", *rest]).rstrip() for a, *rest in table.to_numpy())
-    )
+    click.echo("\n" + "\n".join(verdict_lines(claims)))
     click.echo(f"\nBeside the report: {', '.join(prefix + name for name in files)}\nReport: {out}")
     return [out, *(out.with_name(prefix + name) for name in files)]
 

@@ -1,9 +1,13 @@
-"""A fact's context from the user's file, a corpus or a writer."""
+"""A fact's context on its subject, or from the user's file, a corpus or a writer."""
+
+import json
 
 import pytest
 
-from helpers import cases_of, succeed, write_rows
+import tiny
+from helpers import cases_of, info_of, succeed, write_rows
 from knowstream.cases.case import Unbuildable
+from knowstream.cases.fact_contexts import FactContexts
 from knowstream.data.records import Fact
 from knowstream.data.sources import SAMPLE
 from knowstream.data.text import contains, mentions
@@ -30,6 +34,54 @@ def assert_three_conditions(cases, subject, model):
     assert not contains(random["passage"], [subject, attribute])
     lengths = [len(tokenizer(case["passage"])["input_ids"]) for case in (gold, random)]
     assert 0 <= lengths[0] - lengths[1] <= 5
+
+
+@pytest.mark.parametrize(("segments", "place"), [(1, 0), (3, 0), (5, 2), (60, 59)])
+def test_a_context_stays_on_its_subject(segments, place):
+    facts = tiny.sample_facts()
+    built = FactContexts(facts, 1, segments, place, lambda text: len(text.split()), on_subject=True)
+    for fact in facts:
+        gold, fake, random = (built.build(fact, c, "") for c in ("gold", "fake", "random"))
+        sentences = gold.passage.split(". ")
+        assert all(fact.subject in sentence for sentence in sentences)
+        stating = [contains(sentence, [fact.attribute]) for sentence in sentences]
+        assert stating == [index == place for index in range(segments)]
+        assert len({*sentences}) >= min(segments, 40)
+        assert fake.passage == gold.passage.replace(f" {fact.attribute}.", f" {fake.planted}.")
+        assert not contains(random.passage, [fact.subject, fact.attribute])
+        assert any(random.passage.count(other.subject) == segments for other in facts)
+        assert abs(len(random.passage.split()) - len(gold.passage.split())) <= max(segments, 2)
+
+
+def test_fillers_never_give_the_attribute_away():
+    facts = [
+        Fact("1", "Toyota {Camry} is made by", "Toyota {Camry}", "Toyota", "a", "{} is made by"),
+        Fact("2", "Zog is built by", "Zog", "students", "a", "{} is built by"),
+    ]
+    built = FactContexts(facts, 1, 30, 0, len, on_subject=True)
+    for fact in facts:
+        fillers = built.build(fact, "gold", "").passage.partition(". ")[2]
+        assert fillers.count(".") == 29 and not contains(fillers, [fact.attribute])
+
+
+def test_a_stored_run_keeps_its_kind_of_context(model, tmp_path):
+    def passages(folder, limit, *options):
+        cases, _ = build(
+            model, tmp_path / folder, SAMPLE / "facts.json", "--limit", limit, *options
+        )
+        return {subject: c["passage"] for (subject, name), c in cases.items() if name == "gold"}
+
+    others = passages("named", 2, "--contexts", "other-subjects")
+    assert passages("named", 2, "--contexts", "template") == others
+    assert [text.count(subject) for subject, text in others.items()] == [1, 1]
+    assert [text.count(subject) for subject, text in passages("new", 2).items()] == [5, 5]
+    with pytest.MonkeyPatch.context() as patch:  # as an earlier release built it
+        patch.setattr("knowstream.run.engine.Engine.default_contexts", "other-subjects")
+        passages("old", 1)
+    info = info_of(tmp_path / "old/run")
+    del info["default_contexts"]
+    (tmp_path / "old/run/run.json").write_text(json.dumps(info))
+    assert passages("old", 2) == others
 
 
 def test_from_the_users_file(model, tmp_path):

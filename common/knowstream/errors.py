@@ -38,6 +38,14 @@ class NoGradients(UserError):
     """The server runs this API key's jobs in its sandbox, where gradients do not flow."""
 
 
+class NotApplicable(UserError):
+    """A choice cannot be made for this model or run. `knowstream robustness` goes on without it."""
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(f"{cause} {fix}")
+        self.cause = cause
+
+
 class Stopped(Exception):
     """A step ends early, and nothing is wrong: it is a dry run, or one shard among several."""
 

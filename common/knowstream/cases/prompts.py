@@ -16,7 +16,7 @@ import regex
 from knowstream.cases.case import Case
 from knowstream.data.files import read_text
 from knowstream.data.text import Range, mentions
-from knowstream.errors import UserError
+from knowstream.errors import NotApplicable, UserError
 
 DEFAULT_TEMPLATE = """\
 Answer each question in a few words.
@@ -121,7 +121,8 @@ def message_and_cue(form: str) -> tuple[str, str]:
 def as_chat(form: str, tokenizer: Any) -> str:
     """The form as one user message. Its closing cue opens the answer, after any thinking."""
     if not tokenizer.chat_template:
-        raise UserError("This model has no chat template. Leave --chat out, or use a tuned model.")
+        fix = "Leave --chat out, or use a tuned model."
+        raise NotApplicable("This model has no chat template.", fix)
     message, closing = message_and_cue(form)
     return open_reply([{"role": "user", "content": message}], tokenizer, closing)
 

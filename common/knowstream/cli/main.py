@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from knowstream.cli import flags, show, start
+from knowstream.cli import compare, flags, robustness, show, start
 from knowstream.cli.doctor import doctor
 from knowstream.cli.scripts import FILES, as_arguments, script
 from knowstream.errors import NoGradients, NoNeurons, NothingToDo, Stopped, UserError, warn
@@ -25,7 +25,7 @@ UNFINISHED = "waits for other shards"
 
 class Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return ["show", "all", *FILES, "doctor"]
+        return ["show", "all", *FILES, "robustness", "compare", "doctor"]
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         name = name.replace("_", "-")
@@ -151,5 +151,7 @@ def run_step(name: str, arguments: list[str], caller: Caller | None = None) -> s
 
 
 main.add_command(run_all)
+main.add_command(robustness.command)
+main.add_command(compare.command)
 main.add_command(doctor)
 main.add_command(show.command)

@@ -12,6 +12,7 @@ import pandas as pd
 from knowstream.report import chart_data, chart_templates
 from knowstream.report.evidence import claimed_range, has_interval
 from knowstream.results import stats
+from knowstream.run.neurons import FEW_QUESTIONS
 
 VERDICTS = ("holds", "fails", "undecided", "not run")
 
@@ -50,6 +51,32 @@ def printable(tests: pd.DataFrame) -> pd.DataFrame:
     return tests
 
 
+def remarks(claim: dict[str, Any]) -> str:
+    """What qualifies a verdict, in a few words. `claim` is a row of claims.csv."""
+    said = [claim["robustness"]]
+    if claim["robustness"] in ("undecided", "out of date"):
+        said = [f"robustness {claim['robustness']}"]
+    if claim["untrained_too"]:
+        said.append(f"untrained too in {claim['untrained_too']}")
+    elif claim["untrained"] and claim["verdict"] != "not run":
+        said.append(f"untrained: {claim['untrained']}")
+    said += [f"size {claim['size']}"] * claim["size"].endswith("paper's")
+    said += [f"about {claim['questions_needed']} questions would decide"] * bool(
+        claim["questions_needed"]
+    )
+    return "; ".join(filter(None, said))
+
+
+def untrained_cell(test: pd.Series) -> str:
+    """The same test with random weights."""
+    row = test.filter(like="untrained_").rename(lambda name: name.removeprefix("untrained_"))
+    if pd.isna(row["n"]):
+        return "not run"
+    if row["n"] < FEW_QUESTIONS or pd.isna(test["low"]):
+        row["low"] = None
+    return f"{stats.interval(row)}, n = {row['n']:.0f}{row['verdict'] and ': '}{row['verdict']}"
+
+
 def with_evidence(claims: pd.DataFrame, tests: pd.DataFrame) -> list[dict[str, Any]]:
     """The rows of `claims`, each with its tests. Both tables come from `claim_table.judge`."""
     described, tests = claims.to_dict("records"), printable(tests)
@@ -58,9 +85,17 @@ def with_evidence(claims: pd.DataFrame, tests: pd.DataFrame) -> list[dict[str, A
         # A test's last row decides: the average of the data sets, or the only one.
         deciding = rows[rows.claimed != ""].drop_duplicates("test", keep="last")
         claim["tally"], claim["figures"] = tally(deciding.verdict), figures(deciding)
-        claim["texts"] = [claim["words"], claim["paper"], claim["note"], *rows.test]
+        claim["remarks"] = remarks(claim)
+        claim["texts"] = [
+            claim["words"],
+            claim["thesis"],
+            claim["paper"],
+            claim["note"],
+            *rows.test,
+        ]
         claim["tests"] = [
             [row.test, row.dataset, stats.interval(row), row.n, row.claimed, row.verdict]
+            + ([untrained_cell(row)] if claim["untrained"] else [])
             for _, row in rows.iterrows()
         ]
     return described

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import shlex
 from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
-from knowstream.report.evidence import BY_KEY, SMALLEST_SET, Evidence, verdict
-from knowstream.report.paper_claims import CLAIMS, Claim
+from knowstream.data.storage import read_csv
+from knowstream.report import qualifiers
+from knowstream.report.evidence import BY_KEY, SMALLEST_SET, Evidence, Test, verdict
+from knowstream.report.paper_claims import CLAIMS, PAPERS_SIZES, THESES, Claim
 from knowstream.results import stats
+from knowstream.run.copies import untrained_of
 from knowstream.run.folder import Run
 from knowstream.run.neurons import FEW_QUESTIONS
 
 LISTED = 8  # if a claim has more tests than this, only those that decide it are written out
-TESTS = ["run", "claim", "test", "claimed", "dataset", "mean", "low", "high", "n", "verdict"]
+RESULT = ["mean", "low", "high", "n", "verdict"]
+TESTS = ["run", "claim", "test", "claimed", "dataset", *RESULT]
 
 
 def command(run: Run, *steps: str) -> str:
@@ -93,32 +98,83 @@ def in_words(results: list[dict[str, Any]], outcome: str) -> list[str]:
     return lines
 
 
+@dataclass
+class Finding:
+    """One claim on one run's evidence."""
+
+    tests: list[Test]
+    rows: list[dict[str, Any]]  # one per test and data set
+    results: list[dict[str, Any]]  # each test's last row, which decides
+    verdict: str
+    is_whole: bool  # whether every test is measured
+    is_void: bool  # whether it cannot be decided, whatever its intervals
+    notes: list[str]
+
+    def in_words(self) -> str:
+        return "; ".join(in_words(self.results, self.verdict))
+
+
+def examine(evidence: Evidence, name: str) -> Finding:
+    evidence.notes, evidence.void = [], False
+    each = [(test, test.results()) for test in CLAIMS[name].tests(evidence)]
+    parts = [rows[-1]["verdict"] if rows else "not run" for test, rows in each if test.between]
+    return Finding(
+        [test for test, _ in each],
+        [row for _, rows in each for row in rows],
+        [rows[-1] for _, rows in each if rows],
+        "undecided" if evidence.void else verdict(parts),
+        "not run" not in parts,
+        evidence.void,
+        evidence.notes,
+    )
+
+
+def robustness_of(run: Run) -> dict[tuple[str, str], dict[str, str]]:
+    """What `knowstream robustness` has found, by each claim and the numbers that it had then."""
+    if "robustness.csv" not in run.info.get("derived", []):
+        return {}
+    rows = read_csv(run.path / "robustness.csv", numbers=False).to_dict("records")
+    return {(r["claim"], r["ours"]): {c: r[c] for c in ("robustness", "choices")} for r in rows}
+
+
 def judge(run: Run) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Two tables: one with a row per claim, and one with a row per test and data set."""
     evidence, claims, tests = Evidence(run), [], []
+    control, robust = untrained_of(run), robustness_of(run)
+    random_weights = Evidence(control) if control else None
     for name, claim in CLAIMS.items():
-        evidence.notes, evidence.void = [], False
-        each = [(test, test.results()) for test in claim.tests(evidence)]
-        tests += [{"claim": name, **row} for _, results in each for row in results]
-        parts = [rows[-1]["verdict"] if rows else "not run" for test, rows in each if test.between]
-        outcome = "undecided" if evidence.void else verdict(parts)
-        results = [rows[-1] for _, rows in each if rows]
+        finding = examine(evidence, name)
+        results, notes, outcome = finding.results, finding.notes, finding.verdict
         counts = pd.Series([row["n"] for row in results if row["claimed"]])
-        lack, fill = gap(run, name, claim) if "not run" in parts and not evidence.void else ("", "")
+        lack, fill = ("", "") if finding.is_whole or finding.is_void else gap(run, name, claim)
         if len(counts) and counts.min() < FEW_QUESTIONS:
-            evidence.notes.append(f"a test needs {FEW_QUESTIONS} questions")
+            notes.append(f"a test needs {FEW_QUESTIONS} questions")
         if fill and not lack and "saliency" in claim.commands and has_saliency(evidence):
             lack = "needs saliency by gradients"
         if results:
-            evidence.notes += caveats(
-                evidence, name, claim, [row for _, rows in each for row in rows]
-            )
-        claims.append(
-            {"run": str(run.path), "model": run.info["model"], "claim": name, "words": claim.words}
-            | {"paper": claim.paper, "ours": "; ".join(in_words(results, outcome))}
+            notes += caveats(evidence, name, claim, finding.rows)
+        row = (
+            {"run": str(run.path), "model": run.model, "claim": name, "words": claim.words}
+            | {"paper": claim.paper, "ours": finding.in_words()}
             | {"n": stats.count_range(counts) if len(counts) else "", "verdict": outcome}
-            | {"note": ". ".join(filter(None, [lack, *evidence.notes])), "command": fill}
+            | {"note": ". ".join(filter(None, [lack, *notes])), "command": fill}
+            | {"thesis": THESES[name], **qualifiers.size(results, PAPERS_SIZES.get(name, {}))}
+            | dict.fromkeys(["questions_needed", "untrained", "untrained_too"], "")
+            | {"robustness": "out of date" * (name in {n for n, _ in robust}), "choices": ""}
+            | robust.get((name, finding.in_words()), {})
         )
-    return pd.DataFrame(claims), pd.DataFrame(tests).assign(run=str(run.path)).reindex(
-        columns=TESTS
-    )
+        if outcome == "undecided" and not finding.is_void:
+            row["questions_needed"] = qualifiers.questions_needed(results, finding.is_whole)
+        beside = {}
+        if random_weights:
+            untrained = examine(random_weights, name)
+            row["untrained"] = untrained.verdict
+            row["untrained_too"] = qualifiers.untrained_too(outcome, results, untrained.results)
+            beside = {(r["test"], r["dataset"]): r for r in untrained.rows}
+        claims.append(row)
+        for test in finding.rows:
+            twin = beside.get((test["test"], test["dataset"]), {})
+            tests.append({"claim": name, **test} | {f"untrained_{c}": twin.get(c) for c in RESULT})
+    columns = TESTS + [f"untrained_{column}" for column in RESULT if random_weights]
+    table = pd.DataFrame(tests).assign(run=str(run.path)).reindex(columns=columns)
+    return pd.DataFrame(claims), table

@@ -59,7 +59,24 @@ class Test:
             row = {"test": self.name, "claimed": self.claimed, "dataset": dataset, "mean": draws[0]}
             outcome = self.judge(low, high, n if large else 0)
             results.append(row | {"low": low, "high": high, "n": n, "verdict": outcome})
+            results[-1]["is_large"] = bool(large)  # whether some data set is large enough to count
         return results
+
+    def paired_with(self, other: Test) -> tuple[Test, Test, Test]:
+        """On the questions that both have: this test, the other, and the other minus this."""
+        arms, count = [*self.arms, *other.arms], len(self.arms)
+
+        def before(*means: np.ndarray) -> np.ndarray:
+            return self.statistic(*means[:count])
+
+        def after(*means: np.ndarray) -> np.ndarray:
+            return other.statistic(*means[count:])
+
+        return (
+            Test(self.name, arms, before, self.between),
+            Test(self.name, arms, after, self.between),
+            Test(self.name, arms, lambda *means: after(*means) - before(*means)),
+        )
 
     @property
     def claimed(self) -> str:
@@ -130,9 +147,18 @@ def papers_rows(run: Run, name: str, where: dict[str, Any]) -> Chunks:
 class Evidence:
     """Gives the claims their rows, and collects in `notes` what the reader must know about them."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(
+        self,
+        run: Run,
+        borders: list[int] | None = None,
+        corrupt_context: bool = False,
+        only: set[tuple[str, str, str]] | None = None,
+    ) -> None:
+        """The claims take quarters as stages, corrupt the subject in the query alone, and use all
+        cases. The further arguments are for `robustness` and `compare`, which change that."""
         self.run, self.layers, self.table = run, run.info["layers"], cache(self.read)
-        self.quarters = stages.borders("quarters", self.layers, pd.DataFrame())
+        self.quarters = borders or stages.quarters(self.layers)
+        self.corrupt_context, self.only = corrupt_context, only
         self.bare = {  # a constrained key can be just "The", which is no answer
             case.key
             for case in run.cases
@@ -145,6 +171,8 @@ class Evidence:
     @cached_property
     def members(self) -> pd.DataFrame:
         members = stats.group_members(self.run.cases, None)
+        if self.only is not None:
+            members = members[[key in self.only for key in members[KEY_COLUMNS].itertuples(False)]]
         bare = pd.MultiIndex.from_frame(members[KEY_COLUMNS]).isin(list(self.bare))
         return members.assign(bare=bare & (members.group == "questions"))
 

@@ -208,10 +208,14 @@ def against_context(
     return tests
 
 
+def traced_subjects(evidence: Evidence) -> pd.DataFrame:
+    cell = {"component": "residual", "role": "last_subject", "method": "exact"}
+    rows = evidence.rows("causal_tracing", FACTS, corrupt_context=evidence.corrupt_context, **cell)
+    return evidence.one_of(rows, USUAL)
+
+
 def displaces_recall(evidence: Evidence) -> list[Test]:
-    cell = {"component": "residual", "role": "last_subject", "corrupt_context": False}
-    rows = evidence.one_of(evidence.rows("causal_tracing", FACTS, method="exact", **cell), USUAL)
-    if len(rows):
+    if len(rows := traced_subjects(evidence)):
         rows = rows.assign(
             value=rows.p_restored - rows.p_corrupt, total=rows.p_clean - rows.p_corrupt
         )
@@ -243,8 +247,13 @@ def cut_stops_mattering(evidence: Evidence) -> list[Test]:
     return against_context(evidence, "relative drop of p", rows, "share")
 
 
+def like(*published: float) -> tuple[float, float]:
+    """The values that count as like the paper's: up to a factor of 2 beyond its models'."""
+    return min(published) / 2, max(published) * 2
+
+
 class Claim(NamedTuple):
-    words: str
+    words: str  # what is tested
     tests: Callable[[Evidence], list[Test]]
     commands: tuple[str, ...]  # the commands that measure what the claim needs
     conditions: tuple[str, ...] = ("gold",)
@@ -255,50 +264,76 @@ FLOW, SALIENCY, LENS = ("attention-flow",), ("saliency",), ("logit-lens",)
 NEURONS, FAKE, BOTH = ("kape", "deactivate"), ("gold", "fake"), ("closed_book", "gold")
 CLAIMS = {
     "W1": Claim(
-        "Flow from the key to the rest of the passage declines with depth.",
+        "More flows from the key to the rest of the passage in stage 1 than in stage 4.",
         partial(flow_peak, "kc", 1, (4,)),
         FLOW,
     ),
     "W2": Claim(
-        "Flow from the key to the question rises into stage 2, then falls.",
+        "More flows from the key to the question in stage 2 than in stages 1 and 4.",
         partial(flow_peak, "kq", 2, (1, 4)),
         FLOW,
     ),
     "W3": Claim(
-        "Flow from the key to the answer prompt rises into stage 3, then falls.",
+        "More flows from the key to the answer prompt in stage 3 than in stages 1 and 4.",
         partial(flow_peak, "ka", 3, (1, 4)),
         FLOW,
     ),
-    "W4": Claim("Fake passages flow like gold ones.", fake_like_gold, FLOW, FAKE),
-    "W5": Claim("Saliency follows the same order in depth.", saliency_order, SALIENCY),
+    "W4": Claim(
+        "In every stage, each flow of a fake passage is within 25% of a gold one's.",
+        fake_like_gold,
+        FLOW,
+        FAKE,
+    ),
+    "W5": Claim(
+        "Saliency is centred earliest for passage to key, then key to question, then key to cue.",
+        saliency_order,
+        SALIENCY,
+    ),
     "W6": Claim(
-        "The less relevant the passage, the less flows to the question.",
+        "In stage 2, most flows to the question from a gold key, and least from a random one.",
         less_relevance,
         FLOW,
         ("gold", "hard", "random"),
     ),
     "W7": Claim(
-        "Relevance is judged in stage 2.", judged_in_elicitation, ("knockout",), ("gold", "random")
+        "Cutting key to question costs most in stage 2, and more with gold than random passages.",
+        judged_in_elicitation,
+        ("knockout",),
+        ("gold", "random"),
     ),
     "W8": Claim(
-        "External-knowledge neurons carry the passage.",
+        "With a gold passage, silencing ek neurons costs more F1 than silencing ik or random ones.",
         partial(f1_order, "gold", [("no_ik", "no_ek"), ("random_ek", "no_ek")]),
         NEURONS,
         paper="no_ik \u2212 no_ek: 5.45 (LLaMA-3-8B), 3.74 (Qwen-2.5-1.5B)",
     ),
     "W9": Claim(
-        "With a noisy passage, external-knowledge neurons hurt and internal ones help.",
+        "With a noisy passage, silencing ek neurons raises F1, and silencing ik neurons lowers it.",
         partial(f1_order, "hard_minus", [("no_ek", "normal"), ("normal", "no_ik")]),
         NEURONS,
         ("gold", "hard_minus"),
         "no_ek \u2212 normal and normal \u2212 no_ik: 0.78 and 3.47 (LLaMA-3-8B), "
         "0.15 and 2.75 (Qwen-2.5-1.5B)",
     ),
-    "W10": Claim("MLPs notice a false passage.", mlps_notice, LENS, FAKE),
-    "W11": Claim("The last stage is a contest with memory.", contest, FLOW + SALIENCY),
-    "W12": Claim("Passages leave the remembered answer alone.", memory_alone, LENS, FAKE),
+    "W10": Claim(
+        "Upper MLPs favour a passage's true answer over a false one, and more than attention does.",
+        mlps_notice,
+        LENS,
+        FAKE,
+    ),
+    "W11": Claim(
+        "Flow to the answer prompt falls from stage 3 to 4, and its saliency falls less.",
+        contest,
+        FLOW + SALIENCY,
+    ),
+    "W12": Claim(
+        "In upper MLPs, a false passage moves the remembered answer less than the stated one.",
+        memory_alone,
+        LENS,
+        FAKE,
+    ),
     "G1": Claim(
-        "A context displaces recall at the subject.",
+        "Restoring the last subject token matters less with a context than without.",
         displaces_recall,
         ("causal-tracing --kind known --roles last_subject,last",),
         BOTH,
@@ -311,12 +346,46 @@ CLAIMS = {
         BOTH,
         "1.6x (LLaMA-2-7B), 7x (Phi-2)",
     ),
-    "G3": Claim("The attribute in the context takes over.", attribute_takes_over, FLOW),
+    "G3": Claim(
+        "The attribute in the context contributes more to the last token than the subject does.",
+        attribute_takes_over,
+        FLOW,
+    ),
     "G4": Claim(
-        "With a context, cutting the subject stops mattering.",
+        "Cutting the subject off from the last token costs less with a context than without.",
         cut_stops_mattering,
         ("knockout",),
         BOTH,
         "0.20 (LLaMA-2-7B) and 0.25 (Phi-2), against under 0.05",
     ),
+}
+# The papers' claims behind those tests, which say more than a test can show.
+THESES = {
+    "W1": "Flow from the key to the rest of the passage declines with depth.",
+    "W2": "Flow from the key to the question rises into stage 2, then falls.",
+    "W3": "Flow from the key to the answer prompt rises into stage 3, then falls.",
+    "W4": "Fake passages flow like gold ones.",
+    "W5": "Saliency follows the same order in depth as attention.",
+    "W6": "The less relevant the passage, the less flows to the question.",
+    "W7": "Relevance is judged in stage 2.",
+    "W8": "External-knowledge neurons carry the passage.",
+    "W9": "With a noisy passage, external-knowledge neurons hurt and internal ones help.",
+    "W10": "MLPs notice a false passage.",
+    "W11": "The last stage is a contest with memory.",
+    "W12": "Passages leave the remembered answer alone.",
+    "G1": "A context displaces recall at the subject.",
+    "G2": "With a context, the subject contributes less to the last token.",
+    "G3": "The attribute in the context takes over.",
+    "G4": "With a context, cutting the subject stops mattering.",
+}
+# By claim and test, where the papers print a number.
+PAPERS_SIZES = {
+    "W8": {"F1 in points, no_ik \u2212 no_ek": like(5.45, 3.74)},
+    "W9": {
+        "F1 in points, no_ek \u2212 normal": like(0.78, 0.15),
+        "F1 in points, normal \u2212 no_ik": like(3.47, 2.75),
+    },
+    "G1": {"closed_book / gold": like(10, 35)},
+    "G2": {"closed_book / gold": like(1.6, 7)},
+    "G4": {"closed_book": like(0.20, 0.25), "gold": (-0.1, 0.1)},  # "under 5%", in either direction
 }

@@ -133,22 +133,29 @@ def signed_cells(base: alt.Chart, legend: str, domain: Any) -> Any:
 def curves(
     panels: dict[str, pd.DataFrame],
     y_title: str,
-    layers: int,
+    layers: int | None,
     *,
     columns: int,
     cuts: list[int] | None = None,
     x_title: str = "Layer",
     same_y: bool = False,
+    colour_by: str | alt.Color = "condition",
 ) -> Any:
-    """A panel for each title that has rows, with a line and an interval band per condition."""
+    """A panel for each title that has rows, with a line and an interval band for each value of the
+    column `colour_by`. Without `layers`, x is the column `depth`, from 0 to 1."""
     panels = {title: rows for title, rows in panels.items() if len(rows)}
-    # One scale for all panels, since some lack a condition.
-    shade = colour(pd.concat(panels.values()), "condition").legend(symbolType="square")
-    drawn = {}
+    if isinstance(colour_by, str):  # one scale for all panels, since some lack a value
+        colour_by = colour(pd.concat(panels.values()), colour_by)
+    series, place = str(colour_by["shorthand"]).removesuffix(":N"), "layer" if layers else "depth"
+    depth = alt.X("depth:Q", title="Relative depth", scale=alt.Scale(domain=[0, 1]))
+    x, drawn = layer_axis(layers, x_title) if layers else depth, {}
     for title, rows in panels.items():
-        base = alt.Chart(rows[["layer", "condition", "mean", "low", "high"]])
-        base = base.encode(layer_axis(layers, x_title), shade)
-        marks = [*(shading(layers, cuts, x_title) if cuts else []), *line_and_band(base, y_title)]
+        if rows.duplicated([place, series]).any() and series != "condition":
+            raise ValueError(f"`{title}` has several rows for one {place} and {series}.")
+        base = alt.Chart(rows[[place, series, "mean", "low", "high"]])
+        base = base.encode(x, colour_by.legend(symbolType="square"))
+        stage_bands = shading(layers, cuts, x_title) if layers and cuts else []
+        marks = [*stage_bands, *line_and_band(base, y_title)]
         drawn[title] = alt.layer(*marks, width=WIDTH, height=HEIGHT)
     return grid(drawn, columns, same_y=same_y)
 

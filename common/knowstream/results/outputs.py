@@ -81,9 +81,7 @@ class Outputs:
         """Save a chart as PNG, SVG, PDF and Vega-Lite."""
         if not self.draws:
             return
-        subtitle = "; ".join(
-            filter(None, [self.run.model, self.only, self.version, *notes])
-        )
+        subtitle = "; ".join(filter(None, [self.run.model, self.only, self.version, *notes]))
         for suffix, content in charts.render(charts.finished(chart, title, subtitle)).items():
             file = f"figures/{self.stem(name, group)}.{suffix}"
             with self.run.locked():

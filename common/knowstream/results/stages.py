@@ -23,10 +23,14 @@ def borders(rule: str, layers: int, flows: Rows) -> list[int]:
     """The first layers of stages 2, 3 and 4. Only `fit` reads `flows`, the attention flows."""
     check(rule, layers)
     if rule == "quarters":
-        return [-(-layers * quarter // 4) for quarter in (1, 2, 3)]
+        return quarters(layers)
     if rule == "fit":
         return best_split(gold_curves(flows).mean(0))
     return [int(border) for border in rule.split(",")]
+
+
+def quarters(layers: int) -> list[int]:
+    return [-(-layers * quarter // 4) for quarter in (1, 2, 3)]
 
 
 def check(rule: str, layers: int | None) -> None:

@@ -1,0 +1,130 @@
+"""A claim's tests under other choices: whether its verdict depends on one, and the figure."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import altair as alt
+import pandas as pd
+
+from knowstream.report.claim_table import Finding, examine
+from knowstream.report.evidence import Evidence, claimed_range, has_interval, verdict
+from knowstream.report.qualifiers import DECIDED
+from knowstream.results import charts
+
+AS_RUN, UNTRAINED = "as run", "(untrained)"
+SHADES = {"holds": charts.BLUE, "fails": charts.RED, "undecided": charts.GREY}
+
+
+@dataclass
+class Alternative:
+    name: str  # such as no-examples
+    kind: str  # such as prompt
+    evidence: dict[str, Evidence]  # for each claim that it can change
+
+
+def moved_tests(ours: Finding, theirs: Finding) -> list[str]:
+    """The tests through which a choice changes the verdict; empty if it does not.
+
+    Both verdicts are taken on the same questions. A change to or from `undecided` counts only if
+    the test's value has changed too, since a value near a bound can cross it by chance.
+    """
+    others = {test.name: test for test in theirs.tests}
+    verdicts, moved = [], []
+    for test in (test for test in ours.tests if test.between):
+        results = [side.results() for side in test.paired_with(others[test.name])]
+        if not all(results):
+            verdicts.append(("not run", "not run"))
+            continue
+        before, after, change = (rows[-1]["verdict"] for rows in results)
+        verdicts.append((before, after))
+        if before != after and (change in DECIDED or {before, after} == {*DECIDED}):
+            moved.append(test.name)
+    before, after = (verdict([*side]) for side in zip(*verdicts, strict=True))
+    return moved if before != after and not (ours.is_void or theirs.is_void) else []
+
+
+def weakest(finding: Finding) -> str:
+    """The test that lies least far on the claimed side, in widths of its interval."""
+
+    def margin(row: dict[str, Any]) -> float:
+        low, high = claimed_range(row["claimed"])
+        distance, width = min(row["mean"] - low, high - row["mean"]), row["high"] - row["low"]
+        return float(distance / width if width > 0 else distance * 1e9)
+
+    return str(min((row for row in finding.results if row["claimed"]), key=margin)["test"])
+
+
+def rows_of(name: str, choice: str, finding: Finding, ours: Finding) -> list[dict[str, Any]]:
+    """A row for each deciding test under one choice, with its paired change from the run's."""
+    base, rows = {test.name: test for test in ours.tests}, []
+    for test in (test for test in finding.tests if test.between):
+        if not (results := test.results()):
+            continue
+        row = {"claim": name, "choice": choice, "claim_verdict": finding.verdict, **results[-1]}
+        row["has_interval"] = has_interval(results)[-1]
+        if finding is not ours and (changes := base[test.name].paired_with(test)[2].results()):
+            row |= {f"change_{part}": changes[-1][part] for part in ("mean", "low", "high", "n")}
+        rows.append(row)
+    return rows
+
+
+def judge(
+    names: list[str], run: Evidence, alternatives: list[Alternative], untrained: Evidence | None
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """A row per claim, and a row per claim, choice and test. `shown` marks the test to draw."""
+    claims, tests = [], []
+    for name in names:
+        ours = examine(run, name)
+        others = [(a, examine(a.evidence[name], name)) for a in alternatives if name in a.evidence]
+        moved = {a.name: moved_tests(ours, theirs) for a, theirs in others}
+        kinds = dict.fromkeys(a.kind for a, _ in others if moved[a.name])
+        if kinds:
+            outcome = f"depends on {', '.join(kinds)}"
+        elif not others:
+            outcome = "no choice applies"
+        elif ours.verdict in DECIDED and all(t.verdict == ours.verdict for _, t in others):
+            outcome = "robust"
+        else:
+            outcome = "undecided"
+        under = "; ".join(f"{a.name}: {theirs.verdict}" for a, theirs in others)
+        claims.append(
+            {"claim": name, "verdict": ours.verdict, "robustness": outcome, "choices": under}
+            | {"ours": ours.in_words()}
+        )
+        findings = {AS_RUN: ours} | {a.name: theirs for a, theirs in others}
+        findings |= {UNTRAINED: examine(untrained, name)} if untrained else {}
+        shown = next((test for tests in moved.values() for test in tests), None) or weakest(ours)
+        for choice, finding in findings.items():
+            rows = rows_of(name, choice, finding, ours)
+            tests += [row | {"shown": row["test"] == shown} for row in rows]
+    return pd.DataFrame(claims), pd.DataFrame(tests)
+
+
+def figure(claims: pd.DataFrame, tests: pd.DataFrame, columns: int = 4) -> Any:
+    """A panel per claim: one of its tests under each choice, coloured by the claim's verdict."""
+    scale = alt.Scale(domain=[*SHADES], range=[*SHADES.values()])
+    shade = alt.Color("claim_verdict:N", title="The claim", scale=scale)
+    shape = alt.Shape("claim_verdict:N", title="The claim", scale=alt.Scale(domain=[*SHADES]))
+    tests = tests.assign(**{end: tests[end].where(tests.has_interval) for end in ("low", "high")})
+    panels = []
+    for claim in claims.itertuples():
+        rows = tests[(tests.claim == claim.claim) & tests.shown]
+        rows = rows.assign(choice=rows.choice + ", n = " + rows.n.astype(str))
+        base = alt.Chart(rows[["choice", "claim_verdict", "mean", "low", "high"]])
+        base = base.encode(alt.Y("choice:N", title=None, sort=None), shade)
+        title = [*rows.test.iloc[0].split(", "), f"claimed: {rows.claimed.iloc[0]}"]
+        axis: dict[str, Any] = {"title": title, "axis": alt.Axis(tickCount=4, format="~g")}
+        bounds = pd.DataFrame(
+            {"mean": [*filter(math.isfinite, claimed_range(rows.claimed.iloc[0]))]}
+        )
+        marks = [
+            alt.Chart(bounds).mark_rule(strokeDash=[3, 3]).encode(alt.X("mean:Q", **axis)),
+            base.mark_rule(strokeWidth=1.5).encode(alt.X("low:Q", **axis), x2="high:Q"),
+            base.mark_point(filled=True, size=50, opacity=1).encode(alt.X("mean:Q", **axis), shape),
+        ]
+        heading = alt.Title(f"{claim.claim} {claim.verdict}", subtitle=claim.robustness)
+        panels.append(alt.layer(*marks, width=170, height=17 * len(rows), title=heading))
+    return alt.concat(*panels, columns=columns, spacing=24)

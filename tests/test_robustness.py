@@ -1,0 +1,147 @@
+"""`knowstream robustness`: its verdicts on made-up tables, and its measurements on a tiny model."""
+
+import re
+import shutil
+
+import pandas as pd
+import pytest
+
+import planted
+import tiny
+from helpers import assert_same_results, cases_of, contents, refused, succeed, table, write_rows
+from knowstream.cli.choices import CHOICES, NO_EXAMPLES
+from knowstream.data.sources import SAMPLE
+from knowstream.report import robustness
+from knowstream.report.claim_table import judge
+from knowstream.report.evidence import Evidence
+from knowstream.report.paper_claims import CLAIMS
+from knowstream.run.folder import Run
+from reference import Plain
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+SOME = ["W1", "W2", "W8", "G1"]
+
+
+def outcomes(run, **others):
+    alternatives = [
+        robustness.Alternative(kind, kind, dict.fromkeys(SOME, Evidence(other)))
+        for kind, other in others.items()
+    ]
+    claims, tests = robustness.judge(SOME, Evidence(run), alternatives, None)
+    assert (tests[tests.shown].groupby("claim").size() == 1 + len(others)).all()
+    return set(claims.robustness), tests
+
+
+def test_a_verdict_is_robust_or_depends_on_a_named_choice(tmp_path):
+    true, false, none = (planted.run(tmp_path / str(sign), sign) for sign in (1, -1, 0))
+    assert outcomes(true, prompt=true, key=true)[0] == outcomes(false, key=false)[0] == {"robust"}
+    assert outcomes(true, prompt=true, key=none)[0] == {"depends on key"}
+    assert outcomes(none, prompt=none)[0] == {"undecided"}
+    assert outcomes(true)[0] == {"no choice applies"}
+    verdicts, tests = outcomes(true, prompt=false, key=none)
+    assert verdicts == {"depends on prompt, key"}
+    assert tests.query("claim == 'W1'").change_mean.tolist()[1:] == pytest.approx([-6, -3])
+
+
+def test_fewer_questions_are_no_dependence(tmp_path):
+    many, few = (planted.run(tmp_path / str(count), 1, count) for count in (40, 12))
+    assert outcomes(many, prompt=few)[0] == {"undecided"}
+
+
+def test_other_borders_regroup_the_layers(tmp_path):
+    run = planted.run(tmp_path, 1)
+    flows = table(tmp_path, "attention_flow")
+    flows["value"] = 10 + flows.noise + 5 * (flows.layer == 5)  # the last layer of stage 3
+    flows.to_parquet(tmp_path / "attention_flow.parquet")
+    output = succeed(
+        "robustness",
+        "--run",
+        tmp_path,
+        "--claims",
+        "W3",
+        "--choices",
+        "earlier-stages,later-stages",
+    )
+    assert re.search(
+        r"W3 +holds +depends on stages +earlier-stages: fails; later-stages: holds", output
+    )
+    assert (tmp_path / "figures/robustness.pdf").read_bytes().startswith(b"%PDF")
+    assert judge(Run(tmp_path))[0].set_index("claim").robustness["W3"] == "depends on stages"
+    succeed("report", tmp_path, "--viewed", 0)
+    assert "effect under each choice" in (tmp_path / "report.html").read_text()
+    flows.eval("value = 2 * value").to_parquet(tmp_path / "attention_flow.parquet")
+    assert judge(Run(run.path))[0].set_index("claim").robustness["W3"] == "out of date"
+
+
+def test_a_run_without_results_is_told_so(run, tmp_path):
+    assert "measured none" in refused("robustness", "--run", run)
+    assert "holds no run" in refused("robustness", "--run", tmp_path / "none")
+
+
+def known_facts(model, folder):
+    """The sample's facts, each with the attribute that the random model gives."""
+    plain, rows = Plain(model), []
+    for fact in tiny.sample_facts():
+        if said := re.match(
+            r"[A-Za-z]+\b", plain.respond({"prompt": fact.prompt, "chat": False}, 2)
+        ):
+            names = ("subject", "prompt", "template", "relation")
+            rows.append({name: getattr(fact, name) for name in names} | {"attribute": said[0]})
+    return write_rows(folder / "facts.jsonl", rows)
+
+
+@pytest.mark.slow
+def test_each_choice_equals_the_commands_that_a_user_would_give(model, tmp_path):
+    run, inner, facts = tmp_path / "run", tmp_path / "run/robustness", known_facts(model, tmp_path)
+    start = ("--model", model, "--max-new-tokens", 2, "--seed", 3)
+    data = ("--dataset", SAMPLE / "questions.jsonl", "--dataset", facts, "--limit", 4)
+    tracing = ("--kind=known", "--roles=last_subject", "--components=residual", "--samples=2")
+    succeed(
+        "all",
+        "--run",
+        run,
+        *start,
+        *data,
+        "--with",
+        " ".join(["causal-tracing", *tracing]),
+        "--with",
+        "kape --order lape",
+    )
+    before = contents(run)
+    priced = succeed("robustness", "--run", run, "--dry-run")
+    assert contents(run) == before
+    assert "other-subjects: causal_tracing" in priced and "chat: deactivate" in priced
+
+    succeed("robustness", "--run", run, "--choices", "chat", "--limit", 2)
+    assert table(inner / "chat", "attention_flow").id.nunique() == 2
+    succeed("robustness", "--run", run)
+    as_run = {"examples", "no-chat", "response-key", "on-subject"}
+    assert {folder.name for folder in inner.iterdir()} == CHOICES.keys() - as_run
+    assert pd.read_csv(run / "robustness.csv").claim.tolist() == [*CLAIMS]
+    assert all(contents(run)[name] == before[name] for name in before if name.suffix == ".parquet")
+    assert "measured already" in succeed("robustness", "--run", run, "--dry-run")
+
+    (tmp_path / "short.txt").write_text(NO_EXAMPLES)
+    again = ("--cases-from", run)
+    for name, building in {
+        "no-examples": (*again, "--template", tmp_path / "short.txt"),
+        "chat": (*again, "--chat"),
+        "stated-key": (*again, "--key", "stated"),
+        "other-subjects": ("--dataset", facts, "--limit", 4, "--contexts", "other-subjects"),
+        "one-sentence": ("--dataset", facts, "--limit", 4, "--segments", 1),
+    }.items():
+        succeed("build-passages", "--run", tmp_path / name, *start, *building)
+        theirs = cases_of(tmp_path / name)
+        for key, case in cases_of(inner / name).items():
+            assert all(case[field] == theirs[key][field] for field in ("prompt", "target")), name
+    by_hand = shutil.copytree(run, tmp_path / "by hand", ignore=shutil.ignore_patterns("*.parquet"))
+    succeed(
+        "causal-tracing",
+        "--run",
+        by_hand,
+        *tracing,
+        "--corrupt-context",
+        "--conditions=closed_book,gold",
+    )
+    assert_same_results(inner / "corrupt-context", by_hand, ["causal_tracing"])
+    assert set(table(inner / "later-stages", "knockout").sweep) == {"stages 2,3,4"}
