@@ -91,7 +91,8 @@ def known_facts(model, folder):
 
 
 @pytest.mark.slow
-def test_each_choice_equals_the_commands_that_a_user_would_give(model, tmp_path):
+def test_each_choice_equals_the_commands_that_a_user_would_give(tmp_path):
+    model = tiny.save(tmp_path / "model", "llama-2", num_hidden_layers=8)  # so that stages can move
     run, inner, facts = tmp_path / "run", tmp_path / "run/robustness", known_facts(model, tmp_path)
     start = ("--model", model, "--max-new-tokens", 2, "--seed", 3)
     data = ("--dataset", SAMPLE / "questions.jsonl", "--dataset", facts, "--limit", 4)
@@ -105,7 +106,7 @@ def test_each_choice_equals_the_commands_that_a_user_would_give(model, tmp_path)
         "--with",
         " ".join(["causal-tracing", *tracing]),
         "--with",
-        "kape --order lape",
+        "kape --order lape --lowest 0.2 --find-share 0.8",
     )
     before = contents(run)
     priced = succeed("robustness", "--run", run, "--dry-run")
@@ -144,4 +145,4 @@ def test_each_choice_equals_the_commands_that_a_user_would_give(model, tmp_path)
         "--conditions=closed_book,gold",
     )
     assert_same_results(inner / "corrupt-context", by_hand, ["causal_tracing"])
-    assert set(table(inner / "later-stages", "knockout").sweep) == {"stages 2,3,4"}
+    assert set(table(inner / "later-stages", "knockout").sweep) == {"stages 3,5,7"}

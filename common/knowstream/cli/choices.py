@@ -14,13 +14,17 @@ from knowstream.cases import prompts
 from knowstream.cases.recipe import Recipe
 from knowstream.cli import recorded
 from knowstream.cli.scripts import as_arguments
+from knowstream.data.decoding import declaring
 from knowstream.data.inputs import Input
-from knowstream.errors import NotApplicable
+from knowstream.data.rows import Columns
+from knowstream.data.sources import read_sources
+from knowstream.errors import NotApplicable, UserError
 from knowstream.report.columns import USUAL
 from knowstream.report.evidence import Evidence
 from knowstream.report.paper_claims import CLAIMS, traced_subjects
 from knowstream.results import stages
 from knowstream.run.folder import Run
+from knowstream.run.supply import has_passages
 
 NO_EXAMPLES = """\
 Answer the question in a few words.
@@ -90,13 +94,27 @@ def recipe_of(run: Run) -> dict[str, Any]:
     return built
 
 
+def contexts_of(run: Run, recipe: dict[str, Any]) -> str:
+    """The value of --contexts that the run's facts have. By default that depends on their file."""
+    try:
+        with declaring(recipe.get("encoding")):
+            sources = read_sources(recipe["dataset"], Columns(recipe.get("columns")), limit=1)
+    except UserError as error:
+        raise UserError(
+            f"Other contexts need the facts that step 01 was given. {error.message} Start where 01 "
+            "ran, or name other --choices."
+        ) from None
+    is_given = any(has_passages(source) for source in sources if source.facts)
+    usual = "file" if is_given else run.info.get("default_contexts", "other-subjects")
+    return str(recipe.get("contexts", usual)).replace("template", "other-subjects")
+
+
 def is_as_run(choice: Choice, run: Run) -> bool:
     """Whether the run was made with this very choice."""
     if choice.recipe:
-        recipe = recipe_of(run)
-        usual = run.info.get("default_contexts", "other-subjects")
-        way = recipe.get("contexts", usual).replace("template", "other-subjects")
-        return bool(recipe) and choice.recipe.items() <= (recipe | {"contexts": way}).items()
+        if not (recipe := recipe_of(run)):
+            return False
+        return choice.recipe.items() <= (recipe | {"contexts": contexts_of(run, recipe)}).items()
     return bool(choice.setup) and choice.setup.items() <= setup_of(run).items()
 
 

@@ -153,16 +153,15 @@ def command(claims: tuple[str, ...], asked: tuple[str, ...], **shared: Any) -> N
         )
     if lacking := [name for name in claims if name not in names]:
         click.echo(f"Not measured in this run, so not repeated: {', '.join(lacking)}.")
+    plan = {name: [claim for claim in names if claim in CHOICES[name].claims] for name in asked}
+    plan = {n: some for n, some in plan.items() if some and not choices.is_as_run(CHOICES[n], run)}
     if not shared["dry_run"]:
         run.reserve(ROBUSTNESS)
     alternatives = []
     with start.calling(shared["dry_run"]) as caller, TemporaryDirectory() as scratch:
         caller.in_all, caller.draws = True, False
         sweep = Sweep(run, shared, caller, Path(scratch))
-        for name in asked:
-            changed = [claim for claim in names if claim in CHOICES[name].claims]
-            if not changed or choices.is_as_run(CHOICES[name], run):
-                continue
+        for name, changed in plan.items():
             click.secho(f"== {name}: {', '.join(changed)}", bold=True)
             priced = len(caller.estimates)
             try:
