@@ -1,6 +1,6 @@
 """From Python: run an analysis on a model that is loaded already, and read a run folder.
 
-docs/notebook.md has examples.
+docs/show.md has examples.
 """
 
 from __future__ import annotations
