@@ -40,7 +40,7 @@ def trace(model: ks.Model, batch: ks.Batch) -> Any:
 @click.option("--model", default="openai-community/gpt2", show_default=True)
 def main(file: str, factor: tuple[float, ...], model: str) -> None:
     try:
-        rows = pd.read_json(file, dtype=False)[COLUMNS]
+        rows = pd.read_json(file, dtype=False)[COLUMNS].fillna("")
     except (KeyError, OSError, ValueError):
         raise ks.UserError(f"{file} is no JSON list with {', '.join(COLUMNS)}.") from None
 

@@ -59,7 +59,10 @@ def test_only_the_same_passages_are_paired(tmp_path, changed, n, words):
     assert words in comparison.sharing([a, b])[0]
     curves, differences, notes = comparison.curves(comparison.MEASURES["attention_flow"], runs)
     is_paired = changed < 40
-    assert set(curves.n) == {n} and ("the runs differ in their questions" in notes) != is_paired
+    assert (
+        set(curves.n) == {n}
+        and ("the runs differ in their questions or passages" in notes) != is_paired
+    )
     assert set(differences.get("n", [])) == ({n} if is_paired else set())
     assert set(comparison.claims(runs).get("change_n", pd.Series()).dropna()) == set(
         differences.get("n", [])

@@ -4,12 +4,12 @@ import itertools
 import json
 from unittest import mock
 
+import ortu
 import pytest
 import torch
 from click.testing import CliRunner
 
 import knowstream as ks
-import ortu
 import tiny
 from helpers import quick_only
 from reference import Plain
@@ -100,7 +100,7 @@ def test_mistakes_are_named(model):
 
 
 def test_the_benchmark_counts_what_a_plain_model_says(model_of, tmp_path, monkeypatch):
-    """Each row's fact is what the plain model says at factor 40, so the factor decides the count."""
+    """Each row's fact is what the plain model says at factor 40, so the factor decides."""
     plain, rows, changed = Plain(model_of("gpt-2")), [], 0
     monkeypatch.setattr(ortu, "HEADS", [(layer, head) for layer in (10, 11) for head in range(4)])
     for fact in tiny.sample_facts():

@@ -160,7 +160,10 @@ def test_the_old_commands_write_the_old_files_and_numbers(name, released, tmp_pa
 
 @pytest.mark.parametrize("copied", quick_only([False], [False, True]))
 @pytest.mark.parametrize("name", ["sample", "passages"])
-def test_01_chooses_the_old_passages(name, copied, released, tmp_path, no_figures):
+def test_01_chooses_the_old_passages(name, copied, released, tmp_path, no_figures, monkeypatch):
+    monkeypatch.setattr(
+        "knowstream.run.engine.Engine.default_contexts", "other-subjects"
+    )  # as then
     step, options = next(commands(name, tmp_path / "run", MODEL, ""))
     main = (
         copies_in("scripts-89b75f4.zip", tmp_path)[step]["main"]

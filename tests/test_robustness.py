@@ -9,12 +9,13 @@ import pytest
 import planted
 import tiny
 from helpers import assert_same_results, cases_of, contents, refused, succeed, table, write_rows
-from knowstream.cli.choices import CHOICES, NO_EXAMPLES
+from knowstream.cli.choices import CHOICES, NO_EXAMPLES, recipe_of
+from knowstream.cli.sweep import changes
 from knowstream.data.sources import SAMPLE
 from knowstream.report import robustness
-from knowstream.report.claim_table import judge
+from knowstream.report.claim_table import examine, judge
 from knowstream.report.evidence import Evidence
-from knowstream.report.paper_claims import CLAIMS
+from knowstream.report.paper_claims import CLAIMS, tracing_of
 from knowstream.run.folder import Run
 from reference import Plain
 
@@ -43,6 +44,33 @@ def test_a_verdict_is_robust_or_depends_on_a_named_choice(tmp_path):
     assert tests.query("claim == 'W1'").change_mean.tolist()[1:] == pytest.approx([-6, -3])
 
 
+def test_a_choice_that_was_not_tried_is_named(tmp_path):
+    evidence = Evidence(planted.run(tmp_path, 1))
+    tried = robustness.Alternative("chat", "prompt", {"W1": evidence})
+    untried = robustness.Alternative("stated-key", "key", {"W1": None, "W2": None})
+    claims, _ = robustness.judge(["W1", "W2"], evidence, [tried, untried], None)
+    assert claims.robustness.tolist() == ["robust so far (1 of 2 choices tried)", "not tried"]
+    assert claims.choices[0] == "chat: holds; stated-key: not tried"
+
+
+def test_a_choice_counts_only_where_it_changes_the_claims_cases(tmp_path):
+    run, built = (planted.run(tmp_path / name, 1) for name in "ab")
+    next(case for case in built.cases if case.condition == "fake").external_answer = "Oslo"
+    key, corruption = CHOICES["stated-key"], CHOICES["corrupt-context"]
+    assert changes(key, "W4", built, run) and not changes(key, "W1", built, run)
+    assert not changes(corruption, "G1", built, run)
+    next(c for c in built.cases if c.known and c.condition == "gold").spans["context_subject"] = []
+    assert changes(corruption, "G1", built, run)
+
+
+def test_a_control_takes_the_runs_own_tracing(tmp_path):
+    run, other = (planted.run(tmp_path / name, 1) for name in "ab")
+    rows = table(other.path, "causal_tracing")
+    rows.assign(samples=3).to_parquet(other.path / "causal_tracing.parquet")
+    assert examine(Evidence(other), "G1").verdict == "holds"
+    assert examine(Evidence(other, tracing=tracing_of(run)), "G1").verdict == "not run"
+
+
 def test_fewer_questions_are_no_dependence(tmp_path):
     many, few = (planted.run(tmp_path / str(count), 1, count) for count in (40, 12))
     assert outcomes(many, prompt=few)[0] == {"undecided"}
@@ -60,10 +88,10 @@ def test_other_borders_regroup_the_layers(tmp_path):
         "--claims",
         "W3",
         "--choices",
-        "earlier-stages,later-stages",
+        "later-stages",
     )
     assert re.search(
-        r"W3 +holds +depends on stages +earlier-stages: fails; later-stages: holds", output
+        r"W3 +holds +depends on stages +.*earlier-stages: fails; later-stages: holds", output
     )
     assert (tmp_path / "figures/robustness.pdf").read_bytes().startswith(b"%PDF")
     assert judge(Run(tmp_path))[0].set_index("claim").robustness["W3"] == "depends on stages"
@@ -74,6 +102,7 @@ def test_other_borders_regroup_the_layers(tmp_path):
 
 
 def test_a_run_without_results_is_told_so(run, tmp_path):
+    assert "Leave --claims out" in refused("robustness", "--run", run, "--overwrite", "--claims=W1")
     assert "measured none" in refused("robustness", "--run", run)
     assert "holds no run" in refused("robustness", "--run", tmp_path / "none")
 
@@ -113,7 +142,8 @@ def test_each_choice_equals_the_commands_that_a_user_would_give(tmp_path):
     assert contents(run) == before
     assert "other-subjects: causal_tracing" in priced and "chat: deactivate" in priced
 
-    succeed("robustness", "--run", run, "--choices", "chat", "--limit", 2)
+    said = succeed("robustness", "--run", run, "--choices", "chat", "--limit", 2, "--claims", "W1")
+    assert "no-examples: not tried; chat: undecided" in said
     assert table(inner / "chat", "attention_flow").id.nunique() == 2
     succeed("robustness", "--run", run)
     as_run = {"examples", "no-chat", "response-key", "on-subject"}
@@ -121,6 +151,10 @@ def test_each_choice_equals_the_commands_that_a_user_would_give(tmp_path):
     assert pd.read_csv(run / "robustness.csv").claim.tolist() == [*CLAIMS]
     assert all(contents(run)[name] == before[name] for name in before if name.suffix == ".parquet")
     assert "measured already" in succeed("robustness", "--run", run, "--dry-run")
+    assert "not tried" not in (run / "robustness.csv").read_text()
+    assert "--contexts on-subject --segments 5" in judge(Run(run))[0].note.iloc[-1]
+    succeed("build-passages", "--run", tmp_path / "second", *start, "--cases-from", run)
+    assert recipe_of(Run(tmp_path / "second")) == recipe_of(Run(run)) != {}
 
     (tmp_path / "short.txt").write_text(NO_EXAMPLES)
     again = ("--cases-from", run)

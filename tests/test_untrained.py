@@ -11,12 +11,14 @@ import transformers
 
 import planted
 from helpers import assert_same_results, cases_of, contents, info_of, refused, succeed, table
+from knowstream.data.sources import SAMPLE
 from knowstream.model.weights import fingerprint
 from knowstream.report import qualifiers
 from knowstream.report.claim_table import judge
 from knowstream.report.evidence import Test as ClaimTest
 from knowstream.report.evidence import arm
 from knowstream.run import copies
+from knowstream.run.folder import Run
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 TRACING = ("--kind", "fact", "--roles", "last", "--components", "residual", "--samples", 1)
@@ -58,11 +60,24 @@ def test_it_follows_the_runs_cases(model, tmp_path):
     succeed(*flow)
     assert cases_of(run / "untrained") == cases_of(run)
     assert table(run / "untrained", "attention_flow").id.nunique() == 2
+    assert "does not change the weights" in succeed(*flow, "--seed", 7)
+    assert "leave --untrained out" in refused(*build, "--untrained", "--overwrite")
     assert "NDIF cannot" in refused(*flow, "--remote")
     succeed(*build, "--limit", 1, "--overwrite")
     assert not (run / "untrained").exists()
     (run / "untrained").mkdir()
     assert "in the way" in refused(*flow)
+
+
+@pytest.mark.slow
+def test_all_overwrites_only_the_control(model, tmp_path):
+    given = ("--run", tmp_path, "--model", model, "--dataset", SAMPLE / "facts.json", "--limit", 1)
+    succeed("build-passages", *given)
+    succeed("attention-flow", "--run", tmp_path)
+    before = (tmp_path / "attention_contribution.parquet").read_bytes()
+    succeed("all", *given, "--untrained", "--overwrite", "--with", "causal-tracing --samples 1")
+    assert (tmp_path / "attention_contribution.parquet").read_bytes() == before
+    assert len(table(tmp_path / "untrained", "causal_tracing"))
 
 
 def test_with_the_users_cases_and_neurons(model, own_cases, tmp_path):
@@ -115,6 +130,7 @@ def test_the_questions_that_are_asked_for_decide_four_times_in_five(mean):
     decided = [results(draws.randn(needed) + mean)[0]["verdict"] != "undecided" for _ in range(60)]
     assert 300 <= needed <= 400 and 0.65 < np.mean(decided) < 0.95
     assert qualifiers.questions_needed(results(pilot[:9]), True) == ""
+    assert qualifiers.questions_needed(results(pilot - pilot.mean()), True) == "over 100000"
 
 
 def test_sizes_are_held_against_the_papers(tmp_path):
@@ -123,8 +139,12 @@ def test_sizes_are_held_against_the_papers(tmp_path):
     assert sizes.keys() == {"W8", "W9", "G1", "G2", "G4"}
     assert [sizes[name] for name in ("G1", "G2", "G4")] == [
         "unlike the paper's",  # 1.25 against 10 and 35
-        "like the paper's",  # 1.25 against 1.6 and 7
+        "unlike the paper's",  # 1.25 against 1.6 and 7
         "unlike the paper's",
     ]
     assert set(claims.verdict) == {"holds"} and set(claims.questions_needed) == {""}
     assert claims.size_figures["W9"].count("like is") == 2
+    rows = table(tmp_path, "attention_contribution")
+    doubled = rows.value * (1 + (rows.condition == "closed_book"))
+    rows.assign(value=doubled).to_parquet(tmp_path / "attention_contribution.parquet")
+    assert judge(Run(tmp_path))[0].set_index("claim")["size"]["G2"] == "like the paper's"

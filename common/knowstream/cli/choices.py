@@ -5,7 +5,6 @@ docs/robustness.md states them for the reader.
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -14,17 +13,12 @@ from knowstream.cases import prompts
 from knowstream.cases.recipe import Recipe
 from knowstream.cli import recorded
 from knowstream.cli.scripts import as_arguments
-from knowstream.data.decoding import declaring
 from knowstream.data.inputs import Input
-from knowstream.data.rows import Columns
-from knowstream.data.sources import read_sources
-from knowstream.errors import NotApplicable, UserError
+from knowstream.errors import NotApplicable, NothingToDo
 from knowstream.report.columns import USUAL
-from knowstream.report.evidence import Evidence
-from knowstream.report.paper_claims import CLAIMS, traced_subjects
+from knowstream.report.paper_claims import CLAIMS, tracing_of
 from knowstream.results import stages
 from knowstream.run.folder import Run
-from knowstream.run.supply import has_passages
 
 NO_EXAMPLES = """\
 Answer the question in a few words.
@@ -84,37 +78,30 @@ def recipe_of(run: Run) -> dict[str, Any]:
     """The options with which step 01 has built the run's facts; empty if it has not."""
     names = {case.dataset for case in run.cases if case.kind == "fact"}
     built: dict[str, Any] = {}
+    limits = []
     for options in recorded_options(run, "build-passages"):
+        limits.append(options.get("limit", 0))
+        if "cases_from" in options and Path(options["cases_from"]).resolve() != run.path.resolve():
+            built = recipe_of(Run(options["cases_from"]))
         named = {d: "sample-facts" if d == "sample" else Input(d).name for d in options["dataset"]}
         if datasets := [dataset for dataset, name in named.items() if name in names]:
             kept = {"columns", "encoding", "corpus", "index", *(f.name for f in fields(Recipe))}
             built = {n: tuple(v) if isinstance(v, list) else v for n, v in options.items()}
             built = {name: built[name] for name in sorted(kept & built.keys())}
             built["dataset"] = datasets
+    if built and limits and all(limits):
+        built["limit"] = min(max(limits), built.get("limit") or max(limits))
     return built
-
-
-def contexts_of(run: Run, recipe: dict[str, Any]) -> str:
-    """The value of --contexts that the run's facts have. By default that depends on their file."""
-    try:
-        with declaring(recipe.get("encoding")):
-            sources = read_sources(recipe["dataset"], Columns(recipe.get("columns")), limit=1)
-    except UserError as error:
-        raise UserError(
-            f"Other contexts need the facts that step 01 was given. {error.message} Start where 01 "
-            "ran, or name other --choices."
-        ) from None
-    is_given = any(has_passages(source) for source in sources if source.facts)
-    usual = "file" if is_given else run.info.get("default_contexts", "other-subjects")
-    return str(recipe.get("contexts", usual)).replace("template", "other-subjects")
 
 
 def is_as_run(choice: Choice, run: Run) -> bool:
     """Whether the run was made with this very choice."""
     if choice.recipe:
-        if not (recipe := recipe_of(run)):
-            return False
-        return choice.recipe.items() <= (recipe | {"contexts": contexts_of(run, recipe)}).items()
+        recipe = recipe_of(run)
+        # A run of an earlier release has not recorded which kind its default came to.
+        way = run.info.get("contexts", {}).get("kind") or recipe.get("contexts")
+        recipe["contexts"] = "other-subjects" if way == "template" else way
+        return choice.recipe.items() <= recipe.items()
     return bool(choice.setup) and choice.setup.items() <= setup_of(run).items()
 
 
@@ -127,25 +114,30 @@ def borders(choice: Choice, run: Run) -> list[int]:
     return cuts
 
 
-def building(choice: Choice, run: Run, claims: list[str], scratch: Path) -> dict[str, Any]:
+def building(choice: Choice, run: Run, scratch: Path) -> dict[str, Any]:
     """The options of step 01 for a choice that needs new cases."""
     options = setup_of(run) | choice.setup
     (scratch / "template.txt").write_text(options["template"], encoding="utf-8")
     options["template"] = scratch / "template.txt"
     held = {case.condition for case in run.cases}
-    wanted = held & {condition for claim in claims for condition in CLAIMS[claim].conditions}
+    wanted = held & {condition for claim in choice.claims for condition in CLAIMS[claim].conditions}
     options["conditions"] = tuple(sorted(wanted))
     if choice.setup:
         return options | {"cases_from": run.path}
     if not (recipe := recipe_of(run)):
-        raise NotApplicable("step 01 has not built this run's contexts from a --dataset.")
+        raise NothingToDo("Other contexts need a --dataset of facts, and this run names none.")
     recipe |= {"writer": None, "passages": None, "gold_position": None, **choice.recipe}
     if recipe["segments"] == 1:
         recipe["attribute_segment"] = None
     if prefixes := recipe.pop("prefixes", None):  # the one option that takes two words
         options["words"] = ["--prefixes", *prefixes]
-    facts = Counter(c.dataset for c in run.cases if c.kind == "fact" and c.passage is None)
-    return options | recipe | {"limit": max(facts.values())}
+    if lacking := [name for name in recipe["dataset"] if not is_there(name)]:
+        raise NothingToDo(f"Other contexts need {lacking[0]}. Start where step 01 was run.")
+    return options | recipe
+
+
+def is_there(dataset: str) -> bool:
+    return dataset == "sample" or Input(dataset).is_dataset or Input(dataset).path.exists()
 
 
 def measuring(choice: Choice, run: Run, claims: list[str]) -> list[tuple[str, list[str]]]:
@@ -163,6 +155,8 @@ def measuring(choice: Choice, run: Run, claims: list[str]) -> list[tuple[str, li
             options |= {"edge": "key>query", "stages": tuple(borders(choice, run))}
         elif step == "causal-tracing":
             options |= tracing(choice, run)
+        if step == "kape" and not selects_neurons(run):
+            continue
         if step in ("kape", "deactivate"):  # neurons are selected and tested as in the run
             narrowed = as_arguments(options) if step == "deactivate" else []
             entry = run.info.get("steps", {}).get(step)
@@ -175,11 +169,14 @@ def measuring(choice: Choice, run: Run, claims: list[str]) -> list[tuple[str, li
     return commands
 
 
+def selects_neurons(run: Run) -> bool:
+    """Whether W8 and W9 rest on the run's own selection, and not on a file that 07 was given."""
+    return any("neurons" not in given for given in recorded_options(run, "deactivate"))
+
+
 def tracing(choice: Choice, run: Run) -> dict[str, Any]:
     """The options of the run's experiment on which G1 rests."""
-    rows = traced_subjects(Evidence(run))
-    samples, noise, seed = (rows[name].iloc[0] for name in ("samples", "noise", "seed"))
-    return {"roles": "last_subject", "components": "residual", "samples": samples, "seed": seed} | {
-        "noise_std": None if noise == USUAL["noise"] else noise,
-        "corrupt_context": choice.corrupts_context,
-    }
+    options = tracing_of(run) | {"roles": "last_subject", "components": "residual"}
+    noise = options.pop("noise")
+    options["noise_std"] = None if noise == USUAL["noise"] else noise
+    return options | {"corrupt_context": choice.corrupts_context}

@@ -38,6 +38,10 @@ def draw(out: Path, name: str, runs: dict[str, Run]) -> tuple[list[pd.DataFrame]
     """One measure's two figures. Returns its two summaries, and the pictures' names."""
     measure, written = comparison.MEASURES[name], []
     means, differences, notes = comparison.curves(measure, runs)
+    if len(means) and differences.empty:
+        click.echo(
+            f"{name} has no differences: the first run shares no measured case with another."
+        )
     minus = f"{measure.title}, minus {next(iter(runs))}, paired by question"
     for stem, table, title in (
         (name, means, measure.title),
@@ -47,7 +51,7 @@ def draw(out: Path, name: str, runs: dict[str, Run]) -> tuple[list[pd.DataFrame]
         if len(table):
             shown = stats.printable(table)
             subtitle = "; ".join([charts.sample_size(shown), *stats.caveats(shown), *notes])
-            chart = comparison.figure(table, measure.y_title, [*runs])
+            chart = comparison.figure(table, measure, [*runs])
             files = charts.render(charts.finished(chart, title, subtitle))
             written.append(f"{stem}.png")
         for suffix in FORMATS:  # a figure of an earlier comparison must not pass for this one's

@@ -70,6 +70,8 @@ def run_all(
         raise UserError("Give either --dataset (try `--dataset sample`), --cases or --cases-from.")
     # 01 samples, chooses conditions and discards old results; the analyses take what it built.
     later = shared if cases else {**shared, "conditions": None, "overwrite": False}
+    if shared["untrained"]:  # then --overwrite is for the control, and the trained results stay
+        later, shared = later | {"overwrite": shared["overwrite"]}, shared | {"overwrite": False}
     arguments = {name: as_arguments({**later, "cases": cases}) for name in STEPS[1:]}
     arguments["causal-tracing"].append(f"--roles={COMPARED_ROLES}")
     if not cases:

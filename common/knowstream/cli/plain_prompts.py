@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from knowstream.cli.show import engine_for, parsed
+from knowstream.data.text import has_word
 from knowstream.errors import UserError
 from knowstream.model.tokens import Skip, Tokens
 from knowstream.model.variant import Variant
@@ -38,11 +39,17 @@ def measure(
     ):
         encoder, cases = engine.loaded.encoder, {}
         for index, text in enumerate(prompts):
+            if not isinstance(text, str) or not has_word(text):
+                raise UserError(f"Prompt {index} is {text!r:.60}. Give a text with a word in it.")
             case = encoder.encode(replace(text_case(engine, text), id=str(index)))
             if reason := encoder.too_long(case):
                 raise UserError(f"Prompt {index} is {reason}. Shorten it.")
             with suppress(Skip):
                 case.variants = [*variants(engine.loaded.model, case, index)]
+            if any(w.stop > engine.loaded.model.layers for v in case.variants for w in v.windows):
+                raise UserError(
+                    f"The model has {engine.loaded.model.layers} layers. Keep windows in them."
+                )
             cases[case.key] = case
         task = Measurement(engine, list, trace).task("prompts")
         for _, rows in engine.runner.map(task, [(c, []) for c in cases.values() if c.variants]):

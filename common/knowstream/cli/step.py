@@ -111,6 +111,11 @@ class Step:
         """Step 01: build and answer the cases that the run lacks. Returns each data set's rows."""
         if bool(datasets := [*datasets]) == bool(cases_from):
             raise UserError("Give either --dataset (try `--dataset sample`) or --cases-from.")
+        if self.options.overwrite and self.options.untrained:
+            raise UserError(
+                "In step 01, --overwrite replaces the trained model's results too. To do that, "
+                "leave --untrained out."
+            )
         if self.options.overwrite:
             self.engine = Engine(self.options, self.run, anew=True)
         if cases_from:
@@ -175,7 +180,14 @@ class Step:
         """--untrained: go on in the folder that has this run's cases, but random weights."""
         options = self.options
         self.engine = Engine(replace(options, overwrite=False), self.run)
-        control = copies.for_untrained(self.open(), options.overwrite)
+        try:
+            run = self.open()
+        except UserError as error:
+            advice = " Do that without --untrained first." * ("--overwrite" in error.message)
+            raise UserError(error.message + advice) from None
+        if options.seed not in (None, run.info["seed"]):
+            warn("--seed does not change the weights, which the run's own seed draws.")
+        control = copies.for_untrained(run, options.overwrite)
         self.engine = Engine(replace(options, cases=None, revision=None), control)
         self.journal, self.opened = Journal(self.name, self.recorded_options()), False
         if not options.caller.leader:

@@ -54,16 +54,16 @@ def printable(tests: pd.DataFrame) -> pd.DataFrame:
 def remarks(claim: dict[str, Any]) -> str:
     """What qualifies a verdict, in a few words. `claim` is a row of claims.csv."""
     said = [claim["robustness"]]
-    if claim["robustness"] in ("undecided", "out of date"):
+    if claim["robustness"] in ("undecided", "out of date", "not tried"):
         said = [f"robustness {claim['robustness']}"]
     if claim["untrained_too"]:
         said.append(f"untrained too in {claim['untrained_too']}")
     elif claim["untrained"] and claim["verdict"] != "not run":
-        said.append(f"untrained: {claim['untrained']}")
+        n = claim["untrained_n"]
+        said.append(f"untrained: {claim['untrained']}" + f" (n = {n})" * bool(n))
     said += [f"size {claim['size']}"] * claim["size"].endswith("paper's")
-    said += [f"about {claim['questions_needed']} questions would decide"] * bool(
-        claim["questions_needed"]
-    )
+    if needed := claim["questions_needed"]:
+        said.append(f"{'about ' * needed.isdigit()}{needed} questions would decide")
     return "; ".join(filter(None, said))
 
 

@@ -12,7 +12,7 @@ import pandas as pd
 from knowstream.data.storage import read_csv
 from knowstream.report import qualifiers
 from knowstream.report.evidence import BY_KEY, SMALLEST_SET, Evidence, Test, verdict
-from knowstream.report.paper_claims import CLAIMS, PAPERS_SIZES, THESES, Claim
+from knowstream.report.paper_claims import CLAIMS, PAPERS_SIZES, THESES, Claim, tracing_of
 from knowstream.results import stats
 from knowstream.run.copies import untrained_of
 from knowstream.run.folder import Run
@@ -57,6 +57,8 @@ def caveats(
             notes.append(f"keys that are only an article are left out ({counts} in the run)")
         if most := max((len(case.passages) for case in cases), default=0):
             notes.append(f"prompts hold up to {most} passages, and gold positions are averaged")
+    elif contexts := evidence.run.info.get("contexts"):
+        notes.append(f"built with --contexts {' '.join(contexts.values())}")
     decisive = [row for row in results if row["claimed"]]
     small = {row["dataset"] for row in decisive if row["n"] < SMALLEST_SET} - {stats.AVERAGE}
     if small and any(row["dataset"] == stats.AVERAGE for row in decisive):
@@ -129,6 +131,15 @@ def examine(evidence: Evidence, name: str) -> Finding:
     )
 
 
+def untrained_evidence(run: Run) -> Evidence | None:
+    return Evidence(control, tracing=tracing_of(run)) if (control := untrained_of(run)) else None
+
+
+def questions_in(results: list[dict[str, Any]]) -> str:
+    counts = pd.Series([row["n"] for row in results if row["claimed"]])
+    return stats.count_range(counts) if len(counts) else ""
+
+
 def robustness_of(run: Run) -> dict[tuple[str, str], dict[str, str]]:
     """What `knowstream robustness` has found, by each claim and the numbers that it had then."""
     if "robustness.csv" not in run.info.get("derived", []):
@@ -140,14 +151,12 @@ def robustness_of(run: Run) -> dict[tuple[str, str], dict[str, str]]:
 def judge(run: Run) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Two tables: one with a row per claim, and one with a row per test and data set."""
     evidence, claims, tests = Evidence(run), [], []
-    control, robust = untrained_of(run), robustness_of(run)
-    random_weights = Evidence(control) if control else None
+    random_weights, robust = untrained_evidence(run), robustness_of(run)
     for name, claim in CLAIMS.items():
         finding = examine(evidence, name)
         results, notes, outcome = finding.results, finding.notes, finding.verdict
-        counts = pd.Series([row["n"] for row in results if row["claimed"]])
         lack, fill = ("", "") if finding.is_whole or finding.is_void else gap(run, name, claim)
-        if len(counts) and counts.min() < FEW_QUESTIONS:
+        if any(row["claimed"] and row["n"] < FEW_QUESTIONS for row in results):
             notes.append(f"a test needs {FEW_QUESTIONS} questions")
         if fill and not lack and "saliency" in claim.commands and has_saliency(evidence):
             lack = "needs saliency by gradients"
@@ -156,10 +165,10 @@ def judge(run: Run) -> tuple[pd.DataFrame, pd.DataFrame]:
         row = (
             {"run": str(run.path), "model": run.model, "claim": name, "words": claim.words}
             | {"paper": claim.paper, "ours": finding.in_words()}
-            | {"n": stats.count_range(counts) if len(counts) else "", "verdict": outcome}
+            | {"n": questions_in(results), "verdict": outcome}
             | {"note": ". ".join(filter(None, [lack, *notes])), "command": fill}
             | {"thesis": THESES[name], **qualifiers.size(results, PAPERS_SIZES.get(name, {}))}
-            | dict.fromkeys(["questions_needed", "untrained", "untrained_too"], "")
+            | dict.fromkeys(["questions_needed", "untrained", "untrained_n", "untrained_too"], "")
             | {"robustness": "out of date" * (name in {n for n, _ in robust}), "choices": ""}
             | robust.get((name, finding.in_words()), {})
         )
@@ -168,7 +177,7 @@ def judge(run: Run) -> tuple[pd.DataFrame, pd.DataFrame]:
         beside = {}
         if random_weights:
             untrained = examine(random_weights, name)
-            row["untrained"] = untrained.verdict
+            row |= {"untrained": untrained.verdict, "untrained_n": questions_in(untrained.results)}
             row["untrained_too"] = qualifiers.untrained_too(outcome, results, untrained.results)
             beside = {(r["test"], r["dataset"]): r for r in untrained.rows}
         claims.append(row)

@@ -159,7 +159,7 @@ def curves(measure: Measure, runs: dict[str, Run]) -> tuple[pd.DataFrame, pd.Dat
         ids = set.intersection(*({*same.index} for _, same in of_run.values()))
         is_paired = 2 * len(ids) >= min(len(every) for every, _ in of_run.values()) and ids
         if not is_paired:
-            notes.append("the runs differ in their questions")
+            notes.append("the runs differ in their questions or passages")
         paired = {name: same[same.index.isin(ids)] for name, (_, same) in of_run.items() if ids}
         for name, (every, _) in of_run.items():
             drawn = paired[name] if is_paired else every
@@ -175,13 +175,15 @@ def curves(measure: Measure, runs: dict[str, Run]) -> tuple[pd.DataFrame, pd.Dat
     return next(tables), next(tables), [*dict.fromkeys(notes)]
 
 
-def figure(table: pd.DataFrame, y_title: str, names: list[str]) -> Any:
+def figure(table: pd.DataFrame, measure: Measure, names: list[str]) -> Any:
     """A panel for each condition and part of the measure. Each run has one colour throughout."""
     shown = stats.printable(table)
     parts = charts.panels(shown, condition=None, panel=sorted(set(shown.panel)))
     panels = {f"{panel}, {condition}": part for (condition, panel), part in parts}
     shade = charts.colour(pd.DataFrame({"run": names}), "run")
-    return charts.curves(panels, y_title, None, columns=shown.panel.nunique(), colour_by=shade)
+    shade = shade.legend(symbolType="square", values=[n for n in names if n in {*shown.run}])
+    layout = {"columns": shown.panel.nunique(), "same_y": not measure.by_head}
+    return charts.curves(panels, measure.y_title, None, colour_by=shade, **layout)
 
 
 def claims(runs: dict[str, Run]) -> pd.DataFrame:

@@ -151,14 +151,14 @@ class Evidence:
         self,
         run: Run,
         borders: list[int] | None = None,
-        corrupt_context: bool = False,
+        tracing: dict[str, Any] | None = None,
         only: set[tuple[str, str, str]] | None = None,
     ) -> None:
-        """The claims take quarters as stages, corrupt the subject in the query alone, and use all
-        cases. The further arguments are for `robustness` and `compare`, which change that."""
+        """The claims take quarters as stages, the main experiment of causal tracing, and all
+        cases. `robustness` and `compare` give other `borders`, settings of `tracing`, or cases."""
         self.run, self.layers, self.table = run, run.info["layers"], cache(self.read)
         self.quarters = borders or stages.quarters(self.layers)
-        self.corrupt_context, self.only = corrupt_context, only
+        self.tracing, self.only = {"corrupt_context": False, **(tracing or {})}, only
         self.bare = {  # a constrained key can be just "The", which is no answer
             case.key
             for case in run.cases

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,7 @@ import pandas as pd
 from knowstream.data.metrics import covers
 from knowstream.report.columns import FLOWS, USUAL
 from knowstream.report.evidence import Evidence, Test, arm, having
+from knowstream.run.folder import Run
 from knowstream.run.neurons import KINDS
 
 FACTS = "known facts"
@@ -210,8 +211,14 @@ def against_context(
 
 def traced_subjects(evidence: Evidence) -> pd.DataFrame:
     cell = {"component": "residual", "role": "last_subject", "method": "exact"}
-    rows = evidence.rows("causal_tracing", FACTS, corrupt_context=evidence.corrupt_context, **cell)
+    rows = evidence.rows("causal_tracing", FACTS, **evidence.tracing, **cell)
     return evidence.one_of(rows, USUAL)
+
+
+def tracing_of(run: Run) -> dict[str, Any]:
+    """The settings of the experiment on which G1 rests, which its controls have to share."""
+    rows = traced_subjects(Evidence(run))
+    return {name: rows[name].iloc[0] for name in ("samples", "noise", "seed") if len(rows)}
 
 
 def displaces_recall(evidence: Evidence) -> list[Test]:
@@ -247,9 +254,10 @@ def cut_stops_mattering(evidence: Evidence) -> list[Test]:
     return against_context(evidence, "relative drop of p", rows, "share")
 
 
-def like(*published: float) -> tuple[float, float]:
-    """The values that count as like the paper's: up to a factor of 2 beyond its models'."""
-    return min(published) / 2, max(published) * 2
+def like(*published: float, none: float = 0) -> tuple[float, float]:
+    """The values that count as like the paper's: from half of its smallest effect to twice its
+    largest. `none` is the value of no effect, which for a ratio is 1."""
+    return none + (min(published) - none) / 2, none + (max(published) - none) * 2
 
 
 class Claim(NamedTuple):
@@ -385,7 +393,7 @@ PAPERS_SIZES = {
         "F1 in points, no_ek \u2212 normal": like(0.78, 0.15),
         "F1 in points, normal \u2212 no_ik": like(3.47, 2.75),
     },
-    "G1": {"closed_book / gold": like(10, 35)},
-    "G2": {"closed_book / gold": like(1.6, 7)},
+    "G1": {"closed_book / gold": like(10, 35, none=1)},
+    "G2": {"closed_book / gold": like(1.6, 7, none=1)},
     "G4": {"closed_book": like(0.20, 0.25), "gold": (-0.1, 0.1)},  # "under 5%", in either direction
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from knowstream.report.evidence import SMALLEST_SET, Test, claimed_range, verdict
+from knowstream.report.evidence import Test, claimed_range, verdict
 from knowstream.results import stats
 from knowstream.run.neurons import FEW_QUESTIONS
 
@@ -17,6 +17,7 @@ SIZES = {"holds": "like the paper's", "fails": "unlike the paper's", "undecided"
 DECIDED = ("holds", "fails")
 # An interval just excludes a bound half of the time. For four times in five, multiply n by this.
 POWER = ((1.96 + 0.84) / 1.96) ** 2
+MOST = 100_000  # questions; a mean that would need more lies all but on its bound
 
 
 def size(results: list[Result], ranges: dict[str, tuple[float, float]]) -> dict[str, str]:
@@ -50,13 +51,15 @@ def questions_needed(results: list[Result], is_whole: bool) -> str:
     """About how many questions in all would decide an undecided claim, if its means stay as they
     are. One test can make it fail. To hold it needs all, so it has to be measured whole."""
     undecided = [row for row in results if row["verdict"] == "undecided"]
-    if not undecided or any(row["n"] < SMALLEST_SET or pd.isna(row["low"]) for row in undecided):
+    if not undecided or not all(row["is_large"] for row in undecided):
         return ""
     each = [questions_for(row) for row in undecided]
     failing = [n for is_inside, n in each if not is_inside]
-    needed = min(failing) if failing else max(n for _, n in each) if is_whole else math.inf
-    if not math.isfinite(needed):
+    needed = min(failing) if failing else max(n for _, n in each)
+    if not (failing or is_whole) or math.isnan(needed):
         return ""
+    if needed > MOST:
+        return f"over {MOST}"
     return f"{float(f'{max(needed, FEW_QUESTIONS):.2g}'):.0f}"
 
 

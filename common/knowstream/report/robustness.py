@@ -22,7 +22,7 @@ SHADES = {"holds": charts.BLUE, "fails": charts.RED, "undecided": charts.GREY}
 class Alternative:
     name: str  # such as no-examples
     kind: str  # such as prompt
-    evidence: dict[str, Evidence]  # for each claim that it can change
+    evidence: dict[str, Evidence | None]  # for each claim that it changes; None if not measured
 
 
 def moved_tests(ours: Finding, theirs: Finding) -> list[str]:
@@ -78,18 +78,23 @@ def judge(
     claims, tests = [], []
     for name in names:
         ours = examine(run, name)
-        others = [(a, examine(a.evidence[name], name)) for a in alternatives if name in a.evidence]
+        applying = [a for a in alternatives if name in a.evidence]
+        others = [(a, examine(e, name)) for a in applying if (e := a.evidence[name])]
+        others = [(a, theirs) for a, theirs in others if theirs.results]
+        untried = [a.name for a in applying if all(a is not tried for tried, _ in others)]
         moved = {a.name: moved_tests(ours, theirs) for a, theirs in others}
         kinds = dict.fromkeys(a.kind for a, _ in others if moved[a.name])
         if kinds:
             outcome = f"depends on {', '.join(kinds)}"
         elif not others:
-            outcome = "no choice applies"
+            outcome = "not tried" if untried else "no choice applies"
         elif ours.verdict in DECIDED and all(t.verdict == ours.verdict for _, t in others):
-            outcome = "robust"
+            outcome = f"robust so far ({len(others)} of {len(applying)} choices tried)"
+            outcome = outcome if untried else "robust"
         else:
             outcome = "undecided"
-        under = "; ".join(f"{a.name}: {theirs.verdict}" for a, theirs in others)
+        verdicts = {a.name: theirs.verdict for a, theirs in others}
+        under = "; ".join(f"{a.name}: {verdicts.get(a.name, 'not tried')}" for a in applying)
         claims.append(
             {"claim": name, "verdict": ours.verdict, "robustness": outcome, "choices": under}
             | {"ours": ours.in_words()}

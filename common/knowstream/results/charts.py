@@ -145,7 +145,7 @@ def curves(
     column `colour_by`. Without `layers`, x is the column `depth`, from 0 to 1."""
     panels = {title: rows for title, rows in panels.items() if len(rows)}
     if isinstance(colour_by, str):  # one scale for all panels, since some lack a value
-        colour_by = colour(pd.concat(panels.values()), colour_by)
+        colour_by = colour(pd.concat(panels.values()), colour_by).legend(symbolType="square")
     series, place = str(colour_by["shorthand"]).removesuffix(":N"), "layer" if layers else "depth"
     depth = alt.X("depth:Q", title="Relative depth", scale=alt.Scale(domain=[0, 1]))
     x, drawn = layer_axis(layers, x_title) if layers else depth, {}
@@ -153,7 +153,7 @@ def curves(
         if rows.duplicated([place, series]).any() and series != "condition":
             raise ValueError(f"`{title}` has several rows for one {place} and {series}.")
         base = alt.Chart(rows[[place, series, "mean", "low", "high"]])
-        base = base.encode(x, colour_by.legend(symbolType="square"))
+        base = base.encode(x, colour_by)
         stage_bands = shading(layers, cuts, x_title) if layers and cuts else []
         marks = [*stage_bands, *line_and_band(base, y_title)]
         drawn[title] = alt.layer(*marks, width=WIDTH, height=HEIGHT)

@@ -48,6 +48,7 @@ def cases_from(
     def passages(answered: dict[str, Case], _: Answering) -> list[Case]:
         return [case for name in answered for case in by_id.get(name, [])]
 
-    return Supply(
-        [*closed.values()], passages, other.subjects(), columns=lambda c: columns.get(c.key, {})
+    supply = Supply([*closed.values()], passages, other.subjects())
+    return replace(
+        supply, columns=lambda c: columns.get(c.key, {}), contexts=other.info.get("contexts")
     )

@@ -32,6 +32,7 @@ class Supply:
     subjects: dict[str, list[str]]  # each data set's subjects, for 05's noise level
     prepare: Callable[[list[Case]], None] = lambda cases: None  # before they are answered
     columns: Callable[[Case], dict[str, Any]] = lambda case: case.columns  # of a stored case, now
+    contexts: dict[str, str] | None = None  # the `kind` that its facts get, and their `length`
 
 
 def sample(cases: Iterable[Case], limit: int | None, seed: int) -> set[str]:
@@ -213,6 +214,7 @@ def store(
             same = {"id": info["id"]} if "id" in info else {}
             info.clear()
             info.update(engine.describe(), **same)
+            info.update({"contexts": supply.contexts} if supply.contexts else {})
         behind = list(info.get("steps", {})) if built else []
         for name in behind:
             info["steps"][name]["behind"] = True

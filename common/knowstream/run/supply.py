@@ -111,7 +111,12 @@ class Supplier:
             for source in self.sources
         }
         columns = {case.id: case.columns for case in closed}
-        return Supply(closed, self.passages, subjects, self.prepare, lambda case: columns[case.id])
+        supply = Supply(closed, self.passages, subjects, self.prepare, lambda c: columns[c.id])
+        if ways := sorted({self.way(source) for source in self.sources if source.facts}):
+            supply.contexts = {"kind": " and ".join(ways).replace("template", "other-subjects")}
+            if {*ways}.isdisjoint(("file", "retrieve")):
+                supply.contexts["length"] = f"--segments {self.recipe.segments}"
+        return supply
 
     def closed_book(self, source: Source) -> Iterator[Case]:
         corpus, engine = self.corpora[source.name], self.engine
