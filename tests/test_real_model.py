@@ -1,9 +1,13 @@
 """End to end on SmolLM2-135M, which is downloaded."""
 
+import json
+
 import numpy as np
 import pytest
+import torch
 
 from helpers import ROOT, TABLES, cases_of, info_of, per_case, succeed, table, write_rows
+from knowstream import dial_applied
 from reference import Plain
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -82,3 +86,23 @@ def test_the_answers_of_a_chat_log_get_their_right_readings(tmp_path, no_figures
         assert words in source and bool(words) == bool(source)
     assert "30" in rows.unsupported_words[4] and {"pilot", "2010"} <= {*rows.unsupported_words[5]}
     assert not any(map(len, rows.unsupported_words[1:3]))
+
+
+@pytest.mark.slow
+def test_a_dial_file_of_89b75f4_scales_its_neurons():
+    file = ROOT / "tests/fixtures/dial-format-1.json"
+    dial = json.loads(file.read_text())
+    plain = Plain(dial["model"])
+    prompt = plain.tokenizer("The capital of Peru is", return_tensors="pt")
+
+    def scaling(neurons):
+        def change(activations):
+            activations[..., neurons] *= dial["scale"]
+
+        return change
+
+    with plain.hooks(dict(zip(plain.activations, map(scaling, dial["neurons"]), strict=True))):
+        expected = plain.model(**prompt).logits
+    with dial_applied(plain.model, file):
+        assert torch.allclose(plain.model(**prompt).logits, expected, atol=1e-4)
+    assert not torch.allclose(plain.model(**prompt).logits, expected, atol=0.1)
