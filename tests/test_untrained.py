@@ -143,7 +143,7 @@ def test_sizes_are_held_against_the_papers(tmp_path):
         "unlike the paper's",
     ]
     assert set(claims.verdict) == {"holds"} and set(claims.questions_needed) == {""}
-    assert claims.size_figures["W9"].count("like is") == 2
+    assert claims.size_figures["W9"].count("would be like it") == 2
     rows = table(tmp_path, "attention_contribution")
     doubled = rows.value * (1 + (rows.condition == "closed_book"))
     rows.assign(value=doubled).to_parquet(tmp_path / "attention_contribution.parquet")

@@ -26,7 +26,9 @@ def size(results: list[Result], ranges: dict[str, tuple[float, float]]) -> dict[
     for row in (row for row in results if row["test"] in ranges):
         test = Test("", [], between=ranges[row["test"]])
         outcomes.append(test.judge(row["low"], row["high"], row["n"] * row["is_large"]))
-        figures.append(f"{row['test']}: {stats.interval(pd.Series(row))}, like is {test.claimed}")
+        figures.append(
+            f"{row['test']}: {stats.interval(pd.Series(row))} ({test.claimed} would be like it)"
+        )
     outcomes += ["undecided"] * (0 < len(outcomes) < len(ranges))
     return {
         "size": SIZES[verdict(outcomes)] if outcomes else "",
