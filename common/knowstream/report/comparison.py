@@ -91,8 +91,12 @@ class Measure(NamedTuple):
 
 
 MEASURES = {
-    "attention_flow": Measure("Attention flow", "Per edge", per_edge("attention_flow"), True),
-    "saliency": Measure("Saliency", "Per edge", per_edge("saliency", method="gradient"), True),
+    "attention_flow": Measure(
+        "Attention flow", "Mean per token pair", per_edge("attention_flow"), True
+    ),
+    "saliency": Measure(
+        "Saliency", "Mean per token pair", per_edge("saliency", method="gradient"), True
+    ),
     "logit_lens": Measure("The logit lens on the residual stream", "Log-probability", lens),
     "contribution": Measure(
         "Attention contribution to the last token",
