@@ -130,6 +130,7 @@ def test_the_questions_that_are_asked_for_decide_four_times_in_five(mean):
     decided = [results(draws.randn(needed) + mean)[0]["verdict"] != "undecided" for _ in range(60)]
     assert 300 <= needed <= 400 and 0.65 < np.mean(decided) < 0.95
     assert qualifiers.questions_needed(results(pilot[:9]), True) == ""
+    assert qualifiers.questions_needed(results(0 * pilot), True) == ""
     assert qualifiers.questions_needed(results(pilot - pilot.mean()), True) == "over 100000"
 
 

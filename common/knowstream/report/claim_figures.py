@@ -63,7 +63,7 @@ def remarks(claim: dict[str, Any]) -> str:
         said.append(f"untrained: {claim['untrained']}" + f" (n = {n})" * bool(n))
     said += [f"size {claim['size']}"] * claim["size"].endswith("paper's")
     if needed := claim["questions_needed"]:
-        said.append(f"{'about ' * needed.isdigit()}{needed} questions would decide")
+        said.append(f"{'about ' * needed.isdigit()}{needed} questions in all would decide")
     return "; ".join(filter(None, said))
 
 

@@ -53,7 +53,8 @@ def questions_needed(results: list[Result], is_whole: bool) -> str:
     """About how many questions in all would decide an undecided claim, if its means stay as they
     are. One test can make it fail. To hold it needs all, so it has to be measured whole."""
     undecided = [row for row in results if row["verdict"] == "undecided"]
-    if not undecided or not all(row["is_large"] for row in undecided):
+    # Where all questions agree, the interval has no width and says nothing of their spread.
+    if not undecided or not all(row["is_large"] and row["low"] < row["high"] for row in undecided):
         return ""
     each = [questions_for(row) for row in undecided]
     failing = [n for is_inside, n in each if not is_inside]
