@@ -40,7 +40,7 @@ from knowstream.run.folder import REPORT, UNTRAINED, Run
 from knowstream.run.neurons import FEW_QUESTIONS
 from knowstream.run.options import SCRIPTS
 from knowstream.run.receipt import REDRAW, Receipt, code_state, stamps_of, state_of
-from knowstream.run.seal import check_cases
+from knowstream.run.seal import check_run
 
 QUESTIONS = {  # in the order of the scripts' numbers
     "build_passages": "What does the model answer, with and without a passage?",
@@ -222,9 +222,7 @@ def verdict_lines(claims: list[pd.DataFrame]) -> Iterator[str]:
 def report(runs: list[Run], out: Path | None, viewed: int) -> list[Path]:
     """Write the page and the files beside it, and print the verdicts. Returns those files."""
     for run in runs:
-        if not run.cases:
-            raise UserError(f"{run.path} holds no run. Give a folder that a script has written.")
-        check_cases(run)
+        check_run(run)
     out = out or runs[0].path / "report.html"
     if out.is_dir():
         raise UserError(f"{out} is a folder. Give --out a file, such as {out / 'report.html'}.")

@@ -74,13 +74,17 @@ def recorded_options(run: Run, step: str) -> list[dict[str, Any]]:
     return [command.get("options", {}) for command in commands]
 
 
+def recorded_limit(run: Run, step: str) -> int | None:
+    """The largest --limit that a step has run with; None if it has run without one."""
+    limits = [options.get("limit", 0) for options in recorded_options(run, step)]
+    return max(limits) if limits and all(limits) else None
+
+
 def recipe_of(run: Run) -> dict[str, Any]:
     """The options with which step 01 has built the run's facts; empty if it has not."""
     names = {case.dataset for case in run.cases if case.kind == "fact"}
     built: dict[str, Any] = {}
-    limits = []
     for options in recorded_options(run, "build-passages"):
-        limits.append(options.get("limit", 0))
         if "cases_from" in options and Path(options["cases_from"]).resolve() != run.path.resolve():
             built = recipe_of(Run(options["cases_from"]))
         named = {d: "sample-facts" if d == "sample" else Input(d).name for d in options["dataset"]}
@@ -89,8 +93,8 @@ def recipe_of(run: Run) -> dict[str, Any]:
             built = {n: tuple(v) if isinstance(v, list) else v for n, v in options.items()}
             built = {name: built[name] for name in sorted(kept & built.keys())}
             built["dataset"] = datasets
-    if built and limits and all(limits):
-        built["limit"] = min(max(limits), built.get("limit") or max(limits))
+    if built and (limit := recorded_limit(run, "build-passages")):
+        built["limit"] = min(limit, built.get("limit", limit))
     return built
 
 
@@ -144,7 +148,7 @@ def measuring(choice: Choice, run: Run, claims: list[str]) -> list[tuple[str, li
     """Each step that the claims need, with options that measure no more than they do."""
     commands: list[tuple[str, list[str]]] = []
     is_of_facts = claims[0] in OF_FACTS
-    needs = {claim: [line.split()[0] for line in CLAIMS[claim].commands] for claim in claims}
+    needs = {claim: CLAIMS[claim].steps for claim in claims}
     for step in dict.fromkeys(step for steps in needs.values() for step in steps):
         conditions = {c for name in claims if step in needs[name] for c in CLAIMS[name].conditions}
         options: dict[str, Any] = {"kind": "known" if is_of_facts else "question"}
@@ -163,8 +167,7 @@ def measuring(choice: Choice, run: Run, claims: list[str]) -> list[tuple[str, li
             each = recorded.repeats(step, entry) if entry and entry.get("commands") else []
             commands += [(step, [*given, *narrowed]) for given in each]
             continue
-        limits = [given.get("limit", 0) for given in recorded_options(run, step)]
-        options["limit"] = max(limits) if limits and all(limits) else None
+        options["limit"] = recorded_limit(run, step)
         commands.append((step, as_arguments(options)))
     return commands
 

@@ -13,7 +13,7 @@ from knowstream.errors import UserError, warn
 from knowstream.report import comparison
 from knowstream.results import charts, stats
 from knowstream.run.folder import Run
-from knowstream.run.seal import check_cases
+from knowstream.run.seal import check_run
 
 FORMATS = ("png", "svg", "pdf", "vl.json")
 
@@ -22,9 +22,7 @@ def named(folders: tuple[Path, ...]) -> dict[str, Run]:
     """The runs by their models' names, or by their folders if two have the same model."""
     runs = [Run(folder) for folder in {path.resolve(): path for path in folders}.values()]
     for run in runs:
-        if not run.cases:
-            raise UserError(f"{run.path} holds no run. Give a folder that a script has written.")
-        check_cases(run)
+        check_run(run)
         steps = run.info.get("steps", {}).items()
         if late := [name for name, step in steps if step.get("stale") or step.get("unfinished")]:
             warn(f"in {run.path}, these steps have not finished: {', '.join(late)}.")

@@ -125,7 +125,7 @@ def stored(run: Run, name: str, claims: list[str]) -> robustness.Alternative:
         borders, built = choices.borders(choice, run), Run(folder)
         steps = built.info.get("steps", {})
         for claim in claims if built.cases or not (folder / LEFT_OUT).exists() else ():
-            needed = (line.split()[0].replace("-", "_") for line in CLAIMS[claim].commands)
+            needed = (step.replace("-", "_") for step in CLAIMS[claim].steps)
             if not choice.measures_again(claim):
                 alternative.evidence[claim] = Evidence(run, borders)
             elif not built.cases or any(steps.get(step, {}).get("stale") for step in needed):

@@ -185,9 +185,10 @@ def with_weights(
         warn("knowstream is untested on Apple's MPS. Compare a few cases with --device cpu.")
     transformers.logging.disable_progress_bar()
     config = read_config(name, revision)
+    if seed is None:
+        checkpoint.prepare_quantised(name, config, precision)
     try:
         if seed is None:
-            checkpoint.prepare_quantised(name, config, precision)
             read = functools.partial(auto_class(config).from_pretrained, name, revision=revision)
         else:
             read = untrained(config, precision, seed)
@@ -195,8 +196,6 @@ def with_weights(
         module, report = read(
             config=config, dtype=dtype, device_map=device, output_loading_info=True, **options
         )
-    except UserError:
-        raise
     except ImportError as error:
         raise no_language_model(name, error) from error
     except Exception as error:  # each weight format has errors of its own

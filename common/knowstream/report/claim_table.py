@@ -46,7 +46,7 @@ def caveats(
     evidence: Evidence, name: str, claim: Claim, results: list[dict[str, Any]]
 ) -> list[str]:
     """Notes on a claim's data: cases left out, small data sets and unfinished steps."""
-    notes, steps = [], [line.split()[0].replace("-", "_") for line in claim.commands]
+    notes, steps = [], [step.replace("-", "_") for step in claim.steps]
     if name.startswith("W"):
         cases = [c for c in evidence.run.cases if c.condition in claim.conditions]
         bare = Counter(

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from knowstream.cases.case import KEY_COLUMNS
 from knowstream.report.claim_table import examine
-from knowstream.report.columns import FLOWS, USUAL
+from knowstream.report.columns import FLOWS
 from knowstream.report.evidence import Evidence
-from knowstream.report.paper_claims import CLAIMS, FACTS, knockouts
+from knowstream.report.paper_claims import BOTH, CLAIMS, FACTS, knockouts, traced_subjects
 from knowstream.results import charts, stats
 from knowstream.run.folder import Run
 
-BOTH = ("closed_book", "gold")
 QUESTION = ["dataset", "id"]
 
 
@@ -75,9 +75,7 @@ def knockout(evidence: Evidence) -> pd.DataFrame:
 
 
 def tracing(evidence: Evidence) -> pd.DataFrame:
-    cell = {"component": "residual", "role": ("last_subject", "last"), "corrupt_context": False}
-    rows = evidence.rows("causal_tracing", FACTS, method="exact", condition=BOTH, **cell)
-    if (rows := evidence.one_of(rows, USUAL)).empty:
+    if (rows := traced_subjects(evidence, role=("last_subject", "last"), condition=BOTH)).empty:
         return rows
     return rows.assign(value=rows.p_restored - rows.p_corrupt, panel=rows.role)
 
@@ -150,7 +148,7 @@ def curves(measure: Measure, runs: dict[str, Run]) -> tuple[pd.DataFrame, pd.Dat
         if measure.by_head and knows_heads:
             rows = rows.assign(value=rows.value / run.info["heads"])
         for cell, part in rows.groupby(["group", "condition", "panel"], observed=True):
-            keys = pd.MultiIndex.from_frame(part[["id", "condition", "variant"]])
+            keys = pd.MultiIndex.from_frame(part[KEY_COLUMNS])
             both = part, part[keys.isin([*shared])] if shared else part[:0]
             every, same = (by_layer(some, run.info["layers"]) for some in both)
             cells.setdefault(cell, {})[name] = every, same
@@ -203,8 +201,7 @@ def claims(runs: dict[str, Run]) -> pd.DataFrame:
             tests = {test.name: test for test in about.tests(alike[name])} if name != first else {}
             for result in (result for result in finding.results if result["claimed"]):
                 row = {"claim": claim, "run": name, "claim_verdict": finding.verdict, **result}
-                test = tests.get(result["test"])
-                if test and (changes := base[test.name].paired_with(test)[2].results()):
-                    row |= {f"change_{c}": changes[-1][c] for c in ("mean", "low", "high", "n")}
+                if test := tests.get(result["test"]):
+                    row |= base[test.name].change_to(test)
                 rows.append(row)
     return pd.DataFrame(rows).drop(columns="is_large", errors="ignore")

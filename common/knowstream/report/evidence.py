@@ -78,6 +78,11 @@ class Test:
             Test(self.name, arms, lambda *means: after(*means) - before(*means)),
         )
 
+    def change_to(self, other: Test) -> dict[str, Any]:
+        """Columns with the other test's paired change from this one; empty if none is paired."""
+        results = self.paired_with(other)[2].results()
+        return {f"change_{c}": results[-1][c] for c in ("mean", "low", "high", "n") if results}
+
     @property
     def claimed(self) -> str:
         if self.between is None:

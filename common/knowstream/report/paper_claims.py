@@ -209,8 +209,8 @@ def against_context(
     return tests
 
 
-def traced_subjects(evidence: Evidence) -> pd.DataFrame:
-    cell = {"component": "residual", "role": "last_subject", "method": "exact"}
+def traced_subjects(evidence: Evidence, **where: Any) -> pd.DataFrame:
+    cell = {"component": "residual", "role": "last_subject", "method": "exact"} | where
     rows = evidence.rows("causal_tracing", FACTS, **evidence.tracing, **cell)
     return evidence.one_of(rows, USUAL)
 
@@ -266,6 +266,11 @@ class Claim(NamedTuple):
     commands: tuple[str, ...]  # the commands that measure what the claim needs
     conditions: tuple[str, ...] = ("gold",)
     paper: str = ""
+
+    @property
+    def steps(self) -> list[str]:
+        """Those commands without their options."""
+        return [line.split()[0] for line in self.commands]
 
 
 FLOW, SALIENCY, LENS = ("attention-flow",), ("saliency",), ("logit-lens",)

@@ -65,8 +65,8 @@ def rows_of(name: str, choice: str, finding: Finding, ours: Finding) -> list[dic
             continue
         row = {"claim": name, "choice": choice, "claim_verdict": finding.verdict, **results[-1]}
         row["has_interval"] = has_interval(results)[-1]
-        if finding is not ours and (changes := base[test.name].paired_with(test)[2].results()):
-            row |= {f"change_{part}": changes[-1][part] for part in ("mean", "low", "high", "n")}
+        if finding is not ours:
+            row |= base[test.name].change_to(test)
         rows.append(row)
     return rows
 
@@ -81,7 +81,7 @@ def judge(
         applying = [a for a in alternatives if name in a.evidence]
         others = [(a, examine(e, name)) for a in applying if (e := a.evidence[name])]
         others = [(a, theirs) for a, theirs in others if theirs.results]
-        untried = [a.name for a in applying if all(a is not tried for tried, _ in others)]
+        untried = len(applying) - len(others)
         moved = {a.name: moved_tests(ours, theirs) for a, theirs in others}
         kinds = dict.fromkeys(a.kind for a, _ in others if moved[a.name])
         if kinds:
@@ -108,7 +108,7 @@ def judge(
     return pd.DataFrame(claims), pd.DataFrame(tests)
 
 
-def figure(claims: pd.DataFrame, tests: pd.DataFrame, columns: int = 4) -> Any:
+def figure(claims: pd.DataFrame, tests: pd.DataFrame) -> Any:
     """A panel per claim: one of its tests under each choice, coloured by the claim's verdict."""
     scale = alt.Scale(domain=[*SHADES], range=[*SHADES.values()])
     shade = alt.Color("claim_verdict:N", title="The claim", scale=scale)
@@ -132,4 +132,4 @@ def figure(claims: pd.DataFrame, tests: pd.DataFrame, columns: int = 4) -> Any:
         ]
         heading = alt.Title(f"{claim.claim} {claim.verdict}", subtitle=claim.robustness)
         panels.append(alt.layer(*marks, width=170, height=17 * len(rows), title=heading))
-    return alt.concat(*panels, columns=columns, spacing=24)
+    return alt.concat(*panels, columns=4, spacing=24)

@@ -85,6 +85,13 @@ def check_cases(run: Run, overwrite: bool = False) -> None:
         seal_cases(run)
 
 
+def check_run(run: Run) -> None:
+    """Before a folder is only read: it has to hold a run, whose cases are as they were measured."""
+    if not run.cases:
+        raise UserError(f"{run.path} holds no run. Give a folder that a script has written.")
+    check_cases(run)
+
+
 def check_columns(run: Run) -> None:
     """If a column of the user's has new values, delete the summaries that --by has split."""
     changed = []
