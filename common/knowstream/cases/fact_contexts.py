@@ -9,7 +9,7 @@ A context can also be given: from the user's file, a corpus or a writer.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, cached_property
 from itertools import cycle, islice, product
 
@@ -178,21 +178,10 @@ class FactContexts:
     def fillers(self, fact: Fact, stating: str) -> list[str]:
         """Other facts, about as long as `stating`. The last is the closest in length."""
         length = self.count(f" {stating}")
-        order = shuffled(self.statements, self.seed, fact.id)
-        # ROME's lengthened prompts often stop in mid-sentence, so they are the last choice.
-        order.sort(
-            key=lambda text: (
-                abs(self.count(f" {text}") - length),
-                not fits_attribute(self.statements[text]),
-            )
-        )
-        chosen = []
-        for text in order:
-            if self.is_unrelated(text, fact):
-                chosen.append(text)
-            if len(chosen) == self.segments:
-                return [*chosen[1:], chosen[0]]
-        raise Unbuildable("the file has too few facts of other relations; lower --segments")
+        nearest = self.nearest_unrelated(fact, lambda text: self.count(f" {text}") - length)
+        if len(chosen := [*islice(nearest, self.segments)]) < self.segments:
+            raise Unbuildable("the file has too few facts of other relations; lower --segments")
+        return [*chosen[1:], chosen[0]]
 
     def remarks(self, fact: Fact, stating: str, subject: str) -> list[str]:
         """Fillers on `subject`, about as long as `stating`. They repeat as little as possible."""
@@ -216,17 +205,19 @@ class FactContexts:
             return self.count(f" {statement}") + (self.segments - 1) * self.count(f" {subject}")
 
         wanted = length(stating, name_in_fillers(fact))
-        order = shuffled(self.statements, self.seed, fact.id)
-        order.sort(
-            key=lambda text: (
-                abs(length(text, self.statements[text].subject) - wanted),
-                not fits_attribute(self.statements[text]),
-            )
+        nearest = self.nearest_unrelated(
+            fact, lambda text: length(text, self.statements[text].subject) - wanted
         )
-        for text in order:
-            if self.is_unrelated(text, fact):
-                return text
-        raise Unbuildable("the file has no fact of another relation")
+        if (statement := next(nearest, None)) is None:
+            raise Unbuildable("the file has no fact of another relation")
+        return statement
+
+    def nearest_unrelated(self, fact: Fact, excess: Callable[[str], int]) -> Iterator[str]:
+        """Statements of unrelated facts, first those whose `excess` of tokens is nearest to 0."""
+        order = shuffled(self.statements, self.seed, fact.id)
+        # ROME's lengthened prompts often stop in mid-sentence, so they are the last choice.
+        order.sort(key=lambda text: (abs(excess(text)), not fits_attribute(self.statements[text])))
+        return (text for text in order if self.is_unrelated(text, fact))
 
     def is_unrelated(self, statement: str, fact: Fact) -> bool:
         """Within one relation, a second attribute of its type would compete with the fact's."""

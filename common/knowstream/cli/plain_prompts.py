@@ -15,7 +15,7 @@ from knowstream.errors import UserError
 from knowstream.model.tokens import Skip, Tokens
 from knowstream.model.variant import Variant
 from knowstream.pictures.choosing import text_case
-from knowstream.run.experiment import Measurement
+from knowstream.run.experiment import Measurement, hand_out
 
 OPTIONS = ("revision", "remote", "host", "device", "dtype", "chat", "batch_tokens")
 
@@ -54,8 +54,5 @@ def measure(
         task = Measurement(engine, list, trace).task("prompts")
         for _, rows in engine.runner.map(task, [(c, []) for c in cases.values() if c.variants]):
             for row in rows:
-                for variant, results in zip(
-                    cases[row["case"]].variants, row["results"], strict=True
-                ):
-                    variant.result, variant.results, variant.donor_result = results
+                hand_out(row["results"], cases[row["case"]].variants)
     return [case.variants for case in cases.values()]

@@ -18,7 +18,7 @@ from knowstream.model.variant import Variant
 from knowstream.pictures import labels
 from knowstream.pictures.choosing import TEXT
 from knowstream.run.engine import Engine
-from knowstream.run.experiment import Measurement
+from knowstream.run.experiment import Measurement, hand_out
 
 Span = str | int | list[int] | range  # a span's name, some words of the prompt, or positions
 Layers = int | str | range | list[int] | None
@@ -153,8 +153,7 @@ class Prompt:
             for row in rows:
                 if not is_finite(row["results"]):
                     raise UserError("The model's results are not finite. Try the dtype float32.")
-                for variant, results in zip(variants, row["results"], strict=True):
-                    variant.result, variant.results, variant.donor_result = results
+                hand_out(row["results"], variants)
         tokens.variants = []
 
 

@@ -22,6 +22,12 @@ from knowstream.run.tables import Cell, Request, other_code
 TAKEN = (*KEY_COLUMNS, "dataset", "group", "key_source", "ran_on", "precision")  # column names
 
 
+def hand_out(results: list[Any], variants: list[Variant]) -> None:
+    """Give each of a case's variants what was measured for it."""
+    for variant, measured in zip(variants, results, strict=True):
+        variant.result, variant.results, variant.donor_result = measured
+
+
 class Experiment:
     """One kind of row in a table, to be measured on these cases.
 
@@ -179,12 +185,11 @@ class Measurement:
         )
 
     def rows(self, case: Tokens, returned: list[Row]) -> list[tuple[str, Row]]:
-        for variant, results in zip(case.variants, returned[0]["results"], strict=True):
-            variant.result, variant.results, variant.donor_result = results
-            if self.new_tokens:
-                if (response := variant.result["response"]) is None:
-                    return [("", {"logits": float("nan")})]  # which makes the case a counted skip
-                variant.result["response"] = self.engine.loaded.encoder.decode(response)
+        hand_out(returned[0]["results"], case.variants)
+        for variant in case.variants if self.new_tokens else ():
+            if (response := variant.result["response"]) is None:
+                return [("", {"logits": float("nan")})]  # which makes the case a counted skip
+            variant.result["response"] = self.engine.loaded.encoder.decode(response)
         case.variants = []
         return [
             (table, row)

@@ -113,7 +113,7 @@ class Supplier:
         columns = {case.id: case.columns for case in closed}
         supply = Supply(closed, self.passages, subjects, self.prepare, lambda c: columns[c.id])
         if ways := sorted({self.way(source) for source in self.sources if source.facts}):
-            supply.contexts = {"kind": " and ".join(ways).replace("template", "other-subjects")}
+            supply.contexts = {"kind": " and ".join(ways)}
             if {*ways}.isdisjoint(("file", "retrieve")):
                 supply.contexts["length"] = f"--segments {self.recipe.segments}"
         return supply
@@ -165,7 +165,7 @@ class Supplier:
         return self.recipe.contexts or usual
 
     def given_contexts(self, source: Source, facts: list[Fact]) -> dict[str, str | Unbuildable]:
-        if (way := self.way(source)) in ("on-subject", "other-subjects", "template"):
+        if (way := self.way(source)) in ("on-subject", "other-subjects"):
             return {}
         if way == "generate":
             return Writer(self.engine, self.recipe).contexts(facts)
