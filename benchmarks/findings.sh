@@ -7,7 +7,8 @@
 # default all of them run. The work goes on in the background, and the same command resumes it.
 # RUNS names the folder for the runs and the log. With FOREGROUND=1 the script waits.
 set -euo pipefail
-PARTS=(facts ortu dial dial_gpt2)
+PARTS=(facts questions controls facts_360m questions_360m facts_1700m questions_1700m instruct
+    heads passages ortu dial dial_gpt2)
 S=HuggingFaceTB/SmolLM2
 GPT2=openai-community/gpt2
 
@@ -27,20 +28,109 @@ keep_claims() {
     sed "s|$RUNS/|runs/|g" "$1/claims.csv" >"$FIGURES/claims_$2.csv"
 }
 
+# What Ghosh's claims need: ghosh RUN [OPTION...]
+ghosh() {
+    knowstream attention-flow --kind known --run "$@"
+    knowstream knockout --kind known --edge 'subject>last' --run "$@"
+    knowstream causal-tracing --kind known --conditions closed_book,gold \
+        --roles last_subject --components residual --samples 2 --run "$@"
+}
+
+# What Wang's claims need, but for W8 and W9: wang RUN [OPTION...]
+wang() {
+    knowstream attention-flow --conditions gold,fake,hard,random --run "$@"
+    knowstream saliency --conditions gold --run "$@"
+    knowstream logit-lens --conditions gold,fake --run "$@"
+    knowstream knockout --conditions gold,random --run "$@"
+}
+
+# W8 and W9. Half of the questions select the neurons, and the rest test them: neurons RUN [OPTION...]
+neurons() {
+    knowstream kape --run "$@"
+    knowstream deactivate --conditions gold,hard_minus --run "$@"
+}
+
 # Ghosh's claims on SmolLM2-135M, with random weights, and under other choices.
 facts() {
-    local run=$RUNS/facts-135m weights
+    local run=$RUNS/facts-135m
     knowstream build-passages --run "$run" --model $S-135M --dataset "$DATA/known_1000.json" \
         --limit 330 --segments 3 --max-new-tokens 3 --conditions gold,random
-    for weights in "" --untrained; do
-        knowstream attention-flow --run "$run" --kind known $weights
-        knowstream knockout --run "$run" --kind known --edge 'subject>last' $weights
-        knowstream causal-tracing --run "$run" --kind known --conditions closed_book,gold \
-            --roles last_subject --components residual --samples 2 $weights
-    done
+    ghosh "$run"
+    ghosh "$run" --untrained
     knowstream robustness --run "$run"
     keep_claims "$run" 135m_facts
     keep "$run" 135m_facts robustness_tests.csv figures/robustness.png
+}
+
+facts_360m() {
+    local run=$RUNS/facts-360m
+    knowstream build-passages --run "$run" --model $S-360M --cases-from "$RUNS/facts-135m" \
+        --max-new-tokens 3 --conditions gold,random
+    ghosh "$run" --limit 210
+    keep_claims "$run" 360m_facts
+}
+
+# Wang's claims on SmolLM2-135M. The other models take their questions and passages from this run.
+questions() {
+    local run=$RUNS/135m
+    knowstream build-passages --run "$run" --model $S-135M --limit 36 --subjects given --dataset "$NQ" \
+        --dataset "$DATA/triviaqa/triviaqa-bm25-top10.json.gz" \
+        --dataset "$DATA/hotpotqa/hotpot_dev_distractor_ctxs.jsonl.gz"
+    wang "$run"
+    neurons "$run"
+}
+
+# The same with random weights, and under other choices.
+controls() {
+    local run=$RUNS/135m
+    wang "$run" --untrained
+    knowstream robustness --run "$run"
+}
+
+questions_360m() {
+    local run=$RUNS/360m
+    knowstream build-passages --run "$run" --model $S-360M --cases-from "$RUNS/135m"
+    wang "$run"
+    neurons "$run"
+    keep_claims "$run" 360m_questions
+}
+
+facts_1700m() {
+    local run=$RUNS/facts-1.7b
+    knowstream build-passages --run "$run" --model $S-1.7B --cases-from "$RUNS/facts-135m" \
+        --limit 50 --max-new-tokens 3 --conditions gold,random
+    ghosh "$run"
+    keep_claims "$run" 1.7b_facts
+}
+
+# The claims that need only the gold passage.
+questions_1700m() {
+    local run=$RUNS/1.7b
+    knowstream build-passages --run "$run" --model $S-1.7B --cases-from "$RUNS/135m" --limit 10 \
+        --conditions gold
+    knowstream attention-flow --run "$run"
+    knowstream saliency --run "$run"
+    keep_claims "$run" 1.7b_questions
+}
+
+instruct() {
+    local run=$RUNS/135m-instruct
+    knowstream build-passages --run "$run" --model $S-135M-Instruct --cases-from "$RUNS/135m" \
+        --conditions gold,fake
+    knowstream attention-flow --run "$run"
+    knowstream saliency --run "$run" --conditions gold
+    knowstream logit-lens --run "$run"
+}
+
+heads() {
+    knowstream heads --run "$RUNS/135m" --limit 20
+}
+
+passages() {
+    local run=$RUNS/many
+    knowstream build-passages --run "$run" --model $S-135M --dataset "$NQ" --limit 30 \
+        --conditions gold --subjects given --max-new-tokens 8 --passages 5
+    knowstream many-passages --run "$run"
 }
 
 # Ortu et al.'s experiment, and whether 10 finds their heads.
@@ -95,7 +185,7 @@ fail() {
 ROOT=$(cd "$(dirname "$0")/.." && pwd)
 [[ -f ${1:-}/known_1000.json ]] || fail "Give the data's folder first. It has known_1000.json."
 DATA=$(cd "$1" && pwd) FIGURES=$ROOT/figures PATH=$ROOT/.venv/bin:$PATH
-TEXT=$DATA/wikipedia/psgs_sample.tsv.gz
+TEXT=$DATA/wikipedia/psgs_sample.tsv.gz NQ=$DATA/nq/nq-open-20_total_documents_gold_at_0.jsonl.gz
 shift
 command -v knowstream >/dev/null || fail "knowstream is not installed. Run \`make install\` first."
 for part; do
