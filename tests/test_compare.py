@@ -44,7 +44,8 @@ def test_models_of_other_shapes_are_paired_on_relative_depth(tmp_path):
         assert differences[column].tolist() == pytest.approx(2 * differences.depth, rel=1e-4)
     for stem in ("attention_flow", "attention_flow_differences"):
         assert all((out / f"{stem}.{kind}").stat().st_size > 1000 for kind in ("png", "svg", "pdf"))
-    assert "model-12" in (out / "attention_flow.svg").read_text()
+    drawing = (out / "attention_flow.svg").read_text()
+    assert "model-12" in drawing and "ka: key&gt;answer_prompt, gold" in drawing
 
 
 @pytest.mark.parametrize(

@@ -134,6 +134,14 @@ def test_the_questions_that_are_asked_for_decide_four_times_in_five(mean):
     assert qualifiers.questions_needed(results(pilot - pilot.mean()), True) == "over 100000"
 
 
+def test_no_change_in_any_question_does_not_rule_out_a_small_effect():
+    """One flipped answer in 128 would give the paper's 0.78 points."""
+    row = {"test": "F1", "mean": 0.0, "low": 0.0, "high": 0.0, "n": 51, "is_large": True}
+    ranges = {"F1": (0.075, 1.56)}
+    assert qualifiers.size([row], ranges)["size"] == "undecided"
+    assert qualifiers.size([row | {"low": -0.5}], ranges)["size"] == "unlike the paper's"
+
+
 def test_sizes_are_held_against_the_papers(tmp_path):
     claims = judge(planted.run(tmp_path, 1))[0].set_index("claim")
     sizes = claims["size"][claims["size"] != ""].to_dict()

@@ -180,8 +180,10 @@ def curves(measure: Measure, runs: dict[str, Run]) -> tuple[pd.DataFrame, pd.Dat
 def figure(table: pd.DataFrame, measure: Measure, names: list[str]) -> Any:
     """A panel for each condition and part of the measure. Each run has one colour throughout."""
     shown = stats.printable(table)
-    parts = charts.panels(shown, condition=None, panel=sorted(set(shown.panel)))
-    panels = {f"{panel}, {condition}": part for (condition, panel), part in parts}
+    titles = {flow: f"{flow}: {'>'.join(edge)}" for flow, edge in FLOWS.items()}
+    titles |= {panel: panel for panel in sorted({*shown.panel} - {*FLOWS})}
+    parts = charts.panels(shown, condition=None, panel=[*titles])
+    panels = {f"{titles[panel]}, {condition}": part for (condition, panel), part in parts}
     shade = charts.colour(pd.DataFrame({"run": names}), "run")
     shade = shade.legend(symbolType="square", values=[n for n in names if n in {*shown.run}])
     layout = {"columns": shown.panel.nunique(), "same_y": not measure.by_head}

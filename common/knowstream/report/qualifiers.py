@@ -20,12 +20,17 @@ POWER = ((1.96 + 0.84) / 1.96) ** 2
 MOST = 100_000  # questions; a mean that would need more lies all but on its bound
 
 
+def shows_spread(row: Result) -> bool:
+    """Where all questions agree, the interval has no width and says nothing of the next one."""
+    return bool(row["is_large"] and row["low"] < row["high"])
+
+
 def size(results: list[Result], ranges: dict[str, tuple[float, float]]) -> dict[str, str]:
     """`ranges` has, for some tests, the values that count as like the paper's."""
     outcomes, figures = [], []
     for row in (row for row in results if row["test"] in ranges):
         test = Test("", [], between=ranges[row["test"]])
-        outcomes.append(test.judge(row["low"], row["high"], row["n"] * row["is_large"]))
+        outcomes.append(test.judge(row["low"], row["high"], row["n"] * shows_spread(row)))
         figures.append(
             f"{row['test']}: {stats.interval(pd.Series(row))} ({test.claimed} would be like it)"
         )
@@ -53,8 +58,7 @@ def questions_needed(results: list[Result], is_whole: bool) -> str:
     """About how many questions in all would decide an undecided claim, if its means stay as they
     are. One test can make it fail. To hold it needs all, so it has to be measured whole."""
     undecided = [row for row in results if row["verdict"] == "undecided"]
-    # Where all questions agree, the interval has no width and says nothing of their spread.
-    if not undecided or not all(row["is_large"] and row["low"] < row["high"] for row in undecided):
+    if not undecided or not all(map(shows_spread, undecided)):
         return ""
     each = [questions_for(row) for row in undecided]
     failing = [n for is_inside, n in each if not is_inside]
