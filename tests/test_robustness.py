@@ -3,6 +3,7 @@
 import re
 import shutil
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -42,6 +43,30 @@ def test_a_verdict_is_robust_or_depends_on_a_named_choice(tmp_path):
     verdicts, tests = outcomes(true, prompt=false, key=none)
     assert verdicts == {"depends on prompt, key"}
     assert tests.query("claim == 'W1'").change_mean.tolist()[1:] == pytest.approx([-6, -3])
+
+
+def with_flow(folder, *by_stage):
+    """A run whose flows have these means in the four stages of its eight layers."""
+    run, flows = planted.run(folder, 1), table(folder, "attention_flow")
+    flows["value"] = flows.noise + np.array(by_stage)[flows.layer // 2]
+    flows.to_parquet(folder / "attention_flow.parquet")
+    return Evidence(run)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "outcome", "shown"),
+    [
+        ((10, 0, 20, 30), (30, 0, 20, 10), "depends on prompt", "stage 1"),  # another test fails
+        ((10, 0, 20, 30), (30, 0, 20, 40), "robust", "stage 4"),  # one test fails both times
+        ((20, 0, 20, 30), (10, 0, 20, 20), "depends on prompt", "stage 4"),  # it stops failing
+    ],
+)
+def test_a_failure_is_followed_to_its_test(tmp_path, before, after, outcome, shown):
+    ours, theirs = with_flow(tmp_path / "a", *before), with_flow(tmp_path / "b", *after)
+    choice = robustness.Alternative("chat", "prompt", {"W3": theirs})
+    claims, tests = robustness.judge(["W3"], ours, [choice], None)
+    assert (claims.verdict[0], claims.robustness[0]) == ("fails", outcome)
+    assert set(tests.test[tests.shown]) == {f"ka, stage 3 \u2212 {shown}"}
 
 
 def test_a_choice_that_was_not_tried_is_named(tmp_path):

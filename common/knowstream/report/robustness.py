@@ -25,6 +25,27 @@ class Alternative:
     evidence: dict[str, Evidence | None]  # for each claim that it changes; None if not measured
 
 
+def differing(verdicts: dict[str, tuple[str, str]]) -> list[str]:
+    """Given each test's two verdicts, the tests through which the claim's verdict differs.
+
+    A claim that fails both times has the same verdict only if it is the same test that fails.
+    """
+    if ("fails", "fails") in verdicts.values():
+        return []
+    if failing := [name for name, pair in verdicts.items() if "fails" in pair]:
+        return failing
+    before, after = (verdict([*side]) for side in zip(*verdicts.values(), strict=True))
+    return [name for name, pair in verdicts.items() if before != after and pair[0] != pair[1]]
+
+
+def is_alike(ours: Finding, theirs: Finding) -> bool:
+    """Whether a choice gives the same verdict, on all of its questions."""
+    others = {row["test"]: row["verdict"] for row in theirs.results}
+    deciding = (row for row in ours.results if row["claimed"])
+    verdicts = {r["test"]: (r["verdict"], others.get(r["test"], "not run")) for r in deciding}
+    return ours.verdict == theirs.verdict and not differing(verdicts)
+
+
 def moved_tests(ours: Finding, theirs: Finding) -> list[str]:
     """The tests through which a choice changes the verdict; empty if it does not.
 
@@ -32,18 +53,15 @@ def moved_tests(ours: Finding, theirs: Finding) -> list[str]:
     the test's value has changed too, since a value near a bound can cross it by chance.
     """
     others = {test.name: test for test in theirs.tests}
-    verdicts, moved = [], []
+    verdicts, changed = {}, set()
     for test in (test for test in ours.tests if test.between):
         results = [side.results() for side in test.paired_with(others[test.name])]
-        if not all(results):
-            verdicts.append(("not run", "not run"))
-            continue
-        before, after, change = (rows[-1]["verdict"] for rows in results)
-        verdicts.append((before, after))
-        if before != after and (change in DECIDED or {before, after} == {*DECIDED}):
-            moved.append(test.name)
-    before, after = (verdict([*side]) for side in zip(*verdicts, strict=True))
-    return moved if before != after and not (ours.is_void or theirs.is_void) else []
+        before, after, change = (rows[-1]["verdict"] if rows else "not run" for rows in results)
+        verdicts[test.name] = before, after
+        if change in DECIDED or {before, after} == {*DECIDED}:
+            changed.add(test.name)
+    moved = [name for name in differing(verdicts) if name in changed]
+    return [] if ours.is_void or theirs.is_void else moved
 
 
 def weakest(finding: Finding) -> str:
@@ -88,7 +106,7 @@ def judge(
             outcome = f"depends on {', '.join(kinds)}"
         elif not others:
             outcome = "not tried" if untried else "no choice applies"
-        elif ours.verdict in DECIDED and all(t.verdict == ours.verdict for _, t in others):
+        elif ours.verdict in DECIDED and all(is_alike(ours, theirs) for _, theirs in others):
             outcome = f"robust so far ({len(others)} of {len(applying)} choices tried)"
             outcome = outcome if untried else "robust"
         else:
@@ -121,7 +139,7 @@ def figure(claims: pd.DataFrame, tests: pd.DataFrame) -> Any:
         base = alt.Chart(rows[["choice", "claim_verdict", "mean", "low", "high"]])
         base = base.encode(alt.Y("choice:N", title=None, sort=None), shade)
         title = [*rows.test.iloc[0].split(", "), f"claimed: {rows.claimed.iloc[0]}"]
-        axis: dict[str, Any] = {"title": title, "axis": alt.Axis(tickCount=4, format="~g")}
+        axis: dict[str, Any] = {"title": title, "axis": alt.Axis(tickCount=4, format=".3~g")}
         bounds = pd.DataFrame(
             {"mean": [*filter(math.isfinite, claimed_range(rows.claimed.iloc[0]))]}
         )
