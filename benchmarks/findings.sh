@@ -3,12 +3,13 @@
 #
 #     benchmarks/findings.sh DATA [PART...]
 #
-# DATA is the folder with the files that the page lists. The parts are the functions below; by
-# default all of them run. The work goes on in the background, and the same command resumes it.
+# DATA is the folder with the files that the page lists. PARTS names the parts; by default all of
+# them run. Those from `controls` to `heads` need the runs of the parts before them. The work goes
+# on in the background, and the same command resumes it.
 # RUNS names the folder for the runs and the log. With FOREGROUND=1 the script waits.
 set -euo pipefail
 PARTS=(facts questions controls facts_360m questions_360m facts_1700m questions_1700m instruct
-    heads passages ortu dial dial_gpt2)
+    comparisons heads passages rome ortu dial dial_gpt2)
 S=HuggingFaceTB/SmolLM2
 GPT2=openai-community/gpt2
 
@@ -84,7 +85,11 @@ questions() {
 controls() {
     local run=$RUNS/135m
     wang "$run" --untrained
+    neurons "$run" --untrained
     knowstream robustness --run "$run"
+    keep_claims "$run" 135m_questions
+    keep "$run" 135m_questions robustness_tests.csv figures/robustness.png
+    keep "$run" 135m table2.csv figures/{logit_lens,knockout_stages}_questions.png
 }
 
 questions_360m() {
@@ -120,6 +125,16 @@ instruct() {
     knowstream attention-flow --run "$run"
     knowstream saliency --run "$run" --conditions gold
     knowstream logit-lens --run "$run"
+    knowstream robustness --run "$run" --choices chat --claims W1,W2,W3,W5,W11
+    keep_claims "$run" 135m_instruct
+    keep "$run" 135m_instruct robustness_tests.csv
+}
+
+comparisons() {
+    knowstream compare "$RUNS"/{135m,360m,1.7b,135m/untrained} --out "$RUNS/compared-sizes"
+    keep "$RUNS/compared-sizes" sizes attention_flow.png saliency.png
+    knowstream compare "$RUNS"/{135m,135m-instruct} --out "$RUNS/compared-instruct"
+    keep "$RUNS/compared-instruct" base_and_instruct attention_flow.png claims.csv
 }
 
 heads() {
@@ -131,6 +146,15 @@ passages() {
     knowstream build-passages --run "$run" --model $S-135M --dataset "$NQ" --limit 30 \
         --conditions gold --subjects given --max-new-tokens 8 --passages 5
     knowstream many-passages --run "$run"
+}
+
+# Causal tracing without a context, as in Meng et al.'s ROME.
+rome() {
+    local run=$RUNS/rome-gpt2
+    knowstream build-passages --run "$run" --model $GPT2 --dataset "$DATA/known_1000.json" \
+        --limit 375 --max-new-tokens 3 --conditions closed_book
+    knowstream causal-tracing --run "$run" --kind known --conditions closed_book \
+        --roles last_subject,last --samples 3
 }
 
 # Ortu et al.'s experiment, and whether 10 finds their heads.
