@@ -70,6 +70,21 @@ def test_only_the_same_passages_are_paired(tmp_path, changed, n, words):
     )
 
 
+def test_a_run_without_fakes_leaves_the_others_fakes_paired(tmp_path):
+    runs = {name: planted.run(tmp_path / name, 1) for name in "abc"}
+    runs["c"].cases[:] = [case for case in runs["c"].cases if case.condition != "fake"]
+    for run in runs.values():
+        rows = table(run.path, "attention_flow").assign(edges=2)
+        rows = rows[rows.condition.isin({case.condition for case in run.cases})]
+        rows.to_parquet(run.path / "attention_flow.parquet")
+    _, differences, notes = comparison.curves(comparison.MEASURES["attention_flow"], runs)
+    assert "the runs differ in their questions or passages" not in notes
+    fakes = differences[differences.condition == "fake"]
+    assert set(fakes.run) == {"b"} and set(fakes.n) == {40}
+    assert set(comparison.claims(runs).query("run == 'b' and claim == 'W4'").change_n) == {40}
+    assert "may share more" in comparison.sharing([*runs.values()])[0]
+
+
 def test_every_measure_and_claim_is_compared(tmp_path):
     runs = {name: planted.run(tmp_path / name, sign) for name, sign in (("a", 1), ("b", -1))}
     for run in runs.values():

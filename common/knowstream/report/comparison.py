@@ -31,10 +31,13 @@ def sharing(runs: list[Run]) -> list[str]:
     counts = ", ".join(map(str, sizes))
     advice = f"For the same cases, build with `build-passages --cases-from {runs[0].path}`."
     if not shared:
-        return [f"The runs share none of their cases ({counts}), so nothing is paired.", advice]
+        outcome = ", so nothing is paired" if len(runs) == 2 else ". Two of them may share some"
+        return [f"The runs share none of their cases ({counts}){outcome}.", advice]
     said = [f"The runs share all of their {len(shared)} cases: the same questions and passages."]
     if max(sizes) > len(shared):
         said = [f"The runs share {len(shared)} of their cases ({counts}). Only those are paired."]
+        if len(runs) > 2:
+            said = [f"All runs share {len(shared)} cases ({counts}). Two of them may share more."]
         said += [advice] * (min(sizes) > len(shared))
     for field, name in (("prompt", "prompt"), ("external_answer", "key")):
         each = [{(c.key, getattr(c, field)) for c in run.cases if c.key in shared} for run in runs]
@@ -123,6 +126,14 @@ def by_layer(rows: pd.DataFrame, layers: int) -> pd.DataFrame:
     return wide.reindex(columns=range(layers)).dropna()
 
 
+def all_and_shared(
+    rows: pd.DataFrame, run: Run, shared: set[tuple[str, str, str]]
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    keys, layers = pd.MultiIndex.from_frame(rows[KEY_COLUMNS]), run.info["layers"]
+    same = rows[keys.isin([*shared])] if shared else rows[:0]
+    return by_layer(rows, layers), by_layer(same, layers)
+
+
 def summary(wide: pd.DataFrame, places: np.ndarray, **labels: str) -> pd.DataFrame:
     rows = wide.set_axis(places, axis=1).rename_axis(columns="depth").stack().rename("value")
     return stats.summarise(rows.reset_index().assign(**labels), ["panel", "run", "depth"])
@@ -136,11 +147,11 @@ def on_depths(wide: pd.DataFrame, places: np.ndarray) -> pd.DataFrame:
 
 def curves(measure: Measure, runs: dict[str, Run]) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
     """Summaries of each run's curves and of their differences from the first's, and notes."""
-    shared, notes = shared_cases([*runs.values()]), [measure.caveat] * bool(measure.caveat)
+    notes = [measure.caveat] * bool(measure.caveat)
     knows_heads = all("heads" in run.info for run in runs.values())
     if measure.by_head:
         notes.append("mean over heads" if knows_heads else "summed over heads, which may differ")
-    cells: dict[tuple[str, str, str], dict[str, tuple[pd.DataFrame, pd.DataFrame]]] = {}
+    cells: dict[tuple[str, str, str], dict[str, pd.DataFrame]] = {}
     for name, run in runs.items():
         if (rows := measure.rows(evidence := Evidence(run))).empty:
             continue
@@ -148,15 +159,14 @@ def curves(measure: Measure, runs: dict[str, Run]) -> tuple[pd.DataFrame, pd.Dat
         if measure.by_head and knows_heads:
             rows = rows.assign(value=rows.value / run.info["heads"])
         for cell, part in rows.groupby(["group", "condition", "panel"], observed=True):
-            keys = pd.MultiIndex.from_frame(part[KEY_COLUMNS])
-            both = part, part[keys.isin([*shared])] if shared else part[:0]
-            every, same = (by_layer(some, run.info["layers"]) for some in both)
-            cells.setdefault(cell, {})[name] = every, same
+            cells.setdefault(cell, {})[name] = part
     means, differences, first = [], [], next(iter(runs))
     coarsest = depths(min(run.info["layers"] for run in runs.values()))
-    for (group, condition, panel), of_run in cells.items():
-        if len(of_run) < 2:
+    for (group, condition, panel), parts in cells.items():
+        if len(parts) < 2:
             continue
+        shared = shared_cases([runs[name] for name in parts])
+        of_run = {name: all_and_shared(part, runs[name], shared) for name, part in parts.items()}
         labels = {"group": group, "condition": condition, "panel": panel}
         ids = set.intersection(*({*same.index} for _, same in of_run.values()))
         is_paired = 2 * len(ids) >= min(len(every) for every, _ in of_run.values()) and ids
@@ -192,15 +202,17 @@ def figure(table: pd.DataFrame, measure: Measure, names: list[str]) -> Any:
 
 def claims(runs: dict[str, Run]) -> pd.DataFrame:
     """Each run's deciding tests, and their paired differences from the first run's."""
-    shared, rows = shared_cases([*runs.values()]), []
-    evidence = {name: Evidence(run) for name, run in runs.items()}
-    alike = {name: Evidence(run, only=shared) for name, run in runs.items()}
-    first = next(iter(runs))
+    evidence, rows = {name: Evidence(run) for name, run in runs.items()}, []
+    first, *others = runs
+    pairs = {}
+    for name in others:
+        shared = shared_cases(both := [runs[first], runs[name]])
+        pairs[name] = [Evidence(run, only=shared) for run in both]
     for claim, about in CLAIMS.items():
-        base = {test.name: test for test in about.tests(alike[first])}
         for name in runs:
             finding = examine(evidence[name], claim)
-            tests = {test.name: test for test in about.tests(alike[name])} if name != first else {}
+            sides = [{t.name: t for t in about.tests(side)} for side in pairs.get(name, ())]
+            base, tests = sides or ({}, {})
             for result in (result for result in finding.results if result["claimed"]):
                 row = {"claim": claim, "run": name, "claim_verdict": finding.verdict, **result}
                 if test := tests.get(result["test"]):
