@@ -138,7 +138,8 @@ comparisons() {
 }
 
 heads() {
-    knowstream heads --run "$RUNS/135m" --limit 20
+    knowstream heads --run "$RUNS/135m"
+    keep "$RUNS/135m" 135m figures/knockout_heads_questions.png
 }
 
 passages() {
