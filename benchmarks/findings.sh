@@ -14,19 +14,24 @@ S=HuggingFaceTB/SmolLM2
 GPT2=openai-community/gpt2
 
 # Copy a run's files into figures/, with a mark in their names: keep RUN MARK FILE...
+# Tables lose the path of this machine.
 keep() {
-    local run=$1 mark=$2 file name
+    local run=$1 mark=$2 file name copy
     shift 2
     for file; do
         name=$(basename "$file")
-        cp "$run/$file" "$FIGURES/${name%.*}_$mark.${name##*.}"
+        copy=$FIGURES/${name%.*}_$mark.${name##*.}
+        case $file in
+            *.csv) sed "s|$RUNS/|runs/|g" "$run/$file" >"$copy" ;;
+            *) cp "$run/$file" "$copy" ;;
+        esac
     done
 }
 
-# The report's verdicts, without the path of this machine: keep_claims RUN MARK
+# The report's verdicts: keep_claims RUN MARK
 keep_claims() {
     knowstream report "$1"
-    sed "s|$RUNS/|runs/|g" "$1/claims.csv" >"$FIGURES/claims_$2.csv"
+    keep "$1" "$2" claims.csv
 }
 
 # What Ghosh's claims need: ghosh RUN [OPTION...]
@@ -49,6 +54,13 @@ wang() {
 neurons() {
     knowstream kape --run "$@"
     knowstream deactivate --conditions gold,hard_minus --run "$@"
+}
+
+# Other borders for the claims that need no model for it, which leaves out W7: borders RUN MARK
+borders() {
+    knowstream robustness --run "$1" --choices earlier-stages,later-stages \
+        --claims W1,W2,W3,W4,W6,W10,W11,W12
+    keep "$1" "$2" robustness_tests.csv
 }
 
 # Ghosh's claims on SmolLM2-135M, with random weights, and under other choices.
@@ -74,9 +86,8 @@ facts_360m() {
 # Wang's claims on SmolLM2-135M. The other models take their questions and passages from this run.
 questions() {
     local run=$RUNS/135m
-    knowstream build-passages --run "$run" --model $S-135M --limit 36 --subjects given --dataset "$NQ" \
-        --dataset "$DATA/triviaqa/triviaqa-bm25-top10.json.gz" \
-        --dataset "$DATA/hotpotqa/hotpot_dev_distractor_ctxs.jsonl.gz"
+    knowstream build-passages --run "$run" --model $S-135M --limit 36 --subjects given \
+        --dataset "$NQ" --dataset "$TRIVIAQA" --dataset "$HOTPOTQA"
     wang "$run"
     neurons "$run"
 }
@@ -97,6 +108,7 @@ questions_360m() {
     knowstream build-passages --run "$run" --model $S-360M --cases-from "$RUNS/135m"
     wang "$run"
     neurons "$run"
+    borders "$run" 360m_questions
     keep_claims "$run" 360m_questions
 }
 
@@ -115,6 +127,7 @@ questions_1700m() {
         --conditions gold
     knowstream attention-flow --run "$run"
     knowstream saliency --run "$run"
+    borders "$run" 1.7b_questions
     keep_claims "$run" 1.7b_questions
 }
 
@@ -160,9 +173,9 @@ rome() {
 
 # Ortu et al.'s experiment, and whether 10 finds their heads.
 ortu() {
-    local run=$RUNS/ortu-gpt2 file=$DATA/conflicts/ortu-gpt2.json.gz target
-    python "$ROOT/benchmarks/ortu.py" "$file" --factor 1,2,5,100
-    knowstream build-passages --run "$run" --model $GPT2 --dataset "$file" --limit 200 \
+    local run=$RUNS/ortu-gpt2 target
+    python "$ROOT/benchmarks/ortu.py" "$ORTU" --factor 1,2,5,100
+    knowstream build-passages --run "$run" --model $GPT2 --dataset "$ORTU" --limit 200 \
         --max-new-tokens 3 --conditions gold,fake
     for target in external internal; do
         knowstream heads --run "$run" --kind known --conditions fake --target $target
@@ -172,7 +185,7 @@ ortu() {
 # A run's chosen settings on Ortu et al.'s facts: transfer RUN MODEL LIMIT MARK
 transfer() {
     knowstream build-passages --run "$1-other" --model "$2" --limit "$3" --max-new-tokens 3 \
-        --dataset "$DATA/conflicts/ortu-gpt2.json.gz" --conditions gold,fake
+        --dataset "$ORTU" --conditions gold,fake
     knowstream peers --run "$1-other" --chosen-in "$1" --text "$TEXT"
     keep "$1" "$4" peers_report.csv
     keep "$1-other" "$4" peers_transfer.csv
@@ -210,7 +223,14 @@ fail() {
 ROOT=$(cd "$(dirname "$0")/.." && pwd)
 [[ -f ${1:-}/known_1000.json ]] || fail "Give the data's folder first. It has known_1000.json."
 DATA=$(cd "$1" && pwd) FIGURES=$ROOT/figures PATH=$ROOT/.venv/bin:$PATH
-TEXT=$DATA/wikipedia/psgs_sample.tsv.gz NQ=$DATA/nq/nq-open-20_total_documents_gold_at_0.jsonl.gz
+NQ=$DATA/nq/nq-open-20_total_documents_gold_at_0.jsonl.gz
+TRIVIAQA=$DATA/triviaqa/triviaqa-bm25-top10.json.gz
+HOTPOTQA=$DATA/hotpotqa/hotpot_dev_distractor_ctxs.jsonl.gz
+ORTU=$DATA/conflicts/ortu-gpt2.json.gz
+TEXT=$DATA/wikipedia/psgs_sample.tsv.gz
+for file in "$NQ" "$TRIVIAQA" "$HOTPOTQA" "$ORTU" "$TEXT"; do
+    [[ -f $file ]] || echo "Warning: $file is missing, so the work stops at a part that needs it." >&2
+done
 shift
 command -v knowstream >/dev/null || fail "knowstream is not installed. Run \`make install\` first."
 for part; do
@@ -219,7 +239,8 @@ done
 mkdir -p "${RUNS:=$ROOT/runs/findings}"
 RUNS=$(cd "$RUNS" && pwd)
 if [[ -z ${FOREGROUND:-} ]]; then
-    FOREGROUND=1 RUNS=$RUNS nohup "$0" "$DATA" "$@" >>"$RUNS/log.txt" 2>&1 &
+    FOREGROUND=1 RUNS=$RUNS nohup "$ROOT/benchmarks/$(basename "$0")" "$DATA" "$@" \
+        >>"$RUNS/log.txt" 2>&1 &
     echo "Running as process $!. Follow it with: tail -f $RUNS/log.txt"
     exit
 fi

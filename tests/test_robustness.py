@@ -69,6 +69,16 @@ def test_a_failure_is_followed_to_its_test(tmp_path, before, after, outcome, sho
     assert set(tests.test[tests.shown]) == {f"ka, stage 3 \u2212 {shown}"}
 
 
+def test_a_robust_failure_needs_one_test_that_fails_under_every_choice(tmp_path):
+    ours = with_flow(tmp_path / "both", 30, 0, 20, 30)
+    choices = [
+        robustness.Alternative(name, "prompt", {"W3": with_flow(tmp_path / name, *flows)})
+        for name, flows in (("first", (30, 0, 20, 10)), ("last", (10, 0, 20, 30)))
+    ]
+    assert robustness.judge(["W3"], ours, choices[:1], None)[0].robustness[0] == "robust"
+    assert robustness.judge(["W3"], ours, choices, None)[0].robustness[0] == "undecided"
+
+
 def test_a_choice_that_was_not_tried_is_named(tmp_path):
     evidence = Evidence(planted.run(tmp_path, 1))
     tried = robustness.Alternative("chat", "prompt", {"W1": evidence})

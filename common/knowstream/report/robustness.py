@@ -38,12 +38,11 @@ def differing(verdicts: dict[str, tuple[str, str]]) -> list[str]:
     return [name for name, pair in verdicts.items() if before != after and pair[0] != pair[1]]
 
 
-def is_alike(ours: Finding, theirs: Finding) -> bool:
-    """Whether a choice gives the same verdict, on all of its questions."""
-    others = {row["test"]: row["verdict"] for row in theirs.results}
-    deciding = (row for row in ours.results if row["claimed"])
-    verdicts = {r["test"]: (r["verdict"], others.get(r["test"], "not run")) for r in deciding}
-    return ours.verdict == theirs.verdict and not differing(verdicts)
+def is_unanimous(findings: list[Finding]) -> bool:
+    """Whether the claim holds in all of them, or one and the same test fails in all."""
+    verdicts = {finding.verdict for finding in findings}
+    failing = ({row["test"] for row in f.results if row["verdict"] == "fails"} for f in findings)
+    return verdicts == {"holds"} or (verdicts == {"fails"} and bool(set.intersection(*failing)))
 
 
 def moved_tests(ours: Finding, theirs: Finding) -> list[str]:
@@ -106,7 +105,7 @@ def judge(
             outcome = f"depends on {', '.join(kinds)}"
         elif not others:
             outcome = "not tried" if untried else "no choice applies"
-        elif ours.verdict in DECIDED and all(is_alike(ours, theirs) for _, theirs in others):
+        elif is_unanimous([ours, *(theirs for _, theirs in others)]):
             outcome = f"robust so far ({len(others)} of {len(applying)} choices tried)"
             outcome = outcome if untried else "robust"
         else:
