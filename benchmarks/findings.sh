@@ -160,6 +160,7 @@ passages() {
     knowstream build-passages --run "$run" --model $S-135M --dataset "$NQ" --limit 30 \
         --conditions gold --subjects given --max-new-tokens 8 --passages 5
     knowstream many-passages --run "$run"
+    keep "$run" 135m passage_positions.csv figures/passage_positions_questions.png
 }
 
 # Causal tracing without a context, as in Meng et al.'s ROME.
