@@ -170,6 +170,7 @@ rome() {
         --limit 375 --max-new-tokens 3 --conditions closed_book
     knowstream causal-tracing --run "$run" --kind known --conditions closed_book \
         --roles last_subject,last --samples 3
+    keep "$run" gpt2 figures/causal_tracing_samples_3_known_facts.png
 }
 
 # Ortu et al.'s experiment, and whether 10 finds their heads.
