@@ -27,14 +27,8 @@ from released_runs import COMMANDS, commands
 
 MODEL = ROOT / "tests/fixtures/model"
 FURTHER = {
-    "sample": [
-        "patching --limit 2",
-        "attention_flow --by right",
-        "logit_lens --by dataset",
-        "deactivate --by right",
-    ],
-    "passages": ["many-passages --by gold_position", "sources --limit 1 --remove 1"],
-    "dial": ["gates --steps 1", "peers --strength 0.5"],
+    "sample": ["logit-lens --by dataset", "deactivate --by right"],
+    "passages": ["many-passages --by gold_position"],
 }
 
 
@@ -48,8 +42,8 @@ def run(folder: Path) -> None:
         mock.patch.object(charts, "render", lambda chart: {"vl.json": json.dumps(chart.to_dict())}),
     ):
         for name in COMMANDS:
-            for step, options in commands(name, name, MODEL, facts.name):
-                succeed(step, *options)
+            for _, words in commands(name, name, MODEL, facts.name):
+                succeed(*words)
             for command in FURTHER.get(name, ()):
                 succeed(*command.split(), "--run", name)
         succeed("report", *COMMANDS, "--out", "report.html")

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
@@ -32,6 +33,7 @@ TABLES = (
     "deactivate",
     "logit_lens",
 )
+ELSEWHERE = ["ran_on", "author", "read_by"]  # columns that name a machine, or a model's folder
 OWN_CASES = [
     {
         "id": "nile",
@@ -166,14 +168,23 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in files}
 
 
+def without_lists(rows):
+    """A gradient gets a row for each of its numbers, and any other list becomes its text."""
+    if "gradient" in rows:
+        rows = rows.explode("gradient").astype({"gradient": float})
+        rows["place"] = rows.groupby(level=0).cumcount()
+    return rows.map(lambda value: str(value) if isinstance(value, np.ndarray) else value)
+
+
 def assert_same_results(ours, theirs, names=TABLES):
     # Older releases kept no further columns.
     a, b = ({k: c | {"columns": 0} for k, c in cases_of(r).items()} for r in (ours, theirs))
     assert a == b
     for name in names:
-        a, b = (Run(r).table(name).drop(columns="ran_on", errors="ignore") for r in (ours, theirs))
+        a, b = (Run(r).table(name).drop(columns=ELSEWHERE, errors="ignore") for r in (ours, theirs))
         assert len(a), name
         a = a if "token_text" in b else a.drop(columns="token_text", errors="ignore")  # nor this
+        a, b = without_lists(a), without_lists(b)
         measured = [c for c in a if a[c].dtype.kind == "f" or c == "rank"]
         labels = [column for column in a if column not in measured]
         a, b = (rows.sort_values(labels, ignore_index=True) for rows in (a, b))

@@ -2,11 +2,9 @@
 
 import runpy
 import sys
-from functools import partial
 
 import pytest
 
-from knowstream.legacy.fingerprint import code_of
 from knowstream.run.fingerprint import fingerprint
 
 SCRIPT = """
@@ -70,11 +68,3 @@ def test_what_a_fingerprint_reaches(number, tmp_path, monkeypatch):
         for name in [name for name in sys.modules if name.startswith("users_")]:
             del sys.modules[name]
     assert (codes[0] != codes[1]) == (number in REACHED)
-
-
-def test_an_older_scripts_options_are_no_edit():
-    def measure_with(scale):
-        return lambda model, shift: scale * model + shift
-
-    first, second = (partial(measure_with(option), shift=option) for option in (1, 2))
-    assert code_of(first) == code_of(second) and fingerprint(first) != fingerprint(second)

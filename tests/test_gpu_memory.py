@@ -87,7 +87,7 @@ def test_no_module_or_library_starts_jax_or_cuda(with_jax):
         "import knowstream, datasets, faiss, sentence_transformers",
         "from transformers import AutoModelForCausalLM, pipeline",
         "for module in pkgutil.walk_packages(knowstream.__path__, 'knowstream.'):",
-        "    if not module.name.startswith(('knowstream.legacy.', 'knowstream.__main__')):",
+        "    if module.name != 'knowstream.__main__':",
         "        importlib.import_module(module.name)",
         "assert datasets.config.JAX_AVAILABLE and 'knowstream.model.load' in sys.modules",
         "assert 'jax' not in sys.modules and not started",

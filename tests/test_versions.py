@@ -20,7 +20,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["
 
 
 def test_the_package_has_the_ranges_of_pyproject():
-    assert [dependencies.requirement(n) for n in dependencies.OLDEST] == PROJECT["dependencies"]
+    assert {*map(dependencies.requirement, dependencies.OLDEST)} < {*PROJECT["dependencies"]}
     assert PROJECT["requires-python"] == f">={dependencies.OLDEST_PYTHON}"
 
 

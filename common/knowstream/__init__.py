@@ -1,7 +1,6 @@
 """How a language model uses retrieved text. docs/api.md explains each of these names."""
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
 # numpy comes first. In a conda environment, pyarrow would load the system's C++ library in place of
@@ -56,16 +55,3 @@ def __getattr__(name: str) -> Any:
     if name not in NEED_TORCH:
         raise AttributeError(f"knowstream has no `{name}`. docs/api.md lists its names.")
     return getattr(importlib.import_module(f"knowstream.model.{NEED_TORCH[name]}"), name)
-
-
-class OldPaths:
-    """Python's last resort for an import: a module path of an earlier release."""
-
-    @staticmethod
-    def find_spec(name: str, *_: Any) -> Any:
-        if name.startswith("knowstream."):
-            return importlib.import_module("knowstream.legacy").find_spec(name)
-        return None
-
-
-sys.meta_path.append(OldPaths)

@@ -1,7 +1,7 @@
-"""The versions of other libraries that knowstream works with. Importing this refuses any other.
+"""Importing this refuses the versions of other libraries that give wrong numbers or crash.
 
-pip checks them too, but a copied package never meets pip, and some old versions give wrong numbers
-without an error. pyproject.toml has the same ranges, with their reasons.
+pip checks every library, but a copied package never meets pip. pyproject.toml has the same ranges,
+with their reasons.
 """
 
 from __future__ import annotations
@@ -14,28 +14,13 @@ from importlib import metadata
 
 OLDEST_PYTHON = "3.11"
 OLDEST = {
-    "accelerate": "1.1",
-    "altair": "5.5",
-    "bm25s": "0.2.10",
     "chardet": "7.4.3",
-    "click": "8.2.1",
-    "datasets": "3.2",
-    "filelock": "3.13.1",
-    "httpx": "0.27",
-    "jinja2": "3.1",
     "nnsight": "0.8.1",
     "numpy": "2.0",
-    "openpyxl": "3.1.5",
     "pandas": "2.2.2",
-    "psutil": "5.9.4",
     "pyarrow": "19.0.1",
-    "regex": "2023.10.3",
-    "safetensors": "0.4.3",
-    "sentencex": "1.0.32",
     "torch": "2.8",
-    "tqdm": "4.66.3",
     "transformers": "5.2",
-    "vl-convert-python": "1.8",
 }
 TOO_NEW = {"nnsight": "0.9"}
 
@@ -69,7 +54,7 @@ def refuse_unsupported() -> None:
         )
     installed = {}
     for name in OLDEST:
-        with suppress(metadata.PackageNotFoundError):  # some are needed only for some inputs
+        with suppress(metadata.PackageNotFoundError):  # importing it will say so
             installed[name] = metadata.version(name) or ""
     if names := [name for name, version in installed.items() if is_unsupported(name, version)]:
         unsupported = ", ".join(f"{name} {installed[name]}" for name in names)

@@ -5,11 +5,9 @@ The content decides the format and the compression, not the suffix. See docs/fil
 
 from __future__ import annotations
 
-import importlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import pyarrow.parquet as pq
 
@@ -58,10 +56,3 @@ def records_and_faults(path: Path, header_words: set[str]) -> Iterator[Record]:
 def read_text(path: Path) -> str:
     with open_text(path) as text:
         return text.read()
-
-
-def __getattr__(name: str) -> Any:
-    """The names that this module had in earlier releases."""
-    if name.startswith("_"):
-        raise AttributeError(name)
-    return getattr(importlib.import_module("knowstream.legacy.files"), name)

@@ -11,7 +11,8 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from knowstream.data.files import DEEPEST_ROW, Cells, too_deep
+from knowstream.data.files import Cells
+from knowstream.data.json_stream import DEEPEST_ROW, too_deep
 from knowstream.data.layouts import layout_of
 from knowstream.data.text import tidy
 from knowstream.errors import UserError, warn
