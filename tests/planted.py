@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from knowstream.cases.case import Case
-from knowstream.run.folder import FORMAT, REQUIRED, Run
+from knowstream.run.folder import REQUIRED, Run
+from knowstream.run.migrate import FORMAT
 
 LAYERS = range(8)
 ASKED = ("closed_book", "gold", "fake", "hard", "hard_minus", "random")

@@ -14,7 +14,8 @@ from knowstream.cases.case import Case
 from knowstream.data.storage import write_csv
 from knowstream.report.columns import FLOWS
 from knowstream.results import stats
-from knowstream.run.folder import FORMAT, REQUIRED, Run
+from knowstream.run.folder import REQUIRED, Run
+from knowstream.run.migrate import FORMAT
 
 HOSTILE = '=1+1 </script><img src="x" onerror="alert(1)"> 5% & a_b | \\x \U0001f600 \']}'
 PLACES = [("Paris", "Seine"), ("Cairo", "Nile"), ("Zürich", "Limmat"), ("Vienna", "Danube")]

@@ -115,14 +115,6 @@ def test_an_edited_script_does_not_take_an_older_releases_rows(
     assert edited(name, edit)("--run", run, *options, "--overwrite").exit_code == 0
 
 
-def test_an_edited_copy_starts_no_other_script_in_its_name(run, edited):
-    options = ("--run", run, "--limit", 1, "--per-head")
-    result = edited("attention_flow", ("weights.sum(1)", "weights.amax(1)"))(*options)
-    assert result.exit_code == 1 and "10_heads.py" in result.stderr
-    assert edited("attention_flow")(*options).exit_code == 0
-    assert len(table(run, "attention_flow_heads"))
-
-
 @pytest.mark.parametrize("code", ["case.twin('fake').twin('none')", "return []"])
 def test_rows_can_skip_a_case(run, edited, code):
     change = f"    if case.key[1] == 'gold':\n        {code}\n    (variant,) = measured"

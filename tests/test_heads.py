@@ -1,4 +1,4 @@
-"""Script 10, and the --per-head flags of 02, 03 and 04 that start it."""
+"""Script 10."""
 
 import shutil
 
@@ -151,22 +151,6 @@ def test_an_edge_from_a_span_of_the_user_and_the_closed_book_answer(model, tmp_p
     np.testing.assert_allclose(rows.logp_cut, expected, atol=1e-4)
 
 
-@one_family
-def test_the_old_flags_find_these_rows(run, tmp_path, no_figures):
-    folder = shutil.copytree(run, tmp_path / "run")
-    for step in ("attention-flow", "saliency", "knockout"):
-        assert "measured already" in succeed(step, "--run", folder, "--per-head")
-
-
-def test_the_skips_of_an_old_flag_outlive_other_measures(built, tmp_path, no_figures):
-    folder = shutil.copytree(built, tmp_path / "run")
-    succeed("attention-flow", "--run", folder, "--per-head", "--limit", 2)
-    skips = (folder / "attention_flow_skipped.csv").read_text()
-    succeed("heads", "--run", folder, "--limit", 1)
-    assert (folder / "attention_flow_skipped.csv").read_text() == skips
-    assert (folder / "attention_flow_heads_summary.csv").exists()
-
-
 @pytest.mark.slow
 @one_family
 def test_a_named_version_as_a_job_and_split_by_a_column(run, tmp_path, no_figures):
@@ -182,7 +166,7 @@ def test_a_named_version_as_a_job_and_split_by_a_column(run, tmp_path, no_figure
 
 def test_a_notebook_gets_the_heads(model, no_figures):
     loaded = TransformersModel(str(model), task="text-generation", dispatch=True)
-    for name in ("attention_flow", "knockout"):
+    for name in ("attention_flow", "saliency", "knockout"):
         rows = ks.analyse(name, loaded, OWN_CASES[:1], per_head=True, max_new_tokens=3)
         assert rows["head"].nunique() == loaded.config.num_attention_heads
 
@@ -190,14 +174,8 @@ def test_a_notebook_gets_the_heads(model, no_figures):
 def test_mistakes_are_named_and_dry_runs_count_both_halves(built):
     start = ("heads", "--run", built, "--dry-run")
     assert "knockout_head_sets" in succeed(*start)
-    assert "knockout_head_sets" in succeed("knockout", *start[1:], "--per-head")
     assert "one --edge" in refused(*start, "--edge", "key>last", "--edge", "key>query")
     assert "No case has a span" in refused(*start, "--edge", "kye>last")
     assert "for --measure knockout" in refused(*start, "--measure", "flow", "--top-heads", 3)
     assert "at most" in refused(*start, "--top-heads", 1000)
     assert "--measure saliency" in refused(*start[:3], "--rank-by", "saliency")
-    assert "--per-head takes" in refused("knockout", *start[1:], "--per-head", "--window", 3)
-    assert "--per-head takes" in refused("knockout", *start[1:], "--top-heads", 3)
-    assert "heads up first" in refused(
-        "saliency", *start[1:], "--per-head", "--method", "gradient_summed"
-    )

@@ -6,7 +6,9 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 import pytest
+from nnsight.modeling.transformers import TransformersModel
 
+import knowstream as ks
 from helpers import (
     assert_same_results,
     cases_of,
@@ -155,38 +157,18 @@ def test_own_cases_take_a_list(model, tmp_path, no_figures):
     assert set(table(tmp_path, "knockout").query("edge == 'passage_2>last'").id) == {"a"}
 
 
-def test_02_and_04_measure_the_passages_too(several, tmp_path, no_figures):
-    folder = shutil.copytree(several, tmp_path / "run")
-    for step, name in zip(("attention-flow", "knockout"), TABLES, strict=True):
-        (folder / f"{name}.parquet").unlink()
-        assert name in succeed(step, "--run", folder, "--kind", "question", "--dry-run")
-        succeed(step, "--run", folder, "--conditions", "gold,fake", "--kind", "question")
-    assert_same_results(folder, several, TABLES)
-
-
-def test_09_starts_it_too(several, tmp_path, no_figures):
-    folder = shutil.copytree(several, tmp_path / "run")
+def test_all_measures_the_passages_too(model, tmp_path, no_figures):
+    rows = [{"question": "Who?", "passages": ["Rome is old.", "It is Ann."], "answers": ["Ann"]}]
+    start = ("all", "--run", tmp_path / "run", "--model", model, "--max-new-tokens", 3)
+    start += ("--cases", write_rows(tmp_path / "a.jsonl", rows))
+    priced = succeed(*start, "--dry-run")
+    succeed(*start)
     for name in TABLES:
-        (folder / f"{name}.parquet").unlink()
-    succeed("sources", "--run", folder, "--conditions", "gold,fake", "--method", "knockout")
-    assert not (folder / "passage_flow.parquet").exists()
-    succeed("sources", "--run", folder, "--conditions", "gold,fake", "--only", "verdicts")
-    assert_same_results(folder, several, TABLES)
+        assert name in priced and {*table(tmp_path / "run", name).passage} == {0, 1}
 
-
-def test_04_cuts_the_passages_of_cases_that_have_no_key(model, tmp_path, no_figures):
-    rows = [
-        {"question": "Who?", "passages": ["Rome is old.", "Bern is small."], "answers": ["Ann"]}
-    ]
-    start = ("--run", tmp_path, "--model", model, "--cases", write_rows(tmp_path / "a.jsonl", rows))
-    succeed("many-passages", *start, "--method", "attention", "--max-new-tokens", 3)
-    run = Run(tmp_path)
-    for case in run.cases:
-        case.spans.pop("key", None)
-    run.write_cases(run.cases)
-    seal_cases(run)
-    succeed("knockout", "--run", tmp_path)
-    assert len(table(tmp_path, "knockout_passages")) == 2
+    loaded = TransformersModel(str(model), task="text-generation", dispatch=True)
+    for name in TABLES:
+        assert {*ks.analyse(name, loaded, rows, max_new_tokens=3).passage} == {0, 1}
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import zipfile
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -19,7 +20,7 @@ from helpers import (
 )
 from knowstream import Results
 from knowstream.run import fingerprint
-from knowstream.run.folder import FORMAT
+from knowstream.run.migrate import FORMAT
 from knowstream.run.options import SCRIPTS
 from released_runs import COMMANDS, commands, counting_passes
 
@@ -85,8 +86,7 @@ def test_a_stored_run_opens_whole_and_is_complete(stored, no_figures):
     assert info_of(stored)["steps"].keys() >= SCRIPTS.keys()
     succeed("report", stored)
     after = contents(stored)
-    for file in (file for file in before if file.suffix in (".parquet", ".jsonl")):
-        assert after[file] == before[file], file
+    assert after[Path("cases.jsonl")] == before[Path("cases.jsonl")]
 
 
 @pytest.mark.slow

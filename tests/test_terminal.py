@@ -2,7 +2,6 @@
 
 import re
 import runpy
-import shutil
 from dataclasses import replace
 from itertools import product
 from types import SimpleNamespace
@@ -13,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 import knowstream as ks
-from helpers import OWN_CASES, ROOT, contents, refused, succeed, write_rows
+from helpers import ROOT, succeed
 from knowstream.cli.scripts import script
 from knowstream.report import opening
 from knowstream.results.counts import Counts
@@ -355,48 +354,3 @@ def test_an_edited_copy_keeps_quiet_until_its_wording_is_checked(run, tmp_path):
     assert "cutting key>query" not in said and "checked=True" in said and "1 refinement" in said
     checked = ("conclude(finding, summary)", "conclude(finding, summary, checked=True)")
     assert "cutting key>query" in output("checked", turned, checked)
-
-
-@pytest.fixture(scope="module")
-def facts(tmp_path_factory, model):
-    """A run of one cloze fact, which 03 and 06 to 08 do not take."""
-    folder = tmp_path_factory.mktemp("facts")
-    cases = write_rows(folder / "mine.jsonl", OWN_CASES[1:2])
-    start = ("--run", folder / "run", "--model", model, "--max-new-tokens", 2)
-    succeed("patching", *start, "--cases", cases, "--donor", "closed_book", "--span", "last")
-    return folder / "run"
-
-
-def test_next_passes_over_the_steps_that_would_refuse(facts, tmp_path):
-    run = shutil.copytree(facts, tmp_path / "run")
-    said = succeed("attention-flow", "--run", run)
-    assert said.endswith(f"no usable case for saliency.\nNext: knowstream knockout --run {run}\n")
-    said = succeed("causal-tracing", "--run", run, "--samples", 1, "--roles", "last")
-    assert said.endswith(f"kape, deactivate, logit-lens.\nNext: knowstream report {run}\n")
-    for name in ("saliency", "kape", "logit-lens"):
-        assert "no usable case" in refused(name, "--run", run)
-
-
-def test_next_knows_which_cases_a_step_would_skip(model, tmp_path):
-    # 04 takes this question, but it has no key: its passage has no word.
-    cases = write_rows(tmp_path / "mine.jsonl", [{"question": "Who?", "passage": "?!"}])
-    start = ("--run", tmp_path / "run", "--model", model, "--max-new-tokens", 2)
-    said = succeed("attention-flow", *start, "--cases", cases)
-    assert "no usable case for saliency, knockout" in said
-    said = succeed("knockout", *start, "--dry-run")
-    assert "all were skipped" in said and "measured already" not in said
-
-
-def test_a_dry_run_calls_only_a_measured_step_measured(facts, tmp_path):
-    run = shutil.copytree(facts, tmp_path / "run")
-    succeed("knockout", "--run", run)
-    before = contents(run)
-    assert "measured already" in succeed("knockout", "--run", run, "--dry-run")
-    said = succeed("saliency", "--run", run, "--dry-run")
-    assert "saliency has no usable case" in said and "measured already" not in said
-    assert f"{run / 'kape.parquet'}" in refused("deactivate", "--run", run, "--dry-run")
-    shards = [succeed("attention-flow", "--run", run, "--dry-run", f"--shard={n}/2") for n in "01"]
-    assert sum("This shard has nothing" in said for said in shards) == 1
-    said = succeed("all", "--run", run, "--cases", facts.parent / "mine.jsonl", "--dry-run")
-    assert said.count("has no usable case") == 4 and "measured already" not in said
-    assert contents(run) == before

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -28,9 +27,3 @@ def ranker(*seed: object) -> Callable[[object], int]:
 def shuffled(items: Iterable[T], *seed: object) -> list[T]:
     """The items in a seeded order that does not depend on the order in which they came."""
     return sorted(items, key=ranker(*seed))
-
-
-def version_of(function: Callable) -> str:
-    """A hash of the file that defines a function, which changes when its user edits that."""
-    file = Path(getattr(getattr(function, "__code__", None), "co_filename", ""))
-    return digest(file.read_text(errors="replace") if file.is_file() else "")

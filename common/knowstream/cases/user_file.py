@@ -31,7 +31,7 @@ def read_cases(
     path: Path, columns: Columns | None = None, serves: bool = True
 ) -> dict[str, list[Case]]:
     """The cases of each id, closed book first. The model has yet to answer them. Without `serves`,
-    every row goes into the template, as in the runs of release 89b75f4."""
+    every row goes into the template, even one that has a prompt of its own."""
     by_id: dict[str, list[Case]] = {}
     rows_by_id: dict[str, list[Case]] = {}  # as read, with repeated and closed-book rows
     doubts: dict[str, str] = {}  # each warning, and the first row that it is about

@@ -101,10 +101,7 @@ def recipe_of(run: Run) -> dict[str, Any]:
 def is_as_run(choice: Choice, run: Run) -> bool:
     """Whether the run was made with this very choice."""
     if choice.recipe:
-        recipe = recipe_of(run)
-        # A run of an earlier release has not recorded which kind its default came to.
-        way = run.info.get("contexts", {}).get("kind") or recipe.get("contexts")
-        recipe["contexts"] = "other-subjects" if way == "template" else way
+        recipe = recipe_of(run) | {"contexts": run.info.get("contexts", {}).get("kind")}
         return choice.recipe.items() <= recipe.items()
     return bool(choice.setup) and choice.setup.items() <= setup_of(run).items()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,17 @@ import click
 
 from knowstream.cli import compare, flags, robustness, show, start
 from knowstream.cli.doctor import doctor
+from knowstream.cli.row import run_in_a_row
 from knowstream.cli.scripts import FILES, as_arguments, script
-from knowstream.errors import NoGradients, NoNeurons, NothingToDo, Stopped, UserError, warn
+from knowstream.errors import UserError
 from knowstream.run.folder import Run
-from knowstream.run.options import SCRIPTS, Caller
+from knowstream.run.options import SCRIPTS
 from knowstream.version import __version__
 
 STEPS = tuple(name.replace("_", "-") for name in SCRIPTS)
+ANALYSES = (*STEPS[1:], "many-passages")
 # Tracing every position costs about eight times as much, and more than all other steps together.
 COMPARED_ROLES = "last_subject,last"
-UNFINISHED = "waits for other shards"
 
 
 class Commands(click.Group):
@@ -41,6 +42,7 @@ def main() -> None:
 @start.command(
     """Run steps 01 to 08, and write the report.
 
+If the cases have several passages, it runs 13 too.
 The same command goes on where it stopped. A step that has no usable case is passed over.
 05 traces what the papers compare: the last subject token and the last token, and only facts if a
 --dataset has any. Run 05 afterwards for every position, and for questions with a subject.""",
@@ -72,7 +74,7 @@ def run_all(
     later = shared if cases else {**shared, "conditions": None, "overwrite": False}
     if shared["untrained"]:  # then --overwrite is for the control, and the trained results stay
         later, shared = later | {"overwrite": shared["overwrite"]}, shared | {"overwrite": False}
-    arguments = {name: as_arguments({**later, "cases": cases}) for name in STEPS[1:]}
+    arguments = {name: as_arguments({**later, "cases": cases}) for name in ANALYSES}
     arguments["causal-tracing"].append(f"--roles={COMPARED_ROLES}")
     if not cases:
         first = as_arguments({**shared, "corpus": corpus, "cases_from": cases_from})
@@ -85,71 +87,19 @@ def run_all(
             raise UserError(
                 f"--with takes a step ({', '.join(arguments)}) and its options, not {extra!r}."
             ) from None
-    for name, given in arguments.items():  # a mistyped option fails now, not hours from now
-        script(name).main.make_context(name, list(given))
-    with start.calling(shared["dry_run"]) as caller:
-        caller.in_all = True
-        run_steps(arguments, caller, facts_first=not cases)
-        if not shared["dry_run"]:
-            script("report").main([str(shared["run"])], standalone_mode=False)
+    if run_in_a_row(arguments, shared["dry_run"], ANALYSES, partial(adjusted, bool(cases))):
+        script("report").main([str(shared["run"])], standalone_mode=False)
 
 
-def run_steps(arguments: dict[str, list[str]], caller: Caller, facts_first: bool) -> None:
-    outcomes, replaced, staged = {}, None, None
-    for name, given in arguments.items():
-        # Questions cost more to trace than facts, which are what Ghosh et al. traced.
-        tracing = name == "causal-tracing" and facts_first
-        if tracing and caller.step and has_facts(caller.step.run.path):
-            given.insert(0, "--kind=fact")
-        if staged:  # the old run stays whole until every step of the new one is
-            given[:] = [a for a in given if a != "--overwrite"] + [f"--run={staged}"]
-        outcomes[name] = run_step(name, given, caller)
-        if caller.step and caller.step.engine.replaces:
-            replaced, staged = caller.step.engine.replaces, caller.step.run.path
-            caller.scratch = None  # a dry run is in its scratch copy already
-    if caller.step and caller.step.options.dry_run:
-        return
-    for name in [name for name, outcome in outcomes.items() if outcome == UNFINISHED]:
-        outcomes[name] = run_step(name, [a for a in arguments[name] if a != "--overwrite"], caller)
-        if outcomes[name] == UNFINISHED:
-            raise Stopped("The last shard to finish writes the report.")
-    if replaced and staged:
-        replaced.replace_with(staged)
-    click.echo("\n" + "\n".join(f"{name:<16}{outcome}" for name, outcome in outcomes.items()))
-
-
-def has_facts(folder: Path) -> bool:
-    return any(case.kind == "fact" for case in Run(folder).cases)
-
-
-def run_step(name: str, arguments: list[str], caller: Caller | None = None) -> str:
-    dry = "--dry-run" in arguments
-    if not dry:
-        click.secho(f"\n== {Path(FILES[name]).stem} ==", bold=True)
-    started = time.monotonic()
-    try:
-        script(name).main(arguments, standalone_mode=False, obj=caller)
-    except NoGradients as error:
-        if name != "saliency":
-            raise
-        warn(f"{error.message} Doing so now.")
-        arguments.append("--method=ablation")
-        outcome = run_step(name, arguments, caller)
-        return outcome if outcome == UNFINISHED else f"{outcome}, by ablation"
-    except NothingToDo as error:
-        if name == STEPS[0]:
-            raise
-        if dry and caller:
-            caller.unusable.append(f"{name} would be passed over. {error.message}")
-        else:
-            click.echo(error.message)
-        return f"passed over: no {'neurons' if isinstance(error, NoNeurons) else 'usable case'}"
-    except Stopped as stop:
-        if not dry:
-            click.echo(stop)
-        if not stop.complete:
-            return UNFINISHED
-    return f"{time.monotonic() - started:.0f} s"
+def adjusted(has_own_cases: bool, name: str, given: list[str], run: Run) -> list[str] | None:
+    """A step's arguments, now that the cases are known; None if it has nothing to add."""
+    if name == "many-passages" and not any(c.passages and not c.served for c in run.cases):
+        return None
+    # Questions cost more to trace than facts, which are what Ghosh et al. traced.
+    has_facts = any(case.kind == "fact" for case in run.cases)
+    if name == "causal-tracing" and has_facts and not has_own_cases:
+        return ["--kind=fact", *given]
+    return given
 
 
 main.add_command(run_all)

@@ -26,19 +26,30 @@ from knowstream.data.typed_values import shortest, without_midnight
 from knowstream.errors import UserError
 from knowstream.results import stats
 from knowstream.run.folder import Run
-from knowstream.run.options import FURTHER_SCRIPTS, SCRIPTS, Caller
-from knowstream.run.seal import check_cases
+from knowstream.run.options import Caller
+from knowstream.run.seal import check_run
 
-ANALYSES = {
-    name: name
-    for name in [*SCRIPTS, *FURTHER_SCRIPTS][1:]
-    if name not in ("many_passages", "heads", "gates")
-} | {
-    "gates_fit": "gates",
-    "support": "sources",
-    "attention_contribution": "attention_flow",
-    "passage_flow": "attention_flow",
-    "knockout_passages": "knockout",
+# Each table that `analyse` gives: the script that measures it, and the options that choose it.
+ANALYSES: dict[str, tuple[str, dict[str, str]]] = {
+    "attention_flow": ("attention-flow", {}),
+    "attention_contribution": ("attention-flow", {}),
+    "saliency": ("saliency", {}),
+    "knockout": ("knockout", {}),
+    "causal_tracing": ("causal-tracing", {}),
+    "kape": ("kape", {}),
+    "deactivate": ("deactivate", {}),
+    "logit_lens": ("logit-lens", {}),
+    "sources": ("sources", {}),
+    "support": ("sources", {}),
+    "attention_flow_heads": ("heads", {"measure": "flow"}),
+    "saliency_heads": ("heads", {"measure": "saliency"}),
+    "knockout_heads": ("heads", {"measure": "knockout"}),
+    "dial": ("dial", {}),
+    "patching": ("patching", {}),
+    "passage_flow": ("many-passages", {"method": "attention"}),
+    "knockout_passages": ("many-passages", {"method": "knockout"}),
+    "gates_fit": ("gates", {}),
+    "peers": ("peers", {}),
 }
 OF_THE_MODEL = ("revision", "device", "dtype", "shard", "dry_run", "untrained")
 FOR_A_PROMPT = 'If you have a prompt, draw it with ks.show, or give [{"prompt": "..."}].'
@@ -56,12 +67,17 @@ def analyse(
     script's flags, such as `window=5`.
     """
     name = name.replace("-", "_")
+    if options.pop("per_head", False):
+        name += "_heads"
+    if name == "saliency_heads" and options.get("method") in ("gradient", "ablation"):
+        options["measure"] = "ablation" if options.pop("method") == "ablation" else "saliency"
     if name not in ANALYSES:
         raise UserError(f"There is no analysis {name!r}. Choose one of {', '.join(ANALYSES)}.")
     if cases is None and run is None:
         raise UserError("Give cases, or a run folder that has some.")
-    command = script(ANALYSES[name].replace("_", "-")).main
-    arguments = as_arguments(command, options)
+    step, choosing = ANALYSES[name]
+    command = script(step).main
+    arguments = as_arguments(command, choosing | options)
     from knowstream.model.borrow import borrowed
 
     hosted = bool(options.get("remote")) and options.get("host") != "local"
@@ -74,13 +90,11 @@ def analyse(
         with nullcontext() if run else redirect_stdout(io.StringIO()):
             command(arguments, standalone_mode=False, obj=caller)
         assert caller.step is not None
-        name = f"{ANALYSES[name]}_heads" if options.get("per_head") else name
-        name = "dial" if options.get("scale") else name
-        name = "peers" if caller.step.name.startswith("peers") else name  # 11's --method gates
         rows = caller.step.run.table(caller.step.selection or name + caller.step.suffix)
         skipped = [(*what, count) for what, count in sorted(caller.step.journal.skipped.items())]
-    for condition, reason, count in () if run else skipped:
-        click.echo(f"Left out, wholly or in part: {count} {condition} ({reason})", err=True)
+    if not run:  # with a run, the script has printed them
+        for condition, reason, count in skipped:
+            click.echo(f"Left out, wholly or in part: {count} {condition} ({reason})", err=True)
     return rows
 
 
@@ -137,9 +151,7 @@ class Results:
 
     def __init__(self, folder: str | Path) -> None:
         self.run = Run(folder)
-        if not self.run.cases:
-            raise UserError(f"{folder} holds no run. Give a folder that a script has written.")
-        check_cases(self.run)
+        check_run(self.run)
 
     @property
     def info(self) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def repeats(name: str, entry: dict[str, Any]) -> list[list[str]]:
     params, each = {param.name: param for param in command.params}, []
     for options in recorded:
         if "-" not in name and step in scripts.FILES and options.keys() - params.keys():
-            continue  # another script's, as when 11 selects neurons
+            continue  # it has options that this script does not take
         dropped = NOT_REPEATED + OF_CASES * ("cases" in options) + OF_SUMMARIES * (step != "kape")
         chosen = {n: v for n, v in options.items() if n not in dropped and v != defaults.get(n)}
         each.append(tuple(a for n, v in chosen.items() for a in arguments(n, v, params.get(n))))

@@ -18,26 +18,28 @@ MEASURED = "Everything asked for was measured already, and the summaries are up 
 
 
 class Rerun:
-    """`others` are the scripts that the step may start, with their options."""
-
-    def __init__(self, step: Step, main: Callable, others: list[Any], has_receipt: bool) -> None:
-        self.step, self.main, self.others = step, main, others
+    def __init__(self, step: Step, main: Callable, has_receipt: bool) -> None:
+        self.step = step
+        self.main = main
         self.receipt = Receipt(step.run, step.name)
         options, caller = step.options, step.options.caller
-        # A notebook, or a script that has started this one, needs more of it than its files.
-        is_alone = not (caller.loaded or caller.leader or step.engine.turns.shard.count > 1)
+        # A notebook needs more of the script than its files.
+        is_alone = not (caller.loaded or step.engine.turns.shard.count > 1)
         self.is_possible = has_receipt and is_alone and not (options.overwrite or options.dry_run)
 
     @cached_property
     def command(self) -> list[Any]:
         """The code, the options, and the files that they name."""
         options = self.step.options
-        given = {**vars(options), "caller": options.caller.draws}, self.step.script_options
+        given = (
+            {**vars(options), "caller": (options.caller.draws, options.caller.in_all)},
+            self.step.script_options,
+        )
         values = [value for some in given for value in some.values()]
         values = [part for v in values for part in (v if isinstance(v, tuple | list) else [v])]
         paths = [Path(value) for value in values if isinstance(value, str | Path)]
         files = state_of(path for path in paths if stamp(path) and path.is_file())
-        return [code_state(self.main), repr([given, self.others]), files, str(Path.cwd())]
+        return [code_state(self.main), repr(given), files, str(Path.cwd())]
 
     def run_state(self) -> dict[str, Any]:
         """What run.json says of the run and of this step."""

@@ -31,7 +31,6 @@ from knowstream.results import groups, selection, stages, stats
 from knowstream.results.counts import Counts
 from knowstream.results.outputs import Outputs
 from knowstream.run import borrowed_cases, building, copies, embeddings, exports, neurons
-from knowstream.run.dry_run import copy_of
 from knowstream.run.engine import Engine
 from knowstream.run.experiment import Experiment, Measurement
 from knowstream.run.folder import Run
@@ -39,7 +38,7 @@ from knowstream.run.journal import Journal, delete_abandoned_files
 from knowstream.run.measuring import Measurer
 from knowstream.run.options import Options
 from knowstream.run.receipt import REDRAWN
-from knowstream.run.seal import check_cases
+from knowstream.run.seal import open_for_writing
 from knowstream.run.selector import Selector
 from knowstream.run.supply import Supplier
 from knowstream.run.unfinished import Unfinished
@@ -54,10 +53,7 @@ class Step:
     def __init__(self, name: str, options: Options, script_options: dict[str, Any]) -> None:
         self.suffix = f"-{options.version}" if options.version else ""  # --as adds it to file names
         self.name, self.script_options = name + self.suffix, script_options
-        scratch = options.caller.scratch
-        folder = copy_of(options.run, scratch) if scratch else options.run
-        options.caller.folder = options.caller.folder or options.run
-        self.engine = Engine(options, Run(folder))
+        self.engine = Engine(options, options.caller.run_at(options.run))
         self.journal = Journal(self.name, self.recorded_options())
         self.opened = False
         self.spans: dict[str, Callable] = {}  # those that the script computes
@@ -95,9 +91,8 @@ class Step:
     @cached_property
     def outputs(self) -> Outputs:
         options = self.options
-        return Outputs(
-            self.run, options.key_source, options.caller.draws, options.split, options.version
-        )
+        draws = options.caller.draws and not options.dry_run
+        return Outputs(self.run, options.key_source, draws, options.split, options.version)
 
     def build(
         self,
@@ -169,7 +164,7 @@ class Step:
                     "out, or build the cases again: in a new --run folder, or with --overwrite."
                 )
             self.engine.refuse_other_weights(self.engine.folder_changed)
-            check_cases(self.run, self.options.overwrite)
+            open_for_writing(self.run, self.options.overwrite)
             self.check_conditions(case.condition for case in self.run.cases)
             if self.options.split:
                 groups.check(self.run.cases, self.options.split)
@@ -183,15 +178,15 @@ class Step:
         try:
             run = self.open()
         except UserError as error:
-            advice = " Do that without --untrained first." * ("--overwrite" in error.message)
-            raise UserError(error.message + advice) from None
+            if "--overwrite" not in error.message:
+                raise
+            raise UserError(f"{error.message} Do that without --untrained first.") from None
         if options.seed not in (None, run.info["seed"]):
             warn("--seed does not change the weights, which the run's own seed draws.")
-        control = copies.for_untrained(run, options.overwrite)
+        control = copies.for_untrained(run, options)
         self.engine = Engine(replace(options, cases=None, revision=None), control)
         self.journal, self.opened = Journal(self.name, self.recorded_options()), False
-        if not options.caller.leader:
-            click.echo("Untrained control: random weights, on the trained model's cases and keys.")
+        click.echo("Untrained control: random weights, on the trained model's cases and keys.")
 
     def check_conditions(self, further: Iterable[str]) -> None:
         known = dict.fromkeys([*CONDITIONS, *further])
@@ -266,7 +261,7 @@ class Step:
             if self.measurer.unmerged:
                 self.settle()
             measured = f"attention_flow{self.suffix}" in self.measurer.tables
-            flows = self.run.chunks("attention_flow" + self.suffix * measured)
+            flows = self.run.chunks("attention_flow" + (self.suffix if measured else ""))
         return stages.borders(rule or "quarters", self.layers, flows)
 
     def embedding_std(self, cases: list[Case]) -> dict[str, float]:
@@ -285,7 +280,8 @@ class Step:
         **how: Any,
     ) -> None:
         """Add to each experiment's table the rows that it lacks."""
-        how["new_tokens"] = self.open().info["max_new_tokens"] * generates
+        self.open()
+        how["new_tokens"] = self.run.info["max_new_tokens"] if generates else 0
         method = Measurement(self.engine, variants, trace, rows, spans=self.spans, **how)
         self.measurer.fill(method.requests(experiments, self.suffix), method, whole)
 
@@ -330,7 +326,7 @@ class Step:
         planned = self.options.dry_run and self.options.caller.in_all
         for file in files:
             self.run.note(file or self.run.path / "kape.parquet")
-        return neurons.read_files(files, size, self.run.path, self.open, planned)
+        return neurons.read_files(files, size, self.run, self.open, planned)
 
     def existing(self, names: Iterable[str]) -> list[Path]:
         """Those of these files that the run folder has."""
@@ -369,7 +365,7 @@ class Step:
         If `compact`, pandas 3 gets its text as categories, which take a quarter of the memory."""
         self.settle()
         self.journal.require_results(self.run)
-        stored = self.usual_rows(name, self.run.table(name + self.suffix, compact=compact))
+        stored = self.run.table(name + self.suffix, compact=compact)
         rows = stats.with_members(stored, self.members)
         if rows.empty and len(stored):
             self.refuse_key_source()
@@ -379,16 +375,12 @@ class Step:
         """The same rows, a few questions at a time, so that a table of any size fits in memory."""
         self.settle()
         self.journal.require_results(self.run)
-        stored = self.run.chunks(name + self.suffix).map(lambda rows: self.usual_rows(name, rows))
+        stored = self.run.chunks(name + self.suffix)
         chunks = stored.map(lambda rows: stats.with_members(rows, self.members))
         chunks = chunks.kept_if_small(lambda: stamp(self.run.path / f"{name}{self.suffix}.parquet"))
         if not chunks and stored:
             self.refuse_key_source()
         return chunks
-
-    def usual_rows(self, name: str, rows: pd.DataFrame) -> pd.DataFrame:
-        table = self.measurer.tables.get(name + self.suffix)
-        return table.usual_rows(rows) if table else rows
 
     @cached_property
     def members(self) -> pd.DataFrame:
@@ -413,7 +405,8 @@ class Step:
         return table
 
     def summary(self, name: str, table: pd.DataFrame, caption: str) -> None:
-        self.outputs.summary(name, table, caption)
+        if not self.options.dry_run:
+            self.outputs.summary(name, table, caption)
 
     def figure(self, name: str, title: str, chart: Any) -> None:
         self.outputs.figure(name, chart, title)
@@ -434,6 +427,8 @@ class Step:
     def export(self, name: str, content: str | bytes | None, read_by: str = "") -> None:
         """Write a file that is made from the rows into the run folder. None deletes the file.
         If it changes, the summaries of the step that it is `read_by` are out of date, and go."""
+        if self.options.dry_run:
+            return
         file = self.run.path / name
         with self.run.locked():
             content = content.encode() if isinstance(content, str) else content
@@ -448,7 +443,8 @@ class Step:
                     )
                 self.journal.record_table(self.run, name, has_rows=False)
                 write_file(file, content)
-        self.journal.written += [name] * (name not in self.journal.written)
+        if name not in self.journal.written:
+            self.journal.written.append(name)
 
     def drawn_with(self) -> str:
         """What the step's summaries depend on, beside its rows."""
@@ -468,7 +464,6 @@ class Step:
         state: dict[str, Any] = {"script": sys.argv[0]} if self.suffix else {}
         state |= {"drawn_with": self.drawn_with(), "takes_all": takes_all}
         state["unfinished"] = Unfinished(self.run, self.journal.name).lines()
-        state["leader"] = (self.options.caller.leader or self).journal.name
         gone = self.journal.record(self.run, command, self.outputs.files, **state)
         if gone and (self.options.key_source or self.options.split):
             warn(
@@ -485,14 +480,12 @@ class Step:
 
     def finish(self, results: dict[str, pd.DataFrame]) -> None:
         """Record the command, and print its finding, results, skips and files."""
+        if self.options.dry_run:
+            self.settle()
         journal, replaced = self.journal, self.engine.replaces
-        # A script that another has started adds its skips to that one's, under that one's name.
-        first = self.options.caller.leader or self
-        left_out = journal.skipped + (first.journal.skipped if first is not self else Counter())
-        first.journal.skipped = left_out
-        listed = [(*what, count) for what, count in sorted(left_out.items())]
+        listed = [(*what, count) for what, count in sorted(journal.skipped.items())]
         skipped = pd.DataFrame(listed, columns=["condition", "reason", "cases"])
-        name = first.journal.name.removesuffix(self.suffix)
+        name = journal.name.removesuffix(self.suffix)
         self.summary(f"{name}_skipped", skipped, "What was left out, and why.")
         self.record()
         asked = self.measurer.asked if "measurer" in vars(self) else []

@@ -19,7 +19,7 @@ from knowstream.errors import NotApplicable, NothingToDo, Stopped, UserError, wa
 from knowstream.report import robustness
 from knowstream.report.evidence import Evidence
 from knowstream.report.paper_claims import CLAIMS, tracing_of
-from knowstream.run import building, copies, dry_run
+from knowstream.run import building, copies
 from knowstream.run.folder import ROBUSTNESS, Run
 from knowstream.run.options import Caller
 
@@ -43,15 +43,15 @@ class Sweep:
             command(arguments, standalone_mode=False, obj=self.caller)
 
     def prepare(self, choice: Choice, folder: Path) -> Run:
-        """Give the folder its cases. A dry run does so in a scratch copy."""
-        place = dry_run.copy_of(folder, self.caller.scratch) if self.caller.scratch else folder
+        """Give the folder its cases."""
+        run_at = self.caller.run_at
         if not (choice.setup or choice.recipe):
-            return copies.copy_cases(self.run, place, overwrite=False)
+            return copies.copy_cases(self.run, run_at(folder), overwrite=False)
         options = choices.building(choice, self.run, self.scratch)
         options["dtype"] = None if self.passed_on["remote"] else self.run.info["precision"]
-        words, was_built = options.pop("words", []), bool(Run(place).cases)
+        words, was_built = options.pop("words", []), bool(run_at(folder).cases)
         self.start("build-passages", folder, [*words, *as_arguments(options)])
-        if (built := Run(place)).info["commit"] != self.run.info["commit"]:
+        if (built := run_at(folder)).info["commit"] != self.run.info["commit"]:
             raise UserError(
                 f"{self.run.info['model']} has changed since {self.run.path} was made. Get that "
                 "version back, or build the run again."
@@ -59,8 +59,7 @@ class Sweep:
         if choice.recipe:
             self.check_facts(built)
         if self.is_dry and choice.recipe and not was_built:  # only answers show which are known
-            shutil.rmtree(place)
-            copies.copy_cases(self.run, place, overwrite=False)
+            built.write_cases(self.run.cases)
         return built
 
     def check_facts(self, built: Run) -> None:
@@ -69,7 +68,8 @@ class Sweep:
         ids = building.sample(facts, self.limit, self.run.info["seed"])
         prompts = {case.id: case.question for case in built.cases}
         if any(prompts.get(case.id) != case.question for case in facts if case.id in ids):
-            shutil.rmtree(built.path)
+            if not self.is_dry:
+                shutil.rmtree(built.path)
             raise UserError(
                 f"The file of facts has changed since {self.run.path} was built. Restore it, or "
                 "name other --choices."
@@ -78,9 +78,8 @@ class Sweep:
     def measure(self, name: str, claims: list[str]) -> None:
         """Raises `NothingToDo`, with the reason, if the choice cannot be tried."""
         choice, folder = CHOICES[name], self.run.path / ROBUSTNESS / name
-        if self.caller.scratch:
-            shutil.rmtree(self.caller.scratch / "run", ignore_errors=True)
-            self.caller.folder = folder = self.scratch / name if self.overwrite else folder
+        if self.is_dry and self.overwrite:
+            folder = self.scratch / name  # which is empty
         elif self.overwrite and folder.exists():
             shutil.rmtree(folder)
         if self.limit and choices.selects_neurons(self.run) and {*claims} & {"W8", "W9"}:

@@ -243,7 +243,7 @@ class Answering:
             for asked, tokens in records
         }
         asked = {
-            case.key: digest(case.prompt, case.runs, *[longest] * bool(case.ends))
+            case.key: digest(case.prompt, case.runs, *([longest] if case.ends else []))
             for case, _ in items
         }
         left = [item for item in items if asked[item[0].key] not in stored]
@@ -289,14 +289,26 @@ def warn_of_unlike_queries(engine: Engine, cases: list[Case], all_cases: list[Ca
     alone = {c.id: query_ids(c) for c in all_cases if c.id in ids and c.passage is None}
     paired = [c for c in cases if c.passage is not None and c.id in alone and not c.served]
     if unlike := [case for case in paired if query_ids(case) != alone[case.id]]:
-        is_old = unlike[0].kind == "fact" and engine.kept and "fact_forms" not in engine.kept
-        fix = (
-            "Build the cases in a new --run folder, which chooses what stands between the two."
-            if is_old
-            else "With --template, put the same characters around {question} in both of its parts."
-        )
+        if unlike[0].kind == "question":
+            fix = "With --template, put the same characters around {question} in both of its parts."
+        elif has_unsuited_forms(engine):
+            fix = (
+                "Build the cases in a new --run folder, which chooses what stands between the two."
+            )
+        else:
+            fix = "Reword its start."
         warn(
             f"in {len(unlike)} of {len(paired)} cases the query has other tokens after the passage "
             f"than in closed book (first in {unlike[0].id}), so conditions differ in more than the "
-            f"passage. {fix if is_old or unlike[0].kind == 'question' else 'Reword its start.'}"
+            f"passage. {fix}"
         )
+
+
+def has_unsuited_forms(engine: Engine) -> bool:
+    """Whether the run joins a fact to its context in another way than its tokenizer calls for."""
+    return engine.fact_forms != prompts.fact_forms(engine.loaded.encoder.query_ids)
+
+
+def warn_of_unsuited_forms(engine: Engine, cases: list[Case]) -> None:
+    if has_unsuited_forms(engine):
+        warn_of_unlike_queries(engine, cases, engine.run.cases)

@@ -20,7 +20,7 @@ from knowstream.run.engine import SIGNATURE, Engine
 from knowstream.run.folder import Run
 from knowstream.run.journal import Journal
 from knowstream.run.parts import Parts
-from knowstream.run.seal import SEAL, check_cases, check_columns, seal_cases
+from knowstream.run.seal import SEAL, check_columns, open_for_writing, seal_cases
 
 
 @dataclass
@@ -66,10 +66,13 @@ def update_cases(engine: Engine, journal: Journal, supply: Supply) -> Engine:
     if anew and options.overwrite and (run.info or changes):
         return update_cases(staged(engine, digest(origins, options.limit)), journal, supply)
     engine.refuse_other_weights(engine.folder_changed)
-    check_cases(run, options.overwrite)
+    open_for_writing(run, options.overwrite)
     update_columns(run, supply.columns)
     chosen = sample(closed, options.limit, engine.seed)
     wanted = missing(run, [case for case in closed if case.id in chosen])
+    if wanted and options.dry_run:
+        add_stand_ins(engine, journal, wanted, supply)
+        return engine
     if not wanted or add_cases(engine, journal, wanted, supply):
         return engine
     again = Engine(options, run)
@@ -88,9 +91,8 @@ def staged(engine: Engine, inputs: str) -> Engine:
         )
     name = digest(inputs, anew.signature(), anew.setup["precision"], anew.hosted)
     named = {field: anew.setup[field] for field in ("model", "revision")}
-    staging = Engine(
-        replace(engine.options, overwrite=False, **named), Run(run.state / "next" / name)
-    )
+    folder = engine.options.caller.run_at(run.state / "next" / name)
+    staging = Engine(replace(engine.options, overwrite=False, **named), folder)
     staging.replaces = run
     return staging
 
@@ -110,6 +112,20 @@ def missing(run: Run, closed: list[Case]) -> list[Case]:
     tried = {case.id for case in run.cases}
     tried.update(run.skips("cases")[0].query("condition == 'closed_book'").id)
     return [case for case in closed if case.id not in tried] if run.cases else closed
+
+
+def add_stand_ins(engine: Engine, journal: Journal, closed: list[Case], supply: Supply) -> None:
+    """For a dry run: cases with made-up answers, so that later steps have something to count."""
+    _ = engine.runner  # a wrong model fails before an index is built
+    run = engine.run
+    records = []
+    for shard in engine.turns.shares("cases", whole=True):
+        ids = shard.of(case.id for case in closed)
+        if ids:
+            records += build(engine, journal, [case for case in closed if case.id in ids], supply)
+    built, _ = cases_and_skips(records, has_others=bool(run.cases))
+    run.write_cases([*run.cases, *built])
+    run.info = run.info or engine.describe()
 
 
 def add_cases(engine: Engine, journal: Journal, closed: list[Case], supply: Supply) -> bool:
@@ -187,6 +203,18 @@ def build(
     return list(records.values())
 
 
+def cases_and_skips(
+    records: list[dict[str, Any]], has_others: bool
+) -> tuple[list[Case], pd.DataFrame]:
+    built = [Case(**row) for record in records for row in record["cases"]]
+    rows = [row for record in records for row in record["skipped"]]
+    skipped = pd.DataFrame(rows, columns=[*KEY_COLUMNS, "reason"])
+    if not has_others and not built:
+        reason, _ = Counter(skipped.reason).most_common(1)[0]
+        raise NothingToDo(f"No case could be built: {reason}. Check the input, or change --model.")
+    return built, skipped
+
+
 def store(
     engine: Engine,
     journal: Journal,
@@ -194,12 +222,8 @@ def store(
     records: list[dict[str, Any]],
     supply: Supply,
 ) -> None:
-    run, built = engine.run, [Case(**row) for record in records for row in record["cases"]]
-    rows = [row for record in records for row in record["skipped"]]
-    skipped = pd.DataFrame(rows, columns=[*KEY_COLUMNS, "reason"])
-    if not kept and not built:
-        reason, _ = Counter(skipped.reason).most_common(1)[0]
-        raise NothingToDo(f"No case could be built: {reason}. Check the input, or change --model.")
+    run = engine.run
+    built, skipped = cases_and_skips(records, has_others=bool(kept))
     # Where only a search finds subjects, the first that were found stand for their data set.
     subjects = {
         name: names or [r["subject"] for r in records if r["dataset"] == name and r["subject"]]
@@ -226,14 +250,9 @@ def store(
     seal_cases(run)
     journal.changed = True
     journal.written.append("cases.jsonl")
-    if engine.options.dry_run:
-        return
     warn_of_unlike_queries(engine, built, built)
-    if kept and built and "key" not in run.info:
-        warn(
-            "this run's earlier cases have keys by the rule of release 89b75f4, and the new ones "
-            "by today's. To have one rule, build all of them in a new --run folder."
-        )
+    if kept and built and "warning_for_new_cases" in run.info:
+        warn(run.info["warning_for_new_cases"])
     if shortened := sum(case.words_cut > 0 for case in built):
         warn(f"{shortened} passages were too long for the model, and were cut around their key.")
     if opening := sum(case.spans.get("key", [(1, 1)])[0][0] == 0 for case in built):
@@ -258,7 +277,7 @@ def use_cases_file(engine: Engine, journal: Journal) -> Engine:
     is_stored = file and stored.exists() and file.exists() and file.samefile(stored)
     if file is None or (engine.run.info and is_stored):
         return engine
-    serves = "whole_tokens" in engine.kept or not engine.kept or engine.options.overwrite
+    serves = engine.kept.get("serves_prompts", True) or engine.options.overwrite
     by_id = read_cases(file, Columns(engine.options.columns), serves)
     if is_stored:
         raise UserError(f"{file} is where the run keeps its own cases. Use another --run folder.")

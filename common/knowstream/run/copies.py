@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import filecmp
 import uuid
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from knowstream.data.storage import write_file, write_json
 from knowstream.errors import UserError, warn
-from knowstream.run.folder import FORMAT, UNTRAINED, Run
+from knowstream.run.folder import UNTRAINED, Run
+from knowstream.run.migrate import FORMAT
+from knowstream.run.options import Options
 from knowstream.run.seal import seal_cases
 
 NOT_COPIED = ("steps", "id", "derived", "sigma")  # of run.json; sigma depends on the weights
@@ -22,40 +22,44 @@ def is_copy(copy: Run, run: Run) -> bool:
     return all(cases.get(case.key) == replace(case, columns={}) for case in copy.cases)
 
 
-def copy_cases(run: Run, folder: Path, overwrite: bool, **settings: Any) -> Run:
-    """Make `folder` a run with these cases, or add the new ones. `settings` go into run.json."""
-    copy = Run(folder)
+def copy_cases(run: Run, copy: Run, overwrite: bool, **settings: Any) -> Run:
+    """Give `copy` the run's cases, or add the new ones. `settings` go into its run.json."""
     with copy.locked():
         copy.reload()
-        if copy.cases and filecmp.cmp(run.path / "cases.jsonl", folder / "cases.jsonl", False):
+        if copy.cases == run.cases:
             return copy
         if not is_copy(copy, run):
             if not overwrite:
                 raise UserError(
-                    f"{folder} was measured on other cases than {run.path} has now. Add "
+                    f"{copy.path} was measured on other cases than {run.path} has now. Add "
                     "--overwrite to replace its results."
                 )
             copy.discard_results()
             copy.info = {}
-        has_grown = len(run.cases) > len(copy.cases)
-        for name, entry in copy.info.get("steps", {}).items() if has_grown else ():
-            copy.info["steps"][name] = entry | {"behind": True}
-        shared = {name: value for name, value in run.info.items() if name not in NOT_COPIED}
-        fresh = shared | {"format": FORMAT, "id": uuid.uuid4().hex} | settings
-        write_json(folder / "run.json", copy.info or fresh)
-        write_json(folder / "subjects.json", run.subjects())
-        write_file(folder / "cases.jsonl", (run.path / "cases.jsonl").read_bytes())
+        if len(run.cases) > len(copy.cases):
+            for entry in copy.info.get("steps", {}).values():
+                entry["behind"] = True
+        if not copy.info:
+            shared = {name: value for name, value in run.info.items() if name not in NOT_COPIED}
+            copy.info = shared | {"format": FORMAT, "id": uuid.uuid4().hex} | settings
+        if copy.is_dry:
+            copy.write_cases(run.cases)
+            return copy
+        write_json(copy.path / "run.json", copy.info)
+        write_json(copy.path / "subjects.json", run.subjects())
+        write_file(copy.path / "cases.jsonl", (run.path / "cases.jsonl").read_bytes())
         copy.reload()
         seal_cases(copy)
     return copy
 
 
-def for_untrained(run: Run, overwrite: bool) -> Run:
+def for_untrained(run: Run, options: Options) -> Run:
     """The run in which --untrained measures. `Engine` gives it random weights."""
     if run.info.get("untrained"):
         return run
+    copy = options.caller.run_at(run.reserve(UNTRAINED))
     commit = f"{run.info['commit']}+untrained"
-    return copy_cases(run, run.reserve(UNTRAINED), overwrite, untrained=True, commit=commit)
+    return copy_cases(run, copy, options.overwrite, untrained=True, commit=commit)
 
 
 def untrained_of(run: Run) -> Run | None:

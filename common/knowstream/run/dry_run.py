@@ -1,15 +1,12 @@
 """--dry-run: what a command would compute, and about how long that would take.
 
-The command runs as ever, but on a scratch copy of the run folder, and no measurement is made.
+The command runs as ever, but it measures nothing, and its run is a `DryRun`.
 """
 
 from __future__ import annotations
 
-import shutil
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -17,63 +14,33 @@ import pandas as pd
 
 from knowstream.cases.case import Case
 from knowstream.data.text import words
-from knowstream.run.folder import UNTRAINED, Run
-from knowstream.run.options import Caller
+from knowstream.run.folder import Run
 
 
-def copy_of(folder: Path, scratch: Path) -> Path:
-    """What a step reads of a run folder, copied once."""
-    if not (copy := scratch / "run").exists():
-        copy_files(Run(folder), copy)
-        if (folder / UNTRAINED / "run.json").is_file():
-            copy_files(Run(folder / UNTRAINED), copy / UNTRAINED)
-    return copy
+class DryRun(Run):
+    """A run that reads its folder, and keeps every change in memory. It takes no lock."""
 
+    is_dry = True
 
-def copy_files(run: Run, copy: Path) -> None:
-    copy.mkdir()
-    for name in ("*.json", "cases.jsonl", "*.parquet"):
-        for file in run.path.glob(name):
-            shutil.copyfile(file, copy / file.name)
-    if run.state.is_dir():
-        unread = shutil.ignore_patterns("*.lock", "*.part", "jobs")
-        shutil.copytree(run.state, copy / ".state", ignore=unread, copy_function=shutil.copyfile)
+    @contextmanager
+    def locked(self, name: str = "") -> Iterator[None]:
+        yield
 
+    awaited = claimed = locked
 
-class Rewording:
-    """A text stream that passes on what is written to it, after changing it."""
+    @contextmanager
+    def editing(self) -> Iterator[dict[str, Any]]:
+        yield self.info
 
-    def __init__(self, stream: Any, change: Callable[[str], str]) -> None:
-        self.stream, self.change = stream, change
+    def reload(self) -> None:
+        pass
 
-    def write(self, text: str) -> Any:
-        return self.stream.write(self.change(text))
+    def discard(self, name: str) -> None:
+        pass
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.stream, name)
-
-
-@contextmanager
-def naming_the_folder(caller: Caller, scratch: Path) -> Iterator[None]:
-    """Whatever is printed or raised names the user's folder in the place of its scratch copy."""
-
-    def change(text: str) -> str:
-        return text.replace(str(scratch / "run"), str(caller.folder))
-
-    out: Any = Rewording(sys.stdout, change)
-    err: Any = Rewording(sys.stderr, change)
-    try:
-        with redirect_stdout(out), redirect_stderr(err):
-            yield
-    except click.ClickException as error:
-        vars(error)["message"] = change(error.message)
-        raise
-    except OSError as error:
-        if error.filename:
-            error.filename = change(str(error.filename))
-        raise
-    finally:
-        caller.unusable[:] = map(change, caller.unusable)
+    def write_cases(self, cases: list[Case]) -> None:
+        self.cases = cases
+        self.has_stand_ins = True
 
 
 def stand_in_answer(case: Case) -> str:

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 from knowstream.cases import prompts
 from knowstream.errors import UserError, warn
 from knowstream.model.weights import fingerprint, model_name, whole_hash
-from knowstream.run.folder import FORMAT, Run
+from knowstream.run.folder import Run
+from knowstream.run.migrate import FORMAT
 from knowstream.run.options import Options
 from knowstream.run.shards import Shard, Turns, find_shard, launched
 from knowstream.version import __version__
@@ -78,7 +79,7 @@ class Engine:
         """How the command departs from the run, in ways that would make its results wrong."""
         changes = []
         for name, value in self.given.items() if self.kept else ():
-            then = self.kept.get(name, DEFAULTS.get(name))
+            then = self.kept.get(name)
             if value == then or (name, value) == ("revision", self.kept["commit"]):
                 continue
             values = "" if name == "template" else f" ({then}, not {value})"
@@ -166,15 +167,15 @@ class Engine:
 
     @cached_property
     def fact_forms(self) -> list[str]:
-        """The same for facts. A run from before they were stored goes on with a line break."""
+        """The same for facts."""
         if self.kept:
-            return self.kept.get("fact_forms", prompts.FACT_FORMS)
+            return self.kept["fact_forms"]
         return prompts.fact_forms(self.loaded.encoder.query_ids)
 
     @property
     def default_contexts(self) -> str:
-        """What --contexts is by default. A run from before it was stored goes on as it began."""
-        return self.kept.get("default_contexts", "other-subjects") if self.kept else "on-subject"
+        """What --contexts is by default. A run goes on as it began."""
+        return self.kept.get("default_contexts", "on-subject")
 
     def ran(self) -> dict[str, Any]:
         """Where and in which precision this command has run the model; empty if it has not."""
@@ -211,6 +212,7 @@ class Engine:
             "forms": self.forms,
             "fact_forms": self.fact_forms,
             "default_contexts": self.default_contexts,
+            "serves_prompts": True,
             "layers": self.loaded.model.layers,
             "heads": self.loaded.model.heads,
             "has_neurons": bool(self.loaded.model.neurons),

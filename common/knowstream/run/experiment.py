@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
-from pathlib import Path
 from typing import Any
 
 from knowstream.cases.case import KEY_COLUMNS, Case
@@ -16,9 +15,10 @@ from knowstream.model.tokens import Skip, Tokens
 from knowstream.model.variant import Variant
 from knowstream.run.engine import Engine
 from knowstream.run.fingerprint import describe, fingerprint, version
-from knowstream.run.measuring import SKIPPED, Row
-from knowstream.run.tables import Cell, Request, other_code
+from knowstream.run.tables import Cell, Request
 
+SKIPPED = "_skipped"  # a row with this key stands for an experiment that a case cannot have
+Row = dict[str, Any]
 TAKEN = (*KEY_COLUMNS, "dataset", "group", "key_source", "ran_on", "precision")  # column names
 
 
@@ -53,7 +53,7 @@ class Experiment:
 
 
 class Measurement:
-    """The `measuring.Method` of a script. `how` goes to `model.passes.Passes`."""
+    """How a script measures its experiments. `how` goes to `model.passes.Passes`."""
 
     def __init__(
         self,
@@ -101,9 +101,6 @@ class Measurement:
             by_id.setdefault(case.id, []).append(case)
         return by_id
 
-    def meet_unmarked(self, file: Path) -> None:
-        raise other_code(file)  # scripts of this kind have always left a fingerprint
-
     def encode(self, case: Case) -> Tokens:
         """A script that generates starts at the cue, so its cases have no lead."""
         encoder = self.engine.loaded.encoder
@@ -143,6 +140,7 @@ class Measurement:
         return encoded
 
     def plan(self, request: Request, case: Tokens, cell: Cell) -> str | None:
+        """Take a cell on, or say why it cannot be measured on this case."""
         name, model = json.dumps([request.table, cell]), self.engine.loaded.model
         try:
             variants = list(self.variants(model, case, self.experiments[name]))
@@ -159,6 +157,7 @@ class Measurement:
         return None if variants else "nothing to measure"
 
     def task(self, name: str, **settings: Any) -> Any:
+        """The `model.jobs.Task` that runs beside the model."""
         from knowstream.model import jobs, measure
         from knowstream.model.workload import workload
 
@@ -185,6 +184,7 @@ class Measurement:
         )
 
     def rows(self, case: Tokens, returned: list[Row]) -> list[tuple[str, Row]]:
+        """From what the task returned for a case: its rows, each with its table's name."""
         hand_out(returned[0]["results"], case.variants)
         for variant in case.variants if self.new_tokens else ():
             if (response := variant.result["response"]) is None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import json
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,14 +21,8 @@ from knowstream.data.chunks import Chunks
 from knowstream.data.compact import ARE_CATEGORIES_SAFE, expanded
 from knowstream.data.storage import read_parquet, stamp, write_file, write_json
 from knowstream.errors import UserError, warn
+from knowstream.run.migrate import FORMAT, upgraded_info, upgraded_rows
 
-FORMAT = 3
-# Columns that a table of an earlier format lacks, and what its rows have there.
-ADDED_COLUMNS: dict[str, dict[str, Any]] = {
-    "causal_tracing": {"method": "exact", "corrupted": "subject", "control": False}
-}
-# As STEP:FILE, what a step wrote up to format 2 and scripts 10, 11 and 13 write now.
-MOVED_FILES = re.compile(r"(attention_flow|saliency|knockout|deactivate):.*(_head|passage_|dial)")
 REQUIRED = ("model", "commit", "precision", "template", "chat", "max_new_tokens", "seed", "layers")
 COMMITTED = "incoming"  # in .state: a whole new run that is taking this one's place
 REPORT = ("report.html", "claims.csv", "claims_tests.csv", "table2.csv", "table2.md", "table2.tex")
@@ -37,15 +30,18 @@ UNTRAINED, ROBUSTNESS = "untrained", "robustness"  # folders of runs that are ma
 
 
 class Run:
+    # Only a `dry_run.DryRun` has these true.
+    is_dry = False
+    has_stand_ins = False
+
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
         self.state = self.path / ".state"  # locks, unmerged parts, skips, ids of remote jobs
         if self.path.is_file():
             raise UserError(f"{self.path} is a file. Give --run a folder.")
         self.lock = FileLock(self.state / "run.lock")
-        self.stamps: dict[
-            Path, list[int] | None
-        ] = {}  # the files that were read, as they were then
+        # The files that were read, as they were then.
+        self.stamps: dict[Path, list[int] | None] = {}
         self.info = self.read_info()
         if (self.state / COMMITTED).exists():
             with self.lock:
@@ -54,7 +50,8 @@ class Run:
     @property
     def model(self) -> str:
         """The model's name, as results are labelled with it."""
-        return str(self.info["model"]) + " (untrained)" * self.info.get("untrained", False)
+        name = str(self.info["model"])
+        return f"{name} (untrained)" if self.info.get("untrained") else name
 
     def reload(self) -> None:
         """Take in what other commands have written."""
@@ -69,8 +66,10 @@ class Run:
         try:
             info = json.loads(file.read_text(encoding="utf-8-sig"))
             newer = info["format"] > FORMAT
-            _ = newer or [info[name] for name in REQUIRED]
-        except (ValueError, KeyError, TypeError):
+            if not newer and not info.keys() >= {*REQUIRED}:
+                raise KeyError
+            info = info if newer else upgraded_info(info)
+        except (ValueError, KeyError, TypeError, AttributeError):
             raise UserError(
                 f"{file} is damaged, or is not knowstream's. Restore it, or use another --run."
             ) from None
@@ -173,7 +172,7 @@ class Run:
     ) -> pd.DataFrame:
         """A per-case table, or some of its columns; empty if no step has written it.
         If `compact`, its text comes as categories, from pandas 3 on."""
-        return with_added_columns(self.read(self.path / f"{name}.parquet", columns, compact), name)
+        return upgraded_rows(self.read(self.path / f"{name}.parquet", columns, compact), name)
 
     def chunks(self, name: str, columns: list[str] | None = None) -> Chunks:
         """The same table, compact and a few questions at a time."""
@@ -181,7 +180,7 @@ class Run:
         def read() -> Iterator[pd.DataFrame]:
             self.note(file := self.path / f"{name}.parquet")
             for (rows,) in read_chunks([file], columns) if file.exists() else ():
-                yield with_added_columns(rows if ARE_CATEGORIES_SAFE else expanded(rows), name)
+                yield upgraded_rows(rows if ARE_CATEGORIES_SAFE else expanded(rows), name)
 
         return Chunks(read)
 
@@ -203,7 +202,7 @@ class Run:
                 return read_parquet(file)
             except UserError:
                 warn(f"{file} is damaged, so the reasons for earlier skips are lost.")
-                file.unlink()
+                self.discard(str(file.absolute()))
         return pd.DataFrame(columns=[*KEY_COLUMNS, "reason"]), {}
 
     def table_files(self) -> list[str]:
@@ -246,7 +245,7 @@ class Run:
         for name in REPORT:
             self.discard(name)
         for file in self.state.glob("skipped/*.parquet"):
-            file.unlink()
+            self.discard(str(file.absolute()))
         for name in self.info.get("derived", []):
             self.discard(name)
 
@@ -265,11 +264,6 @@ class Run:
             if name in self.info.get("derived", []) and file.is_dir() and not file.is_symlink():
                 shutil.rmtree(file)
             file.unlink(missing_ok=True)
-
-
-def with_added_columns(rows: pd.DataFrame, table: str) -> pd.DataFrame:
-    added = ADDED_COLUMNS.get(table, {})
-    return rows.assign(**{column: v for column, v in added.items() if column not in rows})
 
 
 @contextmanager

@@ -12,9 +12,8 @@ from typing import Any
 from knowstream.cases.case import Case
 from knowstream.errors import NothingToDo, warn
 from knowstream.run.engine import versions
-from knowstream.run.folder import FORMAT, MOVED_FILES, Run
+from knowstream.run.folder import Run
 from knowstream.run.parts import Parts
-from knowstream.run.seal import SEAL, seal_cases
 from knowstream.run.tables import Key
 
 ABANDONED_SECONDS = 600
@@ -43,7 +42,6 @@ class Journal:
         if file not in self.written:
             self.written.append(file)
         with run.editing() as info:
-            info["format"] = FORMAT  # its tables may now have columns that an older one ignores
             entry = info.setdefault("steps", {}).setdefault(self.name, {})
             entry["tables"] = sorted({*entry.get("tables", []), file})
             if not has_rows:  # an export, from which no summary is made
@@ -113,19 +111,11 @@ class Journal:
                 for name in other.get("outputs", {}).keys() & outputs.keys():
                     del other["outputs"][name]
             earlier = entry.get("outputs", {})
-            outdated = [n for n in earlier if stale and not MOVED_FILES.match(f"{self.name}:{n}")]
+            outdated = list(earlier) if stale else []
             for name in outdated:
                 run.discard(name)
                 del earlier[name]
-            # The list of skips belongs to the step that the user started, whose name it has.
-            leader = info["steps"].setdefault(state.pop("leader", self.name), {})
             entry.update(state, outputs={**earlier, **outputs})
-            for name in (name for name in outputs if "_skipped" in name):
-                leader.setdefault("outputs", {})[name] = entry["outputs"].pop(name)
-            if self.changed and not (run.state / SEAL).exists():
-                run.reload()
-                seal_cases(run)
-                run.info = info
         return outdated
 
 

@@ -5,44 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from contextlib import ExitStack
-from pathlib import Path
-from typing import Any, Protocol
 
-from knowstream.cases.case import KEY_COLUMNS, Case
+from knowstream.cases.case import KEY_COLUMNS
 from knowstream.errors import NothingToDo, UserError
 from knowstream.hashing import digest
 from knowstream.model.tokens import Tokens
-from knowstream.run.answering import warn_of_unlike_queries
+from knowstream.run.answering import warn_of_unsuited_forms
 from knowstream.run.engine import Engine
+from knowstream.run.experiment import SKIPPED, Measurement, Row
 from knowstream.run.journal import Journal
 from knowstream.run.tables import Cell, Key, Request, Table
 from knowstream.run.unfinished import Unfinished
 
-SKIPPED = "_skipped"
-Row = dict[str, Any]
 Item = tuple[Tokens, list[Cell]]  # a case, and the cells to measure on it
-
-
-class Method(Protocol):
-    """How cells are measured."""
-
-    code: str  # its fingerprint
-    new_tokens: int  # how many it generates at most
-
-    def encode(self, case: Case) -> Tokens: ...
-
-    def meet_unmarked(self, file: Path) -> None:
-        """Stop or warn, since this code is edited and the file's rows have no fingerprint."""
-
-    def plan(self, request: Request, case: Tokens, cell: Cell) -> str | None:
-        """Take a cell on, or say why it cannot be measured on this case."""
-
-    def task(self, name: str) -> Any:
-        """The `model.jobs.Task` that runs beside the model."""
-
-    def rows(self, case: Tokens, returned: list[Row]) -> list[tuple[str, Row]]:
-        """From what the task returned for a case: its rows, each with its table's name. In place of
-        a cell's rows can stand one that has the cell and a reason under `SKIPPED`."""
 
 
 class Measurer:
@@ -53,7 +28,7 @@ class Measurer:
         self.unmerged: list[tuple[Request, Table]] = []
         self.checked = False
 
-    def fill(self, requests: list[Request], method: Method, whole: bool = False) -> None:
+    def fill(self, requests: list[Request], method: Measurement, whole: bool = False) -> None:
         """Add to each table the rows that it lacks. `Turns.shares` says what `whole` means."""
         requests = [request for request in requests if request.cases and request.cells]
         if not requests:
@@ -67,14 +42,13 @@ class Measurer:
                 locks.enter_context(turns.claimed(name))
                 code = str(cell.get("method", "")), method.code
                 tables[name] = Table(self.run, name, list(cell), bool(attempt), attempt, code)
-                if not attempt and tables[name].has_unmarked_rows():
-                    method.meet_unmarked(tables[name].file)
             self.tables |= tables
             self.journal.attempts += [table.parts for table in tables.values() if attempt]
             asked = [(request, tables[request.table]) for request in requests]
             for shard in turns.shares(requests[0].table, whole):
-                for table in tables.values() if shard != turns.shard else ():
-                    table.refresh()
+                if shard != turns.shard:
+                    for table in tables.values():
+                        table.refresh()
                 ids = shard.of(case.id for request in requests for case in request.cases)
                 try:
                     items = self.plan(asked, ids, method)
@@ -82,8 +56,9 @@ class Measurer:
                         Unfinished(self.run, self.journal.name).add(requests)
                     self.compute(tables, items, method)
                 except (UserError, KeyboardInterrupt):
-                    for table in () if attempt else tables.values():
-                        self.merge(table)
+                    if not attempt and not options.dry_run:
+                        for table in tables.values():
+                            self.merge(table)
                     raise
                 for table in tables.values():
                     table.flush()
@@ -92,7 +67,9 @@ class Measurer:
             if turns.shard.count == 1 and not options.dry_run:
                 self.merge_all()
 
-    def plan(self, asked: list[tuple[Request, Table]], ids: set[str], method: Method) -> list[Item]:
+    def plan(
+        self, asked: list[tuple[Request, Table]], ids: set[str], method: Measurement
+    ) -> list[Item]:
         """What is left to measure on these ids. If nothing is, the model is not loaded."""
         items: dict[Key, Item] = {}
         for request, table in asked:
@@ -111,14 +88,13 @@ class Measurer:
                         possible.append(cell)
         return [item for item in items.values() if item[1]]
 
-    def compute(self, tables: dict[str, Table], items: list[Item], method: Method) -> None:
+    def compute(self, tables: dict[str, Table], items: list[Item], method: Measurement) -> None:
         if not items:
             return
         asked = {item[0].key: item for item in items}
-        if "fact_forms" not in self.engine.kept and not self.journal.written and not self.checked:
-            self.checked = True  # newer runs were checked when their cases were built
-            cases = self.run.cases
-            warn_of_unlike_queries(self.engine, [c for c in cases if c.key in asked], cases)
+        if not self.checked and not self.journal.written:
+            self.checked = True
+            warn_of_unsuited_forms(self.engine, [c for c in self.run.cases if c.key in asked])
         for done, returned in self.engine.runner.map(method.task(next(iter(tables))), items):
             by_case: dict[Key, list[Row]] = {key: [] for key in done}
             for row in returned:
@@ -152,10 +128,11 @@ class Measurer:
         asked, self.unmerged, turns = self.unmerged, [], self.engine.turns
         tables = list({id(table): table for _, table in asked}.values())
         with self.run.locked():
-            for table in tables if turns.shard.count > 1 else ():
-                table.refresh()
-            if turns.shard.count > 1 and not all(request.is_in(t) for request, t in asked):
-                turns.stop_short()
+            if turns.shard.count > 1:
+                for table in tables:
+                    table.refresh()
+                if not all(request.is_in(table) for request, table in asked):
+                    turns.stop_short()
             for table in tables:
                 self.merge(table)
         self.count(asked)

@@ -140,16 +140,17 @@ class Neurons:
 def read_files(
     files: list[Path | None],
     size: int | None,
-    folder: Path,
+    run: Run,
     opened: Callable[[], Run],
     planned: bool,
 ) -> list[Neurons]:
-    """`opened` gives the run. In a `planned` command, a file need not be there yet."""
-    if not Run(folder).info.get("has_neurons", True):
+    """`opened` gives the run once its cases are built. In a `planned` command, a file need not be
+    there yet."""
+    if not run.info.get("has_neurons", True):
         raise NoNeurons
     selections = []
     for given in files:
-        file = given or folder / "kape.parquet"
+        file = given or run.path / "kape.parquet"
         if not file.is_file() and not planned:
             raise (UserError if given else NothingToDo)(
                 f"There is no {file}. Run 06_kape.py first, or give --neurons a file that it wrote."
@@ -163,5 +164,7 @@ def read_files(
         selections.append(Neurons(file, table, about | {"layers": info["layers"]}))
     tables = equal_in_size([neurons.table for neurons in selections], size)
     for neurons, table in zip(selections, tables, strict=True):
-        neurons.table, neurons.label = table, neurons.label + f" (size {size})" * bool(size)
+        neurons.table = table
+        if size:
+            neurons.label += f" (size {size})"
     return selections

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from knowstream.run.dry_run import DryRun
+from knowstream.run.folder import Run
+
 if TYPE_CHECKING:
     from knowstream.model.load import Loaded
 
@@ -39,12 +42,18 @@ class Caller:
     loaded: Loaded | None = None  # a model that the caller has loaded already
     draws: bool = True  # whether figures are drawn
     in_all: bool = False  # later steps follow, and the caller ends the command
-    scratch: Path | None = None  # where --dry-run works
-    folder: Path | None = None  # the user's run folder, of which `scratch` holds a copy
+    dry_runs: dict[Path, Run] | None = None  # with --dry-run: the runs that it holds in memory
     estimates: list[dict[str, Any]] = field(default_factory=list)
     unusable: list[str] = field(default_factory=list)  # in a dry run: why steps have nothing to do
     step: Any = None  # the step that ran last
-    leader: Any = None  # the step that has started this script, for one of its flags
+
+    def run_at(self, path: Path) -> Run:
+        """All steps of a dry run share one object, which holds the cases that it has made up."""
+        if self.dry_runs is None:
+            return Run(path)
+        if path not in self.dry_runs:
+            self.dry_runs[path] = DryRun(path)
+        return self.dry_runs[path]
 
 
 @dataclass(frozen=True, kw_only=True)

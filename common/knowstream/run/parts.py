@@ -40,8 +40,9 @@ class Parts:
 
     def add(self, rows: pd.DataFrame, about: dict[str, Any], replacing: Path | None = None) -> Path:
         file = replacing or self.folder / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.parquet"
-        with self.run.locked():
-            write_parquet(file, rows, about)
+        if not self.run.is_dry:
+            with self.run.locked():
+                write_parquet(file, rows, about)
         return file
 
     def add_records(self, records: list[Any], about: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from knowstream.data.storage import write_file
 from knowstream.errors import UserError, warn
 from knowstream.hashing import digest
 from knowstream.run.folder import Run
+from knowstream.run.migrate import FORMAT, migrate
 from knowstream.run.parts import read_about
 
 SEAL = "cases.json"  # in the run's .state: a hash of the file, of each case and of each column
@@ -36,14 +37,16 @@ def column_hashes(run: Run) -> dict[str, str]:
 
 
 def seal_cases(run: Run) -> None:
+    if run.is_dry:
+        return
     hashes = {"file": file_hash(run), "cases": case_hashes(run), "columns": column_hashes(run)}
     write_file(run.state / SEAL, json.dumps(hashes))
 
 
 def altered_cases(run: Run) -> set[tuple[str, ...]]:
-    """The keys of the cases that are edited or gone. Without a seal, as in a folder of an older
-    release, only the tables can tell of cases that are gone."""
-    if not run.cases:
+    """The keys of the cases that are edited or gone. If the seal is lost, only the tables can
+    tell of cases that are gone."""
+    if not run.cases or run.has_stand_ins:
         return set()
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         sealed = json.loads((run.state / SEAL).read_bytes())
@@ -85,6 +88,22 @@ def check_cases(run: Run, overwrite: bool = False) -> None:
         seal_cases(run)
 
 
+def open_for_writing(run: Run, overwrite: bool) -> None:
+    """Before a command adds anything to a run."""
+    if run.is_dry and overwrite:  # the real command would take the cases as they are
+        return
+    check_cases(run, overwrite)
+    if run.is_dry:
+        return
+    if run.info.get("format", FORMAT) < FORMAT:
+        with run.editing() as info:
+            migrate(run.path, info)
+    if run.cases and not (run.state / SEAL).exists():
+        with run.locked():
+            run.reload()
+            seal_cases(run)
+
+
 def check_run(run: Run) -> None:
     """Before a folder is only read: it has to hold a run, whose cases are as they were measured."""
     if not run.cases:
@@ -101,7 +120,7 @@ def check_columns(run: Run) -> None:
                 run.reload()
                 sealed, now = json.loads((run.state / SEAL).read_bytes()), column_hashes(run)
                 changed = [n for n, then in sealed["columns"].items() if now.get(n) != then]
-    if not changed:
+    if not changed or run.is_dry:
         return
     with run.editing() as info:
         for outputs in (step.get("outputs", {}) for step in info.get("steps", {}).values()):

@@ -66,7 +66,8 @@ class Selector:
                 about, sums.attrs = about | ({"set_aside": aside} if aside else {}), {}
             table = select(sums, about["tokens"], HALVES, self.options)
             about = about | {"options": self.options}
-            if file not in stored or stored[file][1] != about or not stored[file][0].equals(table):
+            is_new = file not in stored or stored[file][1] != about
+            if (is_new or not stored[file][0].equals(table)) and not self.run.is_dry:
                 self.journal.changed = True
                 with self.run.locked():
                     self.journal.record_table(self.run, file.name)
@@ -89,7 +90,8 @@ class Selector:
 
         def named(text: str) -> Path:
             plain = re.sub(r"[^a-z0-9]+", "_", text.lower()).strip("_")
-            return self.run.path / f"{self.stem}{f'-{plain}' * bool(text)}.parquet"
+            stem = f"{self.stem}-{plain}" if text else self.stem
+            return self.run.path / f"{stem}.parquet"
 
         theirs = stored[named(name)][1]["options"] if named(name) in stored else self.options
         if theirs == self.options or (name and self.overwrite):

@@ -22,7 +22,7 @@ from knowstream.data.compact import alike
 from knowstream.data.storage import write_parquet
 from knowstream.errors import UserError, warn
 from knowstream.run.fingerprint import version
-from knowstream.run.folder import ADDED_COLUMNS, Run, with_added_columns
+from knowstream.run.folder import Run
 from knowstream.run.parts import Parts, read_about
 from knowstream.run.row_names import RowNames
 
@@ -49,10 +49,8 @@ class Table:
         """
         self.run, self.name, self.overwrite, self.attempt = run, name, overwrite, attempt
         self.columns = [*KEY_COLUMNS, *columns]
-        self.file, self.code = run.path / f"{name}.parquet", dict([code] if code else [])
-        self.usual = ADDED_COLUMNS.get(name, {})
-        # A script that does not know a column measures at its usual value.
-        self.implied = {column: v for column, v in self.usual.items() if column not in columns}
+        self.file = run.path / f"{name}.parquet"
+        self.code = dict([code] if code else [])
         self.parts = Parts(run, f"{name}-{attempt}" if attempt else name)
         self.new: list[dict[str, Any]] = []
         self.new_skips: dict[tuple, str] = {}
@@ -60,14 +58,13 @@ class Table:
 
     def refresh(self) -> None:
         """Take in what other commands have measured. Only the names of rows are held."""
-        columns = [*self.columns, *self.implied]
         self.measured, abouts = RowNames(), []
         with self.run.locked():
             is_stored = not self.attempt and self.has_file()
-            for rows in self.run.chunks(self.name, columns) if is_stored else ():
-                self.measured.update(self.names(self.usual_rows(rows).drop_duplicates()))
-            for rows, about in self.parts.each(columns, compact=True):
-                self.measured.update(self.names(self.usual_rows(rows).drop_duplicates()))
+            for rows in self.run.chunks(self.name, self.columns) if is_stored else ():
+                self.measured.update(self.names(rows.drop_duplicates()))
+            for rows, about in self.parts.each(self.columns, compact=True):
+                self.measured.update(self.names(rows.drop_duplicates()))
                 abouts.append(about)
             self.skips = {} if self.attempt else self.stored_skips()
             if not self.attempt:
@@ -84,15 +81,8 @@ class Table:
         return self.file.exists()
 
     def stored_code(self) -> dict[str, str]:
-        """The fingerprint of each method. A table of an older release has none."""
+        """The fingerprint of each method."""
         return self.run.skips(self.name)[1].get("code", {}) | read_about(self.file).get("code", {})
-
-    def has_unmarked_rows(self) -> bool:
-        """Whether the code is no released one, and its method has rows without a fingerprint."""
-        ((method, code),) = self.code.items()
-        if not version(code) or method in self.stored_code() or not self.file.exists():
-            return False
-        return not method or method in self.run.chunks(self.name, ["id", "method"]).unique("method")
 
     def is_other(self, code: dict[str, str]) -> bool:
         return any(version(code.get(m, ours)) != version(ours) for m, ours in self.code.items())
@@ -101,37 +91,17 @@ class Table:
         if any(map(self.is_other, [self.stored_code(), *(a.get("code", {}) for a in abouts)])):
             raise other_code(self.file)
 
-    def read(self, columns: list[str] | None = None, compact: bool = False) -> pd.DataFrame:
-        try:
-            return self.run.table(self.name, columns, compact)
-        except UserError:
-            if not self.overwrite:
-                raise
-            return pd.DataFrame()
-
-    @property
-    def stored(self) -> pd.DataFrame:
-        return self.read()
-
     def stored_skips(self) -> dict[tuple, str]:
         skipped, _ = self.run.skips(self.name)
         rows = skipped.reindex(columns=[*KEY_COLUMNS, "cell", "reason"]).itertuples(index=False)
         return {tuple(map(sys.intern, name)): sys.intern(reason) for *name, reason in rows}
 
-    def usual_rows(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """The rows that a script may take for its own, if it does not know all columns."""
-        for column, value in self.implied.items() if len(rows) else ():
-            rows = rows[rows[column] == value]
-        return rows
-
-    own = usual_rows  # its name in release 89b75f4
-
     def names(self, rows: pd.DataFrame) -> list[tuple]:
-        return list(rows[self.columns].itertuples(index=False, name=None)) if len(rows) else []
+        return list(rows.reindex(columns=self.columns).itertuples(index=False, name=None))
 
     def label(self, cell: Cell) -> str:
-        """How a skip names its cell: as it did before a column was added, at its usual value."""
-        return json.dumps({c: v for c, v in cell.items() if (c, v) not in self.usual.items()})
+        """How a skip names its cell."""
+        return json.dumps(cell)
 
     def has(self, key: Key, cell: Cell) -> bool:
         return (*key, *cell.values()) in self.measured
@@ -143,7 +113,7 @@ class Table:
         self.skips[(*key, self.label(cell))] = self.new_skips[(*key, self.label(cell))] = reason
 
     def add(self, rows: list[dict[str, Any]]) -> None:
-        self.new += [{**row, **self.implied} for row in rows]
+        self.new += rows
         self.measured.update(tuple(row[column] for column in self.columns) for row in rows)
 
     def flush(self) -> None:
@@ -162,7 +132,7 @@ class Table:
             [t.assign(_part=i) for i, t in enumerate(alike(tables))], ignore_index=True
         )
         tables.clear()
-        cells = rows.groupby([*self.columns, *self.implied], dropna=False, observed=True)
+        cells = rows.groupby(self.columns, dropna=False, observed=True)
         newest = cells._part.transform("max")
         order = rows.loc[rows.pop("_part") == newest, KEY_COLUMNS]
         return rows.take(order.sort_values(KEY_COLUMNS, kind="stable").index)
@@ -228,13 +198,13 @@ class Table:
         """The files' rows, merged. Of the table's stored rows, only `kept(rows)` are taken."""
         for tables in read_chunks(files):
             if files[0] == self.file and len(tables[0]):
-                tables[0] = kept(with_added_columns(tables[0], self.name))
+                tables[0] = kept(tables[0])
             if tables := [rows for rows in tables if len(rows)]:
                 yield self.merged(tables) if len(tables) > 1 else tables[0]
 
     def without_skipped(self, rows: pd.DataFrame, skips: dict[tuple, str]) -> pd.DataFrame:
         """For --overwrite, in which a skip replaces a row too."""
-        names = self.usual_rows(rows)[self.columns]
+        names = rows[self.columns]
         numbers = names.groupby(self.columns, dropna=False, observed=True).ngroup()
         firsts = numbers.drop_duplicates()
         cells = names.loc[firsts.index].to_dict("records")
@@ -246,21 +216,17 @@ class Table:
         for file in Parts(self.run, self.name).files():
             if self.is_other(read_about(file).get("code", {})):
                 file.unlink()
-        code = self.stored_code()
-        # Rows without a fingerprint are taken for a released script's.
-        comparable = self.code.keys() <= code.keys() or not any(map(version, self.code.values()))
-        return not comparable or self.is_other(code)
+        return self.is_other(self.stored_code())
 
     def is_of_method(self, rows: pd.DataFrame) -> pd.Series:
         (method,) = self.code
         return rows.method == method if method and "method" in rows else pd.Series(True, rows.index)
 
     def skips_of_other_methods(self, skips: dict[tuple, str]) -> dict[tuple, str]:
-        usual = self.usual.get("method", "")
         return {
             name: why
             for name, why in skips.items()
-            if json.loads(name[-1]).get("method", usual) not in self.code
+            if json.loads(name[-1]).get("method", "") not in self.code
         }
 
     def keep_copy_of_lost_rows(self) -> None:
@@ -308,8 +274,3 @@ def other_code(file: object) -> UserError:
 
 def skips_of(abouts: list[dict[str, Any]]) -> dict[tuple, str]:
     return {tuple(name): reason for about in abouts for *name, reason in about["skips"]}
-
-
-def skips_in(parts: list[tuple[pd.DataFrame, dict[str, Any]]]) -> dict[tuple, str]:
-    """For programs of release 89b75f4."""
-    return skips_of([about for _, about in parts])
