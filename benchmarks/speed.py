@@ -7,7 +7,7 @@
 
 RUN is a folder that step 01 has built with questions and facts; docs/performance.md gives the
 command. Both sides run in this process, on the same weights, precision and threads, with loading
-left out. TransformerLens joins in for 05 and 08 if it is installed.
+left out.
 
 `--against cache-free` puts the path that remote jobs take, which uses no key-value cache, in the
 plain method's place. A ratio above 1 then says that the cache makes a local run faster.
@@ -16,7 +16,6 @@ plain method's place. A ratio above 1 then says that the cache makes a local run
 from __future__ import annotations
 
 import copy
-import importlib.util
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -195,14 +194,12 @@ def main(
         raise click.ClickException(f"{run} has no cases. Build them with step 01.")
     loaded, plain = load_both(folder.info["model"], device, dtype, llama_8b_layers)
     runner = partial(Runner, loaded.model, batch_tokens, dtype)
-    others: dict[str, Callable[[works.Work], Numbers]] = {"plain": partial(theirs, plain=plain)}
-    if against == "cache-free":
-        others, share = {against: lambda work: ours(work, runner(caches=False))}, 1
-    elif importlib.util.find_spec("transformer_lens") and not llama_8b_layers:
-        from with_transformer_lens import Lens
 
-        lens = Lens(folder.info["model"], device, getattr(torch, dtype))
-        others["TransformerLens"] = partial(theirs, plain=lens)
+    def other(work: works.Work) -> Numbers:
+        return theirs(work, plain) if against == "plain" else ours(work, runner(caches=False))
+
+    if against == "cache-free":
+        share = 1
     plain.run(list(range(256)))  # the first large pass is slow, for whichever side has it
     for caches in (True, False):  # so is nnsight's first trace of each kind
         ours(works.answers(loaded, [loaded.encoder.encode(folder.cases[0])]), runner(caches=caches))
@@ -218,22 +215,24 @@ def main(
         fast, seconds, peak = timed(partial(ours, work, runner()))
         count = len(work.asked)
         tokens = round(sum(len(case.prompt) for case in work.asked) / count)
-        for method, other in others.items():
-            if method == "TransformerLens" and not name.startswith(("05", "08")):
-                continue
-            slow, their_seconds, their_peak = timed(partial(other, work))
-            their_seconds /= work.share
-            differs = gap(fast, slow, work.share == 1)
-            ratio = f"{their_seconds / seconds:.1f}x" if differs <= TOLERANCE[dtype] else "DISAGREE"
-            row = {"work": name, "cases": count, "tokens": tokens, "against": method}
-            row |= {"their s/case": round(their_seconds / count, 3)}
-            row |= {
-                "our s/case": round(seconds / count, 3),
-                "gap": f"{differs:.0e}",
-                "ratio": ratio,
-            }
-            rows.append(row | ({"their GB": their_peak, "our GB": peak} if peak else {}))
-            click.echo(f"{name}, against {method}: {ratio}", err=True)
+        slow, their_seconds, their_peak = timed(partial(other, work))
+        their_seconds /= work.share
+        differs = gap(fast, slow, work.share == 1)
+        ratio = f"{their_seconds / seconds:.1f}x" if differs <= TOLERANCE[dtype] else "DISAGREE"
+        row = {
+            "work": name,
+            "cases": count,
+            "tokens": tokens,
+            "against": against,
+            "their s/case": round(their_seconds / count, 3),
+            "our s/case": round(seconds / count, 3),
+            "gap": f"{differs:.0e}",
+            "ratio": ratio,
+        }
+        if peak:
+            row |= {"their GB": their_peak, "our GB": peak}
+        rows.append(row)
+        click.echo(f"{name}, against {against}: {ratio}", err=True)
     click.echo(works.table(rows))
     if any(row["ratio"] == "DISAGREE" for row in rows):
         raise click.ClickException("Some results disagree, so their ratio is not given.")

@@ -236,7 +236,7 @@ def summarise(step: ks.Step, read: dict[str, int]) -> dict[str, pd.DataFrame]:
 )
 @click.option(
     "--contexts",
-    type=click.Choice(["file", "on-subject", "other-subjects", "retrieve", "generate"]),
+    type=click.Choice(["file", "on-subject", "other-subjects", "retrieve", "generate", "template"]),
     help="Where facts get their contexts. on-subject and other-subjects (or template) state the "
     "fact among sentences on its subject, or on others. [default: file if it has any, else "
     "on-subject]",

@@ -71,7 +71,7 @@ def test_a_stored_run_keeps_its_kind_of_context(model, tmp_path):
         )
         return {subject: c["passage"] for (subject, name), c in cases.items() if name == "gold"}
 
-    others = passages("named", 2, "--contexts", "other-subjects")
+    others = passages("named", 2, "--contexts", "template")
     assert passages("named", 2, "--contexts", "other-subjects") == others
     assert [text.count(subject) for subject, text in others.items()] == [1, 1]
     assert [text.count(subject) for subject, text in passages("new", 2).items()] == [5, 5]

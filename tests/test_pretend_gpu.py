@@ -49,6 +49,7 @@ RUNS = {
     ),
     "passages": (
         f"""build-passages {SAMPLE} --conditions closed_book,gold --passages 2 --gold-position 1
+        many-passages --conditions gold
         sources --conditions gold""",
         ["passage_flow", "knockout_passages", "sources", "response_logp"],
     ),

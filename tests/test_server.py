@@ -188,7 +188,6 @@ def test_without_gradients_03_says_so_after_one_job(llama, own_cases, tmp_path, 
 
 
 def test_passages_heads_and_the_dial_with_an_ordinary_key(llama, tmp_path):
-    """Scripts 10, 11 and 13, which these options of 02, 03, 04 and 07 start."""
     passages = ["Rome is old.", "Cairo lies on the Nile."]
     rows = [
         {"question": f"{n}. Where is Cairo?", "passages": passages, "key": "Nile"} for n in range(4)
@@ -197,17 +196,17 @@ def test_passages_heads_and_the_dial_with_an_ordinary_key(llama, tmp_path):
     facts = ("--cases", conflicting_facts(llama, tmp_path, 10))
     for name, *where in (("there", "--remote"), ("here",)):
         start = ("--model", llama, "--max-new-tokens", 3, "--run")
-        for step in (("attention-flow", "--per-head"), ("knockout",), ("knockout", "--per-head")):
+        for step in (("heads", "--measure", "flow"), ("many-passages",), ("heads",)):
             succeed(*step, *start, tmp_path / name, *asked, *where)
-        succeed("saliency", "--per-head", "--method=ablation", *start, tmp_path / name, *where)
+        succeed("heads", "--measure", "ablation", *start, tmp_path / name, *where)
         start += (tmp_path / f"{name}-facts", *facts)
         succeed("kape", *start, "--kind", "fact", "--lowest", 0.2)
-        succeed("deactivate", *start, "--scale", 3, *where)
+        succeed("peers", *start, "--strength", 1, *where)
     names = ["passage_flow", "attention_flow_heads", "knockout_passages", "knockout_heads"]
     names += ["knockout_head_sets", "saliency_heads"]
     assert_same_results(tmp_path / "there", tmp_path / "here", names)
-    assert_same_results(tmp_path / "there-facts", tmp_path / "here-facts", ["dial"])
-    assert "Use 06_kape.py" in refused("kape", *start, "--select", "effect", "--remote")
+    assert_same_results(tmp_path / "there-facts", tmp_path / "here-facts", ["peers"])
+    assert "Use 06_kape.py" in refused("dial", *start, "--select", "effect", "--remote")
 
 
 def test_a_dial_of_heads_and_its_peers_with_an_ordinary_key(llama, tmp_path):
@@ -301,7 +300,7 @@ def test_an_edited_script_does_not_collect_the_old_ones_job(llama, own_cases, tm
 def test_effects_and_heads_saliency_where_there_are_gradients(llama, tmp_path, trusted):
     start = ("--model", llama, "--cases", conflicting_facts(llama, tmp_path, 10), "--kind", "fact")
     for name, *where in (("there", "--remote"), ("here",)):
-        for step in (("kape", "--select", "effect"), ("saliency", "--per-head")):
+        for step in (("dial", "--select", "effect"), ("heads", "--measure", "saliency")):
             succeed(*step, *start, "--max-new-tokens", 3, "--run", tmp_path / name, *where)
     assert_same_results(tmp_path / "there", tmp_path / "here", ["effect", "saliency_heads"])
 

@@ -30,6 +30,8 @@ class Recipe:
     counterfactual: bool = False
 
     def __post_init__(self) -> None:
+        if self.contexts == "template":  # the manual gives both names
+            object.__setattr__(self, "contexts", "other-subjects")
         if self.place >= self.segments:
             raise UserError(f"--attribute-segment counts from 0; give one below {self.segments}.")
         if self.gold_position and self.passages == 1:

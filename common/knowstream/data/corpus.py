@@ -43,8 +43,9 @@ class Corpus:
         else:
             content = [("", self.input.fingerprint())]
         names = [columns.names.get(field) for field in ("text", "title")]
-        # Release 89b75f4 cut documents only at spaces, so its index of such text is not reused.
-        recut = ["spaceless"] * any(has_spaceless_text(read_text(path)) for path in self.documents)
+        # Text without spaces is cut by a rule of its own. Stored cases have this in their `origin`.
+        is_spaceless = any(has_spaceless_text(read_text(path)) for path in self.documents)
+        recut = ["spaceless"] if is_spaceless else []
         self.fingerprint = digest(LAYOUT, content, names, *self.declared_encoding(), *recut)
         hosted = self.input.named or self.input.hosted
         where = self.input.given if hosted else str(Path(given).expanduser().resolve())

@@ -200,10 +200,6 @@ class Attention:
         """What the heads gather with these weights (head, query, key): (head, query, d_head)."""
         return product(weights, self.values(row))
 
-    def sensitivity(self, gradient: Tensor, row: int) -> Tensor:
-        """dL/dA[head, query, key], from dL/d`output` of the same queries (head, query, d_head)."""
-        return product(gradient, self.values(row).transpose(1, 2))
-
     def per_head(self, states: Tensor) -> Tensor:
         """Under grouped-query attention, neighbouring heads share a key and value head."""
         states, group = states.detach().float(), self.heads // len(states)

@@ -53,8 +53,8 @@ class Backward:
         self.objective = [(part * grad).sum() for part, grad in zip(states, self.owed, strict=True)]
 
     def in_trace(self, states: list[Tensor]) -> tuple[Tensor, ...]:
-        """As `gradients`, but at the end of the trace and in nnsight's form, which a sandbox can
-        serve. The states must be in the order in which the model computed them."""
+        """The loss's gradient at each of these states, at the end of the trace. They must be in the
+        order in which the model computed them. A sandbox can serve this form of nnsight's."""
         objective, self.objective = self.objective, []
         if not self.at_end:  # There are no logits, but their sum gives every layer a gradient.
             objective.append(self.model.net.output.logits.sum())
@@ -64,12 +64,3 @@ class Backward:
                 grads.append(state.grad)
         self.owed = [state.grad for state in self.inputs]  # type: ignore[misc]
         return tuple(reversed(grads))  # type: ignore[arg-type]
-
-    def gradients(self, states: list[Tensor]) -> tuple[Tensor, ...]:
-        """The loss's gradient at each of these states of the batch that was just traced."""
-        import torch
-
-        objective, self.objective = self.objective, []
-        grads = torch.autograd.grad(objective, states + self.inputs, materialize_grads=True)
-        self.owed = list(grads[len(states) :])
-        return grads[: len(states)]

@@ -105,7 +105,6 @@ class Fork:
     def __init__(self, model: Model, past: Past, rows: list[list[Branch]]) -> None:
         import torch
 
-        self.branches = [part for row in rows for part in row]
         taken = [slots(row) for row in rows]
         before = max(map(len, taken))
         self.width = max(sum(part.length for part in row) for row in rows)
@@ -127,7 +126,7 @@ class Fork:
                 visible[index, first:end, keys] = positions <= positions[part.start :, None]
                 self.ends.append((index, end))
                 self.keys.append(keys)
-        self.positions, self.visible = at[:, before:], visible
+        self.positions = at[:, before:]
         self.mask, self.beyond = with_windows(model, visible, self.positions, at)
 
     def inputs(self) -> dict[str, Any]:
@@ -139,45 +138,6 @@ class Fork:
             "use_cache": True,
         }
 
-    def columns(self, index: int, positions: list[int]) -> list[int]:
-        """Where these positions of a branch lie in its row."""
-        return [self.keys[index][position] - self.past.width for position in positions]
-
-    def where(self, positions: list[list[int]]) -> tuple[Tensor, Tensor]:
-        """An index into (row, query), for a list of positions in each branch."""
-        import torch
-
-        pairs = [
-            (self.ends[index][0], column)
-            for index, of_branch in enumerate(positions)
-            for column in self.columns(index, of_branch)
-        ]
-        rows, columns = torch.tensor(pairs).T
-        return rows, columns
-
-    def laid_out(self, values: list[Tensor]) -> Tensor:
-        """(row, query, ...) from a tensor (token, ...) for each branch; 0 in the padding."""
-        whole = values[0].new_zeros(*self.ids.shape, *values[0].shape[1:])
-        for (row, end), value in zip(self.ends, values, strict=True):
-            whole[row, end - len(value) : end] = value
-        return whole
-
-    def edges(self, sources: list[list[int]], destinations: list[list[int]]) -> Tensor:
-        """Booleans (row, query, key): in each branch, from a source to a later destination."""
-        import torch
-
-        edges = torch.zeros_like(self.visible)
-        for index, ((row, _), keys) in enumerate(zip(self.ends, self.keys, strict=True)):
-            paying = torch.tensor(self.columns(index, destinations[index]))[:, None]
-            later = torch.tensor(destinations[index])[:, None] > torch.tensor(sources[index])
-            edges[row, paying, torch.tensor([keys[s] for s in sources[index]])] = later
-        return edges
-
     def absorbed(self, cache: Any) -> Past:
-        """The past after this batch, from the cache that its trace filled. See `branch`."""
+        """The past after this batch, from the cache that its trace filled."""
         return self.past.then_filled(cache, self.width)
-
-    def branch(self, index: int, start: int, about: Any = None) -> Branch:
-        """A branch of one of these branches, in the past that `absorbed` gives."""
-        ids = self.branches[index].ids
-        return Branch(self.ends[index][0], self.keys[index][:start], ids, about)

@@ -46,7 +46,8 @@ class Line:
             return None
         written = len(self.tokens)
         allowed = sorted({tokens[written] for tokens, _ in self.runs if len(tokens) > written})
-        return allowed + self.ends * any(written in stops for _, stops in self.runs)
+        may_end = any(written in stops for _, stops in self.runs)
+        return allowed + self.ends if may_end else allowed
 
     def take(self, token: int) -> int:
         """Write a token, or -1 if the logits were not finite. Returns what the model reads."""
@@ -61,17 +62,6 @@ class Line:
             self.tokens.append(token)
         self.ended |= len(self.tokens) == self.longest
         return self.ends[0] if self.ended else token
-
-    def choose(self, logits: Tensor) -> int:
-        """Take the likeliest token that is allowed, and return what the model should read next."""
-        return self.take(likeliest([self], logits[None])[0])
-
-    def follow(self, logits: Tensor, runs: list[tuple[list[int], list[int]]]) -> int:
-        """Narrow `runs` down to those that go on with the likeliest of their tokens."""
-        self.runs, written = runs, len(self.tokens)
-        (token,) = likeliest([self], logits[None])
-        self.runs = [pair for pair in runs if pair[0][written : written + 1] == [token]]
-        return token
 
 
 def likeliest(lines: list[Line], logits: Tensor, mix: Mix | None = None) -> list[int]:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from knowstream.model.attention import CHUNK, upload
+from knowstream.model.attention import upload
 
 Layers = list[tuple[Tensor, Tensor]]
 
@@ -91,14 +91,6 @@ class Past:
         layers = [(keys[:, :, :length], values[:, :, :length]) for keys, values in self.layers]
         return Past(layers, [length])
 
-    def shortened(self, lengths: list[int]) -> Past:
-        """The first `lengths[row]` tokens of each row."""
-        width, starts = max(lengths), [self.width - length for length in self.lengths]
-        slots = [
-            [0] * (width - n) + [*range(a, a + n)] for a, n in zip(starts, lengths, strict=True)
-        ]
-        return Past(self.gathered([*range(len(lengths))], slots).layers, lengths)
-
     def gathered(self, rows: list[int], slots: list[list[int]]) -> Past:
         """These keys of these rows. The padding is on the right, and for the caller to mask."""
         width = max(map(len, slots))
@@ -150,35 +142,6 @@ class Continuation:
             "use_cache": True,
         }
 
-    def rewire(self, positions: Tensor, visible: Tensor, eager: bool) -> None:
-        """Give every row these positions (query) and this mask (query, key), not the causal one."""
-        mask = torch.where(visible, 0.0, -torch.inf) if eager else visible
-        self.positions = positions.expand(len(self.lengths), -1)
-        self.mask = mask.expand(len(self.lengths), 1, -1, -1)
-
-    def queries(self, row: int, positions: list[int]) -> list[int]:
-        """Where these positions lie among the traced tokens. Others are left out."""
-        before = self.past.lengths[row]
-        return [p - before for p in positions if 0 <= p - before < self.lengths[row]]
-
-    def keys(self, row: int, positions: list[int]) -> list[int]:
-        """Where these positions lie among the past and the traced tokens. Later ones are not."""
-        before = self.past.lengths[row]
-        return [self.past.width - before + p for p in positions if p < before + self.lengths[row]]
-
-    def chunks(self, row: int, first: int = 0) -> list[slice]:
-        """The row's queries from `first` on, a few at a time."""
-        length = self.lengths[row]
-        return [slice(start, min(start + CHUNK, length)) for start in range(first, length, CHUNK)]
-
-    def edges(self, sources: list[list[int]], destinations: list[list[int]]) -> Edges:
-        """The attention edges between two lists of positions in each row."""
-        edges = Edges(len(self.lengths), self.past.width, self.width)
-        for row in range(len(self.lengths)):
-            edges.sources[row, self.keys(row, sources[row])] = True
-            edges.destinations[row, self.queries(row, destinations[row])] = True
-        return edges
-
     def absorbed(self, cache: Any) -> Past:
         """The past after this batch, from the cache that its trace filled."""
         lengths = [a + b for a, b in zip(self.past.lengths, self.lengths, strict=True)]
@@ -208,22 +171,3 @@ class WholeRows(Continuation):
 
     def inputs(self) -> dict[str, Any]:
         return {"input_ids": self.ids, "use_cache": False}
-
-
-class Edges:
-    """Every edge from a source to a later destination. A token's edge to itself is none."""
-
-    def __init__(self, rows: int, past: int, traced: int) -> None:
-        self.sources = torch.zeros(rows, past + traced, dtype=torch.bool)
-        self.destinations = torch.zeros(rows, traced, dtype=torch.bool)
-        self.key_index = torch.arange(past + traced)
-        self.query_index = self.key_index[past:]
-
-    def mask(self, row: int | slice = slice(None), queries: slice = slice(None)) -> Tensor:
-        """Booleans, (batch, query, key); for one row, (query, key)."""
-        earlier = self.key_index < self.query_index[queries, None]
-        return self.destinations[row, queries, None] & self.sources[row, None, :] & earlier
-
-    def total(self, matrix: Tensor, row: int, queries: slice) -> float:
-        """The sum of a (query, key) matrix over these edges."""
-        return float((matrix * self.mask(row, queries).to(matrix.device)).sum())

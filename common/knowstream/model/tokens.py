@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-ANSWERS = ("target", "internal", "external", "planted", "rival", "response")
-
 
 class Skip(Exception):
     """An experiment is not possible on a case. The message is the reason, which is counted."""
@@ -133,15 +131,6 @@ class Tokens:
     def unshared_length(self) -> int:
         """The prompt's tokens after the instruction and the examples, which cases share."""
         return len(self.prompt) - self.spans.get("body", [0])[0]
-
-    own_length = unshared_length  # its name in released scripts
-
-    def lacks(self, *names: str) -> str | None:
-        """Why these spans and answers cannot be measured, if one of them is missing."""
-        for name in names:
-            if name not in (self.answers if name in ANSWERS else [*self.spans, "last"]):
-                return f"no {name} {'answer' if name in ANSWERS else 'span'}"
-        return None
 
 
 def count_edges(sources: list[int], destinations: list[int]) -> int:
