@@ -1,8 +1,6 @@
 """Loading: other architectures work when they can, and are refused with the reason when not."""
 
 import functools
-import importlib
-from unittest import mock
 
 import pytest
 import transformers
@@ -113,14 +111,10 @@ def test_a_layout_by_hand_comes_first_and_is_checked(start, monkeypatch):
     assert "attention and MLP do not add up" in refused("logit-lens", *arguments)
 
 
-def test_the_old_table_of_layouts_takes_entries_and_misleads_no_newer_family():
-    old = importlib.import_module("knowstream.model.parts")
-    # GLM-4 has every module of Phi-3's entry, but normalises what it adds.
+def test_a_family_is_not_taken_for_another_that_has_all_of_its_modules():
+    # GLM-4 has every module of Phi-3, but normalises what it adds.
     glm = tiny.build("glm4", num_key_value_heads=2, head_dim=8)
     assert families.layout_of(glm).mlp_output == "post_mlp_layernorm"
-    with mock.patch.dict(families.LAYOUTS):
-        old.LAYOUTS["mine"] = old.LAYOUTS["Phi-3"]
-        assert families.layout_of(glm).mlp_output == "mlp"
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

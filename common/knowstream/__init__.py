@@ -10,12 +10,7 @@ import numpy  # noqa: F401
 from knowstream import dependencies  # noqa: F401  # refuses old libraries before they are imported
 from knowstream.cases import conflicts
 from knowstream.cases.case import KEY_COLUMNS, Case, Context
-from knowstream.cases.conditions import Candidates
-from knowstream.cases.recipe import Recipe
 from knowstream.cli import flags
-from knowstream.cli.notebook import Results, analyse
-from knowstream.cli.plain_prompts import measure
-from knowstream.cli.show import show
 from knowstream.cli.start import script
 from knowstream.cli.step import Step
 from knowstream.data import metrics
@@ -33,6 +28,11 @@ from knowstream.run.neurons import FEW_QUESTIONS, Neurons, half_of, hashes_of, s
 from knowstream.version import __version__
 
 if TYPE_CHECKING:
+    from knowstream.cases.conditions import Candidates
+    from knowstream.cases.recipe import Recipe
+    from knowstream.cli.notebook import Results, analyse
+    from knowstream.cli.plain_prompts import measure
+    from knowstream.cli.show import show
     from knowstream.model.generate import Prompts
     from knowstream.model.trace_batch import Batch
     from knowstream.model.traced import Model
@@ -47,11 +47,27 @@ __all__ = [
     "stages", "stated", "stats", "warn", "without",
 ]
 # fmt: on
-# Importing torch takes seconds, which a command with nothing left to measure is spared.
-NEED_TORCH = {"Batch": "trace_batch", "Model": "traced", "Prompts": "generate"}
+
+# These names load on first use. An analysis needs nothing of build/ and tools/, and a command with
+# nothing left to measure is spared the seconds that importing torch takes.
+ON_FIRST_USE = {
+    "Batch": "knowstream.model.trace_batch",
+    "Model": "knowstream.model.traced",
+    "Prompts": "knowstream.model.generate",
+    "Candidates": "knowstream.cases.conditions",
+    "Recipe": "knowstream.cases.recipe",
+    "Results": "knowstream.cli.notebook",
+    "analyse": "knowstream.cli.notebook",
+    "measure": "knowstream.cli.plain_prompts",
+    "show": "knowstream.cli.show",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in NEED_TORCH:
+    if name not in ON_FIRST_USE:
         raise AttributeError(f"knowstream has no `{name}`. docs/api.md lists its names.")
-    return getattr(importlib.import_module(f"knowstream.model.{NEED_TORCH[name]}"), name)
+    return getattr(importlib.import_module(ON_FIRST_USE[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
+from knowstream.cli.flags import NAME_FINDER
 from knowstream.data.text import Range
 from knowstream.errors import UserError, gist
 
-MODEL = "dslim/bert-base-NER"
 TYPES = {"PER": "person", "LOC": "place", "GPE": "place", "ORG": "organisation"}
 AROUND = 120  # characters that the model reads on each side of a mention
 SURE = 0.8
@@ -22,7 +22,7 @@ class Entity(NamedTuple):
 class Entities:
     """The model is small, and is loaded when it is first needed."""
 
-    def __init__(self, model: str = MODEL, device: str | None = None) -> None:
+    def __init__(self, model: str = NAME_FINDER, device: str | None = None) -> None:
         self.model, self.device = model, device or "cpu"
         self.tag = cache(lambda text: self.pipeline(text))
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import click
 
-from knowstream.cases import entities
 from knowstream.cases.case import CONDITIONS
-from knowstream.data import retrieval
 
-ENCODER, NAME_FINDER = retrieval.ENCODER, entities.MODEL  # step 01's default models
+# Step 01's default models.
+ENCODER = "intfloat/e5-small-v2"
+NAME_FINDER = "dslim/bert-base-NER"
 
 
 class Number(click.FloatRange):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
@@ -15,22 +14,20 @@ from typing import Any
 
 import click
 import pandas as pd
-from click.core import ParameterSource
 
 from knowstream.cases.case import CONDITIONS, KEY_COLUMNS, Case
-from knowstream.cases.recipe import Recipe
 from knowstream.cli.closing import Closing
 from knowstream.data.chunks import Chunks
-from knowstream.data.corpus import Corpus
+from knowstream.data.documents import SAMPLE, find_documents, read_passages
+from knowstream.data.inputs import Input
 from knowstream.data.rows import Columns
-from knowstream.data.sources import SAMPLE, read_sources
 from knowstream.data.storage import stamp, write_file
 from knowstream.errors import NothingToDo, Stopped, UserError, warn
 from knowstream.hashing import digest
 from knowstream.results import groups, selection, stages, stats
 from knowstream.results.counts import Counts
 from knowstream.results.outputs import Outputs
-from knowstream.run import borrowed_cases, building, copies, embeddings, exports, neurons
+from knowstream.run import building, copies, embeddings, exports, neurons
 from knowstream.run.engine import Engine
 from knowstream.run.experiment import Experiment, Measurement
 from knowstream.run.folder import Run
@@ -40,7 +37,6 @@ from knowstream.run.options import Options
 from knowstream.run.receipt import REDRAWN
 from knowstream.run.seal import open_for_writing
 from knowstream.run.selector import Selector
-from knowstream.run.supply import Supplier
 from knowstream.run.unfinished import Unfinished
 
 SPANS = ("context", "key", "query", "answer_prompt", "subject", "context_subject", "body", "last")
@@ -98,51 +94,23 @@ class Step:
         self,
         datasets: Iterable[str],
         conditions: list[Callable],
-        recipe: Recipe,
+        recipe: Any,
         corpus: str | None,
         index: Path | None,
         cases_from: Path | None = None,
     ) -> dict[str, int]:
         """Step 01: build and answer the cases that the run lacks. Returns each data set's rows."""
-        if bool(datasets := [*datasets]) == bool(cases_from):
-            raise UserError("Give either --dataset (try `--dataset sample`) or --cases-from.")
-        if self.options.overwrite and self.options.untrained:
-            raise UserError(
-                "In step 01, --overwrite replaces the trained model's results too. To do that, "
-                "leave --untrained out."
-            )
-        if self.options.overwrite:
-            self.engine = Engine(self.options, self.run, anew=True)
-        if cases_from:
-            self.refuse_beside_cases_from()
-            asked = self.options.conditions, self.options.key
-            supply = borrowed_cases.cases_from(cases_from, self.run, *asked)
-            self.check_conditions(case.condition for case in Run(cases_from).cases)
-            read, odd = dict(Counter(case.dataset for case in supply.closed)), 0
-        else:
-            choosers = {function.__name__: function for function in conditions}
-            self.check_conditions(choosers)
-            columns = Columns(self.options.columns, recipe.counterfactual)
-            kept = {case.id for case in self.run.cases}
-            sources = read_sources(datasets, columns, self.options.limit, self.engine.seed, kept)
-            supply = Supplier(self.engine, sources, recipe, corpus, index, choosers).supply()
-            read, odd = {s.name: s.read for s in sources}, sum(s.odd for s in sources)
-        self.engine, self.opened = building.update_cases(self.engine, self.journal, supply), True
+        from knowstream.run.offer import offer  # no analysis needs this part of the package
+
+        offered = offer(self.engine, [*datasets], conditions, recipe, corpus, index, cases_from)
+        self.engine = building.update_cases(offered.engine, self.journal, offered.supply)
+        self.opened = True
         self.settle()
         skipped, _ = self.run.skips("cases")
         self.journal.skipped.update(zip(skipped.condition, skipped.reason, strict=True))
-        if odd:
-            self.journal.skipped["closed_book", "its row cannot be read"] += odd
-        return read
-
-    def refuse_beside_cases_from(self) -> None:
-        source_of = click.get_current_context().get_parameter_source
-        for name in ["columns", *self.script_options]:
-            if name != "cases_from" and source_of(name) is ParameterSource.COMMANDLINE:
-                raise UserError(
-                    f"--cases-from takes the passages as they are, so --{name.replace('_', '-')} "
-                    "would have no effect. Leave it out."
-                )
+        if offered.unreadable:
+            self.journal.skipped["closed_book", "its row cannot be read"] += offered.unreadable
+        return offered.rows
 
     def open(self) -> Run:
         """The run, with its cases. With --cases, those that are missing are built."""
@@ -165,7 +133,7 @@ class Step:
                 )
             self.engine.refuse_other_weights(self.engine.folder_changed)
             open_for_writing(self.run, self.options.overwrite)
-            self.check_conditions(case.condition for case in self.run.cases)
+            self.options.check_conditions(case.condition for case in self.run.cases)
             if self.options.split:
                 groups.check(self.run.cases, self.options.split)
             self.opened = True
@@ -187,11 +155,6 @@ class Step:
         self.engine = Engine(replace(options, cases=None, revision=None), control)
         self.journal, self.opened = Journal(self.name, self.recorded_options()), False
         click.echo("Untrained control: random weights, on the trained model's cases and keys.")
-
-    def check_conditions(self, further: Iterable[str]) -> None:
-        known = dict.fromkeys([*CONDITIONS, *further])
-        if unknown := set(self.options.conditions or ()) - known.keys():
-            raise UserError(f"--conditions: {min(unknown)!r} is not one of {', '.join(known)}.")
 
     def sample(self) -> set[str]:
         """The ids within --limit."""
@@ -342,8 +305,10 @@ class Step:
 
     def passages(self, corpus: str | None, count: int) -> list[str]:
         """The texts of a corpus's first passages; by default the bundled sample's."""
-        passages = Corpus(corpus or SAMPLE / "passages.jsonl", Columns(None), None).read()
-        if not (texts := [passage.text for passage in islice(filter(None, passages), count)]):
+        place = Input(corpus or SAMPLE / "passages.jsonl")
+        passages = read_passages(place, find_documents(place), Columns(None))
+        texts = [passage.text for passage in islice(filter(None, passages), count)]
+        if not texts:
             raise UserError(f"No passage in {corpus} has a text. Give them in a column `text`.")
         return texts
 

@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
@@ -14,17 +14,16 @@ import pyarrow as pa
 from filelock import FileLock
 
 from knowstream.data import decoding
+from knowstream.data.documents import find_documents, read_passages
 from knowstream.data.files import read_text
 from knowstream.data.inputs import Input
-from knowstream.data.records import Passage, read_passage
+from knowstream.data.records import Passage
 from knowstream.data.rows import Columns
-from knowstream.data.text import has_spaceless_text, pieces, tidy
+from knowstream.data.text import has_spaceless_text
 from knowstream.errors import UserError, progress, warn
 from knowstream.hashing import digest
 
 LAYOUT = 1  # the version of the index folder's format; raising it rebuilds all indexes
-PASSAGE_WORDS = 100
-DOCUMENTS = (".txt", ".md", ".markdown")
 BATCH = 5000
 SCHEMA = pa.schema([("title", pa.string()), ("text", pa.string())])
 
@@ -96,7 +95,9 @@ class Corpus:
         return [Passage(**row) for row in self.table.slice(start, count).to_pylist()]
 
     def store(self, file: Path) -> None:
-        passages, kept, blank = iter(progress(self.read(), "reading the corpus", "passage")), 0, 0
+        read = read_passages(self.input, self.documents, self.columns)
+        passages = iter(progress(read, "reading the corpus", "passage"))
+        kept = blank = 0
         with pa.ipc.new_file(str(file), SCHEMA) as writer:
             while batch := list(itertools.islice(passages, BATCH)):
                 rows = [vars(passage) for passage in batch if passage]
@@ -108,43 +109,3 @@ class Corpus:
             raise UserError(f"No passage in {self.input.given} has a text. Check the corpus.")
         if blank:
             warn(f"{self.input.given}: {blank} rows or files have no text, and are left out.")
-
-    def read(self) -> Iterator[Passage | None]:
-        if not self.documents:
-            yield from map(read_passage, self.input.rows(self.columns, "text", "contents"))
-        for path in self.documents:
-            passages: list[Passage | None] = [*cut_up(path)]
-            yield from passages or [None]
-
-
-def find_documents(place: Input) -> list[Path]:
-    """The text and Markdown files of a folder, or one such file. Empty for a table of passages."""
-    path = place.path
-    if place.is_dataset:
-        return []
-    if not path.is_dir():
-        prose = path.suffix.lower() in DOCUMENTS
-        table = r"""\s*(\{\s*"|\[\s*\{|(\w+[\t,;])*(text|contents)([\t,;]\w+)*\r?\n)"""
-        return [path] if prose and not re.match(table, read_text(path), re.IGNORECASE) else []
-    files = sorted(
-        file
-        for file in path.rglob("*")
-        if file.is_file() and not any(part[0] == "." for part in file.relative_to(path).parts)
-    )
-    documents = [file for file in files if file.suffix.lower() in DOCUMENTS]
-    if not documents:
-        raise UserError(f"{path} has no .txt or .md file. Give those, or one file of passages.")
-    if others := [file.name for file in files if file.suffix.lower() not in DOCUMENTS]:
-        warn(f"{path}: {len(others)} files are not .txt or .md and are left out, as {others[0]}.")
-    return documents
-
-
-def cut_up(path: Path) -> list[Passage]:
-    """Passages of 100 words, as DPR's. Their title is the opening heading, or the file's name."""
-    text, title = tidy(read_text(path)), tidy(path.stem.replace("_", " "))
-    if path.suffix.lower() != ".txt":
-        text = re.sub(r"\A---\n\w+:.*?\n---\n\s*", "", text, flags=re.DOTALL)  # front matter
-        if heading := re.match(r"# (.+)", text):
-            text, title = text[heading.end() :], heading[1]
-        text = re.sub(r"(?m)^#{1,6} ", "", text)
-    return [Passage(title, piece) for piece in pieces(text, PASSAGE_WORDS)]

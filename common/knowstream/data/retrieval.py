@@ -5,12 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
+from knowstream.cli.flags import ENCODER
 from knowstream.data import bm25, dense
 from knowstream.data.corpus import Corpus
 from knowstream.data.records import Passage, Question
 from knowstream.errors import progress
-
-ENCODER = "intfloat/e5-small-v2"
 
 
 @dataclass

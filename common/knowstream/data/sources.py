@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from knowstream.data.documents import SAMPLE
 from knowstream.data.inputs import Input
 from knowstream.data.odd_rows import OddRows
 from knowstream.data.records import (
@@ -27,7 +28,6 @@ from knowstream.data.text import contains
 from knowstream.errors import UserError, warn
 from knowstream.hashing import digest, ranker
 
-SAMPLE = Path(__file__).parent / "sample"
 POOL = 2000  # rows from which wrong answers, random passages, fillers and sigma are drawn
 SENTENCE = 6  # an answer of this many words is seldom in a passage word for word
 # What the rows of one question, or of one fact, must agree on.

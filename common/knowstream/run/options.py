@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from knowstream.cases.case import CONDITIONS
+from knowstream.errors import UserError
 from knowstream.run.dry_run import DryRun
 from knowstream.run.folder import Run
 
@@ -87,3 +90,9 @@ class Options:
     split: str | None = None  # --by
     version: str | None = None  # --as
     caller: Caller = field(default_factory=Caller, compare=False, hash=False)
+
+    def check_conditions(self, further: Iterable[str]) -> None:
+        """--conditions may name the built-in conditions, and these."""
+        known = dict.fromkeys([*CONDITIONS, *further])
+        if unknown := set(self.conditions or ()) - known.keys():
+            raise UserError(f"--conditions: {min(unknown)!r} is not one of {', '.join(known)}.")
