@@ -151,7 +151,7 @@ class Step:
             raise UserError(f"{error.message} Do that without --untrained first.") from None
         if options.seed not in (None, run.info["seed"]):
             warn("--seed does not change the weights, which the run's own seed draws.")
-        control = copies.for_untrained(run, options)
+        control = copies.for_untrained(run, options.overwrite, options.caller.run_at)
         self.engine = Engine(replace(options, cases=None, revision=None), control)
         self.journal, self.opened = Journal(self.name, self.recorded_options()), False
         click.echo("Untrained control: random weights, on the trained model's cases and keys.")

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import uuid
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from knowstream.data.storage import write_file, write_json
 from knowstream.errors import UserError, warn
 from knowstream.run.folder import UNTRAINED, Run
 from knowstream.run.migrate import FORMAT
-from knowstream.run.options import Options
 from knowstream.run.seal import seal_cases
 
 NOT_COPIED = ("steps", "id", "derived", "sigma")  # of run.json; sigma depends on the weights
@@ -53,13 +54,13 @@ def copy_cases(run: Run, copy: Run, overwrite: bool, **settings: Any) -> Run:
     return copy
 
 
-def for_untrained(run: Run, options: Options) -> Run:
+def for_untrained(run: Run, overwrite: bool, run_at: Callable[[Path], Run] = Run) -> Run:
     """The run in which --untrained measures. `Engine` gives it random weights."""
     if run.info.get("untrained"):
         return run
-    copy = options.caller.run_at(run.reserve(UNTRAINED))
+    copy = run_at(run.reserve(UNTRAINED))
     commit = f"{run.info['commit']}+untrained"
-    return copy_cases(run, copy, options.overwrite, untrained=True, commit=commit)
+    return copy_cases(run, copy, overwrite, untrained=True, commit=commit)
 
 
 def untrained_of(run: Run) -> Run | None:
