@@ -15,6 +15,7 @@ import pandas as pd
 import pytest
 
 from helpers import (
+    ELSEWHERE,
     ROOT,
     TABLES,
     assert_same_results,
@@ -179,6 +180,7 @@ def all_rows(folder):
 def assert_same_rows(now, then):
     assert then and now.keys() == then.keys()
     for name, rows in then.items():
+        rows = rows.drop(columns=ELSEWHERE, errors="ignore")
         assert now[name][[*rows]].astype(str).equals(rows.astype(str)), name
 
 
