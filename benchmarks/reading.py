@@ -1,9 +1,10 @@
 """Time and peak memory of reading a sample of a large file, and of building a BM25 index.
 
     python benchmarks/reading.py questions nq-open-20_total_documents_gold_at_0.jsonl.gz
+    python benchmarks/reading.py questions --as-list nq-open-20_total_documents_gold_at_0.jsonl.gz
     python benchmarks/reading.py index psgs_sample.tsv.gz
 
-Both repeat a real file's rows until it has the size to test, and measure in a fresh process.
+All repeat a real file's rows until it has the size to test, and measure in a fresh process.
 """
 
 import itertools
@@ -52,14 +53,19 @@ def main() -> None:
 
 @main.command()
 @click.argument("real", type=Path)
-def questions(real: Path) -> None:
+@click.option("--as-list", is_flag=True, help="Write one JSON list instead of JSON Lines.")
+def questions(real: Path, as_list: bool) -> None:
     rows = [row for _, row in read_records(real, {"question"})]
+    start, between, end = ("[", ",", "]") if as_list else ("", "\n", "\n")
     for megabytes in (5, 50, 1000):
-        with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
+        with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
             for count, row in enumerate(itertools.cycle(rows)):
-                print(json.dumps({**row, "id": count}), file=file, flush=True)
+                file.write(between if count else start)
+                file.write(json.dumps({**row, "id": count}))
                 if file.tell() > megabytes * 1e6:
                     break
+            file.write(end)
+            file.flush()
             click.echo(f"{megabytes} MB, {count + 1} rows: {measure(sample, Path(file.name))}")
 
 

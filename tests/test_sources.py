@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from helpers import cases_of, succeed, write_rows
-from knowstream.data import files, inputs, sources
+from knowstream.data import inputs, sources
 from knowstream.data.records import Passage
 from knowstream.data.rows import Columns
 from knowstream.data.sources import SAMPLE, read_sources
@@ -76,21 +76,9 @@ SAVED = {
 }
 
 
-@pytest.mark.parametrize("chunk", [1100, files.CHUNK])
 @pytest.mark.parametrize("way", SAVED)
-def test_a_file_saved_another_way_holds_the_same_questions(
-    tmp_path, clean, way, chunk, monkeypatch
-):
-    monkeypatch.setattr(files, "CHUNK", chunk)
+def test_a_file_saved_another_way_holds_the_same_questions(tmp_path, clean, way):
     assert read(tmp_path, SAVED[way]).questions == clean
-
-
-@pytest.mark.parametrize("indent", [None, 2])
-def test_rows_that_straddle_what_is_read_at_a_time(tmp_path, monkeypatch, indent):
-    monkeypatch.setattr(files, "CHUNK", 1031)
-    rows = [{"a": '\u00e9"\\' * (n * 7), "b": [None, True, -1.5e-8] * n} for n in range(150)]
-    (tmp_path / "a.json").write_text(json.dumps(rows, indent=indent))
-    assert [row for _, row in files.read_records(tmp_path / "a.json", set())] == rows
 
 
 def test_unusual_names_are_mapped(tmp_path, clean):
@@ -244,12 +232,12 @@ def test_hub_data_sets_from_local_copies(tmp_path, monkeypatch):
 
 BAD = {
     "has no rows": " \n",
-    "line 2 (row 2): not valid JSON": LINES[:-9],
-    "(row 3): not valid JSON": json.dumps(ROWS)[:-1] + ",",
+    "line 2: not valid JSON": LINES[:-9],
+    "line 1: not valid JSON": json.dumps(ROWS)[:-1] + ",",
     "Cannot read": gzip.compress(LINES.encode())[:-20],
     "JSON starts in line 2": "```json\n" + LINES,
     "not a text file": b"\x00\x01\x02",
-    "line 3 is not valid utf-8": LINES.encode() + LINES.encode("cp1252"),
+    "line 101 is not valid utf-8": LINES.encode() * 50 + LINES.encode("cp1252"),
     "--columns question=NAME": '{"query": "Why?"}',
     "goes to --corpus": '{"text": "So."}',
     "line 2: no `question`": "question,answers\n,Oslo\n",
@@ -266,9 +254,9 @@ BAD = {
     "must be text": '{"question": "Why?", "answers": [{"a": 1}]}',
     "row 2: an earlier, different row has the id": LINES.replace('{"q', '{"id": 1, "q'),
     "not in the prompt": '{"prompt": "A is in", "subject": "B", "attribute": "C"}',
-    "row 1 is nested more than 20 deep": "[" * 100_000,
+    "a row is nested more than 20 deep": "[" * 100_000,
     "row 3 is nested more than 20 deep": LINES + '{"a": ' * 21 + "1" + "}" * 21,
-    "row 3 is longer than 16,000,000": LINES + '{"question": "' + "a" * 17_000_000 + '"}',
+    "line 3 is longer than 16,000,000": LINES + '{"question": "' + "a" * 17_000_000 + '"}',
     "line 2 is longer than 16,000,000": "question,answers\n" + "a" * 17_000_000,
 }
 

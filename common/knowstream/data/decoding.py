@@ -1,27 +1,75 @@
-"""Turns a file's bytes into text, in the encoding that chardet sees or that --encoding names."""
+"""Opens a user's file as bytes or as text, gzipped or not, and within the limits of size."""
 
 from __future__ import annotations
 
 import codecs
+import functools
+import gzip
 import io
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import chardet
+import pyarrow as pa
 
-from knowstream.data.opening import CHUNK, open_bytes, reading
-from knowstream.errors import UserError, warn
+from knowstream.errors import UserError, gist, warn
 
-# Among more code pages, a short Windows-1252 file would sometimes be taken for another.
-UNICODE, WESTERN = ("utf-8", "utf-8-sig", "utf-16"), "cp1252"
-SAMPLE_BYTES = 4096
-ASCII_TO_SPACES = bytes.maketrans(bytes(range(128)), b" " * 128)
+CHUNK = 1 << 18  # how much is read at a time
+LONGEST_ROW = 16_000_000  # characters
+TOO_LONG = f"is longer than {LONGEST_ROW:,} characters; split it, or close its quotes and brackets"
+LARGEST_EXPANSION = 100  # unpacked bytes for each packed byte
+ALWAYS_UNPACKED = 32_000_000  # up to so many bytes, a file may expand by any factor
 # The value of --encoding. It holds for every file that a command reads.
 DECLARED: ContextVar[str | None] = ContextVar("encoding", default=None)
+
+Record = tuple[str, Any]  # where in the file it stands, and its fields or why it has none
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns a failure to read the file into one line for the user."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise UserError(f"There is no file {path}. Check the path.") from None
+    except IsADirectoryError:
+        raise UserError(f"{path} is a folder. Give the path of a file in it.") from None
+    except (OSError, EOFError, zlib.error, UnicodeError, pa.ArrowException) as error:
+        cause = gist(error)
+        raise UserError(f"Cannot read {path} ({cause}). Check it, or fetch it again.") from None
+
+
+def open_bytes(path: Path) -> Any:
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise UserError(f"{path} is a pipe or a device, and is read twice. Save it as a file.")
+    with path.open("rb") as file:
+        if file.read(2) != b"\x1f\x8b":
+            return path.open("rb")
+    status = path.stat()
+    check_gzip(path, (status.st_ino, status.st_size, status.st_mtime_ns))
+    return gzip.open(path)
+
+
+@functools.lru_cache
+def check_gzip(path: Path, version: tuple[int, ...]) -> None:
+    """Unpack the file before any row is parsed, which is far slower. The cache lets this happen
+    once for each `version` of the file."""
+    with path.open("rb") as packed, gzip.open(packed) as unpacked:
+        while unpacked.read(CHUNK):
+            check_expansion(path, packed.tell(), unpacked.tell(), "unpack it with gunzip")
+
+
+def check_expansion(path: Path, packed: int, unpacked: int, fix: str) -> None:
+    if unpacked > max(ALWAYS_UNPACKED, LARGEST_EXPANSION * packed):
+        raise UserError(
+            f"{path} expands to more than {LARGEST_EXPANSION} times its size, and to more than "
+            f"{ALWAYS_UNPACKED // 10**6} MB. If you trust it, {fix} and give that file."
+        )
 
 
 def codec_name(name: str) -> str:
@@ -47,28 +95,25 @@ def declaring(name: str | None) -> Iterator[None]:
 
 
 def sample_of(path: Path) -> bytes:
-    """The file from its first byte that is not ASCII, which may stand far from the start."""
+    """The part around the first byte that is not ASCII, which may stand far from the start."""
     with open_bytes(path) as file:
-        for chunk in iter(lambda: file.read(CHUNK), b""):
+        while chunk := file.read(CHUNK):
             if not chunk.isascii():
-                # Without the line breaks, a file's last bytes could pass for cut-off UTF-8.
-                sample: bytes = chunk + file.read(SAMPLE_BYTES) + b"\n\n"
-                return sample.lstrip(bytes(range(128)))[:SAMPLE_BYTES]
+                first = len(chunk) - len(chunk.lstrip(bytes(range(128))))
+                sample: bytes = chunk + file.read(4096)
+                return sample[max(0, first - 300) : first + 4096]
     return b""
 
 
 def encoding(path: Path) -> str:
-    declared, sample = DECLARED.get(), sample_of(path)
-    if not sample:
+    """What chardet sees. --encoding overrules it, unless it sees Unicode."""
+    declared = DECLARED.get()
+    sample = sample_of(path)
+    guess = chardet.detect(sample, prefer_superset=True, compat_names=False)["encoding"]
+    if not sample or not guess:
         return declared or "utf-8-sig"
-    if not declared:  # the first such line decides, so that a later, damaged one is an error
-        sample = b"".join(sample.partition(b"\n")[:2])
-    # Without ASCII, an HTML `charset` inside a passage cannot sway the guess.
-    guess = chardet.detect(
-        sample.translate(ASCII_TO_SPACES), include_encodings=[*UNICODE, WESTERN], compat_names=False
-    )["encoding"]
-    if guess not in UNICODE:
-        return declared or WESTERN
+    if declared and not guess.startswith("utf"):
+        return declared
     if declared and not declared.startswith("utf"):
         warn(f"{path} looks like {guess}, and is read as that in spite of --encoding {declared}.")
     return codec_name(guess)
@@ -85,8 +130,8 @@ def open_text(path: Path) -> Iterator[TextIO]:
                         f"{path} is not a text file. Save it in UTF-8, or as .xlsx or Parquet. If "
                         "it is UTF-16 with no byte-order mark, add --encoding utf-16-le."
                     )
-                if codec == WESTERN and not DECLARED.get():
-                    warn_of_guess(path)
+                if not codec.startswith("utf") and not DECLARED.get():
+                    warn_of_guess(path, codec)
                 text.seek(0)
                 yield text
         except UnicodeError:
@@ -97,11 +142,12 @@ def open_text(path: Path) -> Iterator[TextIO]:
             ) from None
 
 
-def warn_of_guess(path: Path) -> None:
-    example = re.split(r"[\0-\x1f]", sample_of(path).decode(WESTERN, "replace"))[0][:30]
+def warn_of_guess(path: Path, codec: str) -> None:
+    sample = sample_of(path).decode(codec, "replace")
+    examples = re.findall(r"[ -~]{0,15}[^\0-\x7f][^\0-\x1f]{0,25}", sample)[:2]
     warn(
-        f"{path} is not Unicode, so it is read as Windows-1252: {example!r}. If that looks right, "
-        "add --encoding cp1252. If not, name its encoding, as in --encoding cp1251."
+        f"{path} is not valid UTF-8, and is read as {codec}: {' ... '.join(examples)!r}. If that "
+        f"looks right, add --encoding {codec}. If not, name the file's encoding with --encoding."
     )
 
 
@@ -109,7 +155,7 @@ def undecodable_line(path: Path, codec: str) -> int:
     line = 1
     try:
         with io.TextIOWrapper(open_bytes(path), codec, "replace") as text:
-            for chunk in iter(lambda: text.read(CHUNK), ""):
+            while chunk := text.read(CHUNK):
                 before, fault, _ = chunk.partition("\ufffd")
                 line += before.count("\n")
                 if fault:
@@ -117,3 +163,10 @@ def undecodable_line(path: Path, codec: str) -> int:
     except UnicodeError:  # "utf-16" finds no byte-order mark
         pass
     return line
+
+
+def lines(path: Path, text: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(LONGEST_ROW + 1), ""), 1):
+        if len(line) > LONGEST_ROW:
+            raise UserError(f"{path}, line {number} {TOO_LONG}.")
+        yield line

@@ -9,9 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from knowstream.data.files import Record, reading, records_and_faults
+from knowstream.data.decoding import Record, reading
+from knowstream.data.files import records_and_faults, typed_records
 from knowstream.data.rows import Columns, Row
-from knowstream.data.typed_values import typed_records
 from knowstream.errors import UserError, gist
 
 # The arguments of `datasets.load_dataset` for each short name. The splits are those with answers.
@@ -41,7 +41,8 @@ class Input:
     """What the user wrote: a path, a short name, `FOLDER:SPLIT` or `ORG/NAME[:CONFIG]:SPLIT`."""
 
     def __init__(self, given: str | Path) -> None:
-        self.given, self.path = str(given), Path(given).expanduser()
+        self.given = str(given)
+        self.path = Path(given).expanduser()
         self.parts: list[str] = []  # the config and the split
         if not self.path.exists() and ":" in self.given:
             first, *self.parts = self.given.split(":")
@@ -78,13 +79,17 @@ class Input:
         try:
             if self.saved:
                 loaded = datasets.load_from_disk(self.path)
-                loaded = loaded[split] if split in getattr(loaded, "keys", list)() else loaded
+                if isinstance(loaded, dict) and split in loaded:
+                    loaded = loaded[split]
             else:
-                asked = dict(zip(["name"], config, strict=False)) | (
-                    {"split": split} if split else {}
-                )
-                place = NAMED[str(self.path)] if self.named else {"path": self.path.as_posix()}
-                loaded = datasets.load_dataset(**{**place, **asked})
+                asked = {"path": self.path.as_posix()}
+                if self.named:
+                    asked |= NAMED[str(self.path)]
+                if config:
+                    asked["name"] = config[0]
+                if split:
+                    asked["split"] = split
+                loaded = datasets.load_dataset(**asked)
         except Exception as error:  # the library raises many different types
             raise UserError(
                 f"Cannot load the data set {self.given} ({gist(error)}). Check the name, written "
@@ -106,7 +111,8 @@ class Input:
 
     def rows(self, columns: Columns, *fields: str) -> Iterator[Row]:
         """A table's header line is recognised by having one of `fields`."""
-        words, empty = {*fields, *(columns.names.get(field, field) for field in fields)}, True
+        words = {*fields, *(columns.names.get(field, field) for field in fields)}
+        empty = True
         for place, values in self.records(words):
             for row in unfold(Row(values, f"{self.given}, {place}", columns)):
                 empty = False

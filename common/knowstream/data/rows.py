@@ -11,8 +11,8 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from knowstream.data.files import Cells
-from knowstream.data.json_stream import DEEPEST_ROW, too_deep
+from knowstream.data.delimited import Cells
+from knowstream.data.json_rows import DEEPEST_ROW, field_name, too_deep
 from knowstream.data.layouts import layout_of
 from knowstream.data.text import tidy
 from knowstream.errors import UserError, warn
@@ -56,10 +56,36 @@ LARGEST_EXACT = 2**53  # of the whole numbers that a float holds
 MARKS = dict.fromkeys(("true", "yes", "y", "relevant", "positive"), True)
 MARKS |= dict.fromkeys(("false", "no", "n", "irrelevant", "not relevant", "negative"), False)
 LONGEST_VALUE = 500  # characters of a text that is kept as a column
+PATIENCE = 1000  # a file that starts with this many odd rows is not read to its end
 
 
 class OddRow(UserError):
     """A fault of one row. The rest of its file can still be read."""
+
+
+class OddRows:
+    """Counts the rows of a file that cannot be read, and so are left out."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.first: OddRow | None = None
+
+    def add(self, error: OddRow, read: int) -> None:
+        """`read` counts the file's rows so far, this one included."""
+        self.count += 1
+        self.first = self.first or error
+        if self.count == read == PATIENCE:
+            raise self.first
+
+    def report(self, read: int) -> None:
+        """A warning, or the first row's error if no row could be read."""
+        if self.first and self.count == read:
+            raise self.first
+        if self.first:
+            warn(
+                f"{self.count} of {read} rows cannot be read, and are left out. The first is "
+                f"{self.first.message}"
+            )
 
 
 class Columns:
@@ -72,7 +98,9 @@ class Columns:
         self.used: set[str] = set()
         self.warned: set[tuple[str, str]] = set()
         self.counterfactual = counterfactual
-        for pair in mapping.split(",") if mapping else ():
+        if not mapping:
+            return
+        for pair in mapping.split(","):
             ours, _, theirs = (part.strip().lower() for part in pair.partition("="))
             field = next((field for field, names in FIELDS.items() if ours in names), None)
             if not field or not theirs:
@@ -104,8 +132,10 @@ class Row:
         self, fields: Any, where: str, columns: Columns | None = None, is_entry: bool = False
     ) -> None:
         """An entry is an object inside a row, such as one of its passages."""
-        self.where, self.columns = where, columns or Columns()
-        self.is_object, self.has_cells = isinstance(fields, dict), isinstance(fields, Cells)
+        self.where = where
+        self.columns = columns or Columns()
+        self.is_object = isinstance(fields, dict)
+        self.has_cells = isinstance(fields, Cells)
         self.written = fields if self.is_object else {}  # under the names as the user wrote them
         self.fault = fields if isinstance(fields, UserError) else None  # of a broken line
         self.fields = {field_name(name): value for name, value in self.written.items()}
@@ -121,7 +151,9 @@ class Row:
                 self.map(field, path)
         if self.columns.counterfactual and self.names("question"):
             self.plants_its_answers = not self.names("planted")
-            for name in [] if self.names("fake") else self.names("passages") or self.names("text"):
+            if self.names("fake"):
+                return
+            for name in self.names("passages") or self.names("text"):
                 self.mapped = {f: column for f, column in self.mapped.items() if column != name}
                 self.mapped.setdefault("fake", name)
 
@@ -130,8 +162,10 @@ class Row:
         if path not in self.fields:
             column, *steps = path.split(".")
             value = self.fields.get(column)
-            value = literal(value) if self.has_cells and value else value
-            if (value := descend(value, steps)) is None:
+            if self.has_cells and value:
+                value = literal(value)
+            value = descend(value, steps)
+            if value is None:
                 return False
             self.fields[path] = value
         self.mapped[field] = path
@@ -150,8 +184,9 @@ class Row:
 
     def warn_once(self, topic: str, message: str) -> None:
         """Only the first row of a file that raises a topic gets a warning."""
-        if (about := (self.where.rpartition(", ")[0], topic)) not in self.columns.warned:
-            self.columns.warned.add(about)
+        file = self.where.rpartition(", ")[0]
+        if (file, topic) not in self.columns.warned:
+            self.columns.warned.add((file, topic))
             warn(f"{self.where}: {message}.")
 
     def within(self, fields: Any) -> Row:
@@ -195,7 +230,8 @@ class Row:
 
     def column(self, name: str, field: str) -> Any:
         """A column's value. A string in JSON is text, but a table's cell may hold a list."""
-        value, form = self.fields[name], self.columns.forms.get(field)
+        value = self.fields[name]
+        form = self.columns.forms.get(field)
         if form == "text" or not looks_like_a_list(value, field):
             return value
         is_popqa = name == "possible_answers"  # a list as text, also in its copies on the Hub
@@ -215,10 +251,11 @@ class Row:
             return value
         if (structure := literal(value)) is not None:
             return structure
-        whole = f"; if it is plain text, add --columns {field}={name or field}:text"
+        fix = 'write it as ["one", "two"]'
+        if field in MAY_BE_TEXT:
+            fix += f"; if it is plain text, add --columns {field}={name or field}:text"
         raise self.error(
-            f"`{field}` looks like a broken list, or is nested more than {DEEPEST_ROW} deep; write "
-            f'it as ["one", "two"]{whole * (field in MAY_BE_TEXT)}'
+            f"`{field}` looks like a broken list, or is nested more than {DEEPEST_ROW} deep; {fix}"
         )
 
     def text(self, field: str) -> str | None:
@@ -231,7 +268,7 @@ class Row:
 
     def as_text(self, value: Any, field: str) -> str:
         if isinstance(value, dict | list | tuple | set | bytes):
-            hint = "; from pandas, save with orient='records'" * (field == "question")
+            hint = "; from pandas, save with orient='records'" if field == "question" else ""
             raise self.error(f"`{field}` must be text, not a {type(value).__name__}{hint}")
         if isinstance(value, float) and abs(value) < LARGEST_EXACT:
             return str(int(value)) if value.is_integer() else f"{Decimal(str(value)):f}"
@@ -242,8 +279,11 @@ class Row:
         fields. The row's id is added as `row_id`, unless it is exactly `case_id`."""
         skipped += ("question", "answers", "answer_aliases", "aliases", "subject")
         skipped += ("passages", "text", "contents", *MORE_PASSAGES)
-        skipped += () if self.get("question") else ("prompt", "attribute")
-        left_out = {"", *self.names("id")[:1], *(n for field in skipped for n in self.names(field))}
+        if not self.get("question"):
+            skipped += ("prompt", "attribute")
+        left_out = {"", *self.names("id")[:1]}
+        for field in skipped:
+            left_out.update(self.names(field))
         values = {
             str(name): plain_value(value, self.has_cells)
             for name, value in self.written.items()
@@ -253,10 +293,6 @@ class Row:
             name = "row_id_" if "row_id" in values else "row_id"
             values[name] = row_id if isinstance(row_id, int | float) else str(row_id)
         return {name: value for name, value in values.items() if value is not None}
-
-
-def field_name(column: Any) -> str:
-    return "_".join(str(column).lower().split())
 
 
 def descend(value: Any, steps: list[str]) -> Any:
@@ -269,7 +305,8 @@ def descend(value: Any, steps: list[str]) -> Any:
     if isinstance(value, list) and re.fullmatch("[0-9]{1,9}", step):
         return descend(value[int(step)], rest) if int(step) < len(value) else None
     if isinstance(value, list):
-        return [end for item in value if (end := descend(item, steps)) is not None] or None
+        ends = [descend(item, steps) for item in value]
+        return [end for end in ends if end is not None] or None
     return None
 
 
