@@ -21,7 +21,7 @@ import click
 
 from knowstream.data import bm25
 from knowstream.data.corpus import Corpus
-from knowstream.data.files import read_records
+from knowstream.data.files import records_and_faults
 from knowstream.data.rows import Columns
 from knowstream.data.sources import read_sources
 
@@ -55,7 +55,7 @@ def main() -> None:
 @click.argument("real", type=Path)
 @click.option("--as-list", is_flag=True, help="Write one JSON list instead of JSON Lines.")
 def questions(real: Path, as_list: bool) -> None:
-    rows = [row for _, row in read_records(real, {"question"})]
+    rows = [row for _, row in records_and_faults(real, {"question"})]
     start, between, end = ("[", ",", "]") if as_list else ("", "\n", "\n")
     for megabytes in (5, 50, 1000):
         with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
@@ -72,7 +72,7 @@ def questions(real: Path, as_list: bool) -> None:
 @main.command()
 @click.argument("real", type=Path)
 def index(real: Path) -> None:
-    rows = [row for _, row in read_records(real, {"text"})]
+    rows = [row for _, row in records_and_faults(real, {"text"})]
     for size in (20_000, 200_000):
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "corpus.jsonl")

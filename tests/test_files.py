@@ -25,7 +25,7 @@ from knowstream.data import decoding, json_rows
 from knowstream.data.corpus import Corpus
 from knowstream.data.decoding import declaring
 from knowstream.data.delimited import Cells
-from knowstream.data.files import read_records, read_text, records_and_faults
+from knowstream.data.files import read_text, records_and_faults
 from knowstream.data.inputs import Input
 from knowstream.data.rows import Columns
 from knowstream.errors import UserError
@@ -47,7 +47,7 @@ def save(tmp_path):
 @pytest.fixture
 def read(save):
     def rows(content, word="question"):
-        return [fields for _, fields in read_records(save(content), {word})]
+        return [fields for _, fields in records_and_faults(save(content), {word})]
 
     return rows
 
@@ -256,7 +256,7 @@ def test_a_long_file_is_streamed(save, monkeypatch):
     monkeypatch.setattr(json_rows, "LONGEST_ROW", 500_000)
     file = save(json.dumps({"rows": [{"question": "word " * 1000}] * 4000}))  # 20 MB
     tracemalloc.start()
-    count = sum(1 for _ in read_records(file, {"question"}))
+    count = sum(1 for _ in records_and_faults(file, {"question"}))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 4000 and peak < 4_000_000
@@ -300,7 +300,7 @@ def test_a_long_file_has_the_same_limits(read, monkeypatch, said):
 )
 def test_stray_quotes_in_a_tsv_are_text(save, capsys, texts):
     file = save("id\ttext\ttitle\n" + "".join(f"1\t{text}\tA\n" for text in texts))
-    rows = [(place, row["text"]) for place, row in read_records(file, {"text"})]
+    rows = [(place, row["text"]) for place, row in records_and_faults(file, {"text"})]
     assert rows == [(f"line {line}", text) for line, text in enumerate(texts, 2)]
     assert capsys.readouterr().err.count("line 2: a quote opens no quoted cell") == 1
 
@@ -426,7 +426,7 @@ def test_a_cell_reads_as_it_is_shown(read, value, number_format, shown):
 def test_a_workbook_with_notes_titles_and_gaps(save, capsys):
     table = [["Question"], [], ["question", "answer"], ["Who?", "Ann"], [], ["Why?"]]
     file = save(workbook(notes=[["Read me"]], dev=table, test=table), "quiz.xlsx")
-    records = [*read_records(file, {"question"})]
+    records = [*records_and_faults(file, {"question"})]
     assert records == [("row 4", WHO), ("row 6", {"question": "Why?", "answer": ""})]
     assert isinstance(records[0][1], Cells) and Input(file).name == "quiz"
     assert "only the sheet 'dev' is read" in capsys.readouterr().err
@@ -465,7 +465,7 @@ def test_typed_values_read_as_a_person_writes_them(tmp_path):
 def test_a_notebooks_dates_and_floats(tmp_path):
     frame = pd.DataFrame({"day": [FALL, None], "mass": np.float32([4.9, np.nan])})
     file = as_file(frame, tmp_path / "a.jsonl")
-    rows = [row for _, row in read_records(file, set())]
+    rows = [row for _, row in records_and_faults(file, set())]
     assert rows == [{"day": "1989-11-09", "mass": 4.9}, {"day": None, "mass": None}]
     assert "00:00" not in read_text(as_file([{"day": FALL}], file))
 
@@ -473,9 +473,9 @@ def test_a_notebooks_dates_and_floats(tmp_path):
 def test_a_gzip_past_the_limit_is_refused_before_its_first_row(save):
     row = gzip.compress(f"{ONE}\n{TWO}\n".encode())
     megabyte = gzip.compress(b"\n" * 10**6)
-    assert next(read_records(save(row + megabyte * 31), {"question"}))[1] == WHO
+    assert next(records_and_faults(save(row + megabyte * 31), {"question"}))[1] == WHO
     with pytest.raises(UserError, match=r"more than 100 times its size.*gunzip"):
-        next(read_records(save(row + megabyte * 10_000), {"question"}))
+        next(records_and_faults(save(row + megabyte * 10_000), {"question"}))
 
 
 def test_a_large_gzip_that_expands_little_is_read(read, monkeypatch):

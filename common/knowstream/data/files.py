@@ -18,21 +18,15 @@ import pyarrow.parquet as pq
 from knowstream.data.decoding import CHUNK, Record, open_bytes, open_text, reading
 from knowstream.data.delimited import table_records
 from knowstream.data.json_rows import json_records
-from knowstream.errors import UserError
 
 SHORT_FLOATS: dict[pa.DataType, Any] = {pa.float32(): np.float32, pa.float16(): np.float16}
 
 
-def read_records(path: Path, header_words: set[str]) -> Iterator[Record]:
-    """`header_words` are field names by which a table's header and a list of rows are known."""
-    for place, fields in records_and_faults(path, header_words):
-        if isinstance(fields, UserError):
-            raise fields
-        yield place, fields
-
-
 def records_and_faults(path: Path, header_words: set[str]) -> Iterator[Record]:
-    """A broken line that leaves the next ones readable comes as its error, in place of fields."""
+    """`header_words` are field names by which a table's header and a list of rows are known.
+
+    A broken line that leaves the next ones readable comes as its error, in place of fields.
+    """
     with reading(path), open_bytes(path) as file:
         signature = file.read(4)
         file.seek(0)
