@@ -12,7 +12,6 @@ from knowstream.cases.named_spans import add_named_spans, span_entries
 from knowstream.cases.served import Served, read_served, texts_of, without_documents
 from knowstream.data.answers import holds_answer, read_answers, read_parts, read_planted
 from knowstream.data.inputs import Input
-from knowstream.data.odd_rows import OddRows
 from knowstream.data.passages import (
     TRAINING_LISTS,
     listed_in,
@@ -21,7 +20,7 @@ from knowstream.data.passages import (
     read_passage,
 )
 from knowstream.data.records import cloze_prompt, no_question, read_subject
-from knowstream.data.rows import FIELDS, Columns, OddRow, Row, shared_columns
+from knowstream.data.rows import FIELDS, Columns, OddRow, OddRows, Row, shared_columns
 from knowstream.data.text import contains, stated
 from knowstream.errors import warn
 from knowstream.hashing import digest

@@ -132,7 +132,7 @@ SHARED = [
         "--encoding",
         metavar="NAME",
         help="The encoding of your files that are not Unicode, such as cp1251 or shift_jis. "
-        "[default: cp1252, with a warning]",
+        "[default: a guess, with a warning]",
     ),
     option("--template", type=PATH, help="A prompt with {passage} and {question}."),
     option("--chat", is_flag=True, help="Put questions in the model's chat template."),

@@ -20,9 +20,9 @@ import click
 import pandas as pd
 
 from knowstream.cli.scripts import script
+from knowstream.data.files import shortest, without_midnight
 from knowstream.data.inputs import FROM_PYTHON
 from knowstream.data.storage import write_file
-from knowstream.data.typed_values import shortest, without_midnight
 from knowstream.errors import UserError
 from knowstream.results import stats
 from knowstream.run.folder import Run

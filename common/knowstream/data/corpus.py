@@ -45,20 +45,18 @@ class Corpus:
         # Text without spaces is cut by a rule of its own. Stored cases have this in their `origin`.
         is_spaceless = any(has_spaceless_text(read_text(path)) for path in self.documents)
         recut = ["spaceless"] if is_spaceless else []
-        self.fingerprint = digest(LAYOUT, content, names, *self.declared_encoding(), *recut)
+        self.fingerprint = digest(LAYOUT, content, names, *self.encodings(), *recut)
         hosted = self.input.named or self.input.hosted
         where = self.input.given if hosted else str(Path(given).expanduser().resolve())
         self.home = (indexes or default_folder()) / f"{self.input.name}-{digest(where)[:8]}"
 
-    def declared_encoding(self) -> list[str]:
-        """The value of --encoding, if it changes how a file of the corpus is read. Else empty."""
-        declared = decoding.DECLARED.get()
-        if not declared or self.input.is_dataset:
+    def encodings(self) -> list[str]:
+        """Those of the corpus's files, since the same bytes can be other text. The usual ones are
+        left out, so that the cases of stored runs keep their `origin`."""
+        if self.input.is_dataset:
             return []
-        files = self.documents or [self.input.path]
-        with decoding.declaring(None):
-            guesses = [*map(decoding.encoding, files)]
-        return [] if guesses == [*map(decoding.encoding, files)] else [declared]
+        found = {decoding.encoding(path) for path in self.documents or [self.input.path]}
+        return sorted(found - {"utf-8-sig", "utf-16", "cp1252"})
 
     def part(self, name: str, build: Callable[[Path], None]) -> Path:
         """A file or folder of the index. It is built once, and appears only when complete."""

@@ -24,6 +24,8 @@ LONGEST_ROW = 16_000_000  # characters
 TOO_LONG = f"is longer than {LONGEST_ROW:,} characters; split it, or close its quotes and brackets"
 LARGEST_EXPANSION = 100  # unpacked bytes for each packed byte
 ALWAYS_UNPACKED = 32_000_000  # up to so many bytes, a file may expand by any factor
+# With the code pages of DOS and mainframes, chardet takes some Windows-1252 files for one of those.
+IN_USE = chardet.EncodingEra.MODERN_WEB | chardet.EncodingEra.LEGACY_ISO
 # The value of --encoding. It holds for every file that a command reads.
 DECLARED: ContextVar[str | None] = ContextVar("encoding", default=None)
 
@@ -109,7 +111,8 @@ def encoding(path: Path) -> str:
     """What chardet sees. --encoding overrules it, unless it sees Unicode."""
     declared = DECLARED.get()
     sample = sample_of(path)
-    guess = chardet.detect(sample, prefer_superset=True, compat_names=False)["encoding"]
+    found = chardet.detect(sample, encoding_era=IN_USE, prefer_superset=True, compat_names=False)
+    guess = found["encoding"]
     if not sample or not guess:
         return declared or "utf-8-sig"
     if declared and not guess.startswith("utf"):

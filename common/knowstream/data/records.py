@@ -8,8 +8,8 @@ from functools import lru_cache
 from typing import Any
 
 from knowstream.data.answers import holds_answer, read_answers, read_parts, read_planted
-from knowstream.data.json_stream import has_field
-from knowstream.data.passages import (  # noqa: F401 (programs import all of these from here)
+from knowstream.data.json_rows import has_field
+from knowstream.data.passages import (
     MARKED_LISTS,
     NUMBERED,
     TRAINING_LISTS,

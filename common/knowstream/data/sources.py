@@ -12,7 +12,6 @@ from typing import Any
 
 from knowstream.data.documents import SAMPLE
 from knowstream.data.inputs import Input
-from knowstream.data.odd_rows import OddRows
 from knowstream.data.records import (
     Fact,
     Question,
@@ -23,7 +22,7 @@ from knowstream.data.records import (
     read_question,
     settle,
 )
-from knowstream.data.rows import FIELDS, Columns, OddRow, Row, shared_columns
+from knowstream.data.rows import FIELDS, Columns, OddRow, OddRows, Row, shared_columns
 from knowstream.data.text import contains
 from knowstream.errors import UserError, warn
 from knowstream.hashing import digest, ranker
