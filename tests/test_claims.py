@@ -41,8 +41,9 @@ def test_a_planted_effect_its_opposite_and_none(tmp_path, sign, expected):
         rows = tests[(tests.claim == claim["claim"]) & (tests.verdict != "")]
         drawn = {
             name: mean
-            for chart in claim["figures"]
-            for name, mean in zip(chart["places"], chart["series"][0][1]["mean"], strict=True)
+            for figure in claim["figures"]
+            for row in figure["rows"]
+            for name, mean in zip(row["test"], row["mean"], strict=True)
         }
         assert drawn == pytest.approx(rows.set_index("test")["mean"].to_dict(), rel=1e-5)
         assert claim["tally"] == {expected: len(rows)}
@@ -159,7 +160,7 @@ def test_the_users_spans_and_flows_change_no_claim(tmp_path):
     change(run, "knockout", lambda t: t.assign(stage=""))
 
     def curves():
-        return [chart["series"] for _, chart in case_curves.charts_by_case(run, {"f/00"})]
+        return [figure["rows"] for _, figure in case_curves.figures_by_case(run, {"f/00"})]
 
     before, curves_before = judge(run)[1], curves()
 
@@ -203,8 +204,8 @@ def test_the_page_takes_the_users_conditions_spans_and_steps(tmp_path):
     scores = stats.summarise(stats.long(rows, [*table2.SCORES]), ["neurons", "measure", "setting"])
     write_csv(run.path / "deactivate_summary.csv", scores)
 
-    (chart,) = paper_figures.figure(paper_figures.WANG[0], [run])["views"][0]["panels"][0]
-    assert [name for name, _ in chart["series"]] == ["gold", "fake", "Negated", "polite"]
+    (figure,) = paper_figures.described(paper_figures.WANG[0], [run])["views"][0]["panels"][0]
+    assert [row["condition"] for row in figure["rows"]] == ["gold", "fake", "Negated", "polite"]
     assert [*table2.table2([run]).condition.unique()] == ["gold", "Negated"]
     spans = [span for _, span, _ in case_viewer.marked(run.cases[0])]
     assert spans == ["context", "negation", "context"]

@@ -170,30 +170,33 @@ def test_a_chart_is_saved_as_shown(page, folder):
 
 
 def tooltip_at(page, figure, layer, across=0.5):
-    """Points at some fraction of a layer's width, near the top of the chart."""
+    """Points at some fraction of a layer's width, near the top of the chart. Gives the tooltip's
+    numbers for each series."""
     figure.evaluate("node => node.scrollIntoView({block: 'center'})")
-    box = figure.locator(".mark-rect.role-mark").last.bounding_box()
+    box = figure.locator(".mark-rect.role-mark").first.bounding_box()  # the stages' bands
     page.mouse.move(box["x"] + box["width"] * (layer + across) / 8, box["y"] + 3)
-    tooltip = page.locator("#vg-tooltip-element.visible", has_text=f"layer {layer}")
+    at_layer = page.locator(f"td:nth-child(2):text-is('{layer}')")
+    tooltip = page.locator("#vg-tooltip-element.visible", has=at_layer)
     tooltip.wait_for()
-    cells = texts(tooltip.locator("td"))
-    return dict(zip(cells[::2], cells[1::2], strict=True))
+    rows = [texts(row.locator("td")) for row in tooltip.locator("tbody tr").all()]
+    return {series: numbers for series, _, *numbers in rows}
 
 
 def test_the_tooltip_and_the_table_give_every_series_at_a_layer(page):
     visit(page, "viewer", question=IDS[1], condition="fake")
     figure = first_figure(page, "curves")
     for layer, across in ((0, 0.1), (4, 0.9), (5, 0.1), (7, 0.9)):
-        assert [*tooltip_at(page, figure, layer, across).values()] == ["-3.5", str(layer - 8)]
+        assert [*tooltip_at(page, figure, layer, across).values()] == [["-3.5"], [str(layer - 8)]]
     figure.get_by_role("button", name="Table").press("Enter")
-    assert texts(figure.locator("tbody tr").nth(5).locator("td")) == ["5", "-3.5", "-3"]
+    assert texts(figure.locator("tbody tr").nth(8 + 5).locator("td"))[1:] == ["5", "-3"]
 
     visit(page, "flow", flow="questions, rivers")
     values = tooltip_at(page, first_figure(page, "flow"), 1)
     assert [*values] == ["gold", "fake", HOSTILE]
-    assert values["fake"] == "12.09, n = 10"
+    assert values["fake"] == ["12.09", "10"]
     visit(page, "flow")
-    assert tooltip_at(page, first_figure(page, "flow"), 1)["fake"].endswith("], n = 24")
+    mean, low, high, n = map(float, tooltip_at(page, first_figure(page, "flow"), 1)["fake"])
+    assert low < mean < high and n == 24
 
 
 def test_missing_layers_are_gaps(page):
@@ -202,10 +205,10 @@ def test_missing_layers_are_gaps(page):
         figure = first_figure(page, place)
         rows = numbers(figure)
         assert sorted({*rows.dropna().layer}) == MEASURED and rows["mean"].min() >= 5
-        assert {*tooltip_at(page, figure, 2).values()} == {"not measured"}
+        assert {mean for mean, *_ in tooltip_at(page, figure, 2).values()} == {"not measured"}
         line = figure.locator("[aria-roledescription='line mark']").first.get_attribute("d")
         assert [piece.count("L") + 1 for piece in line.split("M")[1:]] == [2, 1, 3]
-        assert figure.locator(".mark-symbol.role-mark path").count() == series  # layer 3's dots
+        assert figure.locator(".mark-symbol.role-mark path").count() == series * len(MEASURED)
     cells = first_figure(page, "tracing").locator(".mark-rect.role-mark").first.locator("path")
     lefts = [cell.bounding_box()["x"] for cell in cells.all()]
     assert [round((x - lefts[0]) / (lefts[1] - lefts[0])) for x in lefts] == MEASURED
@@ -235,7 +238,9 @@ def test_a_cases_lens_names_its_answers_and_where_one_overtakes(page):
         "“Volga” (external = planted), token “ Vol”",
     ]
     assert "overtakes “Thames” (internal) at layer 5" in figure.locator("figcaption").inner_text()
-    assert {"Layer", "layer 5"} <= {*texts(figure.locator("svg text"))}
+    stages = figure.locator(".mark-rect.role-mark").first.bounding_box()
+    dashes = figure.locator(".role-mark [stroke-dasharray]").first.bounding_box()
+    assert 8 * (dashes["x"] - stages["x"]) / stages["width"] == pytest.approx(5.5, abs=0.1)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import planted_rivers
-from knowstream.cli.scripts import script
+from knowstream.cli.report import step_command
 from knowstream.data.storage import read_csv, write_csv
 from knowstream.report import case_lens, claim_figures, claim_table, opening, paper_figures, terms
 from knowstream.run.folder import Run
@@ -86,7 +86,7 @@ def test_the_sample_is_known_by_its_questions_and_not_only_by_its_name():
 def lens(external, **other):
     internal = case_lens.Reading(["internal"], "Nile", 1, " N", 0, True, np.zeros(4))
     rival = case_lens.Reading(["external"], "Volga", 2, " V", 0, True, np.array(external, float))
-    return case_lens.chart([internal, replace(rival, **other)], 4)
+    return case_lens.figure([internal, replace(rival, **other)], 4)
 
 
 @pytest.mark.parametrize(
@@ -101,15 +101,15 @@ def lens(external, **other):
 )
 def test_where_an_answer_overtakes(external, words, layers):
     chart = lens(external)
-    assert words in chart["note"] and [event["layer"] for event in chart["events"]] == layers
+    assert words in chart["note"] and chart["params"]["overtaken"] == layers
 
 
 @pytest.mark.parametrize("other", [{"answer": "the Nile"}, {"offset": 1}, {"token": 1}])
 def test_only_different_answers_at_one_position_compete(other):
     chart = lens([-1, -1, 1, 1], **other)
-    assert chart["note"].startswith("No contest") and len(chart["series"]) == 2
-    assert not chart["events"]
-    assert chart["series"][1][0].endswith("at position 2") == ("offset" in other)
+    assert chart["note"].startswith("No contest") and len(chart["rows"]) == 2
+    assert not chart["params"]["overtaken"]
+    assert chart["rows"][1]["curve"].endswith("at position 2") == ("offset" in other)
 
 
 def test_terms_are_whole_words():
@@ -121,8 +121,27 @@ def test_the_page_has_no_interval_under_twenty_questions(rivers):
     shown = [row for claim in claim_figures.with_evidence(claims, tests) for row in claim["tests"]]
     assert {(n, "[" in text) for _, _, text, n, *_ in shown} == {(10, 0), (14, 0), (24, 1)}
     assert tests.low.notna().all()
-    views = paper_figures.figure(paper_figures.WANG[0], [rivers])["views"]
-    assert ["low" in view["panels"][0][0]["series"][0][1] for view in views] == [1, 0, 0]
+    views = paper_figures.described(paper_figures.WANG[0], [rivers])["views"]
+    assert ["low" in view["panels"][0][0]["rows"][0] for view in views] == [1, 0, 0]
+
+
+def test_runs_and_heatmaps_of_one_component_share_a_scale(rivers):
+    def limits_and_values(figures):
+        rows = [row for figure in figures for row in figure["rows"]]
+        values = [row.get(name, []) for row in rows for name in ("mean", "low", "high")]
+        (limits,) = {tuple(figure["params"]["limits"]) for figure in figures}
+        return limits, pd.Series(np.concatenate(values), dtype=float)
+
+    view = paper_figures.described(paper_figures.WANG[0], [rivers, Run(STORED)])["views"][0]
+    limits, values = limits_and_values(view["panels"][0])
+    assert limits == (0, values.max())
+    (view,) = paper_figures.described(paper_figures.WANG[4], [Run(STORED)])["views"]  # one data set
+    for measure in ("d", "d_relative"):
+        figures = [
+            figure for (figure,) in view["panels"] if figure["title"].split(",")[0] == measure
+        ]
+        limits, values = limits_and_values(figures)
+        assert limits == (-values.abs().max(), 0, values.abs().max())
 
 
 def test_a_step_that_is_out_of_date_is_offered_with_its_options(rivers):
@@ -131,16 +150,15 @@ def test_a_step_that_is_out_of_date_is_offered_with_its_options(rivers):
     options |= {"samples": 3, "roles": ["last_subject", "last"], "method": "exact"}
     run.info["steps"][name] = step = {"behind": True, "commands": [{"options": options}] * 2}
     given = "--limit 1 --samples 3 --roles last_subject,last"
-    command = script("report").step_command
-    assert command(run, name) == f"knowstream causal-tracing {given} --run {run.path}"
+    assert step_command(run, name) == f"knowstream causal-tracing {given} --run {run.path}"
     step |= {"stale": "1", "begun": {"samples": 2}}
-    assert command(run, name) == f"knowstream causal-tracing --samples 2 --run {run.path}"
+    assert step_command(run, name) == f"knowstream causal-tracing --samples 2 --run {run.path}"
 
 
 def test_two_rows_for_one_point_are_not_drawn(rivers, tmp_path, capsys):
     run = Run(shutil.copytree(rivers.path, tmp_path / "run"))
     rows = read_csv(file := run.path / "attention_flow_summary.csv")
     write_csv(file, pd.concat([rows, rows[rows.flow == "kq"].assign(mean=0)]))
-    view = paper_figures.figure(paper_figures.WANG[0], [run])["views"][0]
+    view = paper_figures.described(paper_figures.WANG[0], [run])["views"][0]
     assert [chart["title"][:2] for (chart,) in view["panels"]] == ["kc", "ck", "ka"]
     assert "several rows for one point" in capsys.readouterr().err

@@ -1,1 +1,1 @@
-"""What `figures/report.py` puts on its page. Nothing here needs a model."""
+"""The papers' claims and the report's page. Nothing here needs a model."""

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
+import altair as alt
 import numpy as np
 
 from knowstream.cases.case import KEY_COLUMNS
-from knowstream.data.compact import expanded
-from knowstream.report import chart_data, chart_templates
-from knowstream.report.evidence import papers_rows
+from knowstream.report import embedding
+from knowstream.report.embedding import Figure
+from knowstream.report.evidence import papers_table
+from knowstream.results import charts
 from knowstream.run.folder import Run
 
 DIGITS = 4  # most of the page's size is these numbers
@@ -48,12 +51,13 @@ CURVES = [
 
 def lines_by_case(run: Run, ids: set[str], curve: Curve) -> dict[tuple, dict[str, np.ndarray]]:
     """For each case and label a value per layer, which is NaN where the table has no row."""
-    rows = expanded(papers_rows(run, curve.table, {"id": tuple(ids), **curve.where}).collect())
+    rows = papers_table(run, curve.table, {"id": tuple(ids), **curve.where})
     if rows.empty:
         return {}
     label = rows[curve.labels[0]]
-    for column in (column for column in curve.labels[1:] if rows[column].nunique() > 1):
-        label = label + f", {column} " + rows[column].astype(str)
+    for column in curve.labels[1:]:
+        if rows[column].nunique() > 1:
+            label = label + f", {column} " + rows[column].astype(str)
     wide = rows.assign(label=label, value=rows.eval(curve.value))
     wide = wide.pivot_table("value", [*KEY_COLUMNS, "label"], "layer")
     wide = wide.reindex(columns=range(run.info["layers"]))
@@ -63,15 +67,32 @@ def lines_by_case(run: Run, ids: set[str], curve: Curve) -> dict[tuple, dict[str
     return lines
 
 
-def charts_by_case(run: Run, ids: set[str]) -> Iterator[tuple[tuple, chart_data.Chart]]:
-    layers = run.info["layers"]
+@cache
+def chart_of(y_title: str, layers: int, colours: tuple[str, ...], columns: int) -> Any:
+    """A chart whose lines take these colours in turn, with a legend of so many `columns`."""
+    legend = alt.Legend(symbolType="square", columns=columns)
+    shade = alt.Color("curve:N", sort=None, scale=alt.Scale(range=colours), legend=legend)
+    return embedding.over_layers(shade, y_title, layers)
+
+
+def figure(chart: Any, lines: dict[str, np.ndarray], title: str, note: str = "") -> Figure:
+    rows = [
+        {"curve": name, "layer": list(range(len(means))), "mean": embedding.rounded(means, DIGITS)}
+        for name, means in lines.items()
+    ]
+    made = embedding.figure(chart, rows, title, note)
+    embedding.share_scale([made], 0)
+    return made
+
+
+def figures_by_case(run: Run, ids: set[str]) -> Iterator[tuple[tuple, Figure]]:
     for curve in CURVES:
+        by_case = lines_by_case(run, ids, curve)
+        if not by_case:
+            continue
+        names = list(max(by_case.values(), key=len))  # those of the case with the most lines
+        columns = 4 if sum(map(len, names)) < 40 else 1  # long names get a line each
         y_title = curve.title.split(": ")[-1].capitalize()
-        for key, lines in lines_by_case(run, ids, curve).items():
-            means = [(name, {"mean": chart_data.numbers(v, DIGITS)}) for name, v in lines.items()]
-            colours = chart_data.colours_of(means, "curve")
-            columns = 4 if sum(map(len, lines)) < 40 else 1  # long labels get a line each
-            kind = chart_templates.curves("curve", layers)
-            template = chart_templates.template(kind, y_title, colours, columns)
-            chart = {"template": template, "places": layers, "series": means}
-            yield key, chart | {"title": curve.title}
+        chart = chart_of(y_title, run.info["layers"], tuple(charts.shades(names, "curve")), columns)
+        for key, lines in by_case.items():
+            yield key, figure(chart, lines, curve.title)

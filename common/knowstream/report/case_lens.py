@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+import altair as alt
 import numpy as np
 
 from knowstream.cases.case import KEY_COLUMNS, Case
-from knowstream.data.compact import expanded
 from knowstream.data.metrics import normalise
-from knowstream.report import chart_data, chart_templates
-from knowstream.report.case_curves import DIGITS
-from knowstream.report.evidence import papers_rows
+from knowstream.report import case_curves
+from knowstream.report.embedding import Figure
+from knowstream.report.evidence import papers_table
 from knowstream.results import charts
 from knowstream.run.folder import Run
 
@@ -83,7 +84,15 @@ def contest(one: Reading, other: Reading) -> tuple[str, int | None]:
     return f"{winner.name} overtakes {loser.name} {when} layer {layer}{stays}.{last}", layer
 
 
-def chart(readings: list[Reading], layers: int) -> chart_data.Chart:
+@cache
+def chart_of(layers: int, colours: tuple[str, ...]) -> Any:
+    """A case's curves, with a dashed line at each layer in the parameter `overtaken`."""
+    chart = case_curves.chart_of("Log-probability", layers, colours, 1)
+    dashes = alt.Chart().mark_rule(strokeDash=[4, 3]).encode(charts.layer_axis(layers))
+    return chart + dashes.transform_filter("indexof(overtaken, datum.layer) >= 0")
+
+
+def figure(readings: list[Reading], layers: int) -> Figure:
     lines: list[Reading] = []
     for reading in readings:
         if twin := next((line for line in lines if line.coincides_with(reading)), None):
@@ -96,40 +105,36 @@ def chart(readings: list[Reading], layers: int) -> chart_data.Chart:
     note = " ".join(sentence for sentence, _ in contests).strip()
     if "internal" in first.targets and not note:
         note = "No contest: the other answers agree with the internal one, or are read elsewhere."
-    overtaken = sorted({layer for _, layer in contests if layer is not None})
-    colours = tuple(charts.COLOURS[line.targets[0]] for line in lines)
-    kind = chart_templates.curves("curve", layers)
-    template = chart_templates.template(kind, "Log-probability", colours, columns=1)
     labels = [line.label for line in lines]
     if len({line.offset for line in lines}) > 1:  # the same token can stand at two places
         labels = [f"{line.label} at position {line.offset + 1}" for line in lines]
         note = f"{note} Positions count an answer's tokens, with any leading space.".strip()
-    means = [{"mean": chart_data.numbers(line.logprobs, DIGITS)} for line in lines]
-    return {
-        "template": template,
-        "places": layers,
-        "series": [*zip(labels, means, strict=True)],
-        "events": [{"layer": layer, "text": f"layer {layer}"} for layer in overtaken],
-        "title": TITLE,
-        "note": note,
-    }
+    chart = chart_of(layers, tuple(charts.COLOURS[line.targets[0]] for line in lines))
+    curves = {label: line.logprobs for label, line in zip(labels, lines, strict=True)}
+    made = case_curves.figure(chart, curves, TITLE, note)
+    made["params"]["overtaken"] = sorted({layer for _, layer in contests if layer is not None})
+    return made
 
 
-def charts_by_case(run: Run, cases: list[Case]) -> Iterator[tuple[tuple, chart_data.Chart]]:
+def figures_by_case(run: Run, cases: list[Case]) -> Iterator[tuple[tuple, Figure]]:
     where = {"id": tuple({case.id for case in cases}), "component": "residual"}
-    rows = expanded(papers_rows(run, "logit_lens", where).collect())
+    rows = papers_table(run, "logit_lens", where)
     if rows.empty:
         return
-    layers, curve = run.info["layers"], [*KEY_COLUMNS, "target"]
+    layers = run.info["layers"]
+    curve = [*KEY_COLUMNS, "target"]
     wide = rows.pivot_table("logprob", curve, "layer").reindex(columns=range(layers))
     logprobs = dict(zip(wide.index, wide.to_numpy(float), strict=True))
     tokens: dict[tuple, Any] = rows.drop_duplicates(curve).set_index(curve).to_dict("index")
     for case in cases:
-        readings, answers = [], case.scored_answers()
-        for target in (target for target in TARGETS if (*case.key, target) in logprobs):
-            row, values = tokens[*case.key, target], logprobs[*case.key, target]
+        readings = []
+        for target in TARGETS:
+            if (*case.key, target) not in logprobs:
+                continue
+            row = tokens[*case.key, target]
+            answer = case.scored_answers().get(target, "")
             text = row["token_text"] if isinstance(row.get("token_text"), str) else None
             read = row["token"], text, row["offset"], row["differ"]
-            readings.append(Reading([target], answers.get(target, ""), *read, values))
+            readings.append(Reading([target], answer, *read, logprobs[*case.key, target]))
         if readings:
-            yield case.key, chart(readings, layers)
+            yield case.key, figure(readings, layers)

@@ -11,7 +11,6 @@ from knowstream.cases.case import Case
 from knowstream.data.storage import read_csv
 from knowstream.model.encode import planted_ranges
 from knowstream.report import case_curves, case_lens
-from knowstream.report.chart_data import texts_of
 from knowstream.report.terms import terms_in
 from knowstream.results.groups import is_right
 from knowstream.run.building import sample
@@ -60,7 +59,8 @@ def chosen_cases(run: Run, limit: int) -> list[Case]:
     tables = {"logit_lens", *(curve.table for curve in case_curves.CURVES)}
     measured = {name for table in tables for name in run.chunks(table, ["id"]).unique("id")}
     cases = sorted(run.cases, key=lambda case: case.id not in measured)
-    ids, seed = set(), run.info["seed"]
+    ids = set()
+    seed = run.info["seed"]
     for dataset in {case.dataset for case in cases}:
         of_dataset = [case for case in cases if case.dataset == dataset]
         some = sample([case for case in of_dataset if case.id in measured], limit, seed)
@@ -81,28 +81,32 @@ def flips_by_case(run: Run) -> dict[tuple, list[list[str]]]:
 def terms(by_run: list[list[dict[str, Any]]]) -> dict[str, str]:
     """The terms that a reader meets in the viewer of these runs' `questions`."""
     cases = [case for of_run in by_run for question in of_run for case in question["cases"]]
-    drawn = [
-        chart for case in cases for chart in case["charts"] if chart["title"] != case_lens.TITLE
-    ]
-    settings = (flip[1] for case in cases for flip in case["flips"])
-    key_sources = ((case["key"] or "").rpartition(" ")[2] for case in cases)
-    always = [*MARKED, *case_lens.TARGETS, case_lens.TITLE, "condition", "flipped", "stage"]
-    return terms_in(
-        [*always, *(c["condition"] for c in cases), *settings, *key_sources, *texts_of(drawn)]
-    )
+    texts = [*MARKED, *case_lens.TARGETS, case_lens.TITLE, "condition", "flipped", "stage"]
+    for case in cases:
+        key_source = (case["key"] or "").rpartition(" ")[2]
+        texts += [case["condition"], key_source]
+        texts += [setting for _, setting, _, _ in case["flips"]]
+        for figure in case["figures"]:
+            if figure["title"] != case_lens.TITLE:  # the lens's lines are named after answers
+                texts += [figure["title"], *(row["curve"] for row in figure["rows"])]
+    return terms_in(texts)
 
 
 def questions(run: Run, limit: int) -> list[dict[str, Any]]:
-    cases, flips = chosen_cases(run, limit), flips_by_case(run)
+    cases = chosen_cases(run, limit)
+    flips = flips_by_case(run)
     followed = conflicts.followed(run.cases)
+    figures: dict[tuple, list[Any]] = {case.key: [] for case in cases}
+    lenses = case_lens.figures_by_case(run, cases)
+    curves = case_curves.figures_by_case(run, {case.id for case in cases})
+    for key, figure in chain(lenses, curves):
+        figures[key].append(figure)
     by_id: dict[str, dict[str, Any]] = {}
-    entries: dict[tuple, dict[str, Any]] = {}
     for case in cases:
-        entries[case.key] = described(case) | {"flips": flips.get(case.key, []), "charts": []}
-        entries[case.key]["followed"] = followed.get(case.key)
-        about = {"id": case.id, "question": case.question, "answers": case.answers}
-        by_id.setdefault(case.id, about | {"cases": []})["cases"].append(entries[case.key])
-    drawn = chain(case_lens.charts_by_case(run, cases), case_curves.charts_by_case(run, {*by_id}))
-    for key, chart in drawn:
-        entries[key]["charts"].append(chart)
-    return [*by_id.values()]
+        entry = described(case)
+        entry["flips"] = flips.get(case.key, [])
+        entry["followed"] = followed.get(case.key)
+        entry["figures"] = figures[case.key]
+        question = {"id": case.id, "question": case.question, "answers": case.answers, "cases": []}
+        by_id.setdefault(case.id, question)["cases"].append(entry)
+    return list(by_id.values())

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
+import altair as alt
 import pandas as pd
 
-from knowstream.report import chart_data, chart_templates
+from knowstream.report import embedding
 from knowstream.report.evidence import claimed_range, has_interval
-from knowstream.results import stats
+from knowstream.results import charts, stats
 from knowstream.run.neurons import FEW_QUESTIONS
 
 VERDICTS = ("holds", "fails", "undecided", "not run")
@@ -22,23 +24,29 @@ def tally(verdicts: Iterable[str]) -> dict[str, int]:
     return {verdict: counts[verdict] for verdict in VERDICTS if counts[verdict]}
 
 
-def figures(deciding: pd.DataFrame) -> list[chart_data.Chart]:
-    """A chart for each measure, since tests of different measures cannot share an axis."""
+@cache
+def chart_of(claimed: str, count: int) -> Any:
+    """The chart for so many tests that claim this range."""
+    # Each test's name stands above its interval, where a narrow screen has room for it.
+    above: Any = {"labelAlign": "left", "labelPadding": -4, "labelOffset": -11, "labelLimit": 0}
+    axis = alt.Axis(title=None, ticks=False, domain=False, zindex=1, labelFontSize=11, **above)
+    y = alt.Y("test:N", sort=None, axis=axis, scale=alt.Scale(type="band", paddingOuter=0.15))
+    x_title = f"Value. Shaded: claimed {claimed}"
+    chart = charts.verdicts(alt.Undefined, y, x_title, "", claimed_range(claimed))
+    return chart.properties(height=34 * count)
+
+
+def figures(deciding: pd.DataFrame) -> list[embedding.Figure]:
+    """A figure for each measure, since tests of different measures cannot share an axis."""
     measures = deciding.test.map(lambda name: re.split(r" in stage|, ", name)[0])
     drawn = []
     for (measure, claimed), rows in deciding.groupby([measures, "claimed"], sort=False):
-        places, verdicts = rows.test.tolist(), rows.set_index(["test", "dataset"]).verdict
-        series = chart_data.on_places(rows, "test", places, "dataset")
-        for dataset, columns in series:
-            columns["verdict"] = [verdicts.get((test, dataset)) for test in places]
-        x_title = (
-            f"Value{' and 95% interval' * bool(rows.low.notna().any())}. Shaded: claimed {claimed}"
-        )
-        kind = chart_templates.tests(*claimed_range(claimed))
-        template = chart_templates.template(kind, x_title, height=75 + 34 * len(places))
+        columns = rows[["test", "dataset", "mean", "low", "high", "n", "verdict"]].to_dict("list")
+        for name in ("mean", "low", "high"):
+            columns[name] = embedding.rounded(columns[name])
         note = f"{', '.join(rows.dataset.unique())}; n = {stats.count_range(rows.n)}"
-        chart = {"template": template, "places": places, "series": series}
-        drawn.append(chart | {"title": measure, "note": note})
+        figure = embedding.figure(chart_of(claimed, len(rows)), [columns], measure, note)
+        drawn.append(figure | {"claimed": claimed})
     return drawn
 
 
@@ -60,10 +68,12 @@ def remarks(claim: dict[str, Any]) -> str:
         said.append(f"untrained too in {claim['untrained_too']}")
     elif claim["untrained"] and claim["verdict"] != "not run":
         n = claim["untrained_n"]
-        said.append(f"untrained: {claim['untrained']}" + f" (n = {n})" * bool(n))
-    said += [f"size {claim['size']}"] * claim["size"].endswith("paper's")
+        said.append(f"untrained: {claim['untrained']}" + (f" (n = {n})" if n else ""))
+    if claim["size"].endswith("paper's"):
+        said.append(f"size {claim['size']}")
     if needed := claim["questions_needed"]:
-        said.append(f"{'about ' * needed.isdigit()}{needed} questions in all would decide")
+        about = "about " if needed.isdigit() else ""
+        said.append(f"{about}{needed} questions in all would decide")
     return "; ".join(filter(None, said))
 
 
@@ -74,28 +84,41 @@ def untrained_cell(test: pd.Series) -> str:
         return "not run"
     if row["n"] < FEW_QUESTIONS or pd.isna(test["low"]):
         row["low"] = None
-    return f"{stats.interval(row)}, n = {row['n']:.0f}{row['verdict'] and ': '}{row['verdict']}"
+    text = f"{stats.interval(row)}, n = {row['n']:.0f}"
+    return f"{text}: {row['verdict']}" if row["verdict"] else text
 
 
 def with_evidence(claims: pd.DataFrame, tests: pd.DataFrame) -> list[dict[str, Any]]:
     """The rows of `claims`, each with its tests. Both tables come from `claim_table.judge`."""
-    described, tests = claims.to_dict("records"), printable(tests)
+    described = claims.to_dict("records")
+    tests = printable(tests)
     for claim in described:
         rows = tests[tests.claim == claim["claim"]]
         # A test's last row decides: the average of the data sets, or the only one.
         deciding = rows[rows.claimed != ""].drop_duplicates("test", keep="last")
-        claim["tally"], claim["figures"] = tally(deciding.verdict), figures(deciding)
+        claim["tally"] = tally(deciding.verdict)
+        claim["figures"] = figures(deciding)
         claim["remarks"] = remarks(claim)
-        claim["texts"] = [
-            claim["words"],
-            claim["thesis"],
-            claim["paper"],
-            claim["note"],
-            *rows.test,
-        ]
-        claim["tests"] = [
-            [row.test, row.dataset, stats.interval(row), row.n, row.claimed, row.verdict]
-            + ([untrained_cell(row)] if claim["untrained"] else [])
-            for _, row in rows.iterrows()
-        ]
+        claim["texts"] = [claim[name] for name in ("words", "thesis", "paper", "note")]
+        claim["texts"] += list(rows.test)
+        claim["tests"] = []
+        for _, row in rows.iterrows():
+            cells = [row.test, row.dataset, stats.interval(row), row.n, row.claimed, row.verdict]
+            if claim["untrained"]:
+                cells.append(untrained_cell(row))
+            claim["tests"].append(cells)
     return described
+
+
+def side_by_side(
+    claims: Sequence[pd.DataFrame], tests: Sequence[pd.DataFrame]
+) -> list[list[dict[str, Any]]]:
+    """Given each run's two tables, every claim with its evidence in each run."""
+    by_claim = [list(row) for row in zip(*map(with_evidence, claims, tests), strict=True)]
+    for row in by_claim:
+        drawn = [figure for claim in row for figure in claim["figures"]]
+        for figure in drawn:
+            alike = [other for other in drawn if other["title"] == figure["title"]]
+            bounds = [bound for other in alike for bound in claimed_range(other["claimed"])]
+            embedding.share_scale(alike, *bounds)
+    return by_claim

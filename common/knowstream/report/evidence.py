@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -64,7 +64,8 @@ class Test:
 
     def paired_with(self, other: Test) -> tuple[Test, Test, Test]:
         """On the questions that both have: this test, the other, and the other minus this."""
-        arms, count = [*self.arms, *other.arms], len(self.arms)
+        arms = [*self.arms, *other.arms]
+        count = len(self.arms)
 
         def before(*means: np.ndarray) -> np.ndarray:
             return self.statistic(*means[:count])
@@ -149,6 +150,11 @@ def papers_rows(run: Run, name: str, where: dict[str, Any]) -> Chunks:
     return run.chunks(name).map(lambda rows: having(rows, where | usual))
 
 
+def papers_table(run: Run, name: str, where: dict[str, Any]) -> pd.DataFrame:
+    """The same rows in one DataFrame, with plain text in its columns."""
+    return expanded(papers_rows(run, name, where).collect())
+
+
 class Evidence:
     """Gives the claims their rows, and collects in `notes` what the reader must know about them."""
 
@@ -161,15 +167,16 @@ class Evidence:
     ) -> None:
         """The claims take quarters as stages, the main experiment of causal tracing, and all
         cases. `robustness` and `compare` give other `borders`, settings of `tracing`, or cases."""
-        self.run, self.layers, self.table = run, run.info["layers"], cache(self.read)
+        self.run = run
+        self.layers = run.info["layers"]
         self.quarters = borders or stages.quarters(self.layers)
-        self.tracing, self.only = {"corrupt_context": False, **(tracing or {})}, only
-        self.bare = {  # a constrained key can be just "The", which is no answer
-            case.key
-            for case in run.cases
-            if normalise(key := case.external_answer or "") in ARTICLES
-            and not covers(key, case.answers)
-        }
+        self.tracing = {"corrupt_context": False, **(tracing or {})}
+        self.only = only
+        self.bare = set()  # a constrained key can be just "The", which is no answer
+        for case in run.cases:
+            key = case.external_answer or ""
+            if normalise(key) in ARTICLES and not covers(key, case.answers):
+                self.bare.add(case.key)
         self.notes: list[str] = []
         self.void = False  # whether the claim cannot be decided, whatever its intervals
 
@@ -196,25 +203,20 @@ class Evidence:
 
         return papers_rows(self.run, name, where).map(described)
 
-    def read(self, name: str) -> pd.DataFrame:
-        """A whole table, which can be very large. A claim takes only the `rows` it needs."""
-        return expanded(self.collected(self.chunks(name)))
-
     def rows(self, name: str, group: str = "questions", **where: Any) -> pd.DataFrame:
         chunks = self.chunks(name, group=group, **where)
-        return self.collected(chunks.map(lambda rows: rows[~rows.bare] if "bare" in rows else rows))
-
-    def collected(self, chunks: Chunks) -> pd.DataFrame:
-        rows = chunks.collect()
+        rows = chunks.map(lambda rows: rows[~rows.bare] if "bare" in rows else rows).collect()
         return rows if len(rows.columns) else pd.DataFrame(columns=[*self.members])
 
     def neurons(self) -> str | None:
         """The selection of neurons for W8 and W9: the one by KAPE that was tested on the most
         questions. A tie goes to the whole of kape.parquet, and then to the newest."""
         rows = self.rows("deactivate")
+        if rows.empty:
+            return None
         candidates = [
             (part.id.nunique(), name.startswith("kape:"), part.index.max(), name)
-            for name, part in (rows.groupby("neurons") if len(rows) else ())
+            for name, part in rows.groupby("neurons")
             if not name.startswith("effect")
         ]
         return max(candidates)[-1] if candidates else None

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 from typing import Any
 
+import altair as alt
 import pandas as pd
 
 from knowstream.cases.case import CONDITIONS
 from knowstream.data.storage import read_csv, read_parquet
 from knowstream.errors import warn
-from knowstream.report import chart_data
+from knowstream.report import embedding
 from knowstream.report.claim_table import remedy
 from knowstream.report.columns import COMPONENTS, FLOWS, ROLES, SUBJECT_CORRUPTED, USUAL
+from knowstream.report.embedding import Figure
 from knowstream.report.evidence import Evidence
 from knowstream.report.terms import terms_in
 from knowstream.results import charts, stats
 from knowstream.run.folder import Run
 
+Views = dict[tuple[str, ...], pd.DataFrame]  # rows by group, experiment and data set
 FLOW_NAMES = {name: f"{name}: {a} \u2192 {b}" for name, (a, b) in FLOWS.items()}
 MEASURES = ["d", "d_relative", "em", "cem", "f1"]
 ORDER = [*FLOWS, "last_subject", "last", *COMPONENTS, *MEASURES, *charts.COLOURS]
@@ -252,9 +257,10 @@ def neuron_counts(run: Run) -> pd.DataFrame:
 
 
 def rows_of(exhibit: Exhibit, run: Run) -> pd.DataFrame:
-    rows = (
-        neuron_counts(run) if exhibit.file == "kape" else read_csv(run.path / f"{exhibit.file}.csv")
-    )
+    if exhibit.file == "kape":
+        rows = neuron_counts(run)
+    else:
+        rows = read_csv(run.path / f"{exhibit.file}.csv")
     if rows.empty:
         return rows
     for column, values in exhibit.where.items():
@@ -266,11 +272,12 @@ def rows_of(exhibit: Exhibit, run: Run) -> pd.DataFrame:
     return rows[rows.shown] if "shown" in rows else rows
 
 
-def views_of(exhibit: Exhibit, run: Run) -> dict[tuple[str, ...], pd.DataFrame]:
-    """The rows of each view, by (group, experiment, data set). A column with no usual value has
-    other values in every run, so they are numbered, and no. 1 has the most questions."""
-    views: dict[tuple[str, ...], pd.DataFrame] = {}
-    if (rows := rows_of(exhibit, run)).empty:
+def views_of(exhibit: Exhibit, run: Run) -> Views:
+    """The rows of each view. A column with no usual value has other values in every run, so they
+    are numbered, and no. 1 has the most questions."""
+    views: Views = {}
+    rows = rows_of(exhibit, run)
+    if rows.empty:
         return views
     columns = [column for column in exhibit.usual if column in rows]
     ranks = {
@@ -292,34 +299,6 @@ def views_of(exhibit: Exhibit, run: Run) -> dict[tuple[str, ...], pd.DataFrame]:
     return views
 
 
-def views_by_name(exhibit: Exhibit, runs: list[Run]) -> dict[str, list[pd.DataFrame | None]]:
-    """Each view's rows in each run, with None for a run that lacks it. The usual view is first."""
-    each = [views_of(exhibit, run) for run in runs]
-    names = sorted(
-        {name for views in each for name in views},
-        key=lambda name: (
-            name[0] != exhibit.group,
-            -sum((*name[:2], "") in views for views in each),
-            name,
-        ),
-    )
-    return {
-        ", ".join(filter(None, [*name[:2], name[2] or "all data sets"])): [
-            views.get(name) for views in each
-        ]
-        for name in names
-    }
-
-
-def gaps(exhibit: Exhibit, runs: list[Run], views: dict[str, list[Any]]) -> list[str]:
-    """The command that measures an exhibit, for each run that has none of its views."""
-    return [
-        remedy(run, exhibit in GHOSH, exhibit.step)
-        for index, run in enumerate(runs)
-        if all(parts[index] is None for parts in views.values())
-    ]
-
-
 def note_on(exhibit: Exhibit, rows: pd.DataFrame) -> str:
     """The data sets, n and settings of some rows."""
     named = [f"{c} {rows[c].iloc[0]}" for c, usual in exhibit.usual.items() if usual is None]
@@ -328,64 +307,110 @@ def note_on(exhibit: Exhibit, rows: pd.DataFrame) -> str:
     return "; ".join(filter(None, notes))
 
 
-def split_into_panels(exhibit: Exhibit, rows: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    """Each panel's title and rows, with panels and series in the order in which they are shown."""
-
-    def place(column: pd.Series) -> pd.Series:
-        if column.name == "condition":
-            return stats.reading_order(column)
-        order = ROLES if exhibit.series == column.name == "role" else ORDER
-        return column.map(lambda value: order.index(value) if value in order else len(order))
-
-    def title(values: tuple) -> str:
-        labels = (
-            "control" * bool(value) if column == "control" else FLOW_NAMES.get(value, value)
-            for column, value in zip(exhibit.panels, values, strict=True)
-        )
-        return ", ".join(filter(None, labels))
-
-    rows = rows.sort_values([*exhibit.panels, exhibit.series], key=place, kind="stable")
-    parts = rows.groupby(exhibit.panels, sort=False) if exhibit.panels else [((), rows)]
-    return {title(values): part for values, part in parts}
+def order_of(exhibit: Exhibit, column: pd.Series) -> pd.Series:
+    """A `key` for `sort_values` that puts panels and series in their order on the page."""
+    if column.name == "condition":
+        return stats.reading_order(column)
+    order = ROLES if exhibit.series == column.name == "role" else ORDER
+    return column.map(lambda value: order.index(value) if value in order else len(order))
 
 
-def charts_of(exhibit: Exhibit, rows: pd.DataFrame, layers: int) -> dict[str, chart_data.Chart]:
-    """One run's charts in a view, by their titles."""
-    drawn = {}
-    for title, part in split_into_panels(exhibit, rows).items():
+def chart_of(exhibit: Exhibit, rows: pd.DataFrame, layers: int) -> Any:
+    """The chart that all of a run's panels share. `rows` are those of every run and view, so that
+    a series has one colour throughout."""
+    rows = rows.drop_duplicates([exhibit.series, exhibit.x])
+    if exhibit.mark == "curves":
+        shade = charts.colour(rows, exhibit.series).legend(symbolType="square", title=None)
+        return embedding.over_layers(shade, exhibit.y_title, layers, exhibit.x_title)
+    if exhibit.mark == "bars":
+        return charts.bars(rows, exhibit.x, exhibit.series, exhibit.y_title)
+    rows = rows.sort_values(exhibit.series, key=partial(order_of, exhibit))
+    chart = charts.heatmap(rows, exhibit.x, exhibit.series, exhibit.y_title, 1, False)
+    # White is zero, so a cell that was not measured shows a grey background.
+    return chart.properties(view=alt.ViewBackground(fill="#BBBBBB"))
+
+
+def along(exhibit: Exhibit, rows: pd.DataFrame, places: list[Any]) -> list[dict[str, Any]]:
+    """Each series with its values at all places on the x axis, and None where it has no row."""
+    measures = ["mean", *(name for name in ("low", "high", "n") if rows[name].notna().any())]
+    by_series: dict[str, dict[Any, dict[str, float]]] = {}
+    columns = [rows[name].tolist() for name in (exhibit.series, exhibit.x, *measures)]
+    for series, place, *values in zip(*columns, strict=True):
+        by_series.setdefault(series, {})[place] = dict(zip(measures, values, strict=True))
+    lines = []
+    for series, cells in by_series.items():
+        line = {exhibit.series: series, exhibit.x: places}
+        for name in measures:
+            line[name] = embedding.rounded(cells.get(place, {}).get(name) for place in places)
+        lines.append(line)
+    return lines
+
+
+def figures_of(exhibit: Exhibit, rows: pd.DataFrame, chart: Any, layers: int) -> dict[str, Figure]:
+    """One run's figures in a view, by their titles."""
+    places = list(range(layers)) if exhibit.x == "layer" else charts.in_order(rows[exhibit.x])
+    rows = rows.sort_values([*exhibit.panels, exhibit.series], key=partial(order_of, exhibit))
+    figures = {}
+    for values, part in rows.groupby(exhibit.panels or ["group"], sort=False):
+        panel = dict(zip(exhibit.panels, values, strict=False))
+        is_control = panel.pop("control", False)
+        labels = [FLOW_NAMES.get(value, value) for value in panel.values()]
+        title = ", ".join([*labels, "control"] if is_control else labels) or exhibit.y_title
         if part.duplicated([exhibit.x, exhibit.series]).any():  # as from an edited script
             warn(f"{exhibit.file}.csv has several rows for one point, so `{title}` is not drawn.")
             continue
-        if exhibit.mark == "curves":
-            chart = chart_data.curves(
-                part, exhibit.series, exhibit.y_title, layers, exhibit.x_title
-            )
-        elif exhibit.mark == "bars":
-            chart = chart_data.bars(part, exhibit.x, exhibit.series, exhibit.y_title)
-        else:  # heatmaps of one component, or of one measure, share their colour scale
-            kind = [column for column in exhibit.panels if column != "control"][-1]
-            reach = rows["mean"][rows[kind] == part[kind].iloc[0]].abs().max()
-            places = [*range(layers)] if exhibit.x == "layer" else sorted(set(rows[exhibit.x]))
-            chart = chart_data.heatmap(
-                part, exhibit.x, places, exhibit.series, exhibit.y_title, reach
-            )
-        drawn[title] = chart | {"title": title or exhibit.y_title, "note": note_on(exhibit, part)}
+        figure = embedding.figure(
+            chart, along(exhibit, part, places), title, note_on(exhibit, part)
+        )
+        # Heatmaps of one component or measure share a scale, and other panels only across runs.
+        figures[title] = figure | {"scale": labels[-1] if exhibit.mark == "heatmap" else title}
+    return figures
+
+
+def drawn_views(exhibit: Exhibit, runs: list[Run], each: list[Views]) -> list[dict[str, Any]]:
+    """Given `each` run's views, all of them with the usual one first. A view has a row of `panels`
+    for each title, which holds each run's figure or None."""
+
+    def rank(name: tuple[str, ...]) -> tuple:
+        group, experiment, _ = name
+        runs_with_it = sum((group, experiment, "") in views for views in each)
+        return group != exhibit.group, -runs_with_it, name
+
+    rows = pd.concat(rows for views in each for rows in views.values())
+    depths = [run.info["layers"] for run in runs]
+    chart = {layers: chart_of(exhibit, rows, layers) for layers in set(depths)}
+    drawn = []
+    names = sorted(set().union(*each), key=rank)
+    for name in names:
+        group, experiment, dataset = name
+        if dataset and sum(other[:2] == name[:2] for other in names) == 2:
+            continue  # the only data set's view would repeat that of all data sets
+        by_run = [
+            figures_of(exhibit, views[name], chart[layers], layers) if name in views else {}
+            for views, layers in zip(each, depths, strict=True)
+        ]
+        figures = [figure for of_run in by_run for figure in of_run.values()]
+        for scale in {figure["scale"] for figure in figures}:
+            alike = [figure for figure in figures if figure["scale"] == scale]
+            embedding.share_scale(alike, 0, is_signed=exhibit.mark == "heatmap")
+        titles = dict.fromkeys(figure["title"] for figure in figures)
+        panels = [[of_run.get(title) for of_run in by_run] for title in titles]
+        label = ", ".join(filter(None, [group, experiment, dataset or "all data sets"]))
+        drawn.append({"name": label, "panels": panels})
     return drawn
 
 
-def figure(exhibit: Exhibit, runs: list[Run]) -> dict[str, Any]:
-    """An exhibit for the page. A view has a row per panel, and in it a chart or None per run."""
-    by_name = views_by_name(exhibit, runs)
-    views: list[dict[str, Any]] = []
-    for name, parts in by_name.items():
-        each = [
-            {} if rows is None else charts_of(exhibit, rows, run.info["layers"])
-            for run, rows in zip(runs, parts, strict=True)
-        ]
-        titles = dict.fromkeys(title for of_run in each for title in of_run)
-        views.append({"name": name, "panels": [[c.get(title) for c in each] for title in titles]})
-    about = {name: getattr(exhibit, name) for name in ("name", "title", "reading", "claims")}
-    drawn = [chart for view in views for row in view["panels"] for chart in row if chart]
-    texts = [exhibit.title, exhibit.reading, exhibit.y_title, *by_name]
-    terms = terms_in([*texts, *chart_data.texts_of(drawn)])
-    return about | {"views": views, "gaps": gaps(exhibit, runs, by_name), "terms": terms}
+def described(exhibit: Exhibit, runs: list[Run]) -> dict[str, Any]:
+    """An exhibit for the page, with the command that measures it for each run that lacks it."""
+    each = [views_of(exhibit, run) for run in runs]
+    views = drawn_views(exhibit, runs, each) if any(each) else []
+    lacking = [run for run, of_run in zip(runs, each, strict=True) if not of_run]
+    gaps = [remedy(run, exhibit in GHOSH, exhibit.step) for run in lacking]
+    texts = [exhibit.title, exhibit.reading, exhibit.y_title]
+    for view in views:
+        texts.append(view["name"])
+        for figure in filter(None, chain(*view["panels"])):
+            texts += [figure["title"], figure["note"]]
+            for row in figure["rows"]:
+                texts += [row[exhibit.series], *map(str, row[exhibit.x])]
+    return vars(exhibit) | {"views": views, "gaps": gaps, "terms": terms_in(texts)}

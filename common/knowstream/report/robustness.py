@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,6 @@ from knowstream.report.qualifiers import DECIDED
 from knowstream.results import charts
 
 AS_RUN, UNTRAINED = "as run", "(untrained)"
-SHADES = {"holds": charts.BLUE, "fails": charts.RED, "undecided": charts.GREY}
 
 
 @dataclass
@@ -127,26 +125,16 @@ def judge(
 
 def figure(claims: pd.DataFrame, tests: pd.DataFrame) -> Any:
     """A panel per claim: one of its tests under each choice, coloured by the claim's verdict."""
-    scale = alt.Scale(domain=[*SHADES], range=[*SHADES.values()])
-    shade = alt.Color("claim_verdict:N", title="The claim", scale=scale)
-    shape = alt.Shape("claim_verdict:N", title="The claim", scale=alt.Scale(domain=[*SHADES]))
     tests = tests.assign(**{end: tests[end].where(tests.has_interval) for end in ("low", "high")})
     panels = []
     for claim in claims.itertuples():
         rows = tests[(tests.claim == claim.claim) & tests.shown]
-        rows = rows.assign(choice=rows.choice + ", n = " + rows.n.astype(str))
-        base = alt.Chart(rows[["choice", "claim_verdict", "mean", "low", "high"]])
-        base = base.encode(alt.Y("choice:N", title=None, sort=None), shade)
-        title = [*rows.test.iloc[0].split(", "), f"claimed: {rows.claimed.iloc[0]}"]
-        axis: dict[str, Any] = {"title": title, "axis": alt.Axis(tickCount=4, format=".3~g")}
-        bounds = pd.DataFrame(
-            {"mean": [*filter(math.isfinite, claimed_range(rows.claimed.iloc[0]))]}
-        )
-        marks = [
-            alt.Chart(bounds).mark_rule(strokeDash=[3, 3]).encode(alt.X("mean:Q", **axis)),
-            base.mark_rule(strokeWidth=1.5).encode(alt.X("low:Q", **axis), x2="high:Q"),
-            base.mark_point(filled=True, size=50, opacity=1).encode(alt.X("mean:Q", **axis), shape),
-        ]
+        test = rows.iloc[0]
+        choices = rows.choice + ", n = " + rows.n.astype(str)
+        rows = rows[["mean", "low", "high"]].assign(choice=choices, verdict=rows.claim_verdict)
+        y = alt.Y("choice:N", title=None, sort=None)
+        x_title = [*test.test.split(", "), f"claimed (shaded): {test.claimed}"]
+        chart = charts.verdicts(rows, y, x_title, "The claim", claimed_range(test.claimed))
         heading = alt.Title(f"{claim.claim} {claim.verdict}", subtitle=claim.robustness)
-        panels.append(alt.layer(*marks, width=170, height=17 * len(rows), title=heading))
+        panels.append(chart.properties(width=170, height=17 * len(rows), title=heading))
     return alt.concat(*panels, columns=4, spacing=24)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 from functools import cache
 from typing import Any
 
@@ -42,6 +43,7 @@ COLOURS = {
     "passage": BLUE,
     "memory": RED,
 }
+VERDICT_COLOURS = {"holds": BLUE, "fails": RED, "undecided": GREY}
 WIDTH, HEIGHT = 270, 170
 STYLE: dict[str, Any] = {
     "view": {"stroke": None},
@@ -62,9 +64,8 @@ def in_order(values: pd.Series) -> list[Any]:
 
 def shades(domain: list[Any], field: str) -> list[str]:
     """A colour for each of a column's values: its fixed one, or else one that is still free."""
-    fixed = {
-        n: COLOURS[n] for n in (CONDITIONS if field == "condition" else COLOURS) if n in domain
-    }
+    named = CONDITIONS if field == "condition" else COLOURS
+    fixed = {name: COLOURS[name] for name in named if name in domain}
     unused = [shade for shade in PALETTE if shade not in fixed.values() and field != "condition"]
     hues = (f"hsl({turn * 137.5 % 360}, 65%, 55%)" for turn in itertools.count())  # golden angle
     free = itertools.chain(unused, MORE_COLOURS, hues)
@@ -96,8 +97,8 @@ def shading(layers: int, cuts: list[int], x_title: str) -> list[Any]:
     fill = alt.Opacity("opacity:Q", scale=None, legend=None)
     names = alt.Chart(bands.assign(layer=(bands.layer + bands.end) / 2))
     return [
-        alt.Chart(bands).mark_rect(color="#555555").encode(x, x2="end:Q", opacity=fill),
-        names.mark_text(y=-6, fontSize=9, color="#666666").encode(x, text="stage:N"),
+        alt.Chart(bands).mark_rect(color="#555555").encode(x, alt.X2("end:Q"), fill),
+        names.mark_text(y=-6, fontSize=9, color="#666666").encode(x, alt.Text("stage:N")),
     ]
 
 
@@ -108,26 +109,14 @@ def panels(rows: pd.DataFrame, **columns: Any) -> list[tuple[tuple, pd.DataFrame
     return [(values, parts[values]) for values in itertools.product(*orders) if values in parts]
 
 
-def line_and_band(base: alt.Chart, y_title: str, **line: Any) -> list[Any]:
-    """Means as a line over their interval band. `base` has the x axis and the colours."""
-    return [
-        base.mark_area(opacity=0.16).encode(alt.Y("low:Q", title=y_title), y2="high:Q"),
-        base.mark_line(strokeWidth=1.8, **line).encode(alt.Y("mean:Q", title=y_title)),
-    ]
-
-
-def bar_and_whisker(base: alt.Chart, y_title: str, shade: alt.Color) -> list[Any]:
-    """Means as bars, with their intervals. `base` has the x axis."""
-    return [
-        base.mark_bar().encode(alt.Y("mean:Q", title=y_title), shade),
-        base.mark_rule(color="black").encode(alt.Y("low:Q", title=y_title), y2="high:Q"),
-    ]
-
-
-def signed_cells(base: alt.Chart, legend: str, domain: Any) -> Any:
-    """Means as cells that are red, white and blue at the three numbers of `domain`."""
-    scale = alt.Scale(domain=domain, range=[RED, "#FFFFFF", BLUE], interpolate="lab")
-    return base.mark_rect().encode(alt.Color("mean:Q", title=legend, scale=scale))
+def lines(
+    rows: Any, x: alt.X, shade: alt.Color, y_title: str, behind: list[Any], point: Any = False
+) -> Any:
+    """One panel of means as lines over their interval bands, in front of the marks `behind`."""
+    base = alt.Chart().encode(x, shade)
+    band = base.mark_area(opacity=0.16).encode(alt.Y("low:Q", title=y_title), alt.Y2("high:Q"))
+    line = base.mark_line(strokeWidth=1.8, point=point).encode(alt.Y("mean:Q", title=y_title))
+    return alt.layer(*behind, band, line, data=rows, width=WIDTH, height=HEIGHT)
 
 
 def curves(
@@ -146,30 +135,33 @@ def curves(
     panels = {title: rows for title, rows in panels.items() if len(rows)}
     if isinstance(colour_by, str):  # one scale for all panels, since some lack a value
         colour_by = colour(pd.concat(panels.values()), colour_by).legend(symbolType="square")
-    series, place = str(colour_by["shorthand"]).removesuffix(":N"), "layer" if layers else "depth"
+    series = str(colour_by["shorthand"]).removesuffix(":N")
+    place = "layer" if layers else "depth"
     depth = alt.X("depth:Q", title="Relative depth", scale=alt.Scale(domain=[0, 1]))
-    x, drawn = layer_axis(layers, x_title) if layers else depth, {}
+    x = layer_axis(layers, x_title) if layers else depth
+    bands = shading(layers, cuts, x_title) if layers and cuts else []
+    drawn = {}
     for title, rows in panels.items():
         if rows.duplicated([place, series]).any() and series != "condition":
             raise ValueError(f"`{title}` has several rows for one {place} and {series}.")
-        base = alt.Chart(rows[[place, series, "mean", "low", "high"]])
-        base = base.encode(x, colour_by)
-        stage_bands = shading(layers, cuts, x_title) if layers and cuts else []
-        marks = [*stage_bands, *line_and_band(base, y_title)]
-        drawn[title] = alt.layer(*marks, width=WIDTH, height=HEIGHT)
+        rows = rows[[place, series, "mean", "low", "high"]]
+        drawn[title] = lines(rows, x, colour_by, y_title, bands)
     return grid(drawn, columns, same_y=same_y)
 
 
 def bars(rows: pd.DataFrame, x: str, series: str, y_title: str) -> Any:
-    """Means as grouped bars, with their intervals."""
+    """Means as grouped bars, with their intervals. A bar without a mean says so."""
     base = alt.Chart(rows[[*dict.fromkeys([x, series]), "mean", "low", "high"]]).encode(
         alt.X(f"{x}:N", title=label(x), sort=in_order(rows[x]), axis=alt.Axis(labelAngle=0)),
     )
     if series != x:
         base = base.encode(alt.XOffset(f"{series}:N", sort=in_order(rows[series])))
-    marks = bar_and_whisker(base, y_title, colour(rows, series))
+    bar = base.mark_bar().encode(alt.Y("mean:Q", title=y_title), colour(rows, series))
+    whisker = base.mark_rule(color="black").encode(alt.Y("low:Q", title=y_title), alt.Y2("high:Q"))
+    lacking = base.transform_filter("!isValid(datum.mean)")
+    note = lacking.mark_text(text="not measured", angle=270, align="left", y=HEIGHT - 4, fontSize=9)
     for_labels = 5 * rows[x].nunique() * max((len(str(name)) for name in rows[x]), default=0)
-    return alt.layer(*marks, width=max(WIDTH + 30, for_labels), height=HEIGHT)
+    return alt.layer(bar, whisker, note, width=max(WIDTH + 30, for_labels), height=HEIGHT)
 
 
 def intervals(rows: pd.DataFrame, y: str, x_title: str, shade: alt.Color, blank: str = "") -> Any:
@@ -177,7 +169,7 @@ def intervals(rows: pd.DataFrame, y: str, x_title: str, shade: alt.Color, blank:
     names = alt.Y(f"{y}:N", title=None, sort=in_order(rows[y]))
     base = alt.Chart(rows[[y, "mean", "low", "high"]]).encode(names)
     bar = base.mark_bar().encode(alt.X("mean:Q", title=x_title), shade)
-    whisker = base.mark_rule(color="black").encode(alt.X("low:Q", title=x_title), x2="high:Q")
+    whisker = base.mark_rule(color="black").encode(alt.X("low:Q", title=x_title), alt.X2("high:Q"))
     lacking = base.transform_filter("!isValid(datum.mean)")
     note = lacking.mark_text(text=blank, align="left", dx=4, color=GREY).encode(x=alt.datum(0))
     return alt.layer(bar, whisker, note, width=WIDTH, height=HEIGHT)
@@ -188,11 +180,30 @@ def points(
 ) -> Any:
     """Means at a few values of x, joined by lines and with their interval bands."""
     axis = alt.Axis(values=sorted(rows[x].unique().tolist()), format=".4~g")
-    base = alt.Chart(rows[[x, series, "mean", "low", "high"]]).encode(
-        alt.X(f"{x}:Q", title=x_title, axis=axis, scale=alt.Scale(nice=False, padding=10)),
-        colour(rows, series).legend(symbolType="square"),
-    )
-    return alt.layer(*line_and_band(base, y_title, point=True), width=WIDTH, height=HEIGHT)
+    along = alt.X(f"{x}:Q", title=x_title, axis=axis, scale=alt.Scale(nice=False, padding=10))
+    shade = colour(rows, series).legend(symbolType="square")
+    return lines(rows[[x, series, "mean", "low", "high"]], along, shade, y_title, [], point=True)
+
+
+def verdicts(rows: Any, y: alt.Y, x_title: Any, legend: str, claimed: tuple[float, float]) -> Any:
+    """Means as dots with their intervals, in the colour of their `verdict`. The claimed range is
+    shaded, up to the chart's edge where it is infinite."""
+    names = list(VERDICT_COLOURS)
+    scale = alt.Scale(domain=names, range=list(VERDICT_COLOURS.values()))
+    shade = alt.Color("verdict:N", title=legend, scale=scale)
+    shape = alt.Shape("verdict:N", title=legend, scale=alt.Scale(domain=names))
+    axis = alt.Axis(title=x_title, tickCount=4, format=".3~g")
+    low, high = claimed
+    start = alt.XDatum(low if math.isfinite(low) else high, type="quantitative")
+    end: Any = alt.X2Datum(high)
+    if math.isinf(high - low):
+        end = alt.X2Value(0 if math.isinf(low) else "width")
+    band = alt.Chart(alt.InlineData([{}])).mark_rect(color=SKY, opacity=0.22).encode(start, end)
+    base = alt.Chart().encode(y, shade)
+    whisker = base.mark_rule(strokeWidth=1.5).encode(alt.X("low:Q", axis=axis), alt.X2("high:Q"))
+    dot = base.mark_point(filled=True, size=50, opacity=1)
+    dot = dot.encode(alt.X("mean:Q", axis=axis, scale=alt.Scale(zero=False, padding=12)), shape)
+    return alt.layer(band, whisker, dot, data=rows)
 
 
 def heatmap(rows: pd.DataFrame, x: str, y: str, legend: str, reach: float, numbers: bool) -> Any:
@@ -207,7 +218,8 @@ def heatmap(rows: pd.DataFrame, x: str, y: str, legend: str, reach: float, numbe
         alt.X(f"{x}:O", title=label(x), axis=axis),
         alt.Y(f"{y}:N", title=label(y), sort=in_order(rows[y])),
     )
-    marks = [signed_cells(base, legend, [-reach, 0, reach])]
+    scale = alt.Scale(domain=[-reach, 0, reach], range=[RED, "#FFFFFF", BLUE], interpolate="lab")
+    marks = [base.mark_rect().encode(alt.Color("mean:Q", title=legend, scale=scale))]
     if numbers:
         # altair 5 would write a numpy number into the figure as "np.float64(0.5)".
         dark = alt.when(abs(alt.datum.mean) > 0.65 * float(reach))
@@ -215,7 +227,7 @@ def heatmap(rows: pd.DataFrame, x: str, y: str, legend: str, reach: float, numbe
         marks.append(
             base.mark_text(fontSize=9, lineBreak="|", dy=-4).encode(text="text:N", color=ink)
         )
-    return alt.layer(*marks, width=WIDTH + 110 * numbers, height=HEIGHT)
+    return alt.layer(*marks, width=WIDTH + 110 if numbers else WIDTH, height=HEIGHT)
 
 
 def series_of(chart: Any) -> set[tuple[Any, ...]]:
@@ -267,9 +279,10 @@ def render(chart: Any) -> dict[str, str | bytes]:
     """The figure's file for each suffix. Each holds its data, and needs no network."""
     with alt.data_transformers.disable_max_rows():
         spec = chart.to_dict()
+    svg = vl_convert.vegalite_to_svg(spec)
     return {
         "vl.json": json.dumps(spec),
-        "svg": (svg := vl_convert.vegalite_to_svg(spec)),
+        "svg": svg,
         "png": vl_convert.svg_to_png(svg, scale=2),
         "pdf": vl_convert.svg_to_pdf(svg),
     }

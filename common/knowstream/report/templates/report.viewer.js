@@ -111,7 +111,7 @@ function showCase(run, question, entry) {
     return span ? Object.assign(element("mark", classes.join(" "), text), { title }) : text;
   };
   byId("prompt").replaceChildren(...entry.prompt.map(marked));
-  const figures = entry.charts.map((chart) => figure(chart, run, `${question.id}, ${entry.name}: ${question.question}`));
+  const figures = entry.figures.map((figure) => embed(figure, run, `${question.id}, ${entry.name}: ${question.question}`));
   replaceFigures(byId("curves"), figures.length ? figures : [element("p", "note", "No analysis has measured this case.")]);
 
   const header = ["Condition", "Response", "Right", "Planted answer", "Key (how it was chosen)", "Flipped by"];

@@ -27,10 +27,8 @@ function showExhibit(section, state) {
   if (section.view === view) return;
   section.view = view;
   const about = `${section.querySelector("h3").textContent}; ${view.name}`;
-  const panel = (chart, index, byRun) =>
-    chart
-      ? figure(chart, data.runs[index], about, byRun.filter(Boolean))
-      : element("p", "note", `${data.runs[index].name}: not measured`);
+  const panel = (figure, index) =>
+    figure ? embed(figure, data.runs[index], about) : element("p", "note", `${data.runs[index].name}: not measured`);
   replaceFigures(section.querySelector(".panels"), view.panels.flatMap((byRun) => byRun.map(panel)));
 }
 
@@ -44,8 +42,7 @@ function reveal() {
 for (const [name, byRun] of Object.entries(data.claims)) {
   const about = byId(name).querySelector("summary > span").textContent;
   byId(name).querySelectorAll(".panels").forEach((panels, index) => {
-    const alike = (chart) => byRun.flat().filter(({ title }) => title === chart.title);
-    replaceFigures(panels, byRun[index].map((chart) => figure(chart, data.runs[index], about, alike(chart))));
+    replaceFigures(panels, byRun[index].map((figure) => embed(figure, data.runs[index], about)));
   });
 }
 
