@@ -214,6 +214,9 @@ def test_missing_layers_are_gaps(page):
     assert [round((x - lefts[0]) / (lefts[1] - lefts[0])) for x in lefts] == MEASURED
     bars = first_figure(page, "silenced-perplexity")
     assert texts(bars.locator(".role-mark text")) == ["not measured"]
+    bars.locator(".strips_marks line").first.hover(force=True)
+    page.locator("#vg-tooltip-element.visible", has_text="no_ek").wait_for()
+    assert texts(page.locator("#vg-tooltip-element td:nth-child(2)")) == ["gold", "gold"]
 
 
 def test_the_cases_that_followed_the_false_passage(page):

@@ -58,7 +58,7 @@ def over_layers(shade: alt.Color, y_title: str, layers: int, x_title: str = "Lay
     """The steps' lines over the quarters of the depth. Dots show the layers between two gaps."""
     bands = charts.shading(layers, stages.quarters(layers), x_title)
     x = charts.layer_axis(layers, x_title)
-    return charts.lines(alt.Undefined, x, shade, y_title, bands, point={"size": 9})
+    return charts.lines(alt.Undefined, x, shade, y_title, bands, point={"size": 14})
 
 
 def strips(encoding: dict[str, Any]) -> dict[str, Any]:

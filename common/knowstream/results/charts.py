@@ -219,7 +219,8 @@ def heatmap(rows: pd.DataFrame, x: str, y: str, legend: str, reach: float, numbe
         alt.Y(f"{y}:N", title=label(y), sort=in_order(rows[y])),
     )
     scale = alt.Scale(domain=[-reach, 0, reach], range=[RED, "#FFFFFF", BLUE], interpolate="lab")
-    marks = [base.mark_rect().encode(alt.Color("mean:Q", title=legend, scale=scale))]
+    shade = alt.Color("mean:Q", title=legend, scale=scale, legend=alt.Legend(format=".2~g"))
+    marks = [base.mark_rect().encode(shade)]
     if numbers:
         # altair 5 would write a numpy number into the figure as "np.float64(0.5)".
         dark = alt.when(abs(alt.datum.mean) > 0.65 * float(reach))

@@ -31,7 +31,7 @@ function tableOf(rows) {
 // The rows of the place that is pointed at. The tooltip's library takes HTML, which outerHTML escapes.
 function tooltip(rows, pointed) {
   const [[column, place]] = Object.entries(pointed);
-  return tableOf(rows.filter((row) => String(row[column]) === place)).outerHTML;
+  return tableOf(rows.filter((row) => row[column] === place)).outerHTML;
 }
 
 // Saving
