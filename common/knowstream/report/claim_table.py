@@ -46,7 +46,8 @@ def caveats(
     evidence: Evidence, name: str, claim: Claim, results: list[dict[str, Any]]
 ) -> list[str]:
     """Notes on a claim's data: cases left out, small data sets and unfinished steps."""
-    notes, steps = [], [step.replace("-", "_") for step in claim.steps]
+    notes = []
+    steps = [step.replace("-", "_") for step in claim.steps]
     if name.startswith("W"):
         cases = [c for c in evidence.run.cases if c.condition in claim.conditions]
         bare = Counter(
@@ -80,7 +81,8 @@ def gap(run: Run, name: str, claim: Claim) -> tuple[str, str]:
     }
     if lacking := [condition for condition in claim.conditions if condition not in held]:
         kind = "known facts" if facts else "questions"
-        return f"the run has no {kind}{f' under {lacking[0]}' * bool(held)}", new_run(run, facts)
+        under = f" under {lacking[0]}" if held else ""
+        return f"the run has no {kind}{under}", new_run(run, facts)
     return "", command(run, *claim.commands)
 
 
@@ -112,12 +114,18 @@ class Finding:
     is_void: bool  # whether it cannot be decided, whatever its intervals
     notes: list[str]
 
+    @property
+    def deciding(self) -> list[Test]:
+        """The tests that have a claimed range. The others are only shown for comparison."""
+        return [test for test in self.tests if test.between]
+
     def in_words(self) -> str:
         return "; ".join(in_words(self.results, self.verdict))
 
 
 def examine(evidence: Evidence, name: str) -> Finding:
-    evidence.notes, evidence.void = [], False
+    evidence.notes = []
+    evidence.void = False
     each = [(test, test.results()) for test in CLAIMS[name].tests(evidence)]
     parts = [rows[-1]["verdict"] if rows else "not run" for test, rows in each if test.between]
     return Finding(
@@ -132,7 +140,8 @@ def examine(evidence: Evidence, name: str) -> Finding:
 
 
 def untrained_evidence(run: Run) -> Evidence | None:
-    return Evidence(control, tracing=tracing_of(run)) if (control := untrained_of(run)) else None
+    control = untrained_of(run)
+    return Evidence(control, tracing=tracing_of(run)) if control else None
 
 
 def questions_in(results: list[dict[str, Any]]) -> str:
@@ -150,8 +159,12 @@ def robustness_of(run: Run) -> dict[tuple[str, str], dict[str, str]]:
 
 def judge(run: Run) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Two tables: one with a row per claim, and one with a row per test and data set."""
-    evidence, claims, tests = Evidence(run), [], []
-    random_weights, robust = untrained_evidence(run), robustness_of(run)
+    evidence = Evidence(run)
+    random_weights = untrained_evidence(run)
+    robust = robustness_of(run)
+    tried = {name for name, _ in robust}
+    claims = []
+    tests = []
     for name, claim in CLAIMS.items():
         finding = examine(evidence, name)
         results, notes, outcome = finding.results, finding.notes, finding.verdict
@@ -169,7 +182,7 @@ def judge(run: Run) -> tuple[pd.DataFrame, pd.DataFrame]:
             | {"note": ". ".join(filter(None, [lack, *notes])), "command": fill}
             | {"thesis": THESES[name], **qualifiers.size(results, PAPERS_SIZES.get(name, {}))}
             | dict.fromkeys(["questions_needed", "untrained", "untrained_n", "untrained_too"], "")
-            | {"robustness": "out of date" * (name in {n for n, _ in robust}), "choices": ""}
+            | {"robustness": "out of date" if name in tried else "", "choices": ""}
             | robust.get((name, finding.in_words()), {})
         )
         if outcome == "undecided" and not finding.is_void:

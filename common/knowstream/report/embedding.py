@@ -46,8 +46,9 @@ def share_scale(figures: list[Figure], *held: float, is_signed: bool = False) ->
     """Give these figures one scale, which holds all their values and those that are `held`.
     A signed scale is a heatmap's: it reaches equally far below and above zero."""
     values = list(held)
-    for row in (row for figure in figures for row in figure["rows"]):
-        values += row["mean"] + row.get("low", []) + row.get("high", [])
+    for figure in figures:
+        for row in figure["rows"]:
+            values += row["mean"] + row.get("low", []) + row.get("high", [])
     values = [value for value in values if value is not None and math.isfinite(value)]
     reach = max(map(abs, values)) or 1
     for figure in figures:

@@ -245,7 +245,8 @@ def neuron_counts(run: Run) -> pd.DataFrame:
     """How many neurons of each kind every selection has in each layer, laid out as a summary."""
     parts = []
     for name in run.info.get("steps", {}).get("kape", {}).get("tables", []):
-        if (file := run.path / name).is_file():
+        file = run.path / name
+        if file.is_file():
             table, about = read_parquet(file, ["layer", "kind"])
             counts = pd.crosstab(table.layer, table.kind).reindex(
                 index=range(run.info["layers"]), columns=["ik", "ek"], fill_value=0
@@ -289,7 +290,8 @@ def views_of(exhibit: Exhibit, run: Run) -> Views:
     for (group, *values), part in rows.groupby(["group", *columns]):
         special = []
         for column, value in zip(columns, values, strict=True):
-            if exhibit.usual[column] is None and (rank := ranks[column].index(value)):
+            rank = ranks[column].index(value)
+            if exhibit.usual[column] is None and rank > 0:
                 special.append(f"{column} no. {rank + 1}")
             elif exhibit.usual[column] not in (None, value):
                 special.append(f"{column} {value}")

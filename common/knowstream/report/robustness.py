@@ -50,8 +50,9 @@ def moved_tests(ours: Finding, theirs: Finding) -> list[str]:
     the test's value has changed too, since a value near a bound can cross it by chance.
     """
     others = {test.name: test for test in theirs.tests}
-    verdicts, changed = {}, set()
-    for test in (test for test in ours.tests if test.between):
+    verdicts = {}
+    changed = set()
+    for test in ours.deciding:
         results = [side.results() for side in test.paired_with(others[test.name])]
         before, after, change = (rows[-1]["verdict"] if rows else "not run" for rows in results)
         verdicts[test.name] = before, after
@@ -66,7 +67,8 @@ def weakest(finding: Finding) -> str:
 
     def margin(row: dict[str, Any]) -> float:
         low, high = claimed_range(row["claimed"])
-        distance, width = min(row["mean"] - low, high - row["mean"]), row["high"] - row["low"]
+        distance = min(row["mean"] - low, high - row["mean"])
+        width = row["high"] - row["low"]
         return float(distance / width if width > 0 else distance * 1e9)
 
     return str(min((row for row in finding.results if row["claimed"]), key=margin)["test"])
@@ -74,9 +76,11 @@ def weakest(finding: Finding) -> str:
 
 def rows_of(name: str, choice: str, finding: Finding, ours: Finding) -> list[dict[str, Any]]:
     """A row for each deciding test under one choice, with its paired change from the run's."""
-    base, rows = {test.name: test for test in ours.tests}, []
-    for test in (test for test in finding.tests if test.between):
-        if not (results := test.results()):
+    base = {test.name: test for test in ours.tests}
+    rows = []
+    for test in finding.deciding:
+        results = test.results()
+        if not results:
             continue
         row = {"claim": name, "choice": choice, "claim_verdict": finding.verdict, **results[-1]}
         row["has_interval"] = has_interval(results)[-1]
@@ -90,7 +94,8 @@ def judge(
     names: list[str], run: Evidence, alternatives: list[Alternative], untrained: Evidence | None
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A row per claim, and a row per claim, choice and test. `shown` marks the test to draw."""
-    claims, tests = [], []
+    claims = []
+    tests = []
     for name in names:
         ours = examine(run, name)
         applying = [a for a in alternatives if name in a.evidence]
@@ -115,7 +120,8 @@ def judge(
             | {"ours": ours.in_words()}
         )
         findings = {AS_RUN: ours} | {a.name: theirs for a, theirs in others}
-        findings |= {UNTRAINED: examine(untrained, name)} if untrained else {}
+        if untrained:
+            findings[UNTRAINED] = examine(untrained, name)
         shown = next((test for tests in moved.values() for test in tests), None) or weakest(ours)
         for choice, finding in findings.items():
             rows = rows_of(name, choice, finding, ours)
