@@ -90,7 +90,7 @@ def figures_by_case(run: Run, ids: set[str]) -> Iterator[tuple[tuple, Figure]]:
         by_case = lines_by_case(run, ids, curve)
         if not by_case:
             continue
-        names = list(max(by_case.values(), key=len))  # those of the case with the most lines
+        names = max((list(lines) for lines in by_case.values()), key=len)  # the longest legend
         columns = 4 if sum(map(len, names)) < 40 else 1  # long names get a line each
         y_title = curve.title.split(": ")[-1].capitalize()
         chart = chart_of(y_title, run.info["layers"], tuple(charts.shades(names, "curve")), columns)

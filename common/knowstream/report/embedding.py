@@ -93,7 +93,7 @@ def as_json(data: dict[str, Any]) -> dict[str, str]:
     """The page's data and its charts, as JSON that is safe inside a script element. Each chart is
     written once, and a figure holds its number."""
     numbers: dict[int, int] = {}
-    specifications = []
+    specifications: list[dict[str, Any]] = []
 
     def number_of(chart: Any) -> int:
         if id(chart) not in numbers:
