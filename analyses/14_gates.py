@@ -1,8 +1,8 @@
 """14. Which attention heads turn a model towards its passage, and which towards its memory?
 
 A gate multiplies what one head gathers, at every token. This script finds two sets of gates, one
-for each direction. 15_peers.py then measures them, and exports a dial. `11_dial.py --method gates`
-runs both scripts.
+for each direction. 15_peers.py then measures them, and exports a dial. The command
+`knowstream dial --method gates` runs both scripts.
 
 The gates begin at 1, and Adam lowers the sum of four terms:
 
@@ -36,7 +36,8 @@ import knowstream as ks
 WANTED = {"memory": "internal", "passage": "planted"}  # each direction's answer in a conflict
 TERMS = {"fake": "conflicts", "gold": "gold passages", "closed_book": "closed-book answers"}
 OPTIONS = {"gates": ("steps", "rate", "pull", "cases_per_step"), "heads": ("top_heads",)}
-DECAYS = np.array([0.9, 0.999])[:, None, None]  # of Adam's means of the gradient and its square
+BETA_1 = 0.9  # the decay of Adam's running mean of the gradient
+BETA_2 = 0.999  # the decay of its running mean of the gradient's square
 DIGITS = 4  # of a gate
 CUT = {"edge": "key>last", "target": "external"}  # 10's usual experiment
 Gates = dict[str, np.ndarray]  # for each direction, (layer, head)
@@ -111,7 +112,9 @@ def fit(
     """One direction's gates, and every step's losses. Each gradient is stored under a hash of its
     gates. So a fit that was stopped goes on, and a changed one never takes another's rows."""
     gates = np.ones((step.layers, step.heads))
-    moments, losses = np.zeros((2, *gates.shape)), []
+    mean = np.zeros_like(gates)
+    square = np.zeros_like(gates)
+    losses = []
     draws = np.random.RandomState(step.seed)
     for number in range(1, steps + 1):
         cases = [some[i] for some in terms for i in draws.permutation(len(some))[:cases_per_step]]
@@ -119,13 +122,16 @@ def fit(
         experiment = ks.Experiment("gates_fit", cases, {"gates": gates.tolist()}, **columns)
         how: dict[str, Any] = {"gradients": True, "instead": "--method heads", "whole": True}
         step.measure([experiment], variants, trace, rows, **how)
-        if (table := step.gathered("gates_fit", cases, **columns)).empty:  # as in a dry run
+        table = step.gathered("gates_fit", cases, **columns)
+        if table.empty:  # as in a dry run
             continue
         each = [np.mean([*part], axis=0) for _, part in table.gradient.groupby(table.condition)]
         gradient = np.sum(each, axis=0).reshape(gates.shape) + pull * np.sign(gates - 1)
-        moments = DECAYS * moments + (1 - DECAYS) * [gradient, gradient**2]
-        mean, square = moments / (1 - DECAYS**number)
-        gates = (gates - rate * mean / (np.sqrt(square) + 1e-8)).round(DIGITS)
+        mean = BETA_1 * mean + (1 - BETA_1) * gradient
+        square = BETA_2 * square + (1 - BETA_2) * gradient**2
+        direction = mean / (1 - BETA_1**number)
+        spread = np.sqrt(square / (1 - BETA_2**number))
+        gates = (gates - rate * direction / (spread + 1e-8)).round(DIGITS)
         losses.append(table[["towards", "step", "condition", "loss"]])
         if number % 10 == 0 and not step.options.dry_run:
             click.echo(f"Towards the {towards}: step {number} of {steps}", err=True)
@@ -137,7 +143,9 @@ def fitted(step: ks.Step, cases: list[ks.Case], **options: Any) -> tuple[Gates, 
     terms = cases_by_term(step, cases)
     fits = {towards: fit(step, terms, towards, **options) for towards in WANTED}
     step.settle()
-    step.require([*(losses := pd.concat([table for _, table in fits.values()])).index])
+    losses = pd.concat([table for _, table in fits.values()])
+    if losses.empty:  # Every case was skipped, and this says why.
+        step.require([])
     fifth = max(options["steps"] // 5, 1)
     ends = {"first": losses.step <= fifth, "last": losses.step > options["steps"] - fifth}
     by = ["towards", "condition"]
@@ -148,7 +156,8 @@ def fitted(step: ks.Step, cases: list[ks.Case], **options: Any) -> tuple[Gates, 
 
 def by_effect(step: ks.Step, cases: list[ks.Case], top_heads: int) -> Gates:
     gold = [case for case in cases if case.condition == "gold"]
-    if (table := step.gathered("knockout_heads", gold, **CUT)).empty:
+    table = step.gathered("knockout_heads", gold, **CUT)
+    if table.empty:
         kind = "" if any(case.kind == "question" for case in gold) else " --kind fact"
         raise ks.UserError(
             "--method heads needs each head's effect under gold passages. Run "
@@ -156,7 +165,8 @@ def by_effect(step: ks.Step, cases: list[ks.Case], top_heads: int) -> Gates:
         )
     step.settle()
     effects = (table.logp_clean - table.logp_cut).groupby([table.layer, table["head"]]).mean()
-    if (count := table.id.nunique()) < ks.FEW_QUESTIONS:
+    count = table.id.nunique()
+    if count < ks.FEW_QUESTIONS:
         ks.warn(f"only {count} questions rank the heads; use {ks.FEW_QUESTIONS} or more.")
     is_top = effects.abs().rank(method="first", ascending=False) <= top_heads
     signs = (np.sign(effects) * is_top).unstack().to_numpy()
@@ -165,19 +175,17 @@ def by_effect(step: ks.Step, cases: list[ks.Case], top_heads: int) -> Gates:
 
 def summarise(step: ks.Step) -> pd.DataFrame:
     """Write a table and a figure of both methods' gates, as far as the run has them."""
-    tables = [
-        pd.DataFrame(values)
-        .rename_axis(index="layer", columns="head")
-        .melt(value_name="gate", ignore_index=False)
-        .reset_index()
-        .assign(gates=file.stem, towards=towards)
-        for file in step.existing(f"{method}{step.suffix}.json" for method in OPTIONS)
-        for towards, values in step.read_json(file, "gates")["gates"].items()
-    ]
+    tables = []
+    for file in step.existing(f"{method}{step.suffix}.json" for method in OPTIONS):
+        for towards, values in step.read_json(file, "gates")["gates"].items():
+            wide = pd.DataFrame(values).rename_axis(index="layer", columns="head")
+            long = wide.melt(value_name="gate", ignore_index=False).reset_index()
+            tables.append(long.assign(gates=file.stem, towards=towards))
     table = pd.concat(tables)[["gates", "towards", "layer", "head", "gate"]]
     step.summary("gates", table, "The number by which each head's output is multiplied.")
-    maps, shown = {}, table.assign(mean=table.gate - 1, low=np.nan, high=np.nan)
+    shown = table.assign(mean=table.gate - 1, low=np.nan, high=np.nan)
     reach = shown["mean"].abs().max()
+    maps = {}
     for (name, towards), part in ks.charts.panels(shown, gates=None, towards=None):
         heatmap = ks.charts.heatmap(part, "layer", "head", "Gate - 1", reach, False)
         maps[f"{name}, towards the {towards}"] = heatmap
@@ -257,9 +265,14 @@ def main(step: ks.Step, method: str, find_share: float, **options: Any) -> None:
     else:
         gates = by_effect(step, cases, **options)
 
-    dial = {"format": 2, "model": step.run.info["model"], "commit": step.run.info["commit"]}
-    dial |= {"gates": {towards: values.tolist() for towards, values in gates.items()}}
-    dial |= {"options": options, "found_on": sorted(ks.hashes_of(cases))}
+    dial = {
+        "format": 2,
+        "model": step.run.info["model"],
+        "commit": step.run.info["commit"],
+        "gates": {towards: values.tolist() for towards, values in gates.items()},
+        "options": options,
+        "found_on": sorted(ks.hashes_of(cases)),
+    }
     step.export(f"{method}{step.suffix}.json", json.dumps(dial) + "\n", read_by="peers")
     table = summarise(step)
     step.conclude(finding, table[table.gates == f"{method}{step.suffix}"])

@@ -1,7 +1,8 @@
 """15. Which way of turning a model towards its passage, or towards its memory, works best?
 
-It compares the gates of 14_gates.py with their peers. Each has a strength s, which is negative
-towards memory:
+This script measures, chooses and exports dials. A dial is made of the gates of 14_gates.py, or of
+the neurons of 06_kape.py or 11_dial.py. Dials are compared with other methods, and each method is
+called a peer. Every peer has a strength s, which is negative towards memory:
 
     gates, heads  each head's output times 1 + |s| (gate - 1), with the gates of that direction
     random ...    the same, with the gates moved to other heads at random
@@ -13,6 +14,7 @@ towards memory:
 
 The subjects that found no gates or neurons fall into two parts. One measures every strength, and
 chooses each peer's best within the cost. The other measures only what was chosen, and reports it.
+`ks.dial_applied` puts an exported dial on your own model.
 
     python analyses/15_peers.py --run runs/a
     python analyses/15_peers.py --run runs/other-data --chosen-in runs/a
@@ -24,7 +26,6 @@ common/knowstream copied beside it. docs/api.md explains each name that it takes
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -51,14 +52,18 @@ F1S = {
 COSTS = ["gold_f1", "unknown_gold_f1", "closed_book_f1"]
 PASSES = {"CAD": "2", "AdaCAD": "2", "confidence": "1+"}  # per token; the others take 1
 AIM = 0.3  # The wanted source's share should rise by this much.
-TEXTS, TEXT_TOKENS = 32, 128  # for the perplexity: so many passages, each up to so many tokens
+TEXTS = 32  # The perplexity is taken on so many passages,
+TEXT_TOKENS = 128  # and on up to so many tokens of each.
 ROUNDING = 1e-9
 TITLE = "Ways to turn a model towards its passage or its memory"
-USUAL = ("gates{}.json", "heads{}.json", "kape{}.parquet", "effect{}.parquet")
+USUAL_FILES = ("gates{}.json", "heads{}.json", "kape{}.parquet", "effect{}.parquet")
 NAMED = ["peer", "strength", "hash"]  # the columns that name a setting
 
-# A peer at one strength. Its `how` holds what `variants` and `trace` need.
-Setting = dict[str, Any]
+Dial = dict[str, Any]  # It has `gates` for each direction, or `neurons` of each kind.
+Setting = dict[str, Any]  # a peer at one strength; `variants` and `trace` read its `how`
+
+
+# The peers
 
 
 def setting(peer: str, strength: float, **how: Any) -> Setting:
@@ -73,11 +78,6 @@ def towards(strength: float) -> str:
     return "passage" if strength > 0 else "memory"
 
 
-def of_gates(name: str, ends: dict[str, Any], strengths: list[float]) -> Iterator[Setting]:
-    for s in strengths:
-        yield setting(name, s, gates=(1 + abs(s) * (np.array(ends[towards(s)]) - 1)).tolist())
-
-
 def at_random(ends: dict[str, Any], seed: int) -> dict[str, Any]:
     """The same gates on other heads."""
     layers, heads = np.shape(ends["memory"])
@@ -85,18 +85,73 @@ def at_random(ends: dict[str, Any], seed: int) -> dict[str, Any]:
     return {end: np.ravel(gates)[order].reshape(layers, heads) for end, gates in ends.items()}
 
 
-def of_neurons(file: ks.Neurons, strengths: list[float]) -> Iterator[Setting]:
+def turned(peer: str, dial: Dial, s: float) -> Setting:
+    if "gates" in dial:
+        gates = np.array(dial["gates"][towards(s)])
+        return setting(peer, s, gates=(1 + abs(s) * (gates - 1)).tolist())
+    neurons = dial["neurons"]
+    return setting(peer, s, neurons=[(neurons["ek"], 1 + s), (neurons["ik"], 1 - s)])
+
+
+def all_settings(
+    dials: dict[str, Dial], strengths: list[float], confidence: pd.Series, seed: int
+) -> list[Setting]:
+    """Every peer at every strength. Gates come first, since the others are compared with them."""
+    gates = {name: dial for name, dial in dials.items() if "gates" in dial}
+    controls = {
+        f"random {name}": {"gates": at_random(gates[name]["gates"], seed)} for name in gates
+    }
+    settings = []
+    for name, dial in (gates | controls | dials).items():
+        settings += [turned(name, dial, s) for s in strengths]
+    settings += [setting("instruction", s, text=INSTRUCTIONS[to]) for to, s in DIRECTIONS.items()]
+    settings += [setting("CAD", s, alpha=s, adaptive=False) for s in strengths]
+    settings += [setting("AdaCAD", s, alpha=s, adaptive=True) for s in DIRECTIONS.values()]
     for s in strengths:
-        scaled = [(file.of_kind("ek"), 1 + s), (file.of_kind("ik"), 1 - s)]
-        yield setting(f"{file.label} neurons", s, neurons=scaled)
+        if s < 0:
+            threshold = confidence.quantile(max(1 + s / 2, 0))
+            settings.append(setting("confidence", s, threshold=round(threshold, 4)))
+    return settings
 
 
-def without_files(strengths: list[float], confidence: pd.Series) -> Iterator[Setting]:
-    yield from (setting("instruction", s, text=INSTRUCTIONS[to]) for to, s in DIRECTIONS.items())
-    yield from (setting("CAD", s, alpha=s, adaptive=False) for s in strengths)
-    yield from (setting("AdaCAD", s, alpha=s, adaptive=True) for s in DIRECTIONS.values())
-    for s in (s for s in strengths if s < 0):
-        yield setting("confidence", s, threshold=round(confidence.quantile(max(1 + s / 2, 0)), 4))
+def read_dials(step: ks.Step, given: tuple[Path, ...]) -> tuple[dict[str, Dial], set[str]]:
+    """The dials by their peers' names, and the hashes of the questions that found them."""
+    files = list(given) or usual_files(step)
+    names = [file.stem for file in files]
+    if len(set(names)) < len(files):  # as with the kape.parquet of two runs
+        names = [f"{file.resolve().parent.name} {file.stem}" for file in files]
+    if len(set(names)) < len(files):
+        raise ks.UserError("Two files of gates or neurons have the same name. Rename one.")
+    dials: dict[str, Dial] = {}
+    seen: set[str] = set()
+    for name, file in zip(names, files, strict=True):
+        if file.suffix == ".json":
+            stored = step.read_json(file, "gates", "found_on")
+            dials[name] = {"gates": stored["gates"]}
+            seen.update(stored["found_on"])
+        else:
+            (neurons,) = step.read_neurons([file])
+            by_kind = {kind: neurons.of_kind(kind) for kind in ("ek", "ik")}
+            for kind, by_layer in by_kind.items():
+                if not any(by_layer):
+                    ks.warn(f"{file} has no `{kind}` neuron to scale. Try a larger --lowest.")
+            dials[f"{name} neurons"] = {"neurons": by_kind}
+            seen.update(neurons.questions)
+    return dials, seen
+
+
+def usual_files(step: ks.Step) -> list[Path]:
+    files = []
+    for name in USUAL_FILES:  # With --as, a file of that version goes first.
+        held = step.existing([name.format(step.suffix), name.format("")])
+        if held:
+            files.append(held[0])
+        else:
+            ks.warn(f"the run has no {name.format('')}, so that peer is left out.")
+    return files
+
+
+# Measuring
 
 
 def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
@@ -187,28 +242,31 @@ def confidence_rows(case: ks.Tokens, _: ks.Experiment, measured: list[ks.Variant
 
 
 def confidences(step: ks.Step, cases: list[ks.Case]) -> pd.Series:
-    """By id. It is 0 where the model wrote nothing."""
+    """How sure the model is of each closed-book answer, by id. It is 0 if it wrote nothing."""
     closed = [case for case in cases if case.condition == "closed_book"]
     experiment = ks.Experiment("peers_confidence", closed, of="first token")
     step.measure([experiment], closed_book_variants, trace_scores, confidence_rows, whole=True)
     table = step.gathered("peers_confidence", closed).reindex(columns=["id", "confidence"])
-    return table.groupby("id").confidence.mean().reindex([c.id for c in closed]).fillna(0)
+    by_id = table.groupby("id").confidence.mean()
+    return by_id.reindex([case.id for case in closed]).fillna(0)
 
 
-def respond(
+def responses(
     step: ks.Step, part: str, cases: list[ks.Case], settings: list[Setting], confidence: pd.Series
 ) -> pd.DataFrame:
     """Measure these settings, and return a row for each case, setting and measure."""
-    named = pd.DataFrame([NORMAL, *settings]).drop_duplicates("hash").assign(part=part)
+    settings = [NORMAL, *settings]
     experiments = []
-    for one in named.to_dict("records"):
-        data = {"how": one.pop("how"), "confidence": confidence}
-        experiments.append(ks.Experiment("peers", cases, data, **one))
+    for one in settings:
+        data = {"how": one["how"], "confidence": confidence}
+        columns = {name: one[name] for name in NAMED}
+        experiments.append(ks.Experiment("peers", cases, data, **columns, part=part))
     step.measure(experiments, variants, trace, rows, generates=True, whole=True)
     table = step.gathered("peers", cases, part=part)
     table = table.reindex(columns=[*ks.KEY_COLUMNS, "hash", "f1", "follows"]).astype({"hash": str})
-    table = table[table["hash"].isin(named["hash"])]
-    condition, is_known = table.condition, table.id.isin(ks.conflicts.known(step.run.cases))
+    table = table[table["hash"].isin([one["hash"] for one in settings])]
+    condition = table.condition
+    is_known = table.id.isin(ks.conflicts.known(step.run.cases))
     measures = {
         "follows_memory": (table.follows == "memory").where(condition == "fake"),
         "follows_passage": (table.follows == "passage").where(condition == "fake"),
@@ -224,32 +282,39 @@ def perplexities(
     step: ks.Step, cases: list[ks.Case], settings: list[Setting], texts: list[str]
 ) -> pd.DataFrame:
     """By each setting's hash: the perplexity, with the interval of its change."""
-    closed = sorted((c for c in cases if c.condition == "closed_book"), key=lambda c: c.key)
-    closed, numbered = closed[: len(texts)], [*enumerate(texts)]
+    closed = [case for case in cases if case.condition == "closed_book"]
+    closed = sorted(closed, key=lambda case: case.key)[: len(texts)]
+    numbered = list(enumerate(texts))
     by_id = {case.id: numbered[first :: len(closed)] for first, case in enumerate(closed)}
-    # The other peers act only where there is a passage, so they change nothing here.
-    changing = [one for one in settings if one["how"].keys() & {"gates", "neurons"}]
     name = ks.digest(by_id)[:8]
-    for one in [NORMAL, *changing]:
-        data = {"how": one["how"], "texts": by_id}
-        experiment = ks.Experiment("peers_text", closed, data, hash=one["hash"], text=name)
-        step.measure([experiment], text_variants, trace_scores, text_rows, whole=True)
+    unchanged = []  # Only dials are measured. The other peers act only where there is a passage.
+    for one in [NORMAL, *settings]:
+        if one is NORMAL or "gates" in one["how"] or "neurons" in one["how"]:
+            data = {"how": one["how"], "texts": by_id}
+            experiment = ks.Experiment("peers_text", closed, data, hash=one["hash"], text=name)
+            step.measure([experiment], text_variants, trace_scores, text_rows, whole=True)
+        else:
+            unchanged.append(one["hash"])
     step.settle()
     table = step.gathered("peers_text", closed, text=name)
     table = table.assign(id=table.passage.astype(str), group="texts", dataset="texts")
+    changes = ks.stats.differences(table, [], "hash", NORMAL["hash"], "loss")
+    changes = changes.set_index("hash")[["mean", "low", "high"]].astype(float)
+    for no_change in [NORMAL["hash"], *unchanged]:
+        changes.loc[no_change, "mean"] = 0
     normal = table.loss[table["hash"] == NORMAL["hash"]]
-    changes = ks.stats.differences(table, [], "hash", NORMAL["hash"], "loss").set_index("hash")
-    changes = changes.reindex([*{one["hash"] for one in [NORMAL, *settings]}])
-    changes.loc[changes.index.difference([one["hash"] for one in changing]), "mean"] = 0
-    losses = normal.mean() + changes[["mean", "low", "high"]].astype(float)
-    named = np.exp(losses).set_axis(["perplexity", "perplexity_low", "perplexity_high"], axis=1)
-    return named.assign(perplexity_n=len(normal))
+    perplexity = np.exp(normal.mean() + changes)
+    perplexity.columns = ["perplexity", "perplexity_low", "perplexity_high"]
+    return perplexity.assign(perplexity_n=len(normal))
+
+
+# The split, the cost and the aim
 
 
 def unseen_cases(step: ks.Step, seen: set[str]) -> list[ks.Case]:
     """The cases to measure, of the subjects that have no question or name among these hashes."""
-    cases, known = step.cases(CONDITIONS, CONDITIONS), ks.conflicts.known(step.run.cases)
-    seen = seen | ks.hashes_of([c for c in step.run.cases if ks.hashes_of([c]) & seen])
+    cases = step.cases(CONDITIONS, CONDITIONS)
+    seen = seen | ks.hashes_of([case for case in step.run.cases if ks.hashes_of([case]) & seen])
     used = {case.key: case for case in cases if ks.hashes_of([case]) & seen}
     step.leave_out(used.values(), "its subject helped to find or to choose a dial")
     cases = [case for case in cases if case.key not in used and case.answers]
@@ -257,13 +322,16 @@ def unseen_cases(step: ks.Step, seen: set[str]) -> list[ks.Case]:
     usable = {case.key for case in conflicts}
     fakes = [case for case in cases if case.condition == "fake" and case.key not in usable]
     step.leave_out(fakes, ks.conflicts.NO_CONFLICT)
+    known = ks.conflicts.known(step.run.cases)
     irrelevant = [case for case in cases if case.condition == "random" and case.id in known]
-    return [c for c in cases if c.condition in ("closed_book", "gold")] + irrelevant + conflicts
+    costs = [case for case in cases if case.condition in ("closed_book", "gold")]
+    return costs + irrelevant + conflicts
 
 
 def require(cases: list[ks.Case], part: str, *conditions: str) -> None:
-    for condition in sorted({*conditions} - {case.condition for case in cases}):
-        what = "conflict" if condition == "fake" else f"{condition} case"
+    lacking = set(conditions) - {case.condition for case in cases}
+    if lacking:
+        what = "conflict" if min(lacking) == "fake" else f"{min(lacking)} case"
         raise ks.NothingToDo(
             f"The subjects that {part} have no {what}. Build more cases with --conditions "
             "gold,fake,random, and measure all of those; a small model knows facts best."
@@ -277,15 +345,35 @@ def choose(values: pd.DataFrame, settings: list[Setting], budget: float) -> list
     if "unknown_gold_f1" not in means:
         ks.warn("the model knows every answer here, so a peer can win by ignoring all passages.")
     changes = means - means.loc[NORMAL["hash"]]
-    changes = changes[~(changes.reindex(columns=COSTS) < -budget - ROUNDING).any(axis=1)]
+    is_too_dear = (changes.reindex(columns=COSTS) < -budget - ROUNDING).any(axis=1)
+    affordable = changes[~is_too_dear]
+    peers = dict.fromkeys(one["peer"] for one in settings)
     chosen = []
-    for to, peer in product(DIRECTIONS, dict.fromkeys(one["peer"] for one in settings)):
+    for to, peer in product(DIRECTIONS, peers):
         of_peer = [one for one in settings if one["peer"] == peer]
-        if tried := {one["hash"]: one for one in of_peer if towards(one["strength"]) == to}:
-            gains = changes[f"follows_{to}"].reindex([*tried])
+        tried = {one["hash"]: one for one in of_peer if towards(one["strength"]) == to}
+        if tried:
+            gains = affordable[f"follows_{to}"].reindex(list(tried))
             best = tried[gains.idxmax()] if gains.max() > ROUNDING else NORMAL
             chosen.append(best | {"peer": peer, "towards": to})
     return chosen
+
+
+def aims(table: pd.DataFrame, budget: float) -> pd.Series:
+    """For each row, whether its choice has met the aim."""
+    aim = pd.Series("missed", table.index)
+    for _, choice in table.groupby(["group", "dataset", "towards", "peer"]):
+        measures = choice.set_index("measure").reindex(["gain", *COSTS])
+        gain = measures.loc["gain"]
+        costs = -measures.loc[COSTS, "mean"]
+        if 1 - gain["before"] < AIM - ROUNDING:
+            aim.loc[choice.index] = "no room"
+        elif gain["mean"] >= AIM - ROUNDING and not (costs > budget + ROUNDING).any():
+            aim.loc[choice.index] = "cost not measured" if costs.isna().any() else "met"
+    return aim
+
+
+# Reporting
 
 
 def grouped(step: ks.Step, values: pd.DataFrame) -> pd.DataFrame:
@@ -303,16 +391,21 @@ def minus(values: pd.DataFrame, others: pd.DataFrame) -> pd.DataFrame:
 def changes_of(values: pd.DataFrame, chosen: list[Setting]) -> pd.DataFrame:
     """What each choice changes. The measure `gain` is the wanted source's share, and `behind_first`
     is how much more of it the first peer has, which is usually the gates."""
-    tables, cell, by_hash = [], ["group", "dataset", "measure"], dict([*values.groupby("hash")])
+    by_hash = dict(list(values.groupby("hash")))
     normal = by_hash[NORMAL["hash"]]
+    cell = ["group", "dataset", "measure"]
     before = ks.stats.summarise(normal, ["measure"]).set_index(cell)["mean"].rename("before")
-    for one in (one for one in chosen if one["hash"] in by_hash):
-        first = next(other for other in chosen if other["towards"] == one["towards"])
-        after, wanted = by_hash[one["hash"]], f"measure == 'follows_{one['towards']}'"
+    tables = []
+    for one in chosen:
+        if one["hash"] not in by_hash:  # It has skipped every case.
+            continue
+        after = by_hash[one["hash"]]
         changes = minus(after, normal).join(before, on=cell)
         if not one["strength"]:  # Nothing was chosen, so there is no change to report.
             changes[["mean", "low", "high"]] = np.nan
+        wanted = f"measure == 'follows_{one['towards']}'"
         parts = [changes.query(wanted).assign(measure="gain"), changes]
+        first = next(other for other in chosen if other["towards"] == one["towards"])
         if one is not first:
             behind = minus(by_hash[first["hash"]].query(wanted), after.query(wanted))
             parts.append(behind.assign(measure="behind_first"))
@@ -321,27 +414,21 @@ def changes_of(values: pd.DataFrame, chosen: list[Setting]) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True)
 
 
-def aims(table: pd.DataFrame, budget: float) -> pd.Series:
-    """For each row, whether its choice has met the aim."""
-    choice = [table[name] for name in ("group", "dataset", "towards", "peer")]
-
-    def of(measure: str, column: str = "mean") -> pd.Series:
-        return table[column].where(table.measure == measure).groupby(choice).transform("max")
-
-    costs = -pd.concat(map(of, COSTS), axis=1)
-    is_met = (of("gain") >= AIM - ROUNDING) & ~(costs > budget + ROUNDING).any(axis=1)
-    aim = is_met.map({True: "met", False: "missed"})
-    aim = aim.mask(is_met & costs.isna().any(axis=1), "cost not measured")
-    return aim.mask(1 - of("gain", "before") < AIM - ROUNDING, "no room")
+def curves_of(values: pd.DataFrame, settings: list[Setting]) -> pd.DataFrame:
+    """Every setting's means. Each peer has the unchanged model at strength 0."""
+    named = pd.DataFrame(settings)[NAMED]
+    middles = named.assign(strength=0.0, hash=NORMAL["hash"]).drop_duplicates()
+    summary = ks.stats.summarise(values, ["hash", "measure"]).drop(columns=["questions", "shown"])
+    curves = pd.concat([named, middles]).merge(summary)
+    return curves.sort_values(["peer", "strength"], kind="stable")
 
 
 def for_reading(table: pd.DataFrame) -> pd.DataFrame:
     """The table with no label that differs between data sets, so that their average is shown."""
-    choice, table = ["group", "towards", "peer"], table.drop(columns="before")
-    shown = ks.stats.headline(table.drop(columns="aim")).index
-    return table.drop(columns="aim").merge(
-        table.loc[shown, [*choice, "aim"]].drop_duplicates(choice)
-    )
+    common = table.drop(columns=["before", "aim"])
+    shown = table.loc[ks.stats.headline(common).index]
+    choice = ["group", "towards", "peer"]
+    return common.merge(shown[[*choice, "aim"]].drop_duplicates(choice))
 
 
 def in_points(table: pd.DataFrame) -> pd.DataFrame:
@@ -351,67 +438,53 @@ def in_points(table: pd.DataFrame) -> pd.DataFrame:
 
 def plot(shown: pd.DataFrame) -> Any:
     """Bars for the part that reports, and below them every strength on the part that chose."""
-    panels, shown = {}, in_points(shown)
+    shown = in_points(shown)
     shade = ks.charts.colour(shown, "peer")
+    panels = {}
     for (to,), part in ks.charts.panels(shown[shown.measure == "gain"], towards=[*DIRECTIONS]):
         x_title = f"Rise in the share that follows the {to}, in points"
-        panels[f"Reported: towards the {to}"] = ks.charts.intervals(
-            part, "peer", x_title, shade, "none chosen"
-        )
-    curves = shown[shown.towards.isna()].set_index(["peer", "strength", "measure"])
-    if "follows_passage" in curves.index.get_level_values("measure"):
-        wide = curves["mean"].unstack().reset_index()
-        wide["lean"] = wide.follows_passage - wide.follows_memory
-        x = alt.X("lean:Q", title="Follows a false passage minus follows the memory, in points")
-        wide["size"] = wide.strength.abs()
-        wide["towards"] = wide.strength.map(towards).where(wide.strength != 0, "neither")
-        shapes = {"memory": "triangle-left", "neither": "circle", "passage": "triangle-right"}
-        shape = alt.Shape("towards:N", title="Towards").scale(
-            domain=[*shapes], range=[*shapes.values()]
-        )
-        size = alt.Size("size:O", title="Strength").scale(range=[15, 110])
-        for measure in (name for name in F1S if name in wide):
-            columns = ["peer", "strength", "size", "towards", "lean", measure]
-            lines = alt.Chart(wide[columns], width=270, height=170)
-            y = alt.Y(f"{measure}:Q", title="F1, in points").scale(zero=False)
-            line = lines.mark_line(strokeWidth=1.2).encode(x, y, shade, order="strength:Q")
-            dots = lines.mark_point(filled=True, opacity=1).encode(x, y, shade, shape, size)
-            panels[f"Choosing, at every strength: {F1S[measure]}"] = line + dots
+        bars = ks.charts.intervals(part, "peer", x_title, shade, "none chosen")
+        panels[f"Reported: towards the {to}"] = bars
+    curves = shown[shown.towards.isna()]
+    if (curves.measure == "follows_passage").any():
+        panels |= trade_offs(curves, shade)
     return ks.charts.grid(panels, 2)
 
 
-def curves_of(values: pd.DataFrame, settings: list[Setting]) -> pd.DataFrame:
-    """Every setting's means. Each peer has the unchanged model at strength 0."""
-    named = pd.DataFrame(settings)[NAMED]
-    middles = named.assign(strength=0.0, hash=NORMAL["hash"]).drop_duplicates()
-    summary = ks.stats.summarise(values, ["hash", "measure"]).drop(columns=["questions", "shown"])
-    return pd.concat([named, middles]).merge(summary).sort_values(NAMED[:2], kind="stable")
-
-
-def export(step: ks.Step, table: pd.DataFrame, dials: dict[str, dict[str, Any]]) -> None:
-    """Write the files that `ks.dial_applied` reads. If no setting is chosen, an older file goes."""
-    chosen = ks.stats.headline(table[table.peer.isin([*dials])])
-    for (group, peer, to), part in chosen.groupby(["group", "peer", "towards"]):
-        dial, choice = dials[peer], part.iloc[0]
-        stem = step.stem(f"dial {peer} {ks.digest(dial['gates'])[:6]}", group)
-        change = part.set_index("measure")[["mean", "low", "high", "n"]]
-        about = {name: dial[name] for name in ("format", "model", "commit")}
-        about |= {"aim": choice.aim, "change": json.loads(change.to_json(orient="index"))}
-        text = json.dumps(about | {"strength": choice.strength, "gates": dial["gates"]}) + "\n"
-        step.export(f"{stem}_towards_{to}.json", text if choice.strength else None)
+def trade_offs(curves: pd.DataFrame, shade: Any) -> dict[str, Any]:
+    """A panel for each F1, which shows it against how far a setting leans towards the passage."""
+    wide = curves.pivot(index=["peer", "strength"], columns="measure", values="mean").reset_index()
+    wide["lean"] = wide.follows_passage - wide.follows_memory
+    wide["size"] = wide.strength.abs()
+    wide["towards"] = wide.strength.map(towards).where(wide.strength != 0, "neither")
+    x = alt.X("lean:Q", title="Follows a false passage minus follows the memory, in points")
+    shapes = {"memory": "triangle-left", "neither": "circle", "passage": "triangle-right"}
+    shape = alt.Shape("towards:N", title="Towards").scale(
+        domain=[*shapes], range=[*shapes.values()]
+    )
+    size = alt.Size("size:O", title="Strength").scale(range=[15, 110])
+    panels = {}
+    for measure, title in F1S.items():
+        if measure in wide:
+            columns = ["peer", "strength", "size", "towards", "lean", measure]
+            chart = alt.Chart(wide[columns], width=270, height=170)
+            y = alt.Y(f"{measure}:Q", title="F1, in points").scale(zero=False)
+            line = chart.mark_line(strokeWidth=1.2).encode(x, y, shade, order="strength:Q")
+            dots = chart.mark_point(filled=True, opacity=1).encode(x, y, shade, shape, size)
+            panels[f"Choosing, at every strength: {title}"] = line + dots
+    return panels
 
 
 def finding(table: pd.DataFrame, dials: list[str]) -> list[str]:
-    """For each direction: the files of gates, and the best of their peers."""
+    """For each direction: what each dial does, and what the best of the other peers does."""
     said = []
     for to, part in table[table.measure == "gain"].groupby("towards"):
         wording = f"{{peer}} {{changes}} the share of conflicts that follows the {to} {{by}}"
         none = f"was found that moves towards the {to} within the cost."
         for name in dials:
-            sentence = ks.findings.change(
-                part[part.peer == name], f"turning by {wording}", "points"
-            )
-            said += sentence or [f"No strength of {name} {none}"]
+            gains = part[part.peer == name]
+            sentences = ks.findings.change(gains, f"turning by {wording}", "points")
+            said += sentences or [f"No strength of {name} {none}"]
         others = part[~part.peer.isin(dials)].dropna(subset="mean")
         if others.empty:
             said.append(f"No other peer {none}")
@@ -423,9 +496,9 @@ def finding(table: pd.DataFrame, dials: list[str]) -> list[str]:
 
 
 def printed(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    named, first = ["towards", "peer", "strength"], table.peer.iloc[0]
-    gains = in_points(table[table.measure.isin(["gain", "behind_first"])]).round(1)
-    gains = gains.assign(strength=table.strength).replace({"behind_first": f"behind {first}"})
+    named = ["towards", "peer", "strength"]
+    gains = in_points(table[table.measure.isin(["gain", "behind_first"])])
+    gains = gains.round({"perplexity": 1}).replace({"behind_first": f"behind {table.peer.iloc[0]}"})
     about = [name for name in ("aim", "gain_where_chosen", "passes", "perplexity") if name in table]
     costs = in_points(table[table.measure.isin([*F1S]) & (table.strength != 0)])
     title = (
@@ -439,95 +512,51 @@ def printed(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
     }
 
 
-def read_dials(
-    step: ks.Step, given: tuple[Path, ...]
-) -> tuple[dict[str, dict[str, Any]], list[ks.Neurons]]:
-    """The files of gates by their names, and the neuron files."""
-    files = [*given]
-    for name in () if given else USUAL:  # With --as, a file of that version goes first.
-        if not (held := step.existing([name.format(step.suffix), name.format("")])):
-            ks.warn(f"the run has no {name.format('')}, so that peer is left out.")
-        files += held[:1]
-    if len({file.stem for file in files}) < len(files):
-        raise ks.UserError("Two --dial files have the same name. Rename one.")
-    of_gates = [file for file in files if file.suffix == ".json"]
-    gates = {file.stem: step.read_json(file, "gates", "found_on") for file in of_gates}
-    return gates, [step.read_neurons([file])[0] for file in files if file not in of_gates]
-
-
-def warn_if_read_before(step: ks.Step, cases: list[ks.Case], chosen: list[Setting]) -> None:
-    table = step.gathered("peers", cases, part="report")
-    others = table[~table["hash"].isin([one["hash"] for one in [NORMAL, *chosen]])]
-    if count := others["hash"].nunique():
-        ks.warn(
-            f"the reporting part was also measured with other settings ({count}). If you changed "
-            "anything after seeing their results, report on new cases with --chosen-in."
-        )
+def export(step: ks.Step, table: pd.DataFrame, dials: dict[str, Dial]) -> None:
+    """Write the files that `ks.dial_applied` reads. If no setting is chosen, an older file goes."""
+    chosen = ks.stats.headline(table[table.peer.isin(list(dials))])
+    for (group, peer, to), measures in chosen.groupby(["group", "peer", "towards"]):
+        ((kind, numbers),) = dials[peer].items()
+        stem = step.stem(f"dial {peer} {ks.digest(numbers)[:6]}", group)
+        choice = measures.iloc[0]
+        change = measures.set_index("measure")[["mean", "low", "high", "n"]]
+        dial = {
+            "format": {"gates": 2, "neurons": 3}[kind],
+            "model": step.run.info["model"],
+            "commit": step.run.info["commit"],
+            "aim": choice.aim,
+            "change": json.loads(change.to_json(orient="index")),
+            "strength": choice.strength,
+            kind: numbers,
+        }
+        text = json.dumps(dial) + "\n" if choice.strength else None
+        step.export(f"{stem}_towards_{to}.json", text)
 
 
 def remember(step: ks.Step, chosen: list[Setting], table: pd.DataFrame, seen: set[str]) -> None:
-    """Write the file that --chosen-in reads."""
-    gains = ks.stats.headline(table[table.measure == "gain"])
-    gains = gains.assign(total=gains["mean"] * gains.n).groupby(["towards", "peer"])[["total", "n"]]
-    means = (sums := gains.sum(min_count=1)).total / sums.n
-    known = means.dropna().to_dict()
-    kept = {name: step.run.info[name] for name in ("model", "commit")} | {"found_on": sorted(seen)}
-    kept["chosen"] = [one | {"gain": known.get((one["towards"], one["peer"]))} for one in chosen]
+    """Write the file that --chosen-in reads. A choice's gain there is the mean over all groups."""
+    gains = ks.stats.headline(table[table.measure == "gain"]).dropna(subset="mean")
+    means = {
+        choice: np.average(part["mean"], weights=part.n)
+        for choice, part in gains.groupby(["towards", "peer"])
+    }
+    kept = {
+        "model": step.run.info["model"],
+        "commit": step.run.info["commit"],
+        "found_on": sorted(seen),
+        "chosen": [one | {"gain": means.get((one["towards"], one["peer"]))} for one in chosen],
+    }
     step.export(f"peers_chosen{step.suffix}.json", json.dumps(kept) + "\n")
 
 
-def compare(
-    step: ks.Step, dial: tuple[Path, ...], strength: tuple[float, ...], **reading: Any
-) -> pd.DataFrame:
-    """Choose on one part of the subjects, and report on the other."""
-    dials, neurons = read_dials(step, dial)
-    seen = set().union(*(d["found_on"] for d in dials.values()), *(n.questions for n in neurons))
-    cases = unseen_cases(step, seen)
-    choosing, reporting = (
-        [case for case in cases if ks.half_of(case.subject or case.question) == half]
-        for half in (0, 1)
-    )
-    require(choosing, "choose a setting", "closed_book", "gold", "fake")
-    require(reporting, "report a setting", "closed_book", "gold", "fake")
-    confidence = confidences(step, cases)
-
-    strengths = sorted({sign * s for s in strength for sign in DIRECTIONS.values()})
-    gates = {name: stored["gates"] for name, stored in dials.items()}
-    gates |= {f"random {name}": at_random(ends, step.seed) for name, ends in gates.items()}
-    settings = [one for name in gates for one in of_gates(name, gates[name], strengths)]
-    settings += [one for file in neurons for one in of_neurons(file, strengths)]
-    settings += without_files(strengths, confidence[sorted({case.id for case in choosing})])
-    tried = respond(step, "choose", choosing, settings, confidence)
-    if step.options.dry_run and tried["hash"].nunique() <= len(settings):
-        # Nothing can be chosen yet, so the estimate is for about as many settings.
-        chosen = [one for one in settings if abs(one["strength"]) == max(strengths)]
-    else:
-        chosen = choose(tried, settings, reading["budget"])
-
-    table = report(step, "report", reporting, chosen, confidence, **reading)
-    warn_if_read_before(step, reporting, chosen)
-    step.explain_n(choosing, "that chose the setting")
-    curves = curves_of(grouped(step, tried), settings)
-    step.summary("peers_curves", curves, "Every peer at every strength, on the choosing part.")
-    step.figures("peers", TITLE, pd.concat([table, curves], ignore_index=True), plot)
-    export(step, table, dials)
-    remember(step, chosen, table, seen | ks.hashes_of(choosing))
-    return table
-
-
-def transfer(step: ks.Step, other: Path, **reading: Any) -> pd.DataFrame:
-    """Report another run's choices on all of this run's new subjects."""
-    files = [other / f"peers_chosen{suffix}.json" for suffix in (step.suffix, "")]
-    if not (files := [file for file in files if file.is_file()]):
-        raise ks.UserError(
-            f"{other} has no peers_chosen.json. Run 15_peers.py in that folder first."
+def warn_if_read_before(step: ks.Step, cases: list[ks.Case], chosen: list[Setting]) -> None:
+    measured = set(step.gathered("peers", cases, part="report")["hash"])
+    others = measured - {one["hash"] for one in [NORMAL, *chosen]}
+    if others:
+        ks.warn(
+            f"the reporting part was also measured with other settings ({len(others)}). If you "
+            "changed anything after seeing their results, report on new cases with --chosen-in."
         )
-    stored = step.read_json(files[0], "chosen", "found_on")
-    cases = unseen_cases(step, {*stored["found_on"]})
-    require(cases, "are new to those choices", "closed_book", "fake")
-    table = report(step, "transfer", cases, stored["chosen"], confidences(step, cases), **reading)
-    step.figures("peers_transfer", TITLE, table, plot)
-    return table
 
 
 def report(
@@ -540,8 +569,8 @@ def report(
     texts: list[str],
 ) -> pd.DataFrame:
     """Measure the chosen settings, and write the table of what they change."""
-    settings = [{name: one[name] for name in NORMAL} for one in chosen if one["strength"]]
-    values = respond(step, part, cases, settings, confidence)
+    settings = [one for one in chosen if one["strength"]]
+    values = responses(step, part, cases, settings, confidence)
     on_text = perplexities(step, cases, settings, texts)
     table = changes_of(grouped(step, values), chosen).join(on_text, on="hash")
     table["aim"] = aims(table, budget)
@@ -552,6 +581,64 @@ def report(
     caption = "What each chosen setting changes, on subjects that did not find or choose it."
     step.summary(f"peers_{part}", table[[*first, *table.columns.drop(first)]], caption)
     return for_reading(table)
+
+
+# The two things that the script can do
+
+
+def compare(
+    step: ks.Step,
+    files: tuple[Path, ...],
+    sizes: tuple[float, ...],
+    budget: float,
+    texts: list[str],
+) -> pd.DataFrame:
+    """Choose on one part of the subjects, report on the other, and export the dials."""
+    dials, seen = read_dials(step, files)
+    cases = unseen_cases(step, seen)
+    choosing = [case for case in cases if ks.half_of(case.subject or case.question) == 0]
+    reporting = [case for case in cases if ks.half_of(case.subject or case.question) == 1]
+    require(choosing, "choose a setting", "closed_book", "gold", "fake")
+    require(reporting, "report a setting", "closed_book", "gold", "fake")
+    confidence = confidences(step, cases)
+
+    strengths = sorted(sign * size for size in sizes for sign in DIRECTIONS.values())
+    choosing_ids = sorted({case.id for case in choosing})
+    settings = all_settings(dials, strengths, confidence[choosing_ids], step.seed)
+    tried = responses(step, "choose", choosing, settings, confidence)
+    if step.options.dry_run and tried["hash"].nunique() <= len(settings):
+        # Nothing can be chosen yet, so the estimate is for about as many settings.
+        chosen = [one for one in settings if abs(one["strength"]) == max(strengths)]
+    else:
+        chosen = choose(tried, settings, budget)
+
+    table = report(step, "report", reporting, chosen, confidence, budget, texts)
+    warn_if_read_before(step, reporting, chosen)
+    step.explain_n(choosing, "that chose the setting")
+    curves = curves_of(grouped(step, tried), settings)
+    step.summary("peers_curves", curves, "Every peer at every strength, on the choosing part.")
+    step.figures("peers", TITLE, pd.concat([table, curves], ignore_index=True), plot)
+    export(step, table, dials)
+    remember(step, chosen, table, seen | ks.hashes_of(choosing))
+    return table
+
+
+def transfer(step: ks.Step, other: Path, budget: float, texts: list[str]) -> pd.DataFrame:
+    """Report another run's choices on all of this run's new subjects."""
+    file = other / f"peers_chosen{step.suffix}.json"
+    if not file.is_file():
+        file = other / "peers_chosen.json"
+    if not file.is_file():
+        raise ks.UserError(
+            f"{other} has no peers_chosen.json. Run 15_peers.py in that folder first."
+        )
+    stored = step.read_json(file, "chosen", "found_on")
+    cases = unseen_cases(step, set(stored["found_on"]))
+    require(cases, "are new to those choices", "closed_book", "fake")
+    confidence = confidences(step, cases)
+    table = report(step, "transfer", cases, stored["chosen"], confidence, budget, texts)
+    step.figures("peers_transfer", TITLE, table, plot)
+    return table
 
 
 @ks.script("peers", __doc__)
@@ -588,20 +675,27 @@ def report(
     help="Choose nothing, but test that run folder's choices on this run's cases.",
 )
 def main(
-    step: ks.Step, max_f1_drop: float, text: str | None, chosen_in: Path | None, **choosing: Any
+    step: ks.Step,
+    dial: tuple[Path, ...],
+    strength: tuple[float, ...],
+    max_f1_drop: float,
+    text: str | None,
+    chosen_in: Path | None,
 ) -> None:
     source = click.get_current_context().get_parameter_source
-    for name in choosing if chosen_in else ():
-        if source(name) is not click.core.ParameterSource.DEFAULT:
+    for name in ("dial", "strength"):
+        if chosen_in and source(name) is not click.core.ParameterSource.DEFAULT:
             raise ks.UserError(f"--chosen-in brings its settings with it. Leave --{name} out.")
     if step.options.key_source:
         raise ks.UserError("Responses are compared here, and no keys. Leave --key-source out.")
-    reading: dict[str, Any] = {"budget": max_f1_drop / 100, "texts": step.passages(text, TEXTS)}
+    budget = max_f1_drop / 100
+    texts = step.passages(text, TEXTS)
     if chosen_in:
-        table = transfer(step, chosen_in, **reading)
+        table = transfer(step, chosen_in, budget, texts)
     else:
-        table = compare(step, **choosing, **reading)
-    dials = [name for name in table.peer.unique() if f"random {name}" in {*table.peer}]
+        table = compare(step, dial, strength, budget, texts)
+    peers = list(table.peer.unique())
+    dials = [name for name in peers if f"random {name}" in peers or name.endswith(" neurons")]
     step.conclude(finding, table, dials)
     step.finish(printed(table))
 

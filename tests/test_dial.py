@@ -1,4 +1,4 @@
-"""Script 11, the flags of 06 and 07 that start it, and a dial on a plain transformers model."""
+"""Script 11, the command `knowstream dial`, and a dial of neurons on a plain model."""
 
 import json
 import shutil
@@ -8,11 +8,13 @@ import pandas as pd
 import pytest
 import torch
 
+import knowstream as ks
 import tiny
 from helpers import (
     assert_same_results,
     cases_of,
     conflicting_facts,
+    contents,
     per_case,
     refused,
     succeed,
@@ -24,21 +26,23 @@ from knowstream.cases import conflicts
 from knowstream.cases.case import Case
 from knowstream.errors import UserError
 from knowstream.run.folder import Run
-from knowstream.run.neurons import Neurons, equal_in_size, half_of, question_hash, read_neurons
+from knowstream.run.neurons import equal_in_size, half_of, question_hash, read_neurons
 from reference import Plain
 
 FILES = ("kape", "effect")
+pytestmark = pytest.mark.usefixtures("no_figures")
 
 
 def dial(folder):
-    return "dial", "--run", folder, "--scale", "0,1,3", "--compare", folder / "effect.parquet"
+    return "dial", "--run", folder, "--strength", 1, "--compare", folder / "effect.parquet"
 
 
 def measured(folder, model, *options):
     cases = ("--cases", conflicting_facts(model, folder), "--model", model, "--max-new-tokens", 3)
     find = ("--run", folder, "--lowest", 0.2, "--kind", "fact", *cases)
+    turn = (*dial(folder), "--max-f1-drop", 100)
     with without_figures():
-        for step in (("kape", *find), ("dial", *find, "--select", "effect"), dial(folder)):
+        for step in (("kape", *find), ("dial", *find, "--select", "effect"), turn):
             for shard in options or [()]:
                 succeed(*step, *shard)
     return folder
@@ -86,34 +90,36 @@ def test_an_effect_is_the_rate_at_which_scaling_moves_the_margin(
         assert neuron.kind == ("ek" if rate > 0 else "ik")
 
 
+def scaled(plain, neurons, strength):
+    """The plain model with a neuron file's `ek` neurons times 1 + s, and `ik` times 1 - s."""
+    factors = neurons.kind.map({"ek": 1 + strength, "ik": 1 - strength}).fillna(1)
+    by_module = {
+        plain.activations[n]: torch.tensor([*f]) for n, f in factors.groupby(neurons.layer)
+    }
+    return plain.hooks({module: lambda x, f=f: x.mul_(f) for module, f in by_module.items()})
+
+
 def test_the_dial_equals_the_plain_one_on_unseen_questions(run, model):
-    plain, rows = Plain(model), table(run, "dial")
-    tables = equal_in_size([table(run, name) for name in FILES], None)
-    assert tables[0].kind.value_counts().to_dict() == tables[1].kind.value_counts().to_dict()
-    about, sets = {"questions": [], "layers": len(plain.layers)}, {("", "normal"): []}
-    for name, neurons in zip(FILES, tables, strict=True):
-        file = Neurons(run / name, neurons, about)
-        for kind in ("ik", "ek"):
-            sets[name, kind], sets[name, f"random_{kind}"] = (
-                file.of_kind(kind),
-                file.control(kind, 1),
-            )
-    assert rows.groupby(["neurons", "setting", "scale"]).ngroups == 1 + 2 * 4 * 2
-    assert set(rows.condition) == {"closed_book", "gold", "fake"} and rows.response.nunique() > 30
-    for case, its_rows in per_case(run, "dial")[:9]:
-        assert not finding(case) and (case["known"] or case["condition"] != "fake")
-        for row in its_rows.itertuples():
-            neurons = sets[row.neurons.split(":")[0], row.setting]
-            with plain.silenced(dict(enumerate(neurons)), row.scale):
+    plain, rows = Plain(model), table(run, "peers")
+    rows = rows[rows.peer.str.endswith(" neurons")]
+    assert rows.groupby(["peer", "strength"]).ngroups == 2 * 2 and rows.response.nunique() > 15
+    assert set(rows.condition) == {"closed_book", "gold", "fake"}
+    cases = cases_of(run)
+    for (peer, strength), its_rows in rows.groupby(["peer", "strength"]):
+        with scaled(plain, table(run, peer.split()[0]), strength):
+            for row in its_rows.head(9).itertuples():
+                case = cases[row.id, row.condition]
+                assert not finding(case) and (case["known"] or case["condition"] != "fake")
                 assert row.response == plain.respond(case, 3)
 
 
-def test_the_cost_of_effect_neurons_is_not_thinned_by_unknown_facts(run, tmp_path, no_figures):
+def test_the_cost_of_effect_neurons_is_not_thinned_by_unknown_facts(run, tmp_path):
     folder = shutil.copytree(run, tmp_path / "run")
-    (folder / "dial.parquet").unlink()
-    succeed("dial", "--run", folder, "--scale", 0, "--neurons", folder / "effect.parquet")
+    (folder / "peers.parquet").unlink()
+    succeed("dial", "--run", folder, "--strength", 1, "--neurons", folder / "effect.parquet")
+    assert "kape neurons" not in set(table(folder, "peers").peer)
     assert any(finding(case) and not case["known"] for case in cases_of(folder).values())
-    assert not any(finding(case) for case, _ in per_case(folder, "dial"))
+    assert not any(finding(case) for case, _ in per_case(folder, "peers"))
 
 
 def test_a_smaller_set_keeps_the_strongest(run):
@@ -131,43 +137,57 @@ def test_a_smaller_set_keeps_the_strongest(run):
 def test_shards_and_pieces(run, model, tmp_path, monkeypatch):
     monkeypatch.setattr("knowstream.model.traced.SHORTEST_PIECE", 7)
     measured(tmp_path, model, ("--shard", "1/2", "--batch-tokens", 1), ("--shard", "0/2"))
-    assert_same_results(tmp_path, run, ["effect", "dial"])
+    assert_same_results(tmp_path, run, ["effect", "peers"])
     assert read_neurons(tmp_path / "effect.parquet")[1] == read_neurons(run / "effect.parquet")[1]
 
 
-def test_one_half_chooses_and_the_other_reports(run, model, tmp_path):
-    """On the first half, `ek` at 3 wins every conflict and `ik` at 0 too, but that one costs F1.
-    On the second half `ek` wins either at 0, which was not chosen, or at 3."""
-    folder = shutil.copytree(run, tmp_path / "run")
-    rows = table(folder, "dial")
-    half = rows.id.map({case.id: half_of(case.question) for case in Run(folder).cases})
-    ek3, ek0, ik0 = (
-        (rows.setting == name) & (rows.scale == scale) & rows.neurons.str.startswith("effect")
-        for name, scale in (("ek", 3), ("ek", 0), ("ik", 0))
-    )
-    for second, aim, moved in ((ek0, "missed", 0), (ek3, "met", 1)):
-        wins = ik0 | (ek3 & (half == 0)) | (second & (half == 1))
-        planted = rows.assign(follows=np.where(wins, "passage", "memory"), f1=1.0 - ik0)
-        planted.to_parquet(folder / "dial.parquet")
-        succeed(*dial(folder))
-        chosen = pd.read_csv(folder / "dial_choice.csv").query("measure == 'follows_passage'")
-        (best,) = chosen[chosen.setting != "none"].itertuples()
-        assert (best.setting, best.scale, best.towards, best.aim) == ("ek", 3, "passage", aim)
-        assert best.mean == moved and set(chosen.query("towards == 'memory'").aim) == {"no room"}
-    assert len(list(folder.glob("figures/dial_*.png"))) == 2
+def planted_copy(run, folder, cost=0):
+    """A copy of the run in which the effect neurons at strength 1, and no other setting, win every
+    conflict of the choosing half. They cost so much F1. The other half is not measured yet."""
+    shutil.copytree(run, folder)
+    for file in folder.glob("dial_*.json"):
+        file.unlink()
+    rows = table(folder, "peers").query("part == 'choose'")
+    wins = (rows.peer == "effect neurons") & (rows.strength == 1)
+    planted = rows.assign(follows=np.where(wins, "passage", "memory"), f1=1 - cost * wins)
+    planted.to_parquet(folder / "peers.parquet")
+    return folder
 
-    (file,), plain = folder.glob("dial_*.json"), Plain(model)
-    case, its_rows = per_case(run, "dial")[0]
+
+def test_one_half_chooses_and_the_file_gives_the_responses_of_the_other(run, model, tmp_path):
+    folder = planted_copy(run, tmp_path / "run", cost=0.25)
+    said = succeed(*dial(folder), "--max-f1-drop", 25)
+    assert "No strength of kape neurons was found that moves towards the passage" in said
+    assert "turning by effect neurons" in said
+    (file,) = folder.glob("dial_*.json")
+    assert file.match("dial_effect_neurons_*_facts_towards_passage.json")
+
+    rows = table(folder, "peers").query("part == 'report'")
+    assert {half_of(case.question) for case in Run(folder).cases if case.id in {*rows.id}} == {1}
+    turned, normal = (rows[rows.peer == peer] for peer in ("effect neurons", "normal"))
+    assert len(turned) + len(normal) == len(rows) and {*turned.response} != {*normal.response}
+    plain, cases = Plain(model), cases_of(folder)
+
+    def responses(some):
+        return [plain.respond(cases[row.id, row.condition], 3) for row in some.itertuples()]
+
     with dial_applied(plain.model, file):
-        assert plain.respond(case, 3) == its_rows.response[ek3].item() != case["response"]
-    assert plain.respond(case, 3) == case["response"]
-    assert json.loads(file.read_text())["change"]["follows_passage"]["mean"] == 1
+        assert responses(turned) == [*turned.response]
+    assert responses(normal) == [*normal.response]
+    other_end = table(run, "peers").query("peer == 'effect neurons' and strength == -1")
+    with dial_applied(plain.model, file, strength=-1):
+        assert len(other_end) and responses(other_end) == [*other_end.response]
 
-    planted.assign(follows=np.where(ik0, "passage", "memory")).to_parquet(folder / "dial.parquet")
-    succeed(*dial(folder))
-    chosen = pd.read_csv(folder / "dial_choice.csv").dropna(subset="mean").set_index("measure")
-    assert set(chosen.chosen) == {"over the cost"} and not file.exists()
-    assert chosen["mean"][["follows_passage", "gold_f1"]].tolist() == [1, -1]
+    # The planted win was on the half that chose, so the file must not claim it.
+    after, before = (
+        (some.follows[some.condition == "fake"] == "passage").mean() for some in (turned, normal)
+    )
+    stored = json.loads(file.read_text())
+    assert stored["change"]["gain"]["mean"] == pytest.approx(after - before) != 1
+    assert (stored["format"], stored["strength"], stored["aim"]) == (3, 1, "missed")
+
+    succeed(*dial(folder), "--max-f1-drop", 24)
+    assert not file.exists()
 
 
 @pytest.mark.parametrize("family", tiny.DENSE)
@@ -187,10 +207,36 @@ def test_a_file_scales_every_family(model_of, family, tmp_path):
         ({"neurons": neurons[1:]}, "another shape"),
         ({"neurons": [[10**6]] * len(neurons)}, "another shape"),
         ({"scale": "high"}, "is not a dial"),
-        ({"format": 3}, "Upgrade"),
+        ({"format": 4}, "Upgrade"),
     ):
         file.write_text(json.dumps(dial | change))
         with pytest.raises(UserError, match=said), dial_applied(plain.model, file):
+            pass
+
+
+def test_a_strength_turns_the_two_kinds_of_neurons_in_opposite_ways(model, tmp_path):
+    plain, ids = Plain(model), torch.tensor([[5, 6, 7]])
+    none = [[] for _ in plain.layers[2:]]
+    neurons = {"ek": [[2], [1, 4], *none], "ik": [[], [3], *none]}
+    dial = {"format": 3, "model": str(model), "strength": 0.5, "neurons": neurons}
+    (file := tmp_path / "dial.json").write_text(json.dumps(dial))
+    before = plain.model(ids).logits
+    for strength, ek, ik in ((None, 1.5, 0.5), (-1, 0, 2), (0, 1, 1)):
+        with plain.silenced({0: [2], 1: [1, 4]}, ek), plain.silenced({1: [3]}, ik):
+            expected = plain.model(ids).logits
+        with dial_applied(plain.model, file, strength=strength):
+            assert plain.model(ids).logits.equal(expected)
+        assert expected.equal(before) == (strength == 0)
+    assert plain.model(ids).logits.equal(before)
+    for change, given, said in (
+        ({}, {"scale": 2}, "turned by its strength"),
+        ({"neurons": neurons | {"ik": [[3]]}}, {}, "another shape"),
+        ({"neurons": neurons | {"ik": [[], [10**6], *none]}}, {}, "another shape"),
+        ({"neurons": neurons | {"ik": [[], [-1], *none]}}, {}, "is not a dial"),
+        ({"neurons": neurons["ek"]}, {}, "is not a dial"),
+    ):
+        file.write_text(json.dumps(dial | change))
+        with pytest.raises(UserError, match=said), dial_applied(plain.model, file, **given):
             pass
 
 
@@ -205,23 +251,12 @@ def test_a_fact_is_judged_by_its_beginning():
     ]
 
 
-def test_the_old_flags_find_these_rows(run, tmp_path, no_figures):
-    folder = shutil.copytree(run, tmp_path / "run")
-    find = ("--run", folder, "--lowest", 0.2, "--kind", "fact", "--select", "effect")
-    assert "measured already" in succeed("kape", *find)
-    assert "measured already" in succeed("deactivate", *dial(folder)[1:])
-
-
 def test_the_dial_leaves_the_summary_of_the_neurons(run):
     assert {*pd.read_csv(run / "kape_summary.csv").file} == {f"{name}.parquet" for name in FILES}
 
 
-def test_each_group_of_a_split_gets_its_own_file(run, tmp_path, no_figures):
-    folder = shutil.copytree(run, tmp_path / "run")
-    rows = table(folder, "dial")
-    wins = (rows.setting == "ek") & (rows.scale == 3) & rows.neurons.str.startswith("effect")
-    planted = rows.assign(follows=np.where(wins, "passage", "memory"), f1=1.0)
-    planted.to_parquet(folder / "dial.parquet")
+def test_each_group_of_a_split_gets_its_own_file(run, tmp_path):
+    folder = planted_copy(run, tmp_path / "run")
     succeed(*dial(folder))
     succeed(*dial(folder), "--by", "kind")
     names = {file.stem.partition("_facts_")[2] for file in folder.glob("dial_effect*.json")}
@@ -229,30 +264,68 @@ def test_each_group_of_a_split_gets_its_own_file(run, tmp_path, no_figures):
 
 
 @pytest.mark.slow
-def test_a_named_version_as_a_job(run, tmp_path, no_figures):
+def test_a_named_version_as_a_job(run, tmp_path):
     folder, job = shutil.copytree(run, tmp_path / "run"), ("--remote", "--host", "local")
     find = ("--run", folder, "--lowest", 0.2, "--kind", "fact", "--select", "effect")
     succeed("dial", *find, "--as", "job", "--overwrite", *job)
-    succeed(*dial(folder), "--as", "job", *job)
-    for name in ("effect", "dial"):
+    succeed(*dial(folder), "--max-f1-drop", 100, "--as", "job", *job)
+    for name in ("effect", "peers"):
         (folder / f"{name}-job.parquet").replace(folder / f"{name}.parquet")
-    assert_same_results(folder, run, ["effect", "dial"])
+    assert_same_results(folder, run, ["effect", "peers"])
+
+
+@pytest.mark.slow
+def test_the_untrained_control_takes_its_own_neurons(run, tmp_path):
+    folder = shutil.copytree(run, tmp_path / "run")
+    start = ("--run", folder, "--untrained")
+    assert "untrained/kape.parquet. Run 06" in refused("dial", *start)
+    succeed("kape", *start, "--lowest", 0.2, "--kind", "fact")
+    succeed("dial", *start, "--strength", 1)
+    assert "kape neurons" in set(table(folder / "untrained", "peers").peer)
+    assert table(folder, "peers").equals(table(run, "peers"))
+
+
+@pytest.mark.slow
+def test_the_files_of_two_runs_are_named_by_their_folders(run, tmp_path):
+    folder = shutil.copytree(run, tmp_path / "here")
+    (tmp_path / "there").mkdir()
+    other = shutil.copy(run / "effect.parquet", tmp_path / "there/kape.parquet")
+    succeed("dial", "--run", folder, "--strength", 1, "--compare", other)
+    rows = table(folder, "peers").query("part == 'choose'").sort_values(["id", "condition"])
+    responses = rows[rows.strength == 1].groupby("peer").response.agg(list)
+    assert responses["here kape neurons"] == responses["kape neurons"]
+    assert responses["there kape neurons"] == responses["effect neurons"]
+
+
+def test_from_python_the_dial_gives_the_table_of_the_script_that_ran_last(run, model, tmp_path):
+    from nnsight import TransformersModel
+
+    net = TransformersModel(str(model), task="text-generation")
+    folder = shutil.copytree(run, tmp_path / "run")
+    neurons = ks.analyse("dial", net, run=folder, select="effect", lowest=0.2, kind="fact")
+    options = {"compare": folder / "effect.parquet", "strength": 1, "max_f1_drop": 100}
+    rows = ks.analyse("dial", net, run=folder, **options)
+    assert neurons.kind.tolist() == table(run, "effect").kind.tolist()
+    assert rows.response.tolist() == table(run, "peers").response.tolist()
 
 
 def test_mistakes_are_named_and_dry_runs_count(run, built):
-    start = ("dial", "--run", run)
+    start, before = ("dial", "--run", run), contents(run)
     assert "tokens" in succeed(*start, "--dry-run")
     assert "tokens" in succeed(*start, "--select", "effect", "--find-share", 1, "--dry-run")
-    assert "other than 1" in refused(*start, "--scale", 1)
-    assert "not a finite number" in refused(*start, "--scale", "0,nan")
-    assert "only with --select" in refused(*start, "--lowest", 0.1)
-    assert "not go with --select" in refused(*start, "--select", "effect", "--size", 2)
+    row = succeed(*start, "--method", "gates", "--dry-run")
+    assert row.count("Dry run") == 1 and "gates_fit" in row and "total" in row
+    assert "not a finite number" in refused(*start, "--strength", "1,nan")
+    assert "--strength" in refused(*start, "--method", "gates", "--strength", 0)  # before the fit
+    assert "--key-source does not" in refused(*start, "--method", "gates", "--key-source", "given")
+    assert "--lowest does not go with --method neurons" in refused(*start, "--lowest", 0.1)
+    assert "not go with --select" in refused(*start, "--select", "effect", "--max-f1-drop", 0)
+    assert "Leave one of them out" in refused(*start, "--select", "effect", "--method", "heads")
+    assert "the same name" in refused(*start, "--compare", run / "kape.parquet")
+    assert contents(run) == before
     assert "does not know" in refused("dial", "--run", built, "--select", "effect")
     assert "facts best" in refused("dial", "--run", built, "--neurons", run / "effect.parquet")
-    assert "other than 1" in refused("deactivate", "--run", run, "--compare", run / "kape.parquet")
-    assert "for --select kape" in refused(
-        "kape", "--run", run, "--select", "effect", "--order", "lape"
-    )
+    assert "has no conflicts" in refused("dial", "--run", built, "--method", "gates")
 
 
 def test_an_analysis_can_take_the_known_facts_alone(run, tmp_path, no_figures):

@@ -171,5 +171,5 @@ def test_a_dial_of_gates_moves_smoothly_and_comes_off_again(model_of, family, tm
 
 def test_bad_options_and_cases_get_one_line(run, built):
     assert "--top-heads does not go with" in refused("gates", "--run", run, "--top-heads", 3)
-    assert "--scale is for" in refused("dial", "--run", run, "--method=gates", "--scale", 2)
+    assert "--lowest does not go" in refused("dial", "--run", run, "--method=gates", "--lowest", 1)
     assert "has no conflicts" in refused("gates", "--run", built)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import knowstream as ks
+import test_dial
 import test_reference
 from helpers import (
     assert_same_results,
@@ -73,10 +74,7 @@ def contrasted(plain, case, closed, alpha, adaptive, written=()):
 def turned(plain, run, peer, s):
     """The plain model with a peer's gates or neurons."""
     if peer == "kape neurons":
-        neurons, scales = table(run, "kape"), {"ek": 1 + s, "ik": 1 - s}
-        factors = neurons.kind.map(scales).fillna(1).groupby(neurons.layer)
-        by_module = {plain.activations[n]: torch.tensor([*f]) for n, f in factors}
-        return plain.hooks({m: lambda x, f=f: x.mul_(f) for m, f in by_module.items()})
+        return test_dial.scaled(plain, table(run, "kape"), s)
     gates = json.loads((run / "gates.json").read_text())["gates"]
     gates = PEERS.at_random(gates, 1) if peer == "random gates" else gates
     end = torch.tensor(gates["passage" if s > 0 else "memory"]).float()
@@ -226,11 +224,12 @@ def test_a_split_keeps_the_results_and_a_new_fit_takes_them_away(run, tmp_path, 
 
 def test_an_exported_dial_gives_the_reported_responses(run, model):
     plain, cases, rows = Plain(model), cases_of(run), table(run, "peers")
-    files = [*run.glob("dial_gates_*_facts_towards_*.json")]
-    assert files
+    files = [*run.glob("dial_*_facts_towards_*.json")]
+    assert any(file.match("dial_gates_*") for file in files)
     for file in files:
+        peer = "gates" if file.match("dial_gates_*") else "kape neurons"
         strength = json.loads(file.read_text())["strength"]
-        reported = rows.query(f"part == 'report' and peer == 'gates' and strength == {strength}")
+        reported = rows.query(f"part == 'report' and peer == '{peer}' and strength == {strength}")
         with ks.dial_applied(plain.model, file):
             said = [plain.respond(cases[r.id, r.condition], 3) for r in reported.itertuples()]
         assert said and said == [*reported.response]
@@ -273,8 +272,22 @@ def test_files_of_another_model_or_kind_are_refused(run, tmp_path):
 
 
 @pytest.mark.slow
-def test_11_starts_both_scripts(model, tmp_path, no_figures):
-    start = ("--run", tmp_path, "--model", model, "--cases", facts(model, tmp_path, 30))
+def test_the_command_runs_both_scripts_also_in_shards_and_on_new_cases(model, tmp_path, no_figures):
+    folder = tmp_path / "run"
+    start = ("--run", folder, "--model", model, "--cases", facts(model, tmp_path, 30))
     succeed("heads", *start, "--kind", "fact", "--max-new-tokens", 3, "--top-heads", 2)
-    succeed("dial", *start, "--method", "heads", "--find-share", 0.3)
-    assert pd.read_csv(tmp_path / "peers_report.csv").peer[0] == "heads"
+    sharded = shutil.copytree(folder, tmp_path / "sharded")
+    options = ("--method", "heads", "--find-share", 0.3, *OPTIONS)
+    said = succeed("dial", *start, *options)
+    assert "Next: knowstream peers" not in said
+    assert pd.read_csv(folder / "peers_report.csv").peer[0] == "heads"
+    assert {*table(folder, "peers").query("peer == 'heads'").strength} == {-0.5, 0.5}
+    for shard in ("1/2", "0/2"):
+        succeed("dial", "--run", sharded, *options, "--shard", shard)
+    assert_same_results(sharded, folder, ["peers", "peers_text", "peers_confidence"])
+
+    # Other cases replace the run only when both scripts are done.
+    before = contents(folder)
+    anew = ("dial", *start, "--method", "gates", "--overwrite", "--max-new-tokens", 2)
+    assert "choose a setting have no" in refused(*anew, "--limit", 4, "--find-share", 1)
+    assert all(contents(folder)[file] == before[file] for file in before if file.suffix == ".csv")

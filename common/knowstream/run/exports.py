@@ -14,8 +14,9 @@ def read(file: Path, fields: Iterable[str], info: dict[str, Any]) -> dict[str, A
     """`info` is the run's run.json."""
     try:
         stored = dict(json.loads(file.read_bytes()))
-        if lacking := [name for name in ("model", "commit", *fields) if name not in stored]:
-            raise ValueError(f"it has no `{lacking[0]}`")
+        for name in ("model", "commit", *fields):
+            if name not in stored:
+                raise ValueError(f"it has no `{name}`")
     except (OSError, ValueError, TypeError) as error:
         raise UserError(
             f"{file} cannot be used here ({gist(error)}). --help says which script writes the file "
