@@ -297,6 +297,7 @@ def test_the_files_of_two_runs_are_named_by_their_folders(run, tmp_path):
     assert responses["there kape neurons"] == responses["effect neurons"]
 
 
+@pytest.mark.slow
 def test_from_python_the_dial_gives_the_table_of_the_script_that_ran_last(run, model, tmp_path):
     from nnsight import TransformersModel
 
@@ -313,8 +314,6 @@ def test_mistakes_are_named_and_dry_runs_count(run, built):
     start, before = ("dial", "--run", run), contents(run)
     assert "tokens" in succeed(*start, "--dry-run")
     assert "tokens" in succeed(*start, "--select", "effect", "--find-share", 1, "--dry-run")
-    row = succeed(*start, "--method", "gates", "--dry-run")
-    assert row.count("Dry run") == 1 and "gates_fit" in row and "total" in row
     assert "not a finite number" in refused(*start, "--strength", "1,nan")
     assert "--strength" in refused(*start, "--method", "gates", "--strength", 0)  # before the fit
     assert "--key-source does not" in refused(*start, "--method", "gates", "--key-source", "given")

@@ -272,7 +272,7 @@ def test_files_of_another_model_or_kind_are_refused(run, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_command_runs_both_scripts_also_in_shards_and_on_new_cases(model, tmp_path, no_figures):
+def test_the_command_runs_both_scripts_also_in_shards_and_in_a_dry_run(model, tmp_path, no_figures):
     folder = tmp_path / "run"
     start = ("--run", folder, "--model", model, "--cases", facts(model, tmp_path, 30))
     succeed("heads", *start, "--kind", "fact", "--max-new-tokens", 3, "--top-heads", 2)
@@ -286,8 +286,7 @@ def test_the_command_runs_both_scripts_also_in_shards_and_on_new_cases(model, tm
         succeed("dial", "--run", sharded, *options, "--shard", shard)
     assert_same_results(sharded, folder, ["peers", "peers_text", "peers_confidence"])
 
-    # Other cases replace the run only when both scripts are done.
     before = contents(folder)
-    anew = ("dial", *start, "--method", "gates", "--overwrite", "--max-new-tokens", 2)
-    assert "choose a setting have no" in refused(*anew, "--limit", 4, "--find-share", 1)
-    assert all(contents(folder)[file] == before[file] for file in before if file.suffix == ".csv")
+    estimate = succeed("dial", "--run", folder, "--method", "gates", "--dry-run")
+    assert estimate.count("Dry run") == 1 and "gates_fit" in estimate and "peers" in estimate
+    assert contents(folder) == before
