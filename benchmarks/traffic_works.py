@@ -121,7 +121,8 @@ def silence(case: Tokens, variants: list[Variant]) -> Traces:
 
 def turn(case: Tokens, variants: list[Variant]) -> Traces:
     (variant,) = variants
-    yield plain.respond_scaled, case.prompt, works.LONGEST, variant.neurons, variant.scale
+    ((neurons, scale),) = variant.how["neurons"]
+    yield plain.respond_scaled, case.prompt, works.LONGEST, neurons, scale
 
 
 def held_answers(loaded: Loaded, cases: list[Tokens]) -> Comparison:
@@ -182,15 +183,15 @@ def comparisons(
     cuts = each("knockout_passages", "target", ["response"])
     hidden = each("sources", "method", ["hide"])
     heads = each("knockout_heads", "edge", [script("heads").EDGE], target="external")
-    scaled = {"scaled": [[0]] * loaded.model.layers}
-    dial = [ks.Experiment("dial", [], scaled, setting="ek", scale=2.0)]
+    scaled = {"how": {"neurons": [([[0]] * loaded.model.layers, 2.0)]}}
+    dial = [ks.Experiment("peers", [], scaled, peer="neurons", strength=1.0)]
     grid = product(script("patching").SPANS, script("patching").COMPONENTS)
     patches = [ks.Experiment("patching", [], donor="fake", span=s, component=c) for s, c in grid]
     knockout = partial(usual, "knockout", works.knockout, cut, gold[:FEW])
     tracing = partial(usual, "causal-tracing", works.tracing, restore)
 
     def dial_work() -> Comparison:
-        functions = [*works.functions_of("dial")[:2], lambda *_: [{}]]  # its rows need real text
+        functions = [*works.functions_of("peers")[:2], lambda *_: [{}]]  # its rows need real text
         how: dict[str, Any] = {"new_tokens": works.LONGEST}
         work = works.work(loaded, gold, dial, functions, lambda _: {}, lambda *_: {}, **how)
         return Comparison(work, turn, functions[0])
@@ -225,7 +226,6 @@ def comparisons(
             "many-passages", "cut_variants trace_cut cut_rows", with_passages, cuts, cut
         ),
         "10 knockout": other("heads", "cut_variants trace_cut cut_rows", gold[:1], heads, cut),
-        "11 one setting": dial_work,
         "11 --select effect": other(
             "dial",
             "margin_variants trace_effect",
@@ -236,4 +236,5 @@ def comparisons(
             gradients=True,
         ),
         "12": other("patching", "variants trace rows", pairs, patches, patch),
+        "15 one setting": dial_work,
     }

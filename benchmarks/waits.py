@@ -50,7 +50,7 @@ COMMANDS = [
     ("", f"{BUILD} --conditions closed_book,gold --passages 3 --overwrite"),
     ("09", "sources --conditions gold --limit {few}"),
     ("", "kape --lowest 0.2 --kind fact --cases {known} --overwrite"),
-    ("11", "dial --scale 0"),
+    ("15", "peers --strength 1"),
 ]
 
 
@@ -106,7 +106,7 @@ def counting_runner(gpus: PretendGPUs, module: Any, counts: Counts, caches: bool
 
 
 def write_known_facts(file: Path, loaded: Loaded, plain: Plain, count: int) -> None:
-    """Cases for 11, which needs facts that the model knows. So each fact's answer is the word with
+    """Cases for 15, which needs facts that the model knows. So each fact's answer is the word with
     which the model goes on, and a second passage contradicts it."""
     rows: list[Row] = []
     for fact in read_sources(["sample"])[1].facts:

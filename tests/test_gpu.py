@@ -117,7 +117,7 @@ def test_11_effects(model, tolerance, tmp_path, no_figures):
         )
 
 
-def test_11_dial(model, tolerance, tmp_path):
+def test_15_neurons(model, tolerance, tmp_path):
     run = test_dial.measured(tmp_path, model)
     with tolerance:
         test_dial.test_the_dial_equals_the_plain_one_on_unseen_questions(run, model)

@@ -57,10 +57,9 @@ RUNS = {
         """kape --cases {facts} --max-new-tokens 2 --lowest 0.2 --kind fact
         deactivate --kind fact --conditions gold
         dial --select effect --lowest 0.2 --kind fact
-        dial --scale 0
         gates --steps 1 --find-share 0.3
-        peers --strength 1 --text {texts} --dial {run}/gates.json""",
-        ["kape", "deactivate", "effect", "dial", "peers", "peers_text"],
+        peers --strength 1 --text {texts} --dial {run}/gates.json --dial {run}/kape.parquet""",
+        ["kape", "deactivate", "effect", "peers", "peers_text"],
     ),
 }
 # The number of devices, and whether passes use a key-value cache.

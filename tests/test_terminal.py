@@ -88,15 +88,12 @@ CHANGES = {
         "cutting the top heads together lowers log p(target) by 0.5 nats",
         "raises log p(target) by 0.5 nats",
     ),
-    "dial": (
-        lambda *e: finding(
-            "dial",
-            summary(*e, measure=["follows_passage"], scale=[2.0], setting=["ek"]).assign(
-                control=False, chosen="within the cost", neurons="mine", towards="passage"
-            ),
-        ),
-        "raises the share that follows the passage by 50 points",
-        "lowers the share that follows the passage by 50 points",
+    "peers": (
+        lambda *e: script("peers").finding(
+            summary(*e, measure=["gain"], peer=["my neurons"], towards=["passage"]), ["my neurons"]
+        )[0],
+        "raises the share of conflicts that follows the passage by 50 points",
+        "lowers the share of conflicts that follows the passage by 50 points",
     ),
     "patching": (
         lambda *e: finding(

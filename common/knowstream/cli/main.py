@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from knowstream.cli import compare, flags, robustness, show, start
+from knowstream.cli import compare, dial, flags, robustness, show, start
 from knowstream.cli.doctor import doctor
 from knowstream.cli.row import run_in_a_row
 from knowstream.cli.scripts import FILES, as_arguments, script
@@ -30,7 +30,9 @@ class Commands(click.Group):
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         name = name.replace("_", "-")
-        return script(name).main if name in FILES else super().get_command(ctx, name)
+        if name in FILES and name not in self.commands:  # `dial` is more than the script 11
+            return script(name).main
+        return super().get_command(ctx, name)
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -103,6 +105,7 @@ def adjusted(has_own_cases: bool, name: str, given: list[str], run: Run) -> list
 
 
 main.add_command(run_all)
+main.add_command(dial.command)
 main.add_command(robustness.command)
 main.add_command(compare.command)
 main.add_command(doctor)

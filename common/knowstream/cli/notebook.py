@@ -19,6 +19,7 @@ import altair as alt
 import click
 import pandas as pd
 
+from knowstream.cli import dial
 from knowstream.cli.scripts import script
 from knowstream.data.files import shortest, without_midnight
 from knowstream.data.inputs import FROM_PYTHON
@@ -77,6 +78,9 @@ def analyse(
         raise UserError("Give cases, or a run folder that has some.")
     step, choosing = ANALYSES[name]
     command = script(step).main
+    if name == "dial":  # Unless that command only selects neurons, it ends with 15.
+        command = dial.command
+        name = "peers"
     arguments = as_arguments(command, choosing | options)
     from knowstream.model.borrow import borrowed
 
