@@ -37,6 +37,11 @@ SOURCES = {  # a span, and the part of it to leave out
 }
 WITH_PASSAGE = ("gold", "fake", "hard", "hard_minus", "random")
 WITH_AND_WITHOUT = ("closed_book", "gold", "random")
+AXES = {
+    "total": "Summed attention",
+    "per_key_token": "Summed attention per key token",
+    "per_edge": "Summed attention per edge",
+}
 
 
 def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
@@ -86,55 +91,19 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
     return [{**sizes, "layer": layer, "value": total} for layer, total in by_layer]
 
 
-def measures(table: pd.DataFrame) -> pd.DataFrame:
+def with_measures(table: pd.DataFrame) -> pd.DataFrame:
     """Keys differ in length between conditions, and a sum over a longer key is larger."""
-    divisors = {"total": 1, "per_key_token": table.key_tokens, "per_edge": table.edges}
-    table = table.assign(**{measure: table.value / n for measure, n in divisors.items()})
-    return ks.stats.long(table.drop(columns="value"), [*divisors])
+    return table.assign(
+        edge=table.flow.map(lambda flow: FLOWS.get(flow, flow)),
+        total=table.value,
+        per_key_token=table.value / table.key_tokens,
+        per_edge=table.value / table.edges,
+    )
 
 
-def summarise_flows(step: ks.Step, table: ks.Chunks, borders: list[int]) -> pd.DataFrame:
-    values, name = table.map(measures), "attention_flow"
-    by_layer = ks.stats.summarise(values, ["measure", "flow", "layer"])
-    step.summary(f"{name}_summary", by_layer, "Attention flow, by layer.")
-    by_stage, minus_gold = ks.stages.summarise(values, ["measure", "flow"], borders)
-    step.summary(f"{name}_stages", by_stage, "Attention flow: the mean over each stage's layers.")
-    step.summary(f"{name}_differences", minus_gold, "Attention flow by stage, minus gold.")
-
-    def plot(shown: pd.DataFrame) -> Any:
-        titles = {flow: f"{flow}: {edge}" for flow, edge in FLOWS.items()}
-        titles |= {flow: flow for flow in shown.flow if flow not in FLOWS}
-        panels = {title: shown[shown.flow == flow] for flow, title in titles.items()}
-        y = f"Summed attention {shown.measure.iloc[0].replace('_', ' ')}".removesuffix(" total")
-        same_y = any(", control" in title for title in panels)  # to compare a flow with its control
-        return ks.charts.curves(panels, y, step.layers, columns=2, cuts=borders, same_y=same_y)
-
-    step.figures(name, "Attention flow", by_layer, plot, {"measure": "total"})
-    return by_stage[by_stage.measure == "total"]
-
-
-def summarise_contributions(step: ks.Step, table: ks.Chunks, borders: list[int]) -> pd.DataFrame:
-    name, title = "attention_contribution", "Attention contribution to the last prompt token"
-    by_layer = ks.stats.summarise(table, ["source", "layer"])
-    overall = ks.stats.summarise(table, ["source"])
-    minus_gold = ks.stats.differences(table, ["source"], "condition", "gold")
-    step.summary(f"{name}_summary", by_layer, f"{title}, by layer.")
-    step.summary(f"{name}_overall", overall, f"{title}: the mean over layers.")
-    step.summary(f"{name}_differences", minus_gold, f"{title}, minus gold.")
-
-    def plot(shown: pd.DataFrame) -> Any:
-        panels = {ks.charts.label(source): shown[shown.source == source] for source in SOURCES}
-        y = "Contribution per token (L2 norm)"
-        return ks.charts.curves(panels, y, step.layers, columns=2, cuts=borders, same_y=True)
-
-    step.figures(name, title, by_layer, plot)
-    return overall
-
-
-def flow_finding(by_stage: pd.DataFrame, flows: tuple[str, ...]) -> list[str]:
-    by_stage = by_stage.assign(edge=[FLOWS.get(flow, flow) for flow in by_stage.flow])
-    wording = "the attention flow {edge}", "in stage {stage} (averaged over layers {layers})"
-    return [s for f in flows for s in ks.findings.largest(by_stage[by_stage.flow == f], *wording)]
+def flow_finding(by_stage: pd.DataFrame, flow: str) -> list[str]:
+    place = "in stage {stage} (averaged over layers {layers})"
+    return ks.findings.largest(by_stage[by_stage.flow == flow], "the attention flow {edge}", place)
 
 
 def contribution_finding(overall: pd.DataFrame) -> list[str]:
@@ -153,31 +122,37 @@ def contribution_finding(overall: pd.DataFrame) -> list[str]:
 @ks.flags.stages
 def main(step: ks.Step, flow: tuple[str, ...], stages: str | None) -> None:
     ks.stages.check(stages or "quarters", step.layers)
-    cases, experiments = step.cases(WITH_PASSAGE, WITH_AND_WITHOUT if flow else ()), []
+    cases = step.cases(WITH_PASSAGE, WITH_AND_WITHOUT if flow else ())
+    experiments = []
     for name in flow or FLOWS:
         data = {"studied": step.studied_span(FLOWS.get(name, name)), "seed": step.seed}
-        names = [name, f"{name}, control {step.seed}"] if flow and data["studied"] else [name]
-        experiments += [ks.Experiment("attention_flow", cases, data, flow=n) for n in names]
+        experiments.append(ks.Experiment("attention_flow", cases, data, flow=name))
+        if flow and data["studied"]:
+            control = f"{name}, control {step.seed}"
+            experiments.append(ks.Experiment("attention_flow", cases, data, flow=control))
     cases = [] if flow else step.cases(questions=("gold", "fake"), subjects=WITH_AND_WITHOUT)
     experiments += [ks.Experiment("attention_contribution", cases, source=s) for s in SOURCES]
     step.measure(experiments, variants, trace, rows, additive=True)
 
-    results, borders = {}, step.borders(stages)
-    if table := step.chunks("attention_flow"):
-        by_stage = summarise_flows(step, table, borders)
-        step.conclude(flow_finding, by_stage, flow or ("kq", "ka"))
-        title = "Attention flow (weights summed over heads and edges), mean over a stage's layers"
-        legend = ", ".join(f"{name}: {edge}" for name, edge in FLOWS.items())
-        results[f"{title}\n{legend}"] = ks.stats.brief(by_stage, ["flow", "condition"], "stage")
+    cuts = step.borders(stages)
+    results = {}
+    if table := step.chunks("attention_flow").map(with_measures):
+        title = "Attention flow: weights summed over heads and edges"
+        same_y = bool(flow)  # to compare a flow with its control
+        by_stage = step.report(
+            "attention_flow_summary", title, table, AXES, by=["edge"], cuts=cuts, same_y=same_y
+        )
+        for name in flow or ("kq", "ka"):
+            step.conclude(flow_finding, by_stage, name)
         if stages == "fit":
-            results["Fitted stages (layers)"] = spread = ks.stages.fit_spread(table)
+            spread = ks.stages.fit_spread(table)
             step.summary("stage_borders", spread, "Fitted stages, and their spread.")
-    if table := step.chunks("attention_contribution"):
-        overall = summarise_contributions(step, table, borders)
-        if not flow:
-            step.conclude(contribution_finding, overall)
-        title = "Contribution per token (L2 norm), mean over layers"
-        results[title] = ks.stats.brief(overall, ["condition"], "source")
+            results["Fitted stages (layers)"] = spread
+    table = step.chunks("attention_contribution")
+    title = "Attention contribution to the last prompt token"
+    axis = "Contribution per token (L2 norm)"
+    overall = step.report("attention_contribution_summary", title, table, axis)
+    step.conclude(contribution_finding, overall)
     step.finish(results)
 
 

@@ -97,33 +97,17 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
     return [{**sizes, "layer": layer, "value": value} for layer, value in enumerate(values)]
 
 
-def measures(table: pd.DataFrame) -> pd.DataFrame:
+def with_measures(table: pd.DataFrame) -> pd.DataFrame:
     """Keys differ in length between conditions, and a sum over a longer key is larger."""
-    divisors = {"total": 1, "per_key_token": table.key_tokens, "per_edge": table.edges}
-    table = table.assign(**{measure: table.value / n for measure, n in divisors.items()})
-    return ks.stats.long(table.drop(columns="value"), [*divisors])
-
-
-def summarise(step: ks.Step, table: ks.Chunks, method: str, borders: list[int]) -> pd.DataFrame:
-    name, title, axis = METHODS[method]
-    values = table.query(f"method == {method!r}").map(measures)
-    by_layer = ks.stats.summarise(values, ["measure", "flow", "layer"])
-    step.summary(f"{name}_summary", by_layer, f"{title}, by layer.")
-    by_stage, minus_gold = ks.stages.summarise(values, ["measure", "flow"], borders)
-    step.summary(f"{name}_stages", by_stage, f"{title}: the mean over each stage's layers.")
-    step.summary(f"{name}_differences", minus_gold, f"{title} by stage, minus gold.")
-
-    def plot(shown: pd.DataFrame) -> Any:
-        panels = {f"{flow}: {edge}": shown[shown.flow == flow] for flow, edge in FLOWS.items()}
-        y = f"{axis} {shown.measure.iloc[0].replace('_', ' ')}".removesuffix(" total")
-        return ks.charts.curves(panels, y, step.layers, columns=2, cuts=borders)
-
-    step.figures(name, title, by_layer, plot, {"measure": "total"})
-    return by_stage[by_stage.measure == "total"]
+    return table.assign(
+        edge=table.flow.map(lambda flow: FLOWS.get(flow, flow)),
+        total=table.value,
+        per_key_token=table.value / table.key_tokens,
+        per_edge=table.value / table.edges,
+    )
 
 
 def finding(by_stage: pd.DataFrame, method: str) -> list[str]:
-    by_stage = by_stage.assign(edge=[FLOWS.get(flow, flow) for flow in by_stage.flow])
     if method != "ablation":
         return ks.findings.largest(by_stage, "saliency", "for {edge} in stage {stage}")
     wording = "removing {edge} in one layer of stage {stage} {changes} the target's loss {by}"
@@ -140,7 +124,8 @@ def finding(by_stage: pd.DataFrame, method: str) -> list[str]:
 )
 @ks.flags.stages
 def main(step: ks.Step, method: str, stages: str | None) -> None:
-    borders, cases = step.borders(stages), step.cases(questions=("gold", "fake"))
+    cuts = step.borders(stages)
+    cases = step.cases(questions=("gold", "fake"))
     experiments = [ks.Experiment("saliency", cases, method=method, flow=flow) for flow in FLOWS]
     if method == "ablation":
         step.measure(experiments, variants, trace_ablation, rows)
@@ -148,15 +133,17 @@ def main(step: ks.Step, method: str, stages: str | None) -> None:
         how: dict[str, Any] = {"additive": True, "gradients": True, "instead": "--method ablation"}
         step.measure(experiments, variants, trace_saliency, rows, **how)
 
-    table = step.chunks("saliency")
-    by_stage = {used: summarise(step, table, used, borders) for used in table.unique("method")}
-    (_, title, unit), results = METHODS[method], {}
-    if method in by_stage:
-        step.conclude(finding, by_stage[method], method)
-        legend = ", ".join(f"{name}: {edge}" for name, edge in FLOWS.items())
-        title = f"{title}: {unit}, mean over a stage's layers\n{legend}"
-        results[title] = ks.stats.brief(by_stage[method], ["flow", "condition"], "stage")
-    step.finish(results)
+    for stored, (name, title, axis) in METHODS.items():  # each method has files of its own
+        table = step.chunks("saliency").query(f"method == {stored!r}").map(with_measures)
+        axes = {
+            "total": axis,
+            "per_key_token": f"{axis} per key token",
+            "per_edge": f"{axis} per edge",
+        }
+        how = {"by": ["edge"], "cuts": cuts, "usual": {"method": stored}, "same_y": False}
+        by_stage = step.report(f"{name}_summary", title, table, axes, **how)
+        step.conclude(finding, by_stage, stored)
+    step.finish()
 
 
 if __name__ == "__main__":

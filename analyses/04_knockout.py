@@ -32,7 +32,12 @@ BY_RELEVANCE = ("gold", "hard", "hard_minus", "random")
 WITH_AND_WITHOUT = ("closed_book", "gold", "random")
 WINDOW = 9  # Geva et al., 2023
 SCORED = {"external": "target", "internal": "internal"}  # the answer for each value of --target
-EXPERIMENT = ["edge", "sweep", "target", "seed"]
+WHOSE = {"external": "the target's", "internal": "the closed-book answer's"}
+FALLS = {
+    "d": "d = p(target) - p(target, cut)",
+    "d_relative": "d / p(target)",
+    "p_clean": "p(target)",
+}
 
 
 def windows(sweep: str, layers: int) -> dict[tuple[str, int], range]:
@@ -84,78 +89,25 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
 
 
 def with_effects(table: pd.DataFrame) -> pd.DataFrame:
-    p_clean, d_relative = np.exp(table.logp_clean), -np.expm1(table.logp_cut - table.logp_clean)
-    return table.assign(p_clean=p_clean, d_relative=d_relative, d=p_clean * d_relative)
+    p_clean = np.exp(table.logp_clean)
+    change = np.expm1(table.logp_cut - table.logp_clean)  # p(target, cut) / p(target) - 1
+    return table.assign(value=change, p_clean=p_clean, d=-p_clean * change, d_relative=-change)
 
 
-def summarise_stages(step: ks.Step, table: ks.Chunks) -> pd.DataFrame:
-    values = table.map(lambda chunk: ks.stats.long(chunk, ["d", "d_relative", "p_clean"]))
-    by = [*EXPERIMENT, "control", "measure", "stage"]
-    summary = ks.stats.summarise(values, by)
-    caption = "Knockout by stage: d = p(target) - p(target, cut), and d_relative = d / p(target)."
-    step.summary("knockout_stages", summary, caption)
-    # A key is copied freely under one condition and forced under another (`key_source`). Few
-    # questions would have one source under all conditions, so each condition is averaged apart.
-    alone = [values.query(f"condition == {name!r}") for name in table.unique("condition")]
-    by_source = pd.concat(ks.stats.summarise(part, ["key_source", *by]) for part in alone)
-    by_source = by_source.assign(questions="all")
-    step.summary("knockout_key_sources", by_source, f"{caption} By key source.")
-    minus_gold = ks.stats.differences(values, by, "condition", "gold")
-    step.summary("knockout_stage_differences", minus_gold, f"{caption} Minus gold.")
-
-    def plot(shown: pd.DataFrame) -> Any:
-        panels = {}
-        for measure, legend in (("d", "d"), ("d_relative", "d / p(target)")):
-            reach = shown["mean"][shown.measure == measure].abs().max()
-            for control, cut in shown[shown.measure == measure].groupby("control"):
-                title = f"{legend}, {'control' if control else 'cutting ' + cut.edge.iloc[0]}"
-                panels[title] = ks.charts.heatmap(cut, "stage", "condition", legend, reach, True)
-        return ks.charts.grid(panels, shown.control.nunique()).resolve_scale(color="independent")
-
-    usual = {"edge": "key>query", "sweep": by_stages(step, None), "target": "external", "seed": 1}
-    title = "Fall in the target's probability when a stage is cut"
-    step.figures("knockout_stages", title, summary, plot, usual)
-    if not step.options.key_source:
-        step.figures("knockout_stages", title, by_source, plot, {**usual, "key_source": None})
-    return summary[summary.measure == "d"]
+def stage_finding(falls: pd.DataFrame) -> list[str]:
+    falls = falls.assign(whose=falls.target.map(WHOSE))
+    wording = "cutting {edge} in stage {stage} {changes} {whose} probability {by}"
+    return ks.findings.change(falls, wording, verbs=("lowers", "raises"))
 
 
-def summarise_windows(step: ks.Step, table: ks.Chunks) -> pd.DataFrame:
-    values = table.map(lambda chunk: chunk.assign(value=-chunk.d_relative))
-    by = [*EXPERIMENT, "control"]
-    summary, overall = ks.stats.summarise(values, [*by, "layer"]), ks.stats.summarise(values, by)
-    caption = "Relative change of p(target) when a window of layers is cut"
-    step.summary("knockout_windows", summary, f"{caption}, by its centre.")
-    step.summary("knockout_windows_overall", overall, f"{caption}: mean over windows.")
-    minus_gold = ks.stats.differences(values, by, "condition", "gold")
-    step.summary("knockout_window_differences", minus_gold, f"{caption}, minus gold.")
-
-    def plot(shown: pd.DataFrame) -> Any:
-        y, x = "Relative change of p(target)", "Centre of the window (layer)"
-        curves = shown.groupby(["edge", "control"])
-        panels = {f"{edge}, control" if control else edge: c for (edge, control), c in curves}
-        return ks.charts.curves(panels, y, step.layers, columns=3, x_title=x, same_y=True)
-
-    usual = {"sweep": f"window {WINDOW}", "target": "external", "seed": 1}
-    step.figures("knockout_windows", caption, summary, plot, usual)
-    return overall
-
-
-def finding(summary: pd.DataFrame) -> list[str]:
-    """Of the summary by stage, which has falls, or of the one over windows, which has changes."""
-    names = {"external": "the target's", "internal": "the closed-book answer's"}
-    summary = summary.assign(whose=summary.target.map(names))
-    if "stage" in summary:
-        wording = "cutting {edge} in stage {stage} {changes} {whose} probability {by}"
-        return ks.findings.change(summary, wording, verbs=("lowers", "raises"))
+def window_finding(changes: pd.DataFrame) -> list[str]:
+    """For each edge, a sentence without a passage and one with it."""
+    changes = changes.assign(whose=changes.target.map(WHOSE))
     wording = "cutting {edge} {changes} {whose} probability {by}, as a mean over all windows"
-    # An edge that is also cut closed book gets two sentences: without a passage, and with one.
-    is_closed = summary.condition == "closed_book"
-    edges, parts = summary.edge[is_closed].unique(), []
-    for is_edge in (summary.edge == edge for edge in edges):
-        parts += [summary[is_edge & is_closed], summary[is_edge & ~is_closed]]
-    parts.append(summary[~summary.edge.isin(edges)])
-    return [said for part in parts for said in ks.findings.change(part, wording, "%")]
+    said = []
+    for _, part in changes.groupby(["edge", changes.condition != "closed_book"], sort=False):
+        said += ks.findings.change(part, wording, "%")
+    return said
 
 
 def by_stages(step: ks.Step, rule: str | None) -> str:
@@ -184,7 +136,8 @@ def main(
     step: ks.Step, edge: tuple[str, ...], window: int | None, stages: str | None, target: str
 ) -> None:
     staged, windowed = ["key>query"], ["subject>last", "key>last"]
-    of_stages, of_windows = step.cases(BY_RELEVANCE), step.cases(subjects=WITH_AND_WITHOUT)
+    of_stages = step.cases(BY_RELEVANCE)
+    of_windows = step.cases(subjects=WITH_AND_WITHOUT)
     if edge:
         windowed = [e for e in edge if window or (e.endswith(">last") and not stages)]
         staged = [e for e in edge if stages or e not in windowed]
@@ -195,26 +148,27 @@ def main(
     for name, sweep, cases in sweeps:
         data = {"studied": step.studied_span(name)}  # the span that a control replaces
         same = {"sweep": sweep, "target": target, "seed": step.seed}
-        experiments += [
-            ks.Experiment("knockout", cases, data, edge=name, control=control, **same)
-            for control in ((False, True) if data["studied"] else (False,))
-        ]
+        experiments.append(ks.Experiment("knockout", cases, data, edge=name, control=False, **same))
+        if data["studied"]:
+            experiments.append(
+                ks.Experiment("knockout", cases, data, edge=name, control=True, **same)
+            )
     step.measure(experiments, variants, trace, rows)
 
-    table, results = step.chunks("knockout").map(with_effects), {}
-    asked = pd.DataFrame([experiment.columns for experiment in experiments]).drop_duplicates()
-    if stage_rows := table.query("stage != ''"):
-        summary = summarise_stages(step, stage_rows).merge(asked)
-        by = ["edge", "control", "condition"]
-        step.conclude(finding, summary)
-        title = "Fall in probability when a stage is cut: d = p(target) - p(target, cut)"
-        results[title] = ks.stats.brief(summary, by, "stage")
-    if window_rows := table.query("stage == ''"):
-        overall = summarise_windows(step, window_rows).merge(asked)
-        step.conclude(finding, overall)
-        title = "Relative change of p(target), mean over the windows (-1 is a fall of 100%)"
-        results[title] = ks.stats.brief(overall, ["edge", "control"], "condition")
-    step.finish(results)
+    table = step.chunks("knockout").map(with_effects)
+    if cut := table.query("stage != ''"):
+        title = "Fall in probability when a stage is cut"
+        usual = {"sweep": by_stages(step, None), "target": "external", "seed": 1}
+        falls = step.report("knockout_stages", title, cut, FALLS, over="stage", usual=usual)
+        step.conclude(stage_finding, falls)
+    if cut := table.query("stage == ''"):
+        title = "Cutting the window around each layer (-1 is a fall of 100%)"
+        usual = {"sweep": f"window {WINDOW}", "target": "external", "seed": 1}
+        changes = step.report(
+            "knockout_windows", title, cut, "Relative change of p(target)", usual=usual
+        )
+        step.conclude(window_finding, changes)
+    step.finish()
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ ROLES = ("first_subject", "middle_subject", "last_subject", "first_following", "
 ENDS = ["last_subject", "last"]  # the roles that the papers compare
 USUAL = {"samples": 10, "noise": "3 sigma", "corrupt_context": False, "seed": 1, "method": "exact"}
 USUAL |= {"corrupted": "subject", "control": False}
-ESTIMATE = " (a first-order estimate)"
+NOTES = {"exact": "", "attribution": " (a first-order estimate)"}
 
 
 def corrupt(embeddings: Any, std: float, seed: int, sample: int, shape: list[list[int]]) -> Any:
@@ -113,66 +113,53 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
     return table
 
 
+def with_indirect(table: pd.DataFrame) -> pd.DataFrame:
+    return table.assign(value=table.p_restored - table.p_corrupt)
+
+
 def effects(table: pd.DataFrame) -> pd.DataFrame:
-    """The rows of the total effect and of the papers' indirect effects, named by `effect`."""
+    """Each case's total effect, and the papers' indirect effects as means over layers."""
     once = table[table.layer == 0]  # every layer has the same total effect
-    parts = {"total": once.assign(value=once.p_clean - once.p_corrupt)}
-    for (component, role), part in table[table.role.isin(ENDS)].groupby(["component", "role"]):
-        parts[f"{component} at {role}"] = part
-    return pd.concat(part.assign(effect=name) for name, part in parts.items())
+    total = once.assign(effect="total", value=once.p_clean - once.p_corrupt)
+    ends = table[table.role.isin(ENDS)]
+    indirect = ends.assign(effect=ends.component.astype(str) + " at " + ends.role.astype(str))
+    labels = ["group", "dataset", *ks.KEY_COLUMNS, *USUAL, "effect"]
+    return pd.concat([total, indirect]).groupby(labels, as_index=False, observed=True).value.mean()
 
 
-def summarise(step: ks.Step, table: ks.Chunks) -> pd.DataFrame:
-    """Returns the effects, averaged over layers."""
+def plot_grid(shown: pd.DataFrame) -> Any:
+    """ROME's heatmaps of roles and layers, with one colour scale for each component."""
+    shown = shown.sort_values("role", key=lambda role: role.map(ROLES.index), kind="stable")
+    reach = shown["mean"].abs().groupby(shown.component).max()
+    panels = {}
+    for (condition, name), part in ks.charts.panels(shown, condition=None, component=COMPONENTS):
+        heatmap = ks.charts.heatmap(part, "layer", "role", "AIE", reach[name], False)
+        panels[f"{name}, {condition}"] = heatmap
+    return ks.charts.grid(panels, len(reach)).resolve_scale(color="independent")
+
+
+def summarise_layers(step: ks.Step, table: ks.Chunks) -> None:
     by_layer = ks.stats.summarise(table, [*USUAL, "component", "role", "layer"])
-    by_layer = by_layer.sort_values("role", key=lambda r: r.map(ROLES.index), kind="stable")
-    flag = " Attribution is a first-order estimate." if any(by_layer.method != "exact") else ""
-    step.summary("causal_tracing_summary", by_layer, f"Average indirect effect (AIE).{flag}")
-    values = table.map(effects)
-    overall = ks.stats.summarise(values, [*USUAL, "effect"])
-    minus_gold = ks.stats.differences(values, [*USUAL, "effect"], "condition", "gold")
-    caption = "The total effect, and AIE averaged over layers"
-    step.summary("causal_tracing_overall", overall, f"{caption}.{flag}")
-    step.summary("causal_tracing_differences", minus_gold, f"{caption}, minus gold.{flag}")
-
-    def plot_grid(shown: pd.DataFrame) -> Any:
-        reach = shown["mean"].abs().groupby(shown.component).max()  # one scale per column
-        panels = {}
-        parts = ks.charts.panels(shown, condition=None, component=COMPONENTS)
-        for (condition, name), part in parts:
-            heatmap = ks.charts.heatmap(part, "layer", "role", "AIE", reach[name], False)
-            panels[f"{name}, {condition}"] = heatmap
-        return ks.charts.grid(panels, len(reach)).resolve_scale(color="independent")
-
-    def plot_ends(shown: pd.DataFrame) -> Any:
-        parts = ks.charts.panels(shown, role=ENDS, component=COMPONENTS)
-        panels = {f"{component} at {role}": part for (role, component), part in parts}
-        indirect = ks.charts.curves(panels, "AIE", step.layers, columns=shown.component.nunique())
-        totals = ks.stats.headline(overall[overall.effect == "total"])
-        totals = totals.merge(shown[["group", "condition", *USUAL]].drop_duplicates())
-        total = ks.charts.bars(totals, "condition", "condition", "p(clean) - p(corrupted)")
-        return indirect | ks.charts.grid({"total effect": total.properties(width=190)}, 1)
-
+    caption = "Average indirect effect (AIE). The method attribution is a first-order estimate."
+    step.summary("causal_tracing_summary", by_layer, caption)
+    curves = step.plot("AIE", ["role", "component"], same_y=False)
     for method, part in by_layer.groupby("method"):
-        note = "" if method == "exact" else ESTIMATE
-        title = f"Average indirect effect of restoring one state{note}"
+        title = f"Average indirect effect of restoring one state{NOTES[method]}"
         step.figures("causal_tracing", title, part.assign(low=np.nan), plot_grid, USUAL)
-        title = f"Indirect and total effects, with and without context{note}"
-        step.figures("causal_tracing_context", title, part[part.role.isin(ENDS)], plot_ends, USUAL)
-    return overall
+        step.figures("causal_tracing_context", title, part[part.role.isin(ENDS)], curves, USUAL)
 
 
-def finding(overall: pd.DataFrame) -> list[str]:
+def finding(overall: pd.DataFrame, method: str) -> list[str]:
     """The total effect without a passage and with one, and the largest indirect effect."""
-    total, said = overall[overall.effect == "total"], []
+    total = overall[overall.effect == "total"]
     wording = "noise on the span {corrupted} {changes} the target's probability {by}"
-    for part in (total[total.condition == "closed_book"], total[total.condition != "closed_book"]):
+    said = []
+    for _, part in total.groupby(total.condition != "closed_book"):
         said += ks.findings.change(part, wording, verbs=("lowers", "raises"))
     wording = (
         "restoring {effect} {changes} the corrupted run's p(target) {by}, as a mean over layers"
     )
-    wording += ESTIMATE * any(overall.method != "exact")
-    return said + ks.findings.change(overall[overall.effect != "total"], wording)
+    return said + ks.findings.change(overall[overall.effect != "total"], wording + NOTES[method])
 
 
 @ks.script("causal_tracing", __doc__)
@@ -197,10 +184,12 @@ def finding(overall: pd.DataFrame) -> list[str]:
     "--method", type=click.Choice(["exact", "attribution"]), default="exact", show_default=True
 )
 def main(step: ks.Step, components: tuple, roles: tuple, method: str, **given: Any) -> None:
-    step.check_spans(span := given.pop("corrupt"))
+    span = given.pop("corrupt")
+    std = given.pop("noise_std")
+    step.check_spans(span)
     if given["corrupt_context"] and span != "subject":
         raise ks.UserError("--corrupt-context is for the subject. Leave it or --corrupt out.")
-    conditions, std = ("closed_book", "gold", "random"), given.pop("noise_std")
+    conditions = ("closed_book", "gold", "random")
     cases = step.cases(() if span == "subject" else conditions, conditions)
     data = {"sigma": step.embedding_std(cases) if std is None else None}
     noise = f"{NOISE} sigma" if std is None else str(std)
@@ -213,20 +202,20 @@ def main(step: ks.Step, components: tuple, roles: tuple, method: str, **given: A
     estimate = method != "exact"
     step.measure(experiments, variants, trace, rows, first_order=estimate, instead="--method exact")
 
-    table, just_run = step.chunks("causal_tracing"), pd.DataFrame(settings)
-    table = table.map(lambda chunk: chunk.assign(value=chunk.p_restored - chunk.p_corrupt))
-    overall = summarise(step, table)
-    by = ["effect"] if span == "subject" else ["control", "effect"]
-    step.conclude(finding, overall.merge(just_run))
-    title = "The total effect, and indirect effects averaged over layers, in probability"
-    title += ESTIMATE * estimate
-    results = {title: ks.stats.brief(overall.merge(just_run), by, "condition")}
-    per, within = [*USUAL, "component"], ["position", "layer"]
-    has_both = overall.method.nunique() > 1
-    if has_both and len(agreed := ks.stats.agreement(table, "method", per, within)):
+    table = step.chunks("causal_tracing").map(with_indirect)
+    summarise_layers(step, table)
+    title = "The total effect, and indirect effects averaged over layers"
+    axis = "Probability"
+    overall = step.report(
+        "causal_tracing_overall", title, table.map(effects), axis, over="effect", usual=USUAL
+    )
+    step.conclude(finding, overall, method)
+    results = {}
+    agreed = ks.stats.agreement(table, "method", [*USUAL, "component"], ["position", "layer"])
+    if len(agreed):  # only if the run has both methods
         title = "Rank correlation of attribution with the exact grid, within a case"
         step.summary("causal_tracing_agreement", agreed, f"{title}.")
-        agreed = agreed.merge(just_run)
+        agreed = agreed.merge(pd.DataFrame(settings))
         results[title] = ks.stats.brief(agreed, ["control", "component"], "condition")
     step.finish(results)
 

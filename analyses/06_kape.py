@@ -60,13 +60,15 @@ def select(
     """p_ik, p_ek, kape and kind of every neuron, from these halves of the questions."""
     fired = np.array([sum(counts[f"fired_{kind}_{h}"] for h in halves) for kind in KINDS])
     shares = fired / np.array([[max(sum(tokens[f"{k}_{h}"] for h in halves), 1)] for k in KINDS])
-    fires, larger = shares.sum(0) > 0, shares.max(0)
+    fires = shares.sum(0) > 0
+    larger = shares.max(0)
     pair = shares / np.where(fires, shares.sum(0), 1)
     kape = np.where(fires, np.abs((pair * np.log(np.where(pair > 0, pair, 1))).sum(0)), np.nan)
 
     active = (larger >= options["threshold"]) & (shares[0] != shares[1])
     ranked = np.lexsort((-larger, kape))  # of equal KAPE, the neuron that fires more comes first
-    ranked = ranked[(active if options["order"] == "lape" else fires)[ranked]]
+    candidates = active if options["order"] == "lape" else fires
+    ranked = ranked[candidates[ranked]]
     chosen = ranked[: int(options["lowest"] * len(counts) + 1e-9)]
     chosen = chosen[active[chosen]]
     kind = np.full(len(counts), "", dtype=object)
@@ -84,7 +86,8 @@ def plot(dots: Any) -> dict[str, Any]:
 
 def paired_cases(step: ks.Step) -> tuple[list[ks.Case], str]:
     """Both cases of each question that has both, and the condition that stands for `ek`."""
-    cases, asked = step.cases(questions=("closed_book", "gold")), step.options.conditions
+    cases = step.cases(questions=("closed_book", "gold"))
+    asked = step.options.conditions
     if asked and len(set(asked) - {"closed_book"}) != 1:
         raise ks.UserError(
             "06 compares two conditions. Give --conditions closed_book and one more."
@@ -155,7 +158,8 @@ def main(step: ks.Step, name: str | None, **options: Any) -> None:
     step.explain_n(cases, "outside --find-share, kept to test the neurons")
     for case in ks.share_of(cases, options["find_share"]):
         kind = "ik" if case.condition == "closed_book" else "ek"
-        tallies[f"{kind}_{'ab'[ks.half_of(case.question)]}"].append(case)
+        half = "ab"[ks.half_of(case.question)]
+        tallies[f"{kind}_{half}"].append(case)
     data = {"tokens": options["tokens"]}
     experiments = [ks.Experiment("fired", tallies[tally], data, tally=tally) for tally in tallies]
     summary = step.select_neurons(experiments, variants, trace, select, plot, options, name).summary

@@ -34,6 +34,8 @@ KINDS = ("ik", "ek")
 SCORES = ["em", "cem", "f1"]
 ANSWERS = ("internal", "external")
 FOLLOWS = ["passage", "memory", "neither"]
+LOSSES = ["nll_internal", "nll_external"]
+BY = ["neurons", "measure", "setting"]
 
 
 def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
@@ -73,92 +75,71 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
     return [row | {"follows": follows(case.text, response), "silenced": silenced}]
 
 
-def summarise(step: ks.Step, table: pd.DataFrame) -> list[pd.DataFrame]:
-    """Returns the means, and each kind's paired differences from its random control."""
-    by, same = ["neurons", "measure", "setting"], ["group", *ks.KEY_COLUMNS, "neurons"]
+def with_changes(table: pd.DataFrame) -> pd.DataFrame:
+    """Each row with whether its response has flipped, and a column for whom it follows."""
+    same = ["group", *ks.KEY_COLUMNS, "neurons"]
     normal = table.loc[table.setting == "normal", [*same, "response", "f1"]]
     table = table.merge(normal, on=same, suffixes=("", "_normal"))
     words = ks.metrics.normalise
     table["flipped"] = table.response.map(words) != table.response_normal.map(words)
     for name in FOLLOWS:
         table[name] = (table.follows == name).where(table.follows != "")
-    measures = [*SCORES, "flipped", *FOLLOWS, "nll_internal", "nll_external"]
-    labels = dict.fromkeys([*same, "dataset", "setting"], "category")  # which saves memory
-    values = ks.stats.long(table[[*labels, *measures]].astype(labels), measures)
+    return table
+
+
+def as_values(table: pd.DataFrame) -> pd.DataFrame:
+    """A row for each case, setting and measure. Categories save memory."""
+    labels = dict.fromkeys(["group", "dataset", *ks.KEY_COLUMNS, "neurons", "setting"], "category")
+    measures = [*SCORES, "flipped", *FOLLOWS, *LOSSES]
+    return ks.stats.long(table[[*labels, *measures]].astype(labels), measures)
+
+
+def summarise(step: ks.Step, values: pd.DataFrame) -> list[pd.DataFrame]:
+    """Returns the means, and each kind's paired differences from its random control."""
     # Conditions are compared on shared questions. Many have no fake, so that is averaged apart.
-    fake = values.condition == "fake"
-    summary = pd.concat(ks.stats.summarise(part, by) for part in (values[~fake], values[fake]))
-    order = ks.charts.in_order(summary.setting)
-    summary = summary.sort_values("setting", key=lambda s: s.map(order.index), kind="stable")
-    step.summary("deactivate_summary", summary, "Scores from 0 to 1, and losses in nats per token.")
+    is_fake = values.condition == "fake"
+    means = pd.concat(ks.stats.summarise(part, BY) for _, part in values.groupby(is_fake))
+    order = ks.charts.in_order(means.setting)
+    means = means.sort_values("setting", key=lambda name: name.map(order.index), kind="stable")
+    step.summary("deactivate_summary", means, "Scores from 0 to 1, and losses in nats per token.")
 
-    scores = summary[summary.measure.isin(SCORES)]
-    index = ["group", "neurons", "dataset", "questions", "condition", "setting", "n"]
-    wide = scores[scores.condition != "fake"].pivot_table("mean", index, "measure")
-    wide = (100 * wide.reindex(columns=SCORES)).round(2).reset_index()
-    wide = wide.sort_values(index[:-1], key=ks.stats.reading_order)
-    step.summary("deactivate_table2", wide, "Wang et al.'s Table 2, in percent.")
-
-    paired = [ks.stats.differences(values, by, "setting", "normal")]
+    paired = [ks.stats.differences(values, BY, "setting", "normal")]
     for kind in KINDS:
         pair = values[values.setting.isin([f"no_{kind}", f"random_{kind}"])]
-        paired.append(ks.stats.differences(pair, by, "setting", f"random_{kind}"))
+        paired.append(ks.stats.differences(pair, BY, "setting", f"random_{kind}"))
     step.summary("deactivate_differences", pd.concat(paired), "Paired changes of each measure.")
-    ratios = paired[0][paired[0].measure.isin(["nll_internal", "nll_external"])]
-    ratios = ratios.assign(**{c: np.exp(ratios[c].astype(float)) for c in ("mean", "low", "high")})
-    ratios = ratios.assign(measure=ratios.measure.str.removeprefix("nll_")).drop(columns="minus")
+    losses = paired[0][paired[0].measure.isin(LOSSES)].drop(columns="minus")
+    losses["measure"] = losses.measure.str.removeprefix("nll_")
+    ratios = losses.assign(**np.exp(losses[["mean", "low", "high"]].astype(float)))
     step.summary("deactivate_perplexity", ratios, "Each answer's perplexity, over normal's.")
 
+    for name, title, axis, shown in (
+        ("scores", "Accuracy", "Score", means[means.measure.isin(SCORES)]),
+        ("follows", "Whom a response follows", "Share", means[means.measure.isin(FOLLOWS)]),
+        ("perplexity", "Each answer's perplexity", "Change in log perplexity", losses),
+    ):
+        plot = step.plot(axis, ["measure"], over="setting")
+        step.figures(
+            f"deactivate_{name}", f"{title}, with neurons silenced", shown, plot, {"neurons": None}
+        )
+    return [means, pd.concat(paired[1:])]
+
+
+def list_flips(step: ks.Step, table: pd.DataFrame) -> None:
     flips = table[table.flipped].drop_duplicates([*ks.KEY_COLUMNS, "neurons", "setting"])
     flips = flips.assign(question=flips.id.map({c.id: c.question for c in step.run.cases}))
     shown = ["neurons", "setting", "question", "response_normal", "response", "f1_normal", "f1"]
     step.summary("deactivate_flips", flips[ks.KEY_COLUMNS + shown], "The responses that changed.")
-    draw(step, scores, summary[summary.measure.isin(FOLLOWS)], ratios)
-    return [summary, pd.concat(paired[1:])]
 
 
 def finding(beyond_random: pd.DataFrame) -> list[str]:
     """Each kind where it should matter: ik closed book, and ek with a passage."""
-    f1, said = beyond_random[beyond_random.measure == "f1"], []
-    for kind in KINDS:
-        part = f1[
-            (f1.setting == f"no_{kind}") & ((f1.condition == "closed_book") == (kind == "ik"))
-        ]
+    said = []
+    for kind, where in (("ik", "condition == 'closed_book'"), ("ek", "condition != 'closed_book'")):
+        f1 = beyond_random.query(f"measure == 'f1' and setting == 'no_{kind}' and {where}")
         wording = f"silencing the {kind} neurons {{changes}} F1 {{by}}, relative to random ones"
-        said += ks.findings.change(part, wording)
-    return said or [
-        "No F1 compares silenced neurons with random ones: that needs neurons and `answers`."
-    ]
-
-
-def draw(step: ks.Step, scores: pd.DataFrame, followed: pd.DataFrame, ratios: pd.DataFrame) -> None:
-    def plot_scores(shown: pd.DataFrame) -> Any:
-        parts = ((name.upper(), part) for (name,), part in ks.charts.panels(shown, measure=SCORES))
-        panels = {name: ks.charts.bars(part, "condition", "setting", name) for name, part in parts}
-        return ks.charts.grid(panels, 3, same_y=True)
-
-    def plot_follows(shown: pd.DataFrame) -> Any:
-        shown = shown.assign(follows=shown.measure).sort_values(
-            "follows", key=lambda f: f.map(FOLLOWS.index)
-        )
-        return ks.charts.grid(
-            {"": ks.charts.bars(shown, "follows", "setting", "Share of responses")}, 1
-        )
-
-    def plot_ratios(shown: pd.DataFrame) -> Any:
-        shown = shown.assign(**{c: 100 * (shown[c] - 1) for c in ("mean", "low", "high")})
-        y, parts = "Change in perplexity (%)", shown.groupby("measure")
-        panels = {
-            f"{n} answer": ks.charts.bars(part, "condition", "setting", y) for n, part in parts
-        }
-        return ks.charts.grid(panels, 2, same_y=True)
-
-    for name, title, summary, plot in (
-        ("scores", "Accuracy with neurons silenced", scores, plot_scores),
-        ("follows", "Whom the response to a fake passage follows", followed, plot_follows),
-        ("perplexity", "Perplexity with neurons silenced", ratios, plot_ratios),
-    ):
-        step.figures(f"deactivate_{name}", title, summary, plot, {"neurons": None})
+        said += ks.findings.change(f1, wording)
+    return said or ["No F1 compares silenced and random neurons: that needs neurons and `answers`."]
 
 
 @ks.script("deactivate", __doc__)
@@ -175,10 +156,8 @@ def main(step: ks.Step, neurons: Path | None, size: int | None) -> None:
     cases = [case for case in cases if not chosen.found_on(case)]
     sets: dict[str, list[list[int]]] = {"normal": []}
     for kind in KINDS:
-        sets |= {
-            f"no_{kind}": chosen.of_kind(kind),
-            f"random_{kind}": chosen.control(kind, step.seed),
-        }
+        sets[f"no_{kind}"] = chosen.of_kind(kind)
+        sets[f"random_{kind}"] = chosen.control(kind, step.seed)
         if not any(sets[f"no_{kind}"]):
             ks.warn(
                 f"{chosen.file} has no `{kind}` neuron, so no_{kind} and random_{kind} are not run."
@@ -192,20 +171,22 @@ def main(step: ks.Step, neurons: Path | None, size: int | None) -> None:
     unstated = [case for case in cases if case.condition == "fake" and not case.planted]
     step.leave_out(unstated, "no `planted` answer to follow")
 
-    tables = summarise(step, step.rows("deactivate", compact=False))
-    summary, beyond_random = (table[table.neurons == name] for table in tables)
-    if (tested := max(ks.stats.headline(summary).n, default=0)) < ks.FEW_QUESTIONS:
-        ks.warn(f"only {tested} questions test the neurons; use {ks.FEW_QUESTIONS} or more.")
     step.explain_n([case for case in cases if not case.answers], "with no `answers`")
+    table = with_changes(step.rows("deactivate", compact=False))
+    means, beyond_random = (t[t.neurons == name] for t in summarise(step, as_values(table)))
+    list_flips(step, table)
+    tested = max(ks.stats.headline(means).n, default=0)
+    if tested < ks.FEW_QUESTIONS:
+        ks.warn(f"only {tested} questions test the neurons; use {ks.FEW_QUESTIONS} or more.")
     step.conclude(finding, beyond_random)
     results = {}
-    for title, table, measure in (
+    for title, summary, measure in (
         ("F1, minus that with as many random neurons silenced", beyond_random, "f1"),
-        ("F1, from 0 to 1", summary, "f1"),
-        ("Share of responses that flip", summary, "flipped"),
+        ("F1, from 0 to 1", means, "f1"),
+        ("Share of responses that flip", means, "flipped"),
     ):
-        shown = ks.stats.brief(table[table.measure == measure], ["condition"], "setting")
-        results[f"{title} ({name})"] = shown
+        shown = summary[summary.measure == measure]
+        results[f"{title} ({name})"] = ks.stats.brief(shown, ["condition"], "setting")
     step.finish(results)
 
 

@@ -36,8 +36,8 @@ import knowstream as ks
 TARGETS = ("internal", "external", "planted")
 RIVALS = {"internal": "external", "external": "internal", "planted": "rival"}
 COMPONENTS = ("attention", "mlp", "residual")  # in the order in which a layer computes them
-PANELS = ("residual", "attention", "mlp")
-AXES = {"logit": "Logit", "logprob": "Log-probability"}
+AXES = {"logprob": "Log-probability (nats)", "logit": "Logit", "log10_rank": "Rank (log 10)"}
+BY = ["measure", "component", "target", "layer"]
 
 
 def first_difference(case: ks.Tokens, one: str, other: str) -> int | None:
@@ -91,8 +91,8 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
     ]
 
 
-def measures(table: pd.DataFrame) -> pd.DataFrame:
-    return ks.stats.long(table.assign(log10_rank=np.log10(table["rank"])), [*AXES, "log10_rank"])
+def with_log_rank(table: pd.DataFrame) -> pd.DataFrame:
+    return table.assign(log10_rank=np.log10(table["rank"]))
 
 
 def comparable(table: pd.DataFrame) -> pd.DataFrame:
@@ -102,59 +102,47 @@ def comparable(table: pd.DataFrame) -> pd.DataFrame:
     return table[alike | (table.target != "internal")]
 
 
-def summarise(step: ks.Step, table: ks.Chunks, borders: list[int]) -> list[pd.DataFrame]:
-    """Returns the stream's log-probabilities by stage, and its contest by layer."""
-    by = ["measure", "component", "target", "layer"]
-    summary = ks.stats.summarise(table.map(measures), by)
-    step.summary("logit_lens_summary", summary, "The logit lens on each answer.")
-    logits = table.map(lambda chunk: ks.stats.long(chunk, ["logit"]))
-    minus_gold = ks.stats.differences(logits.map(comparable), by, "condition", "gold")
-    caption = "Logits minus gold's; the internal answer's only where both read the same token."
-    step.summary("logit_lens_differences", minus_gold, caption)
-    # "Thames" and "The Thames" differ in their tokens, but are one answer, and so are not compared.
+def rivals(step: ks.Step, table: ks.Chunks) -> ks.Chunks:
+    """The rows of the internal and the external answer, where those are two answers. "Thames" and
+    "The Thames" differ in their tokens, but are one."""
     words = ks.metrics.normalise
     agreeing = [
-        c.key
-        for c in step.run.cases
-        if words(c.internal_key or c.internal_answer or "") == words(c.external_answer or "")
+        case
+        for case in step.run.cases
+        if words(case.internal_key or case.internal_answer or "")
+        == words(case.external_answer or "")
     ]
-    rivals = logits.query("differ and target != 'planted'").map(
-        lambda chunk: chunk[~pd.MultiIndex.from_frame(chunk[ks.KEY_COLUMNS]).isin(agreeing)]
-    )
-    contest = ks.stats.differences(rivals, by, "target", "internal")
-    caption = "External minus internal logit, where the two answers differ"
-    step.summary("logit_lens_contest", contest, f"{caption}.")
+    step.explain_n(agreeing, "whose two answers are the same")
+    keys = [case.key for case in agreeing]
+    table = table.query("differ and target != 'planted'")
+    return table.map(lambda rows: rows[~pd.MultiIndex.from_frame(rows[ks.KEY_COLUMNS]).isin(keys)])
 
-    def plot(shown: pd.DataFrame) -> Any:
-        parts = ks.charts.panels(shown, target=TARGETS, component=PANELS)
-        panels = {f"{component}, {target} answer": part for (target, component), part in parts}
-        y = AXES[shown.measure.iloc[0]]
-        return ks.charts.curves(panels, y, step.layers, columns=3, cuts=borders)
 
-    def plot_contest(shown: pd.DataFrame) -> Any:
-        panels = {name: shown[shown.component == name] for name in PANELS}
-        y = "External minus internal logit"
-        return ks.charts.curves(panels, y, step.layers, columns=3, cuts=borders, same_y=True)
-
-    drawn = summary[summary.measure.isin(list(AXES))]
-    step.figures("logit_lens", "Logit lens", drawn, plot, {"measure": "logit"})
-    step.figures("logit_lens_contest", caption, contest, plot_contest)
-    stream = table.query("component == 'residual'").map(lambda c: c.assign(value=c.logprob))
-    by_stage, _ = ks.stages.summarise(stream, ["target"], borders)
-    alike = {*agreeing}
-    step.explain_n([c for c in step.run.cases if c.key in alike], "whose two answers are the same")
-    return [by_stage, contest[contest.component == "residual"]]
+def compare_logits(step: ks.Step, table: ks.Chunks, cuts: list[int]) -> pd.DataFrame:
+    """Conditions against gold, and one answer against the other. Returns the stream's contest."""
+    logits = table.map(lambda chunk: ks.stats.long(chunk, ["logit"]))
+    minus_gold = ks.stats.differences(logits.map(comparable), BY, "condition", "gold")
+    caption = "Logits minus gold's; the internal answer's only where both read the same token."
+    step.summary("logit_lens_differences", minus_gold, caption)
+    contest = ks.stats.differences(rivals(step, logits), BY, "target", "internal")
+    title = "External minus internal logit, where the two answers differ"
+    step.summary("logit_lens_contest", contest, f"{title}.")
+    plot = step.plot("External minus internal logit", ["component"], cuts=cuts)
+    step.figures("logit_lens_contest", title, contest, plot)
+    return contest[contest.component == "residual"]
 
 
 def finding(by_stage: pd.DataFrame, contest: pd.DataFrame) -> list[str]:
     """Which answer is ahead after the last layer, and since when. It is about the fake passages
     if there are any, since those contradict the model."""
     if contest.empty:  # no case has two answers that differ
-        quantity, place = "the log-probability", "for the {target} answer in stage {stage}"
-        return ks.findings.largest(by_stage, quantity, place, "nats")
-    shown, ends = ks.stats.printable(contest).sort_values("layer"), []
+        stream = by_stage[by_stage.component == "residual"]
+        place = "for the {target} answer in stage {stage}"
+        return ks.findings.largest(stream, "the stream's log-probability", place, "nats")
+    shown = ks.stats.printable(contest).sort_values("layer")
     is_fake = shown.condition == "fake"
     shown = shown[is_fake | ~shown.group.isin(shown.group[is_fake])]
+    ends = []
     for _, curve in shown.groupby(["group", "condition"]):
         signs = np.sign(curve["mean"].to_numpy())
         since = max(curve.layer[signs != signs[-1]], default=-1) + 1
@@ -169,19 +157,26 @@ def finding(by_stage: pd.DataFrame, contest: pd.DataFrame) -> list[str]:
 @ks.script("logit_lens", __doc__)
 @ks.flags.stages
 def main(step: ks.Step, stages: str | None) -> None:
-    borders, cases = step.borders(stages), step.cases(questions=("gold", "fake", "random"))
+    cuts = step.borders(stages)
+    cases = step.cases(questions=("gold", "fake", "random"))
     experiments = [ks.Experiment("logit_lens", cases, target=target) for target in TARGETS]
     step.measure(experiments, variants, trace, rows)
-    by_stage, contest = summarise(step, step.chunks("logit_lens"), borders)
+
+    table = step.chunks("logit_lens").map(with_log_rank)
+    title = "Logit lens, by answer and component"
+    how: dict[str, Any] = {"cuts": cuts, "usual": {"measure": "logit"}, "same_y": False}
+    # Not every reading can be paired with gold's, so `compare_logits` takes the differences.
+    by_stage = step.report(
+        "logit_lens_summary", title, table, AXES, by=["component"], minus=None, **how
+    )
+    contest = compare_logits(step, table, cuts)
     step.conclude(finding, by_stage, contest)
     title = (
         "External minus internal answer's logit, after these layers\nBoth are the model's own, "
         "right or wrong: external with the passage, and internal closed book"
     )
-    ends = contest[contest.layer.isin([*(border - 1 for border in borders), step.layers - 1])]
-    results = {title: ks.stats.brief(ends, ["condition"], "layer")}
-    title = "Log-probability in the residual stream (nats), mean over a stage's layers"
-    step.finish(results | {title: ks.stats.brief(by_stage, ["condition", "target"], "stage")})
+    ends = contest[contest.layer.isin([first - 1 for first in [*cuts, step.layers]])]
+    step.finish({title: ks.stats.brief(ends, ["condition"], "layer")})
 
 
 if __name__ == "__main__":

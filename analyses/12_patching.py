@@ -106,7 +106,8 @@ def finding(by_stage: pd.DataFrame) -> list[str]:
 @click.option("--components", type=ks.flags.Names(COMPONENTS), default="all", help="What to copy.")
 def main(step: ks.Step, donor: str, span: tuple[str, ...], components: tuple[str, ...]) -> None:
     step.check_spans(*span)
-    if donor not in (held := {case.condition for case in step.run.cases}):
+    held = {case.condition for case in step.run.cases}
+    if donor not in held:
         raise ks.UserError(f"No case is {donor}. Give --donor one of {', '.join(sorted(held))}.")
     cases = [case for case in step.cases(("gold",), ("gold",)) if case.condition != donor]
     experiments = [
@@ -115,30 +116,21 @@ def main(step: ks.Step, donor: str, span: tuple[str, ...], components: tuple[str
     ]
     step.measure(experiments, variants, trace, rows)
 
-    table, by = step.chunks("patching").map(with_effects), ["donor", "span", "component"]
-    summary = ks.stats.summarise(table, [*by, "layer"])
-    step.summary("patching_summary", summary, "The effect of patching one layer, in nats.")
-    by_stage, _ = ks.stages.summarise(table, by, step.borders("quarters"))
-    step.conclude(
-        finding, by_stage.merge(pd.DataFrame(e.columns for e in experiments).drop_duplicates())
+    table = step.chunks("patching").map(with_effects)
+    title = "Shift towards the donor's answer when one layer is patched"
+    cuts = step.borders("quarters")
+    by_stage = step.report(
+        "patching_summary", title, table, "Effect (nats)", cuts=cuts, usual={"donor": None}
     )
-    title = "The effect of patching one layer (nats), mean over a stage's layers"
-    results = {title: ks.stats.brief(by_stage, ["condition", *by], "stage")}
+    step.conclude(finding, by_stage)
     values = table.map(lambda chunk: ks.stats.long(chunk, ["whole_gap", "unequal"]))
     overall = ks.stats.summarise(values, ["donor", "span", "measure"])
-    caption = "whole_gap: the donor's margin minus the case's. unequal: share that differ in length"
-    step.summary("patching_overall", overall, f"{caption}.")
-    title = caption.replace("case's.", "case's, in nats.")
-    results[title] = ks.stats.brief(overall, ["condition", "donor", "span"], "measure")
-
-    def plot(shown: pd.DataFrame) -> Any:
-        parts = ks.charts.panels(shown, span=None, component=COMPONENTS)
-        panels = {f"{component} at {name}": part for (name, component), part in parts}
-        columns = shown.component.nunique()
-        return ks.charts.curves(panels, "Effect (nats)", step.layers, columns=columns, same_y=True)
-
-    step.figures("patching", "Shift towards the donor's answer", summary, plot, {"donor": None})
-    step.finish(results)
+    title = (
+        "whole_gap: the donor's margin minus the case's, in nats. unequal: the share of spans "
+        "that differ in length"
+    )
+    step.summary("patching_overall", overall, f"{title}.")
+    step.finish({title: ks.stats.brief(overall, ["condition", "donor", "span"], "measure")})
 
 
 if __name__ == "__main__":

@@ -117,20 +117,14 @@ def summarise_flow(step: ks.Step, table: pd.DataFrame, borders: list[int]) -> pd
     summary = each_condition(table, ["destination", "variant", "passage"])
     caption = "Attention flow from each passage, mean over layers. `variant` is the gold position."
     step.summary("passage_flow_summary", summary, caption)
-
-    def plot(shown: pd.DataFrame) -> Any:
-        panels = {
-            f"{source} \u2192 {destination.replace('_', ' ')}": part
-            for (destination, source), part in shown.groupby(["destination", "source"])
-        }
-        y = "Summed attention"
-        return ks.charts.curves(panels, y, step.layers, columns=2, cuts=borders, same_y=True)
-
-    if len(table := with_positions(step, table)):
+    table = with_positions(step, table)
+    if len(table):
         table["source"] = table.planted.map({True: "the gold or fake passage", False: "another"})
         by_layer = ks.stats.summarise(table, ["destination", "source", "layer"])
         title = "Attention flow from the passage with the answer, and from one without"
         step.summary("passage_flow_layers", by_layer, f"{title}.")
+        by_layer["flow"] = by_layer.source + " \u2192 " + by_layer.destination.str.replace("_", " ")
+        plot = step.plot("Summed attention", ["flow"], cuts=borders)
         step.figures("passage_flow", title, by_layer, plot)
     return summary[summary.destination == "answer_prompt"]
 
@@ -189,7 +183,8 @@ def summarise_positions(step: ks.Step, scores: pd.DataFrame) -> pd.DataFrame:
         position=others.passage, other_flow=others.flow, other_knockout=others.knockout
     )
     parts = [ks.stats.long(answers, ["accuracy"]), ks.stats.long(planted, ["flow", "knockout"])]
-    parts += [ks.stats.long(others, ["other_flow", "other_knockout"])] if len(others) else []
+    if len(others):
+        parts.append(ks.stats.long(others, ["other_flow", "other_knockout"]))
     values = pd.concat(parts)
     summary = each_condition(values, ["measure", "position"])
     title = "The answer, and its passage's flow and knockout, by that passage's position"
@@ -198,8 +193,9 @@ def summarise_positions(step: ks.Step, scores: pd.DataFrame) -> pd.DataFrame:
     step.summary("passage_position_differences", paired, f"{title}, minus the first.")
 
     def plot(shown: pd.DataFrame) -> Any:
-        is_other, beside = shown.measure.str.startswith("other_"), "a negative, beside "
-        shown = shown.assign(passage=shown.condition.mask(is_other, beside + shown.condition))
+        is_other = shown.measure.str.startswith("other_")
+        negative = "a negative, beside " + shown.condition
+        shown = shown.assign(passage=shown.condition.mask(is_other, negative))
         panels = {
             name: ks.charts.points(part, "position", "Position of the passage", y, "passage")
             for name, y in AXES.items()
@@ -250,7 +246,8 @@ def main(step: ks.Step, method: str | None, stages: str | None) -> None:
         experiments = [ks.Experiment("knockout_passages", cases, target="response")]
         step.measure(experiments, cut_variants, trace_cut, cut_rows)
 
-    results, by_passage = {}, pd.DataFrame({"variant": []})
+    results = {}
+    by_passage = pd.DataFrame({"variant": []})
     sources = methods = pd.DataFrame()
     step.explain_n([case for case in step.run.cases if not case.passages], "with one passage")
     step.explain_n([c for c in step.run.cases if not is_right(c)], "with no right response")

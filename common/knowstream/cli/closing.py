@@ -12,12 +12,13 @@ import click
 import pandas as pd
 
 from knowstream.results.counts import Counts
+from knowstream.results.reporting import Printed
 from knowstream.results.stats import SMALLEST_SET
 from knowstream.run.neurons import FEW_QUESTIONS
 
 EDITED = (
-    "This script is edited, so the sentence on what it found is left out. Check that its wording "
-    "still fits, and then give step.conclude checked=True."
+    "This script is edited, so its own sentence on what it found is left out. Check that the "
+    "wording still fits, and then give step.conclude checked=True."
 )
 INTERVALS = "Brackets hold 95% intervals."
 NO_INTERVALS = (
@@ -31,20 +32,28 @@ class Closing:
     def __init__(self) -> None:
         self.is_released: Callable[[], bool] = lambda: False  # whether the script is unedited
         self.sentences: list[str] = []
+        self.withholds = False  # whether it has left out a sentence of an edited script
+        self.reports: list[Printed] = []
         self.is_shown = False
 
     def conclude(self, finding: Callable[[], list[str]], checked: bool) -> None:
         """An edit can change what the numbers mean, so the old wording is then not even tried."""
         if checked or self.is_released():
             self.sentences += finding()
-        elif EDITED not in self.sentences:
-            self.sentences.append(EDITED)
+        else:
+            self.withholds = True
 
     def show(self, tables: dict[str, pd.DataFrame], skipped: pd.DataFrame, counts: Counts) -> None:
-        if self.sentences:
-            click.secho("\n" + "\n".join(map(wrapped, self.sentences)), bold=True)
+        """A script's own sentences take the place of its reports' plain ones."""
+        plain = [sentence for report in self.reports for sentence in report.sentences]
+        sentences = self.sentences or plain
+        if self.withholds:
+            sentences = [*sentences, EDITED]
+        if sentences:
+            click.secho("\n" + "\n".join(map(wrapped, sentences)), bold=True)
+        reported = [(report.title, report.table) for report in self.reports]
         means: list[dict[str, Any]] = []
-        for title, table in tables.items():
+        for title, table in [*reported, *tables.items()]:
             if len(table):
                 show_table(title, table)
                 for line in counts.explain(table):
@@ -52,8 +61,12 @@ class Closing:
                 means += table.attrs.get("means", [])
         if means:
             has_interval = {pd.notna(mean["low"]) for mean in means if pd.notna(mean["mean"])}
-            notes = [INTERVALS] * (True in has_interval) + [NO_INTERVALS] * (False in has_interval)
-            click.echo("\n" + wrapped(" ".join([N_COUNTS, *notes])))
+            notes = [N_COUNTS]
+            if True in has_interval:
+                notes.append(INTERVALS)
+            if False in has_interval:
+                notes.append(NO_INTERVALS)
+            click.echo("\n" + wrapped(" ".join(notes)))
         if len(skipped):
             show_table("Left out, wholly or in part", skipped)
         self.is_shown = True

@@ -31,9 +31,11 @@ def change(
     sentences = []
     for rows in under_one_condition(summary):
         is_control = rows["control"].astype(bool) if "control" in rows else rows["mean"].isna()
-        if (candidates := rows[~is_control]).empty:
+        candidates = rows[~is_control]
+        if candidates.empty:
             continue
-        row, count = candidates.loc[candidates["mean"].abs().idxmax()], len(candidates)
+        row = candidates.loc[candidates["mean"].abs().idxmax()]
+        count = len(candidates)
         text = directed(wording, row, unit, verbs)
         among = f"the largest of {count} changes" if count > 1 and row["mean"] else ""
         if pd.isna(row.low) or row.low == row.high == 0:
@@ -60,8 +62,11 @@ def largest(summary: pd.DataFrame, quantity: str, place: str, unit: str = "") ->
     sentences = []
     for rows in under_one_condition(summary):
         rows = rows.sort_values("mean", ascending=False, kind="stable")
-        row, others = rows.iloc[0], rows.iloc[1:]
-        name, where, value = quantity.format(**row), place.format(**row), amount(row, unit)
+        row = rows.iloc[0]
+        others = rows.iloc[1:]
+        name = quantity.format(**row)
+        where = place.format(**row)
+        value = amount(row, unit)
         if others.empty:
             text = f"{name} {where} is {value}"
         elif row["mean"] == others["mean"].min():
@@ -79,9 +84,32 @@ def largest(summary: pd.DataFrame, quantity: str, place: str, unit: str = "") ->
     return sentences
 
 
+def furthest(summary: pd.DataFrame, labels: list[str]) -> list[str]:
+    """The mean that is furthest from zero, named by its `labels`. This says nothing of what the
+    number means, so it stays true whatever a script measures."""
+    sentences = []
+    for rows in under_one_condition(summary):
+        row = rows.loc[rows["mean"].abs().idxmax()]
+        place = ", ".join(f"{label} {row[label]}" for label in labels)
+        name = f"the mean for {place}" if place else "the mean"
+        said = [f"{heading(row.to_frame().T)}: {name} is {amount(row, '')}."]
+        if len(rows) > 1:
+            said.append(
+                f"Of the {len(rows)} means under {row.condition}, none is further from zero."
+            )
+        if row.low < row.high:
+            if row.low <= 0 <= row.high:
+                said.append("Its interval spans zero.")
+            elif not survives_choice(row, len(rows)):
+                said.append("Among so many means, that can be chance.")
+        sentences.append(" ".join([*said, *unequal(row, rows)]))
+    return sentences
+
+
 def unequal(row: pd.Series, rows: pd.DataFrame) -> list[str]:
     """A warning, if a row was ranked among `rows` whose n is not its own."""
-    if (counts := rows["n"][rows["n"] != row["n"]]).empty:
+    counts = rows["n"][rows["n"] != row["n"]]
+    if counts.empty:
         return []
     return [
         f"This mean has n = {row['n']} and others have n = {stats.count_range(counts)}, so their "
@@ -93,8 +121,9 @@ def shares(summary: pd.DataFrame, column: str, wording: str) -> list[str]:
     """Several means in percent. The fields of `wording` are values of `column`."""
     names = {field for _, field, _, _ in Formatter().parse(wording) if field}
     wanted = summary[summary[column].isin(names)] if len(summary) else summary
+    parts = of_one_group(wanted) if column == "condition" else under_one_condition(wanted)
     sentences = []
-    for rows in of_one_group(wanted) if column == "condition" else under_one_condition(wanted):
+    for rows in parts:
         if sorted(rows[column]) == sorted(names):
             values = {row[column]: amount(row, "%") for row in rows.iloc}
             sentences.append(f"{heading(rows)}: {wording.format(**values)}.")
@@ -147,7 +176,8 @@ def under_one_condition(summary: pd.DataFrame) -> Iterator[pd.DataFrame]:
 
 def heading(rows: pd.DataFrame) -> str:
     """What a sentence is about, as in "Questions, gold (n = 22)"."""
-    group, notes = rows["group"].iloc[0], [f"n = {stats.count_range(rows['n'])}"]
+    group = rows["group"].iloc[0]
+    notes = [f"n = {stats.count_range(rows['n'])}"]
     if rows["low"].isna().any():
         is_small = rows["n"].min() < FEW_QUESTIONS
         notes[0] += f", {TOO_FEW}" if is_small else f", with one data set {TOO_FEW}"

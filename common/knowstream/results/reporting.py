@@ -1,0 +1,260 @@
+"""`step.report`: from per-case rows to summaries, figures, a printed table and a sentence.
+
+A label is a column whose values are never averaged together. The experiments' columns are labels,
+and so are those that a script names in `by`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from knowstream.cases.case import KEY_COLUMNS
+from knowstream.data.chunks import Chunks, Rows, as_chunks
+from knowstream.errors import UserError
+from knowstream.results import charts, findings, stages, stats
+from knowstream.results.outputs import Outputs
+from knowstream.run.experiment import Experiment
+
+CASE = ["group", "dataset", *KEY_COLUMNS]
+
+
+@dataclass
+class Printed:
+    """What a report adds to the end of a step, and the `summary` that this is made from."""
+
+    title: str
+    table: pd.DataFrame
+    sentences: list[str]
+    summary: pd.DataFrame
+
+
+@dataclass
+class Reporter:
+    outputs: Outputs
+    layers: int
+    experiments: list[Experiment]  # what the command has given to `step.measure`
+
+    def report(
+        self,
+        name: str,
+        title: str,
+        rows: Rows,
+        measures: str | dict[str, str],
+        *,
+        over: str = "layer",
+        by: Sequence[str] = (),
+        cuts: list[int] | None = None,
+        minus: str | None = "gold",
+        usual: dict[str, Any] | None = None,
+        same_y: bool = True,
+    ) -> Printed:
+        """Write the summaries and figures. docs/api.md explains the arguments."""
+        chunks = as_chunks(rows)
+        first_chunk = next(iter(chunks), None)
+        if first_chunk is None:
+            return Printed(title, pd.DataFrame(), [], pd.DataFrame())
+        if cuts and over != "layer":
+            raise UserError("step.report takes `cuts` only over layers. Leave it or `over` out.")
+        axes = {"value": measures} if isinstance(measures, str) else measures
+        printed_measure = next(iter(axes))
+        usual = usual or {}
+        of_experiments = [column for column in self.experiment_columns() if column in first_chunk]
+        labels = [*dict.fromkeys([*of_experiments, *by, *usual])]
+        labels = [label for label in labels if label not in (over, "condition", "measure")]
+        kept = labels if over == "condition" else [*labels, over]
+        check_columns(first_chunk, [*CASE, *kept, *axes], [*of_experiments, *by], cuts)
+        refuse_repeats(chunks, kept)
+
+        values = chunks.map(lambda chunk: as_values(chunk, kept, [*axes]))
+        cell = kept
+        caption = f"{title}. {axes[printed_measure]}"
+        if len(axes) > 1:
+            cell = ["measure", *kept]
+            usual = {"measure": printed_measure} | usual
+            caption = f"{title}. " + "; ".join(f"{column}: {axis}" for column, axis in axes.items())
+        stem = name.removesuffix("_summary")
+        summary = stats.summarise(values, cell)
+        self.outputs.summary(name, summary, f"{caption}. By {over}.")
+        panels = [label for label in labels if label not in usual]
+        plot = self.plot(axes, panels, over=over, cuts=cuts, same_y=same_y)
+        self.outputs.figures(stem, title, summary, plot, usual)
+
+        # A mean for each layer is too much to print or to compare, so layers are averaged.
+        if cuts:
+            averaged = ", mean over a stage's layers"
+            cell = [*cell[:-1], "stage"]
+            summary, differences = by_stage(values, summary, cell, cuts, minus)
+            self.outputs.summary(f"{stem}_stages", summary, f"{caption}{averaged}.")
+        elif over == "layer":
+            averaged = ", mean over layers"
+            cell = cell[:-1]
+            summary = stats.summarise(values, cell)
+            differences = paired(values, cell, minus)
+            self.outputs.summary(f"{stem}_overall", summary, f"{caption}{averaged}.")
+        else:
+            averaged = ""
+            differences = paired(values, cell, minus)
+        self.outputs.summary(
+            f"{stem}_differences", differences, f"{caption}{averaged}. Minus {minus}."
+        )
+
+        if len(axes) > 1:
+            summary = summary[summary["measure"] == printed_measure]
+            cell = cell[1:]
+        summary = self.in_order(self.asked_for(summary), cell)
+        named = [c for c in cell if c not in usual or (summary[c] != usual[c]).any()]
+        sentences = [f"{title}. {said}" for said in findings.furthest(summary, named)]
+        heading = f"{title}\n{axes[printed_measure]}{averaged}"
+        return Printed(heading, table_of(summary, named), sentences, summary)
+
+    def plot(
+        self,
+        axes: str | dict[str, str],
+        panels: Sequence[str],
+        *,
+        over: str = "layer",
+        cuts: list[int] | None = None,
+        same_y: bool = True,
+    ) -> Callable[[pd.DataFrame], Any]:
+        """A function that draws a summary's rows, as curves over layers or else as bars. It gives
+        each combination of the columns `panels` a panel."""
+
+        def draw(shown: pd.DataFrame) -> Any:
+            y_title = axis_title(axes, shown)
+            shown = self.in_order(shown, [*panels, over])
+            parts = {"": shown}
+            if panels:
+                grouped = shown.groupby([*panels], sort=False, observed=True)
+                parts = {panel_title(panels, values): part for values, part in grouped}
+                if len(parts) < grouped.ngroups:  # no panel may take another's place
+                    parts = {repr(values): part for values, part in grouped}
+            columns = 2 if len(parts) == 4 else 3
+            if over == "layer":
+                layers = self.layers
+                return charts.curves(
+                    parts, y_title, layers, columns=columns, cuts=cuts, same_y=same_y
+                )
+            bars = {
+                title: charts.bars(part, "condition", over, y_title)
+                for title, part in parts.items()
+            }
+            return charts.grid(bars, columns, same_y=same_y)
+
+        return draw
+
+    def experiment_columns(self) -> dict[str, list[Any]]:
+        """Each column of the command's experiments, with its values in the script's order."""
+        columns: dict[str, list[Any]] = {}
+        for experiment in self.experiments:
+            for column, value in experiment.columns.items():
+                columns.setdefault(column, []).append(value)
+        return columns
+
+    def in_order(self, summary: pd.DataFrame, labels: list[str]) -> pd.DataFrame:
+        """The rows in the order in which the script lists its experiments."""
+        listed = self.experiment_columns()
+
+        def place(column: pd.Series) -> pd.Series:
+            if column.name not in listed:
+                return stats.reading_order(column)
+            values = dict.fromkeys([*listed[column.name], *sorted(column.unique())])
+            return column.map({value: index for index, value in enumerate(values)}).astype(int)
+
+        columns = [*dict.fromkeys(["group", *labels, "condition"])]
+        return summary.sort_values(columns, key=place, kind="stable", ignore_index=True)
+
+    def asked_for(self, summary: pd.DataFrame) -> pd.DataFrame:
+        """The rows of this command's experiments. The files hold those of earlier commands too."""
+        if not any(column in summary for column in self.experiment_columns()):
+            return summary
+        is_asked = pd.Series(False, summary.index)
+        for experiment in self.experiments:
+            matches = [
+                summary[c] == value for c, value in experiment.columns.items() if c in summary
+            ]
+            if experiment.cases and matches:
+                is_asked |= pd.concat(matches, axis=1).all(axis=1)
+        return summary[is_asked]
+
+
+def check_columns(
+    rows: pd.DataFrame, needed: list[str], labels: list[str], cuts: list[int] | None
+) -> None:
+    if missing := [column for column in needed if column not in rows]:
+        raise UserError(
+            f"step.report needs the column `{missing[0]}`, and the rows have {', '.join(rows)}. "
+            "Name the numbers in `measures`, and in `over` the column that they run over."
+        )
+    made = ["measure", "value", "stage"] if cuts else ["measure", "value"]
+    if taken := [label for label in labels if label in made]:
+        raise UserError(f"step.report makes a column `{taken[0]}` itself. Rename yours.")
+
+
+def refuse_repeats(chunks: Chunks, kept: list[str]) -> None:
+    """Two rows of one case in a mean are most likely two things that must not be averaged."""
+    if any(chunk.duplicated([*CASE, *kept]).any() for chunk in chunks):
+        raise UserError(
+            f"step.report keeps {', '.join(['condition', *kept])} apart, and still a case has "
+            "several rows for one mean. Name the column that tells them apart in `by`, or "
+            "average them first."
+        )
+
+
+def as_values(rows: pd.DataFrame, kept: list[str], measures: list[str]) -> pd.DataFrame:
+    """The rows with their number in `value`. Several measures are told apart by `measure`."""
+    names = [*dict.fromkeys([*CASE, *kept])]
+    if len(measures) == 1:
+        return rows[names].assign(value=rows[measures[0]])
+    return stats.long(rows[[*names, *measures]], measures)
+
+
+def paired(values: Chunks, cell: list[str], minus: str | None) -> pd.DataFrame:
+    if minus is None:
+        return pd.DataFrame()
+    return stats.differences(values, cell, "condition", minus)
+
+
+def by_stage(
+    values: Chunks, by_layer: pd.DataFrame, cell: list[str], cuts: list[int], minus: str | None
+) -> list[pd.DataFrame]:
+    """The means over each stage's layers, and their differences. `layers` names those layers."""
+    staged = values.map(lambda chunk: stages.with_stage(chunk, cuts))
+    measured = stages.with_stage(by_layer, cuts).groupby("stage", observed=True)["layer"]
+    names = {stage: f"{layers.min()} to {layers.max()}" for stage, layers in measured}
+    tables = [stats.summarise(staged, cell), paired(staged, cell, minus)]
+    for table in tables:
+        if "stage" in table:
+            table["layers"] = table["stage"].map(names)
+    return tables
+
+
+def table_of(summary: pd.DataFrame, labels: list[str]) -> pd.DataFrame:
+    """The table for the terminal. Its columns are the stages, or else the conditions."""
+    if "stage" not in labels:
+        return stats.brief(summary, labels, "condition")
+    others = [label for label in labels if label != "stage"]
+    return stats.brief(summary, [*others, "condition"], "stage")
+
+
+def axis_title(axes: str | dict[str, str], shown: pd.DataFrame) -> str:
+    if isinstance(axes, str):
+        return axes
+    measure = shown["measure"].iloc[0] if len(axes) > 1 else next(iter(axes))
+    return axes[measure]
+
+
+def panel_title(columns: Sequence[str], values: tuple) -> str:
+    """A text stands alone, a number follows its column's name, and True is that name."""
+    words = []
+    for column, value in zip(columns, values, strict=True):
+        if isinstance(value, str):
+            words.append(value)
+        elif not pd.api.types.is_bool(value):
+            words.append(f"{column} {value}")
+        elif value:
+            words.append(column)
+    return ", ".join(dict.fromkeys(words))
