@@ -36,38 +36,44 @@ def summary(size, n=24, conditions=("gold",), **levels):
     return ks.stats.summarise(planted(size, n, conditions, **levels), [*levels])
 
 
-def finding(name, *data):
-    return " ".join(script(name).finding(*data))
+def finding(name, *data, function="finding"):
+    return " ".join(getattr(script(name), function)(*data))
 
 
 # For each script: its sentence on a planted effect, and its words for +0.5 and for -0.5.
 CHANGES = {
     "ablation": (
-        lambda *e: finding("saliency", summary(*e, flow=["kc", "kq"], **STAGE), "ablation"),
+        lambda *e: finding(
+            "saliency", summary(*e, edge=["key>context", "key>query"], **STAGE), "ablation"
+        ),
         "removing key>query in one layer of stage 2 late raises the target's loss by 0.5 nats",
         "lowers the target's loss by 0.5 nats",
     ),
     "stages": (
-        lambda *e: finding("knockout", summary(*e, edge=["a>b"], target=["internal"], **STAGE)),
+        lambda *e: finding(
+            "knockout",
+            summary(*e, edge=["a>b"], target=["internal"], **STAGE),
+            function="stage_finding",
+        ),
         "cutting a>b in stage 2 late lowers the closed-book answer's probability by 0.5",
         "raises the closed-book answer's probability by 0.5",
     ),
     "windows": (
-        lambda *e: finding("knockout", summary(*e, edge=["a>b", "{c}>d"], target=["external"])),
+        lambda *e: finding(
+            "knockout", summary(*e, edge=["{c}>d"], target=["external"]), function="window_finding"
+        ),
         "cutting {c}>d raises the target's probability by 50%",
         "lowers the target's probability by 50%",
     ),
     "total effect": (
         lambda *e: finding(
-            "causal-tracing", summary(*e, corrupted=["key"], method=["exact"], effect=["total"])
+            "causal-tracing", summary(*e, corrupted=["key"], effect=["total"]), "exact"
         ),
         "noise on the span key lowers the target's probability by 0.5",
         "raises the target's probability by 0.5",
     ),
     "indirect effect": (
-        lambda *e: finding(
-            "causal-tracing", summary(*e, method=["attribution"], effect=["mlp at last"])
-        ),
+        lambda *e: finding("causal-tracing", summary(*e, effect=["mlp at last"]), "attribution"),
         "restoring mlp at last raises the corrupted run's p(target) by 0.5",
         "lowers the corrupted run's p(target) by 0.5",
     ),
@@ -149,8 +155,8 @@ def test_questions_that_all_agree_give_a_sentence_no_interval():
 
 def test_a_peak_is_named_and_called_unclear_if_another_is_close():
     def flows(effect):
-        rows = summary(effect, flow=["kq"], **STAGE).assign(layers="3 to 5")
-        return " ".join(script("attention-flow").flow_finding(rows, ("kq", "ka")))
+        rows = summary(effect, flow=["kq"], **STAGE).assign(layers="3 to 5", edge="key>query")
+        return " ".join(script("attention-flow").flow_finding(rows, "kq"))
 
     assert "largest mean in stage 2 late (averaged over layers 3 to 5): 0.5 [" in flows(0.5)
     assert "overlaps" not in flows(0.5) and "largest mean in stage 1 early" in flows(-0.5)
@@ -158,7 +164,7 @@ def test_a_peak_is_named_and_called_unclear_if_another_is_close():
     assert "clear" not in flows(0.01) and "different questions" not in flows(0.5)
     heads = summary(0.5, layer=[0, 7], head=[0, 2])
     assert "in head 2 of layer 7: 0.5 [" in finding("heads", heads, pd.DataFrame(), "flow")
-    saliency = summary(0.5, flow=["kc", "ka"], **STAGE)
+    saliency = summary(0.5, edge=["key>context", "key>answer_prompt"], **STAGE)
     assert "for key>answer_prompt in stage 2 late: 0.5" in finding("saliency", saliency, "gradient")
 
 
@@ -176,8 +182,15 @@ def test_a_sentence_is_about_the_conditions_that_matter():
     lens = summary(0.5, conditions=("gold", "fake"), layer=[0, 1])
     assert re.fullmatch(r"Questions, fake [^:]*: [^:]*", finding("logit-lens", None, lens))
     cuts = summary(0.5, conditions=("gold", "closed_book"), edge=["s>last"], target=["external"])
-    closed, gold = script("knockout").finding(cuts)
+    closed, gold = script("knockout").window_finding(cuts)
     assert "closed_book" in closed and "by 50%" in closed and "gold (n = 24): no clear" in gold
+
+
+def test_a_lens_without_a_contest_speaks_of_the_stream():
+    rows = summary(0.5, component=["residual", "mlp"], target=["external"], **STAGE)
+    rows.loc[(rows.component == "residual") & (rows.stage == "1 early"), "mean"] = 0.25
+    said = finding("logit-lens", rows, pd.DataFrame())
+    assert "largest mean for the external answer in stage 1 early: 0.25 nats" in said
 
 
 def test_the_top_heads_are_listed_by_their_means():
@@ -349,8 +362,10 @@ def test_an_edited_copy_keeps_quiet_until_its_wording_is_checked(run, tmp_path):
         return CliRunner().invoke(main, arguments, catch_exceptions=False).output
 
     assert "cutting key>query" in output("comment", ("# Geva et al.", "# After Geva et al."))
-    turned = ("d=p_clean * d_relative", "d=-p_clean * d_relative")
+    turned = ("d=-p_clean * change", "d=p_clean * change")
     said = output("formula", turned)
     assert "cutting key>query" not in said and "checked=True" in said and "1 refinement" in said
-    checked = ("conclude(finding, summary)", "conclude(finding, summary, checked=True)")
-    assert "cutting key>query" in output("checked", turned, checked)
+    assert "the mean for edge key>query, control " in said
+    checked = ("conclude(stage_finding, falls)", "conclude(stage_finding, falls, checked=True)")
+    said = output("checked", turned, checked)
+    assert "cutting key>query" in said and "the mean for" not in said
