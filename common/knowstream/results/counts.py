@@ -35,13 +35,15 @@ class Coverage:
 
 def named(some: list[Mean], means: list[Mean], labels: list[str]) -> str:
     """Where `some` of a table's means stand in it, as in "under gold, fake (source subject)"."""
-    means, parts = [mean for mean in means if mean["group"] == some[0]["group"]], []
+    means = [mean for mean in means if mean["group"] == some[0]["group"]]
+    parts = []
     conditions = dict.fromkeys(mean["condition"] for mean in some)
     for label in (label for label in labels if label != "condition"):
         values = dict.fromkeys(str(mean[label]) for mean in some)
         if len(values) < len({mean[label] for mean in means if mean["condition"] in conditions}):
             parts.append(f"{label} {', '.join(values)}")
-    return f"under {', '.join(conditions)}" + f" ({'; '.join(parts)})" * bool(parts)
+    place = f"under {', '.join(conditions)}"
+    return f"{place} ({'; '.join(parts)})" if parts else place
 
 
 class Counts:
@@ -54,8 +56,11 @@ class Counts:
         requests: list[tuple[Request, Table]],
     ) -> None:
         """`members` has each case's groups, and `sample` the ids within --limit."""
-        self.cases, self.sample, self.journal, self.requests = cases, sample, journal, requests
+        self.cases = cases
         self.members = members
+        self.sample = sample
+        self.journal = journal
+        self.requests = requests
         self.coverages: dict[str, Coverage] = {}
 
     @cached_property
@@ -86,7 +91,8 @@ class Counts:
                 lines.append(f"Why n = {n} for {group} {cells}: {text}")
         elif self.journal.selected_on and "n" in table:
             n, cases = self.journal.selected_on
-            keys, conditions = {c.key for c in cases}, sorted({c.condition for c in cases})
+            keys = {case.key for case in cases}
+            conditions = sorted({case.condition for case in cases})
             kinds = " and ".join(sorted({f"{case.kind}s" for case in cases}, reverse=True))
             if text := self.subtraction(kinds, n, conditions, [Coverage(keys, keys)], False):
                 lines.append(f"Why n = {n} for {kinds}: {text}")
@@ -97,15 +103,20 @@ class Counts:
         compared: dict[str, list[Mean]] = {}  # means that differ only in their condition
         for mean in means:
             ignored = ["mean", "low", "high", stats.SMALL]
-            ignored += ["condition"] * (mean.get("questions") == "shared")
+            if mean.get("questions") == "shared":
+                ignored.append("condition")
             labels = [value for column, value in mean.items() if column not in ignored]
             compared.setdefault(repr(labels), []).append(mean)
         texts: dict[tuple, list[str | None]] = {}
         for alike in compared.values():
-            group, n, conditions = alike[0]["group"], alike[0]["n"], [m["condition"] for m in alike]
+            group = alike[0]["group"]
+            n = alike[0]["n"]
+            conditions = [mean["condition"] for mean in alike]
             coverages = [*self.coverages_of(alike[0])]
-            if (same := (group, n, *conditions, *map(id, coverages))) not in texts:
-                if (text := self.subtraction(group, n, conditions, coverages)) is not None:
+            same = (group, n, *conditions, *map(id, coverages))
+            if same not in texts:
+                text = self.subtraction(group, n, conditions, coverages)
+                if text is not None:
                     texts[same] = [text] * len(alike)
                 else:  # The script has averaged each condition apart.
                     texts[same] = [self.subtraction(group, n, [c], coverages) for c in conditions]
@@ -123,7 +134,8 @@ class Counts:
         for name in (name for name in fit if fit[name] == max(fit.values())):
             asked = [(request, table) for request, table in self.requests if table.name == name]
             labels = {column: mean[column] for column in asked[0][0].cells[0] if column in mean}
-            if (same := repr([name, labels])) not in self.coverages:
+            same = repr([name, labels])
+            if same not in self.coverages:
                 self.coverages[same] = self.coverage(asked, labels)
             yield self.coverages[same]
 
@@ -218,7 +230,9 @@ class Counts:
             return not kept >= {*conditions}
 
         surplus = len(left) - n
-        for text, keys in self.journal.unused.items() if surplus else ():
+        if not surplus:
+            return Counter()
+        for text, keys in self.journal.unused.items():
             if sum(lacks_one(name, keys) for name in left) == surplus:
                 return Counter({text: surplus})
         return Counter({NO_VALUE: surplus})

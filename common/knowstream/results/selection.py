@@ -18,12 +18,16 @@ from knowstream.run.neurons import FEW_QUESTIONS, HALVES, KINDS, Neurons
 
 def summarise(outputs: Outputs, neurons: Neurons, select: Callable) -> None:
     """Put the file's rows into kape_summary.csv, beside those of the run's other neuron files."""
-    table, about, name = neurons.table, neurons.about, neurons.file.name
+    table = neurons.table
+    about = neurons.about
+    name = neurons.file.name
     a, b = (select(table, about["tokens"], (half,), about["options"]).kind for half in HALVES)
-    rows, measures = [], table.columns.intersection(["effect", "p_ik", "p_ek"])
+    measures = table.columns.intersection(["effect", "p_ik", "p_ek"])
+    rows = []
     for kind in KINDS:
         chosen = table[table.kind == kind]
-        both, either = ((a == kind) & (b == kind)).sum(), ((a == kind) | (b == kind)).sum()
+        both = ((a == kind) & (b == kind)).sum()
+        either = ((a == kind) | (b == kind)).sum()
         rows.append(
             {"file": name, "kind": kind, "neurons": len(chosen), "n": len(about["questions"])}
             | chosen[measures].mean().to_dict()
