@@ -54,19 +54,19 @@ class Reporter:
     ) -> Printed:
         """Write the summaries and figures. docs/api.md explains the arguments."""
         chunks = as_chunks(rows)
-        first_chunk = next(iter(chunks), None)
-        if first_chunk is None:
+        columns = next(([*chunk] for chunk in chunks), [])
+        if not columns:
             return Printed(title, pd.DataFrame(), [], pd.DataFrame())
         if cuts and over != "layer":
             raise UserError("step.report takes `cuts` only over layers. Leave it or `over` out.")
         axes = {"value": measures} if isinstance(measures, str) else measures
         printed_measure = next(iter(axes))
         usual = usual or {}
-        of_experiments = [column for column in self.experiment_columns() if column in first_chunk]
+        of_experiments = [column for column in self.experiment_columns() if column in columns]
         labels = [*dict.fromkeys([*of_experiments, *by, *usual])]
         labels = [label for label in labels if label not in (over, "condition", "measure")]
         kept = labels if over == "condition" else [*labels, over]
-        check_columns(first_chunk, [*CASE, *kept, *axes], [*of_experiments, *by], cuts)
+        check_columns(columns, [*CASE, *kept, *axes], [*of_experiments, *by], cuts)
         refuse_repeats(chunks, kept)
 
         values = chunks.map(lambda chunk: as_values(chunk, kept, [*axes]))
@@ -182,11 +182,11 @@ class Reporter:
 
 
 def check_columns(
-    rows: pd.DataFrame, needed: list[str], labels: list[str], cuts: list[int] | None
+    columns: list[str], needed: list[str], labels: list[str], cuts: list[int] | None
 ) -> None:
-    if missing := [column for column in needed if column not in rows]:
+    if missing := [column for column in needed if column not in columns]:
         raise UserError(
-            f"step.report needs the column `{missing[0]}`, and the rows have {', '.join(rows)}. "
+            f"step.report needs a column `{missing[0]}`, and the rows have {', '.join(columns)}. "
             "Name the numbers in `measures`, and in `over` the column that they run over."
         )
     made = ["measure", "value", "stage"] if cuts else ["measure", "value"]
