@@ -119,14 +119,25 @@ def released(tmp_path_factory):
     return unpacked("runs-3520f13.zip", tmp_path_factory.mktemp("released"))
 
 
-def assert_same_summaries(ours, theirs):
+# Summaries of 3520f13 that the manual never named. They have another name now, or None if gone.
+RENAMED = {
+    "knockout_key_sources.csv": None,
+    "deactivate_table2.csv": None,
+    "knockout_stage_differences.csv": "knockout_stages_differences.csv",
+    "knockout_window_differences.csv": "knockout_windows_differences.csv",
+    "causal_tracing_differences.csv": "causal_tracing_overall_differences.csv",
+}
+
+
+def assert_same_summaries(ours, theirs, renamed=RENAMED):
     """Each summary of the steps has all the columns that it had, with the same numbers."""
     steps = info_of(theirs)["steps"].values()
     names = [name for step in steps for name in step.get("outputs", {}) if name.endswith(".csv")]
+    names = [name for name in names if renamed.get(name, name)]
     assert names
     for name in names:
         then = pd.read_csv(theirs / name)
-        now = pd.read_csv(ours / name)[[*then]]
+        now = pd.read_csv(ours / renamed.get(name, name))[[*then]]
         labels = [column for column in then if then[column].dtype.kind != "f"]
         then = then.sort_values(labels, ignore_index=True)
         now = now.sort_values(labels, ignore_index=True)
@@ -135,9 +146,9 @@ def assert_same_summaries(ours, theirs):
         pd.testing.assert_frame_equal(now, then, rtol=1e-3, atol=slack, obj=name)
 
 
-def assert_like_released(ours, theirs):
+def assert_like_released(ours, theirs, renamed=RENAMED):
     assert_same_results(ours, theirs, [file.stem for file in theirs.glob("*.parquet")])
-    assert_same_summaries(ours, theirs)
+    assert_same_summaries(ours, theirs, renamed)
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -160,7 +171,7 @@ def test_users_copies_of_the_released_scripts_still_run(name, released, tmp_path
     for _, (step, *options) in commands(name, tmp_path / "run", MODEL, released / "facts.jsonl"):
         copy = runpy.run_path(str(tmp_path / FILES[step]))
         copy["main"](options, standalone_mode=False)
-    assert_like_released(tmp_path / "run", released / name)
+    assert_like_released(tmp_path / "run", released / name, renamed={})
 
 
 def copy_of(released, name, folder):

@@ -69,7 +69,7 @@ def test_any_change_makes_the_summaries_again(folder):
 def test_an_edited_copy_or_module_makes_the_summaries_again(folder, tmp_path, monkeypatch):
     copy, text = tmp_path / "mine.py", (ROOT / "analyses/03_saliency.py").read_text()
     text = text.replace("import click\n", "import click, my_names\n")
-    text = text.replace('f"{name}_stages"', "my_names.STAGES")
+    text = text.replace('f"{name}_summary"', "my_names.STAGES")
     text = text.replace("    step.finish(", "    print('my line')\n    step.finish(")
     monkeypatch.syspath_prepend(tmp_path)
 
@@ -83,7 +83,7 @@ def test_an_edited_copy_or_module_makes_the_summaries_again(folder, tmp_path, mo
     assert UP_TO_DATE not in run(text, "first")
     assert UP_TO_DATE in (again := run(text, "first")) and "my line" in again
     run(text, "second")
-    run(text.replace("{name}_summary", "third"), "second")
+    run(text.replace("my_names.STAGES", "my_names.STAGES.replace('second', 'third')"), "second")
     assert all((folder / f"{name}.csv").exists() for name in ("first", "second", "third"))
 
 

@@ -27,6 +27,7 @@ from knowstream.hashing import digest
 from knowstream.results import groups, selection, stages, stats
 from knowstream.results.counts import Counts
 from knowstream.results.outputs import Outputs
+from knowstream.results.reporting import Reporter
 from knowstream.run import building, copies, embeddings, exports, neurons
 from knowstream.run.engine import Engine
 from knowstream.run.experiment import Experiment, Measurement
@@ -54,6 +55,7 @@ class Step:
         self.opened = False
         self.spans: dict[str, Callable] = {}  # those that the script computes
         self.selection: str | None = None  # the neuron file that it was asked for, of several
+        self.experiments: list[Experiment] = []  # all that `measure` was given
         self.closing = Closing()
 
     @property
@@ -244,6 +246,7 @@ class Step:
     ) -> None:
         """Add to each experiment's table the rows that it lacks."""
         self.open()
+        self.experiments += experiments
         how["new_tokens"] = self.run.info["max_new_tokens"] if generates else 0
         method = Measurement(self.engine, variants, trace, rows, spans=self.spans, **how)
         self.measurer.fill(method.requests(experiments, self.suffix), method, whole)
@@ -369,6 +372,28 @@ class Step:
             table = table[table[column] == value]
         return table
 
+    @property
+    def reporter(self) -> Reporter:
+        return Reporter(self.outputs, self.layers, self.experiments)
+
+    def report(
+        self,
+        name: str,
+        title: str,
+        rows: Chunks | pd.DataFrame,
+        measures: str | dict[str, str],
+        **how: Any,
+    ) -> pd.DataFrame:
+        """Summarise and draw the rows. Returns the summary of which `finish` prints a table."""
+        self.settle()
+        printed = self.reporter.report(name, title, rows, measures, **how)
+        self.closing.reports.append(printed)
+        return printed.summary
+
+    def plot(self, y_title: str, panels: list[str], **how: Any) -> Callable:
+        """The `plot` with which `report` draws, for `figures`."""
+        return self.reporter.plot(y_title, panels, **how)
+
     def summary(self, name: str, table: pd.DataFrame, caption: str) -> None:
         if not self.options.dry_run:
             self.outputs.summary(name, table, caption)
@@ -443,7 +468,7 @@ class Step:
         or the user has `checked` their wording."""
         self.closing.conclude(lambda: finding(*data), checked)
 
-    def finish(self, results: dict[str, pd.DataFrame]) -> None:
+    def finish(self, results: dict[str, pd.DataFrame] | None = None) -> None:
         """Record the command, and print its finding, results, skips and files."""
         if self.options.dry_run:
             self.settle()
@@ -467,5 +492,5 @@ class Step:
         delete_abandoned_files(self.run.path)
         if not journal.changed:
             click.echo(REDRAWN)
-        self.closing.show(results, skipped, counts)
+        self.closing.show(results or {}, skipped, counts)
         click.echo(f"\nWrote in {self.run.path}: {', '.join(files + self.outputs.listing())}")
