@@ -5,8 +5,8 @@ the neurons of 06_kape.py or 11_dial.py. Dials are compared with other methods, 
 called a peer. Every peer has a strength s, which is negative towards memory:
 
     gates, heads  each head's output times 1 + |s| (gate - 1), with the gates of that direction
-    random ...    the same, with the gates moved to other heads at random
     neurons       the `ek` neurons of a neuron file times 1 + s, and its `ik` neurons times 1 - s
+    random ...    a dial's control: the same numbers, on other heads or neurons
     instruction   a line before the passage that says whom to trust
     CAD           (1 + s) log p(token | passage) - s log p(token | no passage)    (Shi et al., 2024)
     AdaCAD        the same; |s| is the Jensen-Shannon divergence of the two      (Wang et al., 2025)
@@ -78,6 +78,10 @@ def towards(strength: float) -> str:
     return "passage" if strength > 0 else "memory"
 
 
+def is_control(peer: str) -> bool:
+    return peer.startswith("random ")
+
+
 def at_random(ends: dict[str, Any], seed: int) -> dict[str, Any]:
     """The same gates on other heads."""
     layers, heads = np.shape(ends["memory"])
@@ -114,7 +118,9 @@ def all_settings(
     return settings
 
 
-def read_dials(step: ks.Step, given: tuple[Path, ...]) -> tuple[dict[str, Dial], set[str]]:
+def read_dials(
+    step: ks.Step, given: tuple[Path, ...], with_controls: bool
+) -> tuple[dict[str, Dial], set[str]]:
     """The dials by their peers' names, and the hashes of the questions that found them."""
     files = list(given) or usual_files(step)
     names = [file.stem for file in files]
@@ -136,6 +142,9 @@ def read_dials(step: ks.Step, given: tuple[Path, ...]) -> tuple[dict[str, Dial],
                 if not any(by_layer):
                     ks.warn(f"{file} has no `{kind}` neuron to scale. Try a larger --lowest.")
             dials[f"{name} neurons"] = {"neurons": by_kind}
+            if with_controls:
+                drawn = {kind: neurons.control(kind, step.seed) for kind in by_kind}
+                dials[f"random {name} neurons"] = {"neurons": drawn}
             seen.update(neurons.questions)
     return dials, seen
 
@@ -589,12 +598,13 @@ def report(
 def compare(
     step: ks.Step,
     files: tuple[Path, ...],
+    random_neurons: bool,
     sizes: tuple[float, ...],
     budget: float,
     texts: list[str],
 ) -> pd.DataFrame:
     """Choose on one part of the subjects, report on the other, and export the dials."""
-    dials, seen = read_dials(step, files)
+    dials, seen = read_dials(step, files, random_neurons)
     cases = unseen_cases(step, seen)
     choosing = [case for case in cases if ks.half_of(case.subject or case.question) == 0]
     reporting = [case for case in cases if ks.half_of(case.subject or case.question) == 1]
@@ -618,7 +628,7 @@ def compare(
     curves = curves_of(grouped(step, tried), settings)
     step.summary("peers_curves", curves, "Every peer at every strength, on the choosing part.")
     step.figures("peers", TITLE, pd.concat([table, curves], ignore_index=True), plot)
-    export(step, table, dials)
+    export(step, table, {name: dial for name, dial in dials.items() if not is_control(name)})
     remember(step, chosen, table, seen | ks.hashes_of(choosing))
     return table
 
@@ -650,6 +660,12 @@ def transfer(step: ks.Step, other: Path, budget: float, texts: list[str]) -> pd.
     "run's gates.json, heads.json, kape.parquet and effect.parquet]",
 )
 @click.option(
+    "--random-neurons",
+    is_flag=True,
+    help="Give each neuron file a control, with as many other neurons in each layer. Gates always "
+    "have theirs.",
+)
+@click.option(
     "--strength",
     type=ks.flags.Numbers(ks.flags.Number(0, min_open=True)),
     default="0.25,0.5,1",
@@ -677,15 +693,17 @@ def transfer(step: ks.Step, other: Path, budget: float, texts: list[str]) -> pd.
 def main(
     step: ks.Step,
     dial: tuple[Path, ...],
+    random_neurons: bool,
     strength: tuple[float, ...],
     max_f1_drop: float,
     text: str | None,
     chosen_in: Path | None,
 ) -> None:
     source = click.get_current_context().get_parameter_source
-    for name in ("dial", "strength"):
+    for name in ("dial", "random_neurons", "strength"):
         if chosen_in and source(name) is not click.core.ParameterSource.DEFAULT:
-            raise ks.UserError(f"--chosen-in brings its settings with it. Leave --{name} out.")
+            flag = name.replace("_", "-")
+            raise ks.UserError(f"--chosen-in brings its settings with it. Leave --{flag} out.")
     if step.options.key_source:
         raise ks.UserError("Responses are compared here, and no keys. Leave --key-source out.")
     budget = max_f1_drop / 100
@@ -693,9 +711,10 @@ def main(
     if chosen_in:
         table = transfer(step, chosen_in, budget, texts)
     else:
-        table = compare(step, dial, strength, budget, texts)
+        table = compare(step, dial, random_neurons, strength, budget, texts)
     peers = list(table.peer.unique())
     dials = [name for name in peers if f"random {name}" in peers or name.endswith(" neurons")]
+    dials = [name for name in dials if not is_control(name)]
     step.conclude(finding, table, dials)
     step.finish(printed(table))
 

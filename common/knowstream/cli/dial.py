@@ -88,7 +88,7 @@ def command(method: str, select: str | None, **options: Any) -> None:
         folder = options["run"] / UNTRAINED if options["untrained"] else options["run"]
         first: Path = own.pop("neurons") or folder / "kape.parquet"
         files = [first, *own.pop("compare")]
-        run_alone("peers", options | own | {"dial": files})
+        run_alone("peers", options | own | {"dial": files, "random_neurons": True})
     else:
         fitting = {"method": method, "find_share": own.pop("find_share")}
         row = {"gates": as_arguments(options | fitting), "peers": as_arguments(options | own)}

@@ -36,8 +36,8 @@ def conclude(run: Run, names: list[str]) -> None:
     alternatives = [stored(run, name, some) for name, some in plan(run, names, (*CHOICES,)).items()]
     claims, tests = robustness.judge(names, Evidence(run), alternatives, untrained_evidence(run))
     subtitle = (
-        f"{run.model}; one test of each claim, with 95% bootstrap intervals; the dashed line is "
-        "the claim's bound"
+        f"{run.model}; one test of each claim, with 95% bootstrap intervals; the claimed range "
+        "is shaded"
     )
     files = charts.render(charts.finished(robustness.figure(claims, tests), TITLE, subtitle))
     write_csv(run.reserve("robustness.csv"), claims)

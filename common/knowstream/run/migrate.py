@@ -148,7 +148,7 @@ def upgrade_table(file: Path) -> None:
         schema = table.schema_arrow
         if "ran_on" not in schema.names:  # a neuron file or an export
             return
-        added = {}
+        added: dict[str, Any] = {}
         if file.stem == TRACING:
             added = {name: v for name, v in ADDED_COLUMNS.items() if name not in schema.names}
         methods = [added.get("method", "")]

@@ -98,6 +98,8 @@ def open_for_writing(run: Run, overwrite: bool) -> None:
     if run.info.get("format", FORMAT) < FORMAT:
         with run.editing() as info:
             migrate(run.path, info)
+        for file in run.stamps:  # they hold the same rows, but some were written anew
+            run.note(file)
     if run.cases and not (run.state / SEAL).exists():
         with run.locked():
             run.reload()
