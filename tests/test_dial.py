@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -139,6 +141,26 @@ def test_shards_and_pieces(run, model, tmp_path, monkeypatch):
     measured(tmp_path, model, ("--shard", "1/2", "--batch-tokens", 1), ("--shard", "0/2"))
     assert_same_results(tmp_path, run, ["effect", "peers"])
     assert read_neurons(tmp_path / "effect.parquet")[1] == read_neurons(run / "effect.parquet")[1]
+
+
+def test_random_neurons_are_measured_as_a_control_and_never_exported(run, model):
+    about = {"layers": Run(run).info["layers"], "questions": []}
+    neurons = ks.Neurons(run / "kape.parquet", table(run, "kape"), about)
+    factors = {"ek": 2, "ik": 0}
+    plain, cases = Plain(model), cases_of(run)
+    rows = table(run, "peers").query("peer == 'random kape neurons' and strength == 1")
+    with ExitStack() as hooks:
+        for kind, factor in factors.items():
+            for block, chosen in zip(
+                plain.model.model.layers, neurons.control(kind, 1), strict=True
+            ):
+                scales = torch.ones(plain.config.intermediate_size)
+                scales[chosen] = factor
+                hook = partial(lambda scales, module, inputs, output: output * scales, scales)
+                hooks.enter_context(block.mlp.act_fn.register_forward_hook(hook))
+        expected = [plain.respond(cases[row.id, row.condition], 3) for row in rows.itertuples()]
+    assert len(rows) and expected == [*rows.response]
+    assert [*run.glob("dial_*.json")] and not [*run.glob("dial_random*")]
 
 
 def planted_copy(run, folder, cost=0):
