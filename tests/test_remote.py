@@ -41,17 +41,28 @@ STEPS = {  # each with the tables that it writes
     "logit-lens": ["logit_lens"],
     "patching --limit 2": ["patching"],
 }
+CLIENT_ONLY = (b"chardet", b"duckdb", b"ijson", b"tenacity")
 SIMULATED = ("--remote", "--host", "local")
 
 
 @pytest.mark.parametrize("step", quick_only(["saliency", "kape --lowest 0.2"], STEPS))
-def test_each_script_in_nnsights_simulation(run, tmp_path, no_figures, step):
+def test_each_script_in_nnsights_simulation(run, tmp_path, no_figures, monkeypatch, step):
+    sent, serialize = [], RequestModel.serialize
+
+    def noted(*arguments, **named):
+        sent.append(serialize(*arguments, **named))
+        return sent[-1]
+
+    monkeypatch.setattr(RequestModel, "serialize", noted)
     if step == "deactivate":
         succeed("kape", "--run", run, "--lowest", 0.2)
     there = shutil.copytree(run, tmp_path / "there")
     succeed(*step.split(), "--run", there, *SIMULATED)
     succeed(*step.split(), "--run", run)
     assert_same_results(there, run, STEPS[step])
+    # The simulation has every library that is installed here, and a server need not.
+    assert all(b"torch" in job for job in sent) and sent
+    assert not [name for name in CLIENT_ONLY for job in sent if name in job]
 
 
 @pytest.mark.slow

@@ -6,15 +6,17 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 import httpx
+import tenacity
 from nnsight import CONFIG
 from nnsight.intervention.backends.remote import RemoteBackend, RemoteError
 
@@ -28,8 +30,10 @@ T = TypeVar("T")
 BACK_OFF = (1, 2, 4, 8, 16, 32)  # of a request that got no answer
 FAULT_PAUSES = (5, 15, 45)  # of a job that a passing fault ended
 CAPACITY_PAUSES = (30, 60, 120, 240, 480)  # of a job whose model found no free GPU
+LOST_PAUSES = (0, 0)  # of a job that the server has lost
+TRIES_UNANSWERED = 3  # a server that has never answered is not waited for any longer
 UNKNOWN_JOB_SECONDS = 30  # a job is unknown to the server for a moment after it is submitted
-LOST_JOBS = 3  # how often one command submits a job that keeps vanishing
+REQUEST_ERRORS = (RemoteError, httpx.HTTPError, ConnectionError)
 PASSING = re.compile(
     r"reconnecting|temporarily unavailable|Internal server error|Bad Gateway|Gateway Time|"
     r"Too Many Requests|Service Unavailable|evicted|cancelled or preempted|"
@@ -49,6 +53,10 @@ MODEL_FIX = (
 
 class JobTimedOut(Exception):
     """The server ended the job at its time limit."""
+
+
+class JobLost(Exception):
+    """The server does not know the job with this id, or no longer has its result."""
 
 
 def resolve_host(host: str | None) -> str:
@@ -92,6 +100,45 @@ def last_line(error: BaseException) -> str:
     return (line.replace(api_key(), "<key>") if api_key() else line)[:300].rstrip(".")
 
 
+def retrying(
+    applies: Callable[[BaseException], bool],
+    pauses: Sequence[int],
+    tell: Callable[[Any, float], None],
+) -> tenacity.Retrying:
+    """Tries once more after each of the pauses, as long as it `applies` to the error. `tell` gets
+    the error and the pause."""
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception(applies),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, pauses), tenacity.wait_none()),
+        stop=tenacity.stop_after_attempt(len(pauses) + 1),
+        before_sleep=lambda state: tell(
+            state.outcome and state.outcome.exception(), state.upcoming_sleep
+        ),
+        reraise=True,
+    )
+
+
+def is_lost(error: BaseException) -> bool:
+    return isinstance(error, JobLost)
+
+
+def lacks_capacity(error: BaseException) -> bool:
+    return isinstance(error, RemoteError) and bool(NO_CAPACITY.search(last_line(error)))
+
+
+def is_passing_fault(error: BaseException) -> bool:
+    is_passing = isinstance(error, RemoteError) and bool(PASSING.search(last_line(error)))
+    return is_passing and not lacks_capacity(error)
+
+
+def is_unanswered(error: BaseException) -> bool:
+    """Whether a request got no answer, or only one that says that the server is busy."""
+    cause = error.__cause__ or error
+    if isinstance(cause, httpx.HTTPStatusError):
+        return cause.response.status_code >= 500 or cause.response.status_code == 429
+    return isinstance(error, REQUEST_ERRORS) and not isinstance(cause, RemoteError)
+
+
 @dataclass
 class Server:
     host: str
@@ -105,52 +152,55 @@ class Server:
             raise UserError(f"The NDIF key holds characters that no key has. {KEY_FIX}")
         CONFIG.API.APIKEY = api_key()
         CONFIG.APP.REMOTE_LOGGING = False
-        self.answered = False  # a server that never has is not waited for
+        self.answered = False  # whether the server has ever answered
         self.names: set[str] = set()
 
     def run(self, name: str, asked: str, submit: Callable[[], str]) -> dict[str, Any]:
-        """A job's result. If an earlier command submitted the same job, it is collected."""
-        path = self.folder / f"{name}.json"
+        """A job's result. After a failure that may pass, the job is submitted again."""
         self.names.add(name)
+        job = partial(self.run_once, name, asked, submit)
+        job = partial(retrying(is_lost, LOST_PAUSES, self.tell_of_job), job)
+        job = partial(retrying(is_passing_fault, FAULT_PAUSES, self.tell_of_job), job)
+        job = partial(retrying(lacks_capacity, self.capacity_pauses(), self.tell_of_job), job)
+        try:
+            return job()
+        except JobLost:
+            count = len(LOST_PAUSES) + 1
+            raise UserError(f"{self.host} lost {count} jobs in a row. Try again later.") from None
+        except RemoteError as error:
+            raise self.explain(error) from None
+
+    def run_once(self, name: str, asked: str, submit: Callable[[], str]) -> dict[str, Any]:
+        """If an earlier command submitted the same job, that one is collected."""
+        path = self.folder / f"{name}.json"
         about = {"host": self.host, "model": self.model, "asked": asked}
         job_id = None
         with suppress(OSError, ValueError, AttributeError):  # with no readable note, it is new
             stored = json.loads(path.read_text())
             job_id = stored.get("id") if about.items() <= stored.items() else None
-        lost, after_fault, for_capacity = 0, iter(FAULT_PAUSES), self.capacity_pauses()
-        while lost < LOST_JOBS:
-            if job_id is None:
-                job_id = self.retry(submit)
-                write_json(path, {**about, "id": job_id})
-            else:
-                click.echo(f"Collecting job {job_id}, which was submitted earlier.", err=True)
-            try:
-                result = self.collect(job_id, path)
-            except RemoteError as error:
-                self.forget(name)
-                cause, pause = last_line(error), None
-                if NO_CAPACITY.search(cause):
-                    cause, pause = f"no GPU is free for {self.model}", next(for_capacity, None)
-                elif PASSING.search(cause):
-                    pause = next(after_fault, None)
-                if pause is None:
-                    raise self.explain(error) from None
-                warn(f"{cause}; submitting the job again in {pause} s.")
-                time.sleep(pause)
-            else:
-                if result is not None:
-                    return result
-                lost += 1
-                warn(f"the server lost job {job_id}; submitting it again.")
-            job_id = None
-        self.forget(name)
-        raise UserError(f"{self.host} lost {LOST_JOBS} jobs in a row. Try again later.")
+        if job_id is None:
+            job_id = self.request(submit)
+            write_json(path, {**about, "id": job_id})
+        else:
+            click.echo(f"Collecting job {job_id}, which was submitted earlier.", err=True)
+        try:
+            return self.collect(job_id, path)
+        except (RemoteError, JobLost):
+            self.forget(name)
+            raise
 
-    def capacity_pauses(self) -> Iterator[int]:
+    def tell_of_job(self, error: BaseException, pause: float) -> None:
+        if is_lost(error):
+            warn(f"the server lost job {error}; submitting it again.")
+        elif lacks_capacity(error):
+            warn(f"no GPU is free for {self.model}; submitting the job again in {pause:g} s.")
+        else:
+            warn(f"{last_line(error)}; submitting the job again in {pause:g} s.")
+
+    def capacity_pauses(self) -> list[int]:
         """The pauses of a wait for a free GPU. Together they stay within --wait-seconds."""
-        for pause, total in zip(CAPACITY_PAUSES, accumulate(CAPACITY_PAUSES), strict=True):
-            if total <= self.wait_seconds:
-                yield pause
+        totals = zip(CAPACITY_PAUSES, accumulate(CAPACITY_PAUSES), strict=True)
+        return [pause for pause, total in totals if total <= self.wait_seconds]
 
     def forget(self, name: str) -> None:
         (self.folder / f"{name}.json").unlink(missing_ok=True)
@@ -160,18 +210,21 @@ class Server:
         for name in self.names:
             self.forget(name)
 
-    def collect(self, job_id: str, path: Path) -> dict[str, Any] | None:
-        """Wait for a job. None if the server does not know it, or no longer has its result."""
+    def collect(self, job_id: str, path: Path) -> dict[str, Any]:
+        """Wait for a job's result."""
         backend = RemoteBackend("", host=self.host, blocking=False, job_id=job_id)
-        started, shown = time.monotonic(), None
+        started = time.monotonic()
+        shown = None
         while True:
             backend.status = None
-            saved = self.retry(lambda: poll(backend))
+            saved = self.request(lambda: poll(backend))
             waited = time.monotonic() - started
             if saved is not None:
-                return saved.get("result")
+                if "result" not in saved:  # its link has expired
+                    raise JobLost(job_id)
+                return saved["result"]
             if backend.status is None and (shown or waited > UNKNOWN_JOB_SECONDS):
-                return None
+                raise JobLost(job_id)
             if waited > self.wait_seconds:
                 raise UserError(
                     f"Job {job_id} is not done after {waited:.0f} s (--wait-seconds). Run the same "
@@ -182,40 +235,45 @@ class Server:
                 click.echo(f"Job {job_id}: {shown.value.lower()}", err=True)
             time.sleep(min(0.2 + waited / 10, 15))
 
-    def retry(self, call: Callable[[], T]) -> T:
-        """Try again after a passing fault. A job's own failure is left to the caller."""
-        pauses = iter(BACK_OFF)
-        while True:
-            try:
-                result = call()
-            except (RemoteError, httpx.HTTPError, ConnectionError) as error:
-                cause = error.__cause__ or error
-                if isinstance(cause, RemoteError):
-                    raise
-                refused = isinstance(cause, httpx.HTTPStatusError)
-                if isinstance(cause, httpx.HTTPStatusError):
-                    self.answered = True
-                    if cause.response.status_code < 500 and cause.response.status_code != 429:
-                        raise self.explain(error) from None
-                pause = next(pauses, None)
-                if pause is None or not (refused or self.answered or pause < 4):
-                    raise UserError(unreachable(self.host, error)) from None
-                if self.answered:
-                    warn(f"{last_line(error)}; trying again in {pause} s.")
-                time.sleep(pause)
-            except ValueError as error:
-                if "ResponseModel" not in str(error):  # nnsight could not parse the reply
-                    raise
-                raise UserError(
-                    f"{self.host} does not answer as an NDIF server does. Check --host."
-                ) from None
-            else:
+    def request(self, call: Callable[[], T]) -> T:
+        """Ask the server, and again if it does not answer. The caller gets a job's failure."""
+
+        def note(state: tenacity.RetryCallState) -> None:
+            error = state.outcome and state.outcome.exception()
+            if error and isinstance(error.__cause__ or error, httpx.HTTPStatusError):
                 self.answered = True
-                return result
+
+        def is_hopeless(state: tenacity.RetryCallState) -> bool:
+            tries = len(BACK_OFF) + 1 if self.answered else TRIES_UNANSWERED
+            return state.attempt_number >= tries
+
+        asking = retrying(is_unanswered, BACK_OFF, self.tell_of_request)
+        try:
+            result = asking.copy(after=note, stop=is_hopeless)(call)
+        except REQUEST_ERRORS as error:
+            if is_unanswered(error):
+                raise UserError(unreachable(self.host, error)) from None
+            if isinstance(error.__cause__ or error, RemoteError):
+                raise
+            self.answered = True
+            raise self.explain(error) from None
+        except ValueError as error:
+            if "ResponseModel" not in str(error):  # nnsight could not parse the reply
+                raise
+            raise UserError(
+                f"{self.host} does not answer as an NDIF server does. Check --host."
+            ) from None
+        self.answered = True
+        return result
+
+    def tell_of_request(self, error: BaseException, pause: float) -> None:
+        if self.answered:
+            warn(f"{last_line(error)}; trying again in {pause:g} s.")
 
     def explain(self, error: BaseException) -> Exception:
         """The server tells its failures apart by their text alone."""
-        text, cause = str(error), last_line(error)
+        text = str(error)
+        cause = last_line(error)
         if limit := TIME_LIMIT.search(text):
             self.job_seconds = min(self.job_seconds, float(limit[1])) / 2
             return JobTimedOut()
