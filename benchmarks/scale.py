@@ -29,7 +29,8 @@ COMMANDS = {  # by the kind of cases in the run
 
 def knowstream(command: str, run: Path, *options: str) -> str:
     """Run a command. Returns its seconds, those in which it had a core, and its peak memory."""
-    words = [*command.split(), *([] if command == "report" else ["--run"]), str(run), *options]
+    place = [str(run)] if command == "report" else ["--run", str(run)]
+    words = [*command.split(), *place, *options]
     started = time.monotonic()
     with subprocess.Popen(
         [sys.executable, "-m", "knowstream", *words], stdout=subprocess.DEVNULL
@@ -37,7 +38,8 @@ def knowstream(command: str, run: Path, *options: str) -> str:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise click.ClickException(f"knowstream {' '.join(words)} failed.")
-    seconds, busy = time.monotonic() - started, usage.ru_utime + usage.ru_stime
+    seconds = time.monotonic() - started
+    busy = usage.ru_utime + usage.ru_stime
     return f"{seconds:4.0f} s ({busy:4.0f} s of CPU) {usage.ru_maxrss * 1024 / 1e6:5.0f} MB"
 
 
@@ -57,7 +59,8 @@ def call(file: str, function: str, arguments: tuple, named: dict[str, object]) -
 
 def small_run(folder: Path, kind: str, dataset: Path) -> Path:
     """A real run of a few questions or facts. It is kept for the next time."""
-    model, run = folder / "model", folder / f"small-{kind}"
+    model = folder / "model"
+    run = folder / f"small-{kind}"
     if not model.exists():
         shape = {"num_hidden_layers": LAYERS, "max_position_embeddings": 2048}
         apart("tests/tiny.py", "save", model, "llama-3", **shape)
@@ -66,7 +69,9 @@ def small_run(folder: Path, kind: str, dataset: Path) -> Path:
         knowstream("build-passages", run, *options, f"--limit={12 if kind == 'questions' else 40}")
         if kind == "facts":  # under the tiny tokenizer, the shortest are as long as a usual fact
             apart("benchmarks/synthetic_run.py", "keep_shortest", run, 2)
-        for command in ["kape --lowest 0.2"] * (kind == "questions") + COMMANDS[kind]:
+        else:
+            knowstream("kape --lowest 0.2", run)
+        for command in COMMANDS[kind]:
             knowstream(command, run)
     return run
 
@@ -82,9 +87,11 @@ def main(folder: Path, sizes: tuple[int], new: int, only: tuple[str], **datasets
     small = {kind: small_run(folder.resolve(), kind, datasets[kind]) for kind in COMMANDS}
     for size in sizes:
         for kind, commands in COMMANDS.items():
-            if not (chosen := [c for c in commands if not only or c.split()[0] in only]):
+            chosen = [command for command in commands if not only or command.split()[0] in only]
+            if not chosen:
                 continue
-            shutil.rmtree(run := folder / f"{size}-{kind}", ignore_errors=True)
+            run = folder / f"{size}-{kind}"
+            shutil.rmtree(run, ignore_errors=True)
             apart("benchmarks/synthetic_run.py", "enlarge", small[kind], run, size, min(new, size))
             for command in chosen:
                 costs = [knowstream(command, run) for _ in range(2)]

@@ -1,19 +1,23 @@
 """Tables that are read and merged a few questions at a time give what whole tables give."""
 
+import itertools
 import json
 import shutil
 from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
 from helpers import ROOT, info_of, quick_only, succeed
-from knowstream.cases.case import KEY_COLUMNS, Case
+from knowstream.cases.case import Case
 from knowstream.data import chunk_files, storage
+from knowstream.data.chunk_files import read_chunks
 from knowstream.data.chunks import Chunks
-from knowstream.data.compact import expanded
+from knowstream.errors import UserError
 from knowstream.model.measure import add_up
 from knowstream.results import stats
 from knowstream.run import sums
@@ -121,7 +125,7 @@ def test_resamples_in_blocks_are_those_of_one_draw():
     assert (stats.resampling(300, 250, 1) == plain).all()
 
 
-def test_merging_in_chunks_keeps_the_newest_rows_of_each_case_and_cell(empty_run, monkeypatch):
+def test_merging_keeps_the_newest_rows_of_each_case_and_cell(empty_run, monkeypatch):
     make_chunks_tiny(monkeypatch, 8)
     draws, newest = np.random.RandomState(0), {}
     for turn in range(3):
@@ -132,18 +136,84 @@ def test_merging_in_chunks_keeps_the_newest_rows_of_each_case_and_cell(empty_run
                 # Whole numbers become fractions, text is missing from some parts, a column is new.
                 row |= {"value": turn + part / 8 if turn else part, "note": "x" if part else None}
                 row |= {"later": n} if turn == 2 else {}
-                newest[n, edge] = [row | {"layer": layer} for layer in range(3)]
+                newest.pop((n, edge), None)
+                newest[n, edge] = [row | {"layer": layer} for layer in (2, 0, 1)]
                 table.add(newest[n, edge])
             table.flush()
-        assert len(table.sorted_parts()[0]) > 1
         table.save()
-    stored, order = expanded(empty_run.table("mine")), ["id", "edge", "layer"]
+    stored = empty_run.table("mine")
     expected = pd.DataFrame(row for rows in newest.values() for row in rows)[[*stored]]
-    assert stored.id.is_monotonic_increasing and not table.parts.folder.exists()
-    stored, expected = (rows.sort_values(order, ignore_index=True) for rows in (stored, expected))
+    assert not table.parts.folder.exists()
+    expected = expected.sort_values("id", kind="stable", ignore_index=True)
     pd.testing.assert_frame_equal(stored, expected)
-    measured = Table(empty_run, "mine", ["edge"], overwrite=False).measured
-    assert set(measured) == set(expected[[*KEY_COLUMNS, "edge"]].itertuples(index=False))
+    table = Table(empty_run, "mine", ["edge"], overwrite=False)
+    for n, edge in itertools.product(range(21), "ab"):
+        assert table.has((f"q{n:02}", "gold", ""), {"edge": edge}) == ((n, edge) in newest)
+
+
+def merged(run, *parts):
+    """Merge each list of rows as a part of its own. They are all of gold cases."""
+    table = Table(run, "mine", ["edge"], overwrite=False, code=("", "it's mine"))
+    for rows in parts:
+        table.add([{"condition": "gold", "variant": "", "edge": None} | row for row in rows])
+        table.flush()
+    table.save()
+    return pq.read_table(table.file, partitioning=None)
+
+
+def test_merging_keeps_every_columns_name_and_type(empty_run):
+    names = ["Topic", 'a "b"; c', "part", "line", "c1", "filename", "a.b", "主题"]
+    first = {"id": "b", **dict(zip(names, names, strict=True))}
+    first |= {"count": 2**60 + 1, "mixed": 1, "flag": True, "nothing": None, "late": None}
+    first |= {"tokens": [], "never": [], "date": "2020-01-01", "pair": {"a": 1, "A": "x"}}
+    second = {"id": "a", "topic": 7, "count": 1, "mixed": 0.5, "late": "x", "tokens": [3, 4]}
+    merged(empty_run, [first])
+    stored = merged(empty_run, [second])
+    expected = [dict.fromkeys(first | second) | row for row in (second, first)]
+    assert stored.select([*expected[0]]).to_pylist() == expected
+    kinds = {"count": pa.int64(), "topic": pa.int64(), "mixed": pa.float64(), "flag": pa.bool_()}
+    kinds |= {"nothing": pa.float64(), "tokens": pa.list_(pa.int64())}
+    assert {name: stored[name].type for name in kinds} == kinds
+    assert storage.read_parquet(empty_run.path / "mine.parquet")[1] == {"code": {"": "it's mine"}}
+
+
+def test_a_folders_name_is_no_pattern(tmp_path):
+    runs = [tmp_path / name for name in ("r1x", "r[1]*", 'it\'s "r"?', "layer=3")]
+    for value, folder in enumerate(runs):
+        folder.mkdir()
+        shutil.copy(FIXTURES / "format-1/run.json", folder)
+        merged(Run(folder), [{"id": "a", "layer": value}])
+        stored = merged(Run(folder), [{"id": "b", "layer": value}])
+        assert stored["layer"].to_pylist() == [value, value]
+
+
+@pytest.mark.parametrize("error", [UserError("It is damaged."), KeyboardInterrupt(), OSError()])
+def test_a_failure_while_merging_is_passed_on_and_loses_nothing(error, empty_run, monkeypatch):
+    def failing(*arguments):
+        yield from read_chunks(*arguments)
+        raise error
+
+    before = merged(empty_run, [{"id": "a"}])
+    table = Table(empty_run, "mine", ["edge"], overwrite=False, code=("", "it's mine"))
+    table.add([{"id": "b", "condition": "gold", "variant": "", "edge": None}])
+    with monkeypatch.context() as patch, pytest.raises(type(error)) as raised:
+        patch.setattr("knowstream.run.folder.read_chunks", failing)
+        table.save()
+    assert raised.value is error and pq.read_table(table.file) == before
+    assert merged(empty_run)["id"].to_pylist() == ["a", "b"]
+
+
+@pytest.mark.slow
+def test_rows_that_do_not_fit_in_memory_are_sorted_on_disk(tmp_path, monkeypatch):
+    monkeypatch.setitem(chunk_files.DUCKDB_SETTINGS, "memory_limit", "100MB")
+    ids = np.random.RandomState(0).permutation(1_000_000).reshape(20, -1)
+    parts = (pd.DataFrame({"id": some, "text": "x" * 100}) for some in ids)
+    schema = pa.schema({"id": pa.int64(), "text": pa.string()})
+    tables = chunk_files.newest_rows(parts, schema, ["id"], [], tmp_path / "spill")
+    first = next(tables)
+    assert any((tmp_path / "spill").iterdir())
+    stored = np.concatenate([table["id"] for table in itertools.chain([first], tables)])
+    assert (stored == np.arange(ids.size)).all() and not (tmp_path / "spill").exists()
 
 
 @pytest.mark.parametrize("is_interrupted", [False, True])

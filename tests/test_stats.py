@@ -11,8 +11,8 @@ import pytest
 from helpers import ROOT
 from knowstream.cases.case import Case
 from knowstream.data import storage
-from knowstream.data.compact import categorical, compacted
-from knowstream.data.storage import read_parquet, write_parquet
+from knowstream.data.chunks import Chunks
+from knowstream.data.storage import with_categories
 from knowstream.errors import UserError
 from knowstream.results import charts, groups, stages, stats
 from knowstream.results.outputs import Outputs
@@ -157,10 +157,11 @@ def ragged_rows():
     return rows, rows.id != "a/3"
 
 
-def test_intervals_are_those_of_questions_in_the_order_of_their_ids(monkeypatch):
+@pytest.mark.parametrize("given", [pd.DataFrame, with_categories])
+def test_intervals_are_those_of_questions_in_the_order_of_their_ids(given, monkeypatch):
     rows, used = ragged_rows()
     monkeypatch.setattr(stats, "CELLS_AT_ONCE", 5)
-    result = stats.means(compacted(rows)[used], ["group", "condition", "flow", "layer"], "value")
+    result = stats.summarise(given(rows)[used], ["flow", "layer"]).query("questions == 'all'")
     result = result.set_index(["dataset", "condition", "flow", "layer"])
     for name, part in rows[used].groupby(result.index.names):
         values = part.sort_values("id").value.to_numpy()
@@ -177,12 +178,11 @@ def test_intervals_are_those_of_questions_in_the_order_of_their_ids(monkeypatch)
         lambda rows: stats.differences(rows, ["flow"], "condition", "gold"),
     ],
 )
-def test_a_compact_table_gives_the_same_plain_summary(summary, tmp_path):
+def test_text_as_categories_gives_the_same_plain_summary(summary):
     rows, used = ragged_rows()
-    write_parquet(tmp_path / "rows.parquet", compacted(rows))
-    compact, _ = read_parquet(tmp_path / "rows.parquet", compact=True)
-    assert compact.id.dtype == "category" and not categorical(summary(compact))
-    pd.testing.assert_frame_equal(summary(compact[used.to_numpy()]), summary(rows[used]))
+    compact = with_categories(rows)
+    assert compact.id.dtype == ("category" if pd.__version__ >= "3" else object)
+    pd.testing.assert_frame_equal(summary(compact[used]), summary(rows[used]))
 
 
 @pytest.mark.parametrize(
@@ -194,36 +194,26 @@ def test_a_compact_table_gives_the_same_plain_summary(summary, tmp_path):
         lambda layer: layer.astype("category"),
     ],
 )
-def test_a_users_categories_keep_their_kind_and_order(bins):
+@pytest.mark.parametrize("in_chunks", [False, True])
+def test_a_users_categories_keep_their_kind_and_order(bins, in_chunks):
     rows = ragged_rows()[0].assign(bin=lambda part: bins(part.layer))
-    result, expected = stats.summarise(rows, ["bin"]), stats.summarise(rows, ["layer"])
+    chunks = Chunks(lambda: (of_question for _, of_question in rows.groupby("id")))
+    result = stats.summarise(chunks if in_chunks else rows, ["bin"])
+    expected = stats.summarise(rows, ["layer"])
     assert result.bin.dtype == rows.bin.dtype
     pd.testing.assert_frame_equal(result.drop(columns="bin"), expected.drop(columns="layer"))
 
 
-def test_means_refuses_several_rows_for_a_question():
-    with pytest.raises(ValueError, match="several rows"):
-        stats.means(ragged_rows()[0], ["group", "condition"], "value")
-
-
-def test_a_compact_table_is_stored_plainly_in_several_groups(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "ROWS_PER_GROUP", 7)
-    rows = ragged_rows()[0].reset_index(drop=True)
-    rows = rows.assign(count=rows.layer.astype("Int64").where(rows.layer > 0))
-    rows = rows.assign(
-        note=rows.flow.where(rows.index > 20), nothing=rows.flow.where(rows.layer < 0)
-    )
-    write_parquet(tmp_path / "rows.parquet", compacted(rows))
-    pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "rows.parquet"), rows)
-    compact, _ = read_parquet(tmp_path / "rows.parquet", compact=True)
-    pd.testing.assert_frame_equal(compact, compacted(rows))
+def test_a_summary_can_be_by_question():
+    summary = stats.summarise(rows([1.0, 2]), ["id"])
+    assert summary[["id", "mean", "n"]].values.tolist() == [["d/0", 1, 1], ["d/1", 2, 1]]
 
 
 def scored(cases, by, compact=False):
     """A random number for each case: as a plain table, and with its groups."""
     table = pd.DataFrame([case.key for case in cases], columns=["id", "condition", "variant"])
     table["value"] = np.random.RandomState(0).randn(len(table))
-    return table, stats.with_groups(compacted(table) if compact else table, cases, None, by)
+    return table, stats.with_groups(with_categories(table) if compact else table, cases, None, by)
 
 
 def with_column(values, name="Topic", conditions=("gold",)):

@@ -1,4 +1,4 @@
-"""Reading and writing per-case Parquet files a chunk at a time.
+"""Reading, writing and merging per-case Parquet files that may be too large for memory.
 
 A Parquet file is stored in groups of rows, and knows each group's smallest and largest id. Tables
 are sorted by id, so a range of ids lies in a few groups. A file that is not sorted is read
@@ -8,126 +8,173 @@ correctly too, but in larger chunks.
 from __future__ import annotations
 
 import json
+import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from knowstream.data import storage
+from knowstream.errors import gist
 
-ROWS_PER_CHUNK = 500_000
+ROWS_PER_CHUNK = 250_000
 LAST_ID = chr(0x10FFFF)  # sorts after any real id
+DUCKDB_SETTINGS: dict[str, Any] = {
+    "memory_limit": "500MB",  # what does not fit goes to the disk
+    "threads": 1,  # every further thread would need memory of its own
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+}
 
 
-class RowGroup(NamedTuple):
-    first_id: str
-    last_id: str
-    rows: int
-    number: int
-
-
-def read_chunks(
-    paths: list[Path], columns: list[str] | None = None
-) -> Iterator[list[pd.DataFrame]]:
-    """For one range of ids after another, each file's rows in that range, as compact tables."""
-    with ExitStack() as stack:
-        files = [stack.enter_context(storage.open_parquet(path, compact=True)) for path in paths]
-        groups = [row_groups(file) for file in files]
-        after = None
-        for until in borders([group for of_file in groups for group in of_file]):
-            yield [
-                read_range(path, file, of_file, columns, after, until)
-                for path, file, of_file in zip(paths, files, groups, strict=True)
-            ]
-            after = until
+def read_chunks(path: Path, columns: list[str] | None = None) -> Iterator[pd.DataFrame]:
+    """A file's rows, for one range of ids after another."""
+    with storage.open_parquet(path) as file, storage.explaining_damage(path):
+        columns = storage.columns_of(file, columns)
+        ranges = id_ranges(file)
+        start = ""
+        for end in chunk_ends(file, ranges):
+            groups = [n for n, (first, last) in enumerate(ranges) if first < end and last >= start]
+            rows = file.read_row_groups(groups, columns)
+            if len(rows) and "id" in rows.column_names:
+                ids = rows["id"]
+                rows = rows.filter(pc.and_(pc.greater_equal(ids, start), pc.less(ids, end)))
+            yield rows.to_pandas().reset_index(drop=True)
+            start = end
     pa.default_memory_pool().release_unused()
 
 
 def statistics(file: pq.ParquetFile, name: str) -> list[Any]:
     """What the file knows of a column in each group of rows; None where it knows nothing."""
-    names = [file.schema.column(number).path for number in range(len(file.schema))]
+    names = [column.path for column in file.schema]
+    if name not in names:
+        return [None] * file.num_row_groups
     groups = map(file.metadata.row_group, range(file.num_row_groups))
-    return [g.column(names.index(name)).statistics if name in names else None for g in groups]
+    return [group.column(names.index(name)).statistics for group in groups]
 
 
-def row_groups(file: pq.ParquetFile) -> list[RowGroup]:
-    groups = []
-    for number, ids in enumerate(statistics(file, "id")):
-        first, last = (ids.min, ids.max) if ids and ids.has_min_max else ("", LAST_ID)
-        groups.append(RowGroup(first, last, file.metadata.row_group(number).num_rows, number))
-    return groups
+def id_ranges(file: pq.ParquetFile) -> list[tuple[str, str]]:
+    """The smallest and the largest id in each group of rows."""
+    known = statistics(file, "id")
+    return [(ids.min, ids.max) if ids and ids.has_min_max else ("", LAST_ID) for ids in known]
 
 
-def borders(groups: list[RowGroup]) -> list[str]:
-    """The last id of each chunk."""
-    ids, rows = {LAST_ID}, 0
-    for group in sorted(groups, key=lambda group: group.last_id)[:-1]:
-        rows += group.rows
+def chunk_ends(file: pq.ParquetFile, ranges: list[tuple[str, str]]) -> list[str]:
+    """For each chunk, the first id that is not in it any more."""
+    ends = {LAST_ID}
+    rows = 0
+    for number, (first, _) in enumerate(ranges):
         if rows >= ROWS_PER_CHUNK:
-            ids.add(group.last_id)
+            ends.add(first)
             rows = 0
-    return sorted(ids)
-
-
-def read_range(
-    path: Path,
-    file: pq.ParquetFile,
-    groups: list[RowGroup],
-    columns: list[str] | None,
-    after: str | None,
-    until: str,
-) -> pd.DataFrame:
-    def is_in_range(first: str, last: str) -> bool:
-        return (after is None or last > after) and first <= until
-
-    numbers = [group.number for group in groups if is_in_range(group.first_id, group.last_id)]
-    names = columns and [name for name in columns if name in file.schema_arrow.names]
-    with storage.explaining_damage(path):
-        rows = storage.as_compact(file.read_row_groups(numbers, names))
-    if len(rows) and "id" in rows:
-        rows = rows[rows["id"].isin([n for n in rows["id"].cat.categories if is_in_range(n, n)])]
-    return rows.reset_index(drop=True)
+        rows += file.metadata.row_group(number).num_rows
+    return sorted(ends)
 
 
 def joint_schema(paths: list[Path]) -> pa.Schema:
     """The columns of all these files, each with a type that holds all of its values."""
-    types: dict[str, list[pa.DataType]] = {}
-    for path in paths:
-        with storage.open_parquet(path) as file:
-            index = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
-            for field in (field for field in file.schema_arrow if field.name not in index):
-                kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
-                # A column without any value is stored as numbers, whatever other files have in it.
-                empty = all(s and s.num_values == 0 for s in statistics(file, field.name))
-                types.setdefault(field.name, []).append(pa.null() if empty else kind)
-    return pa.schema((name, joint_type(kinds)) for name, kinds in types.items())
+    joint = pa.unify_schemas(list(map(schema_of, paths)), promote_options="permissive")
+    return pa.schema(f.with_type(pa.float64()) if f.type == pa.null() else f for f in joint)
 
 
-def joint_type(kinds: list[pa.DataType]) -> pa.DataType:
-    schemas = [pa.schema([("column", kind)]) for kind in kinds]
-    kind = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-    return pa.float64() if kind == pa.null() else kind
+def schema_of(path: Path) -> pa.Schema:
+    """A column without any value is stored as numbers. Here it has no type, so that it takes the
+    type that it has in other files."""
+    fields = []
+    with storage.open_parquet(path) as file:
+        index = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+        for field in file.schema_arrow:
+            kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+            if all(known and known.num_values == 0 for known in statistics(file, field.name)):
+                kind = pa.null()
+            if field.name not in index:
+                fields.append((field.name, kind))
+    return pa.schema(fields)
+
+
+def as_arrow(rows: pd.DataFrame, schema: pa.Schema) -> pa.Table:
+    """The rows with the schema's columns and types."""
+    columns = []
+    for field in schema:
+        if field.name not in rows or rows[field.name].isna().all():
+            columns.append(pa.nulls(len(rows), field.type))
+        else:
+            columns.append(pa.array(rows[field.name], from_pandas=True).cast(field.type))
+    return pa.table(columns, schema=schema)
 
 
 def write_chunks(
     path: Path, chunks: Iterable[pd.DataFrame], schema: pa.Schema, about: dict[str, Any]
 ) -> int:
     """As `storage.write_parquet`, for one chunk after another. Returns the number of rows."""
-    schema, count = schema.with_metadata({storage.METADATA: json.dumps(about)}), 0
+    return write_tables(path, (as_arrow(rows, schema) for rows in chunks), schema, about)
+
+
+def write_tables(
+    path: Path, tables: Iterable[pa.Table], schema: pa.Schema, about: dict[str, Any]
+) -> int:
+    schema = schema.with_metadata({storage.METADATA: json.dumps(about)})
+    count = 0
     with storage.replacing(path) as scratch, pq.ParquetWriter(scratch, schema) as writer:
-        for chunk in chunks:
-            count += len(chunk)
-            for start in range(0, len(chunk), storage.ROWS_PER_GROUP):
-                rows = chunk.iloc[start : start + storage.ROWS_PER_GROUP]
-                writer.write_table(pa.table([as_array(rows, f) for f in schema], schema=schema))
+        for rows in filter(len, tables):
+            writer.write_table(rows, storage.ROWS_PER_GROUP)
+            count += len(rows)
     return count
 
 
-def as_array(rows: pd.DataFrame, field: pa.Field) -> pa.Array:
-    if field.name not in rows or rows[field.name].isna().all():
-        return pa.nulls(len(rows), field.type)
-    return pa.array(rows[field.name], from_pandas=True).cast(field.type)
+def newest_rows(
+    parts: Iterable[pd.DataFrame], schema: pa.Schema, case: list[str], cell: list[str], spill: Path
+) -> Iterator[pa.Table]:
+    """The rows of all parts, sorted by the columns `case` and otherwise in their order. If several
+    parts have rows with the same `case` and `cell`, only the last of those parts counts.
+
+    DuckDB sorts them, in the folder `spill` if they are many. It reads and writes no table itself,
+    because it takes paths for patterns, and the columns `a` and `A` for the same one.
+    """
+    import duckdb
+
+    alias = {name: f"c{number}" for number, name in enumerate(schema.names)}
+    of_case = ", ".join(alias[name] for name in case)
+    of_cell = ", ".join(alias[name] for name in [*case, *cell] if name in alias)
+    query = f"""
+        SELECT * EXCLUDE (part, line) FROM parts
+        QUALIFY part = max(part) OVER (PARTITION BY {of_cell})
+        ORDER BY {of_case}, part, line
+    """
+    failures: list[BaseException] = []  # DuckDB would pass on only their text
+
+    def numbered(rows: pd.DataFrame, part: int) -> pa.Table:
+        table = as_arrow(rows, schema).rename_columns(list(alias.values()))
+        table = table.append_column("part", pa.array(np.full(len(rows), part)))
+        return table.append_column("line", pa.array(np.arange(len(rows))))
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        try:
+            for part, rows in enumerate(parts):
+                yield from numbered(rows, part).to_batches()
+        except (Exception, KeyboardInterrupt) as error:
+            failures.append(error)
+            raise
+
+    stream = pa.RecordBatchReader.from_batches(numbered(pd.DataFrame(), 0).schema, batches())
+    try:
+        with duckdb.connect(config={**DUCKDB_SETTINGS, "temp_directory": str(spill)}) as database:
+            database.register("parts", stream.__arrow_c_stream__())
+            result = database.sql(query).arrow(storage.ROWS_PER_GROUP)
+            for batch in result:
+                yield pa.table(batch.columns, names=schema.names).cast(schema)
+    except Exception as error:
+        if failures:
+            raise failures[0] from None
+        if str(error) == "Query interrupted":  # what DuckDB makes of Ctrl-C
+            raise KeyboardInterrupt from None
+        if isinstance(error, duckdb.OperationalError):  # such as a full disk
+            raise OSError(gist(error)) from None
+        raise
+    finally:
+        shutil.rmtree(spill, ignore_errors=True)

@@ -7,8 +7,6 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from knowstream.data.compact import alike
-
 SMALL = 100_000  # rows
 
 
@@ -41,10 +39,11 @@ class Chunks:
         kept: list[tuple[Any, pd.DataFrame]] = []
 
         def read() -> Iterator[pd.DataFrame]:
-            now, only = version(), None
+            now = version()
             if kept and kept[0][0] == now:
                 yield kept[0][1].copy()  # a user's function may change its chunk in place
                 return
+            only = None
             for index, rows in enumerate(self.read()):
                 only = rows.copy() if index == 0 and len(rows) <= SMALL else None
                 yield rows
@@ -62,13 +61,14 @@ class Chunks:
 
     def collect(self) -> pd.DataFrame:
         """All rows in one DataFrame. If there are none, it has the last chunk's columns."""
-        parts, empty = [], pd.DataFrame()
+        parts = []
+        empty = pd.DataFrame()
         for rows in self.read():
             if len(rows):
                 parts.append(rows)
             else:
                 empty = rows
-        return pd.concat(alike(parts), ignore_index=True) if parts else empty
+        return pd.concat(parts, ignore_index=True) if parts else empty
 
 
 Rows: TypeAlias = pd.DataFrame | Chunks

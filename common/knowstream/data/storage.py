@@ -14,12 +14,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from knowstream.data.compact import categorical, expanded, in_order
 from knowstream.errors import UserError, gist
 
 METADATA = b"knowstream"
 ROWS_PER_GROUP = 65536  # a Parquet file is written in groups of rows, to limit memory
-TEXT = (pa.string(), pa.large_string())
 # Only these columns of a summary are parsed. The rest stay text, like a data set named "007".
 NUMBERS = ["mean", "low", "high", "n", "datasets", "layer", "samples", "seed"]
 FLAGS = ["shown", "control", "corrupt_context"]
@@ -72,28 +70,25 @@ def read_csv(path: Path, numbers: bool = True) -> pd.DataFrame:
     try:
         table = pd.read_csv(path, dtype=str, keep_default_na=False, encoding_errors="replace")
         table = table.fillna("").replace(r"^'(?=\s*[=+\-@])", "", regex=True)
-        for column in table.columns.intersection(NUMBERS) if numbers else ():
+        if not numbers:
+            return table
+        for column in table.columns.intersection(NUMBERS):
             table[column] = pd.to_numeric(table[column])
     except ValueError as error:
         raise UserError(f"{path} is damaged ({gist(error)}). Run its step again.") from None
-    for column in table.columns.intersection(FLAGS) if numbers else ():
+    for column in table.columns.intersection(FLAGS):
         table[column] = table[column].str.lower() == "true"
     return table
 
 
 def write_parquet(path: Path, table: pd.DataFrame, about: dict[str, Any] | None = None) -> None:
-    """Categories are stored as plain text, and `about` as JSON in the file's metadata."""
+    """`about` is stored as JSON in the file's metadata."""
     arrow = pa.Table.from_pandas(table, preserve_index=False)
-    schema = arrow.schema
-    if names := categorical(table):
-        fields = (f.with_type(pa.large_string()) if f.name in names else f for f in schema)
-        plain = pa.Schema.from_pandas(expanded(table.head(1)), preserve_index=False)
-        schema = pa.schema(fields, plain.metadata)
     if about is not None:
-        schema = schema.with_metadata({**schema.metadata, METADATA: json.dumps(about)})
-    with replacing(path) as scratch, pq.ParquetWriter(scratch, schema) as writer:
-        for start in range(0, max(len(arrow), 1), ROWS_PER_GROUP):
-            writer.write_table(arrow.slice(start, ROWS_PER_GROUP).cast(schema))
+        metadata = {**arrow.schema.metadata, METADATA: json.dumps(about)}
+        arrow = arrow.replace_schema_metadata(metadata)
+    with replacing(path) as scratch:
+        pq.write_table(arrow, scratch, ROWS_PER_GROUP)
 
 
 @contextmanager
@@ -107,39 +102,33 @@ def explaining_damage(path: Path) -> Iterator[None]:
         ) from None
 
 
-def open_parquet(path: Path, compact: bool = False) -> pq.ParquetFile:
+def open_parquet(path: Path) -> pq.ParquetFile:
     with explaining_damage(path):
-        texts = [f.name for f in pq.read_schema(path) if f.type in TEXT] if compact else []
-        return pq.ParquetFile(path, read_dictionary=texts)
+        return pq.ParquetFile(path)
 
 
 def about_of(file: pq.ParquetFile) -> dict[str, Any]:
     return json.loads((file.schema_arrow.metadata or {}).get(METADATA, "{}"))
 
 
-def as_compact(arrow: pa.Table) -> pd.DataFrame:
-    """What was read from a file that is open as `compact`."""
-    table = arrow.to_pandas()
-    for field in arrow.schema:
-        is_text = pa.types.is_dictionary(field.type) and field.type.value_type in TEXT
-        if is_text and field.name in table and not field.type.ordered:
-            table[field.name] = in_order(table[field.name].astype("category"))
-    return table
-
-
 def read_parquet(
-    path: Path, columns: list[str] | None = None, compact: bool = False
+    path: Path, columns: list[str] | None = None
 ) -> tuple[pd.DataFrame, dict[str, Any]]:
     """The table, with only those of `columns` that it has, and the `about` that was stored."""
-    with open_parquet(path, compact) as file, explaining_damage(path):
-        arrow = file.read(columns and [c for c in columns if c in file.schema_arrow.names])
-        about = about_of(file)
-    if not compact:
-        return arrow.to_pandas(), about
-    table = as_compact(arrow)
-    del arrow
-    pa.default_memory_pool().release_unused()
-    return table, about
+    with open_parquet(path) as file, explaining_damage(path):
+        return file.read(columns_of(file, columns)).to_pandas(), about_of(file)
+
+
+def columns_of(file: pq.ParquetFile, wanted: list[str] | None) -> list[str] | None:
+    """Those of the wanted columns that the file has. None stands for all of its columns."""
+    return wanted and [name for name in wanted if name in file.schema_arrow.names]
+
+
+def with_categories(rows: pd.DataFrame) -> pd.DataFrame:
+    """Text as categories, which take a quarter of the memory. Only pandas 3 has a type for text,
+    so nothing changes in pandas 2, whose `groupby` would make a group of every unused category."""
+    texts = [name for name, kind in rows.dtypes.items() if isinstance(kind, pd.StringDtype)]
+    return rows.astype(dict.fromkeys(texts, "category"))
 
 
 def stamp(path: Path) -> list[int] | None:

@@ -21,8 +21,11 @@ SPLIT = re.compile(r"((?:questions|(?:known )?facts)(?:, retrieved)?), .+? = (.*
 def key_sources(cases: list[Case]) -> list[str | None]:
     """Each case's key source. A case without a key takes its question's gold or retrieved one."""
     first = {(case.id, case.condition): case for case in reversed(cases)}
-    twins = (first.get((c.id, "gold")) or first.get((c.id, "retrieved")) or c for c in cases)
-    return [case.key_source or twin.key_source for case, twin in zip(cases, twins, strict=True)]
+    sources = []
+    for case in cases:
+        twin = first.get((case.id, "gold")) or first.get((case.id, "retrieved")) or case
+        sources.append(case.key_source or twin.key_source)
+    return sources
 
 
 def values_of(cases: list[Case], by: str) -> list[Any]:
@@ -94,11 +97,13 @@ def check(cases: list[Case], by: str) -> None:
 
 def unsplit(group: str) -> str:
     """The group that --by has split: "questions" for "questions, topic = history"."""
-    return match[1] if (match := SPLIT.fullmatch(group)) else group
+    match = SPLIT.fullmatch(group)
+    return match[1] if match else group
 
 
 def sort_key(group: str) -> tuple[str, bool, float, str]:
     """Numbers and ranges go by size, then texts by the alphabet, then the cases with no value."""
-    value = match[2] if (match := SPLIT.fullmatch(group)) else ""
+    match = SPLIT.fullmatch(group)
+    value = match[2] if match else ""
     number = pd.to_numeric(value.split(" to ")[0], errors="coerce")
     return unsplit(group), value == NO_VALUE, np.inf if pd.isna(number) else number, value.lower()

@@ -4,13 +4,13 @@ quarters of the depth, a fit to the attention flows, or layers that the user nam
 from __future__ import annotations
 
 import itertools
+import math
 import re
 
 import numpy as np
 import pandas as pd
 
 from knowstream.data.chunks import Rows, as_chunks
-from knowstream.data.compact import TEXT_TYPE, is_compact
 from knowstream.errors import UserError
 from knowstream.results import stats
 
@@ -30,7 +30,7 @@ def borders(rule: str, layers: int, flows: Rows) -> list[int]:
 
 
 def quarters(layers: int) -> list[int]:
-    return [-(-layers * quarter // 4) for quarter in (1, 2, 3)]
+    return [math.ceil(layers * quarter / 4) for quarter in (1, 2, 3)]
 
 
 def check(rule: str, layers: int | None) -> None:
@@ -67,7 +67,8 @@ def summarise(rows: Rows, by: list[str], cuts: list[int]) -> list[pd.DataFrame]:
         measured.update(chunk["layer"].unique())
         return with_stage(chunk, cuts)
 
-    chunks, by = as_chunks(rows).map(staged), [*by, "stage"]
+    chunks = as_chunks(rows).map(staged)
+    by = [*by, "stage"]
     both = stats.summarise(chunks, by), stats.differences(chunks, by, "condition", "gold")
     of_stage = with_stage(pd.DataFrame({"layer": [*measured]}), cuts).groupby("stage").layer
     layers = of_stage.agg(lambda layer: f"{layer.min()} to {layer.max()}")
@@ -76,8 +77,8 @@ def summarise(rows: Rows, by: list[str], cuts: list[int]) -> list[pd.DataFrame]:
 
 def with_stage(rows: pd.DataFrame, cuts: list[int]) -> pd.DataFrame:
     names = [f"{number} {name}" for number, name in enumerate(STAGES, 1)]
-    stage = pd.Categorical.from_codes(np.searchsorted(cuts, rows["layer"], side="right"), names)
-    return rows.assign(stage=stage if is_compact(rows) else stage.astype(TEXT_TYPE))
+    numbers = np.searchsorted(cuts, rows["layer"], side="right")
+    return rows.assign(stage=pd.Index(names).take(numbers))
 
 
 def gold_curves(flows: Rows) -> np.ndarray:
@@ -115,6 +116,3 @@ def fit_spread(flows: Rows) -> pd.DataFrame:
     low, high = np.percentile(draws, [2.5, 97.5], axis=0, method="nearest")
     columns = {"first_layer": best_split(curves.mean(0)), "low": low, "high": high}
     return pd.DataFrame({"stage": STAGES[1:], **columns, "n": len(curves)})
-
-
-runs = layer_ranges

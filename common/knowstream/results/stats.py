@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_string_dtype
 
 from knowstream.cases.case import CONDITIONS, KEY_COLUMNS, Case
-from knowstream.data.chunks import Rows, as_chunks
-from knowstream.data.compact import TEXT_TYPE, alike, compacted, is_compact
+from knowstream.data.chunks import Chunks, Rows, as_chunks
 from knowstream.results import groups
-from knowstream.results.matrix import Block, Matrix, averaged, by_group, refuse_repeats
 from knowstream.run.neurons import FEW_QUESTIONS
 
 RESAMPLES = 2000
@@ -43,9 +42,9 @@ def group_members(cases: list[Case], key_source: str | None, by: str | None = No
     conditions: dict[str, set[str]] = {}
     for case in cases:
         conditions.setdefault(case.id, set()).add(case.condition)
-    splits = (
-        [f", {by.lower()} = {v}" for v in groups.labels(cases, by)] if by else [""] * len(cases)
-    )
+    splits = [""] * len(cases)
+    if by:
+        splits = [f", {by.lower()} = {label}" for label in groups.labels(cases, by)]
     members = []
     for case, source, split in zip(cases, groups.key_sources(cases), splits, strict=True):
         others = conditions[case.id]
@@ -57,7 +56,8 @@ def group_members(cases: list[Case], key_source: str | None, by: str | None = No
         if case.condition == "closed_book" and "retrieved" in others and "gold" not in others:
             suffixes = [", retrieved"] if len(others) == 2 else ["", ", retrieved"]
         names = ["questions"] if case.kind == "question" else ["facts"]
-        names += ["known facts"] if case.known else []
+        if case.known:
+            names.append("known facts")
         members += [
             (*case.key, case.dataset, source or "", name + suffix + split)
             for name in names
@@ -67,22 +67,13 @@ def group_members(cases: list[Case], key_source: str | None, by: str | None = No
 
 
 def with_members(table: pd.DataFrame, members: pd.DataFrame) -> pd.DataFrame:
-    if is_compact(table):
-        members = members[members["id"].isin(table["id"].cat.categories)]
-        table, members = alike([table, compacted(members)])
     return table.merge(members, on=KEY_COLUMNS)
 
 
 def long(rows: pd.DataFrame, measures: list[str]) -> pd.DataFrame:
     """Stack the columns `measures` into two: `measure` has the name, and `value` the number."""
-    others = [column for column in rows if column not in measures]
-    kind = pd.CategoricalDtype(sorted(measures)) if is_compact(rows) else TEXT_TYPE
-    parts = [
-        rows[others].assign(
-            measure=pd.Series(name, rows.index, kind), value=rows[name].astype(float)
-        )
-        for name in measures
-    ]
+    others = rows.drop(columns=measures)
+    parts = [others.assign(measure=name, value=rows[name].astype(float)) for name in measures]
     return pd.concat(parts, ignore_index=True)
 
 
@@ -105,10 +96,28 @@ def summarise(rows: Rows, by: list[str], value: str = "value") -> pd.DataFrame:
         return chunk
 
     parts: list[pd.DataFrame] = []
-    for values in by_group(as_chunks(rows).map(usable), cell, value):
-        is_scattered = groups.unsplit(values.cells["group"].iloc[0]) in scattered
-        parts += means_of(values, *shared_and_all(values, by, is_scattered))
+    for group, values in by_question(as_chunks(rows).map(usable), cell, value):
+        is_scattered = groups.unsplit(group) in scattered
+        cells, counted = shared_and_all(values, by, is_scattered)
+        parts += means_of(values, cells.assign(group=group), counted)
     return as_summary(parts, ["group", "questions", "condition", *by, "shown"])
+
+
+def by_question(chunks: Chunks, cell: list[str], value: str) -> Iterator[tuple[str, pd.DataFrame]]:
+    """Each group's name and its means, with a row for each question and a column for each cell.
+
+    A cell is one combination of the values of the columns `cell`, and becomes one mean of a
+    summary. A data set's questions are in the order of their ids, by which the bootstrap draws.
+    """
+    columns = [name for name in cell if name != "group"]
+    blocks: dict[str, list[pd.DataFrame]] = {}
+    for rows in chunks:
+        for group, members in rows.groupby("group", observed=True):
+            questions = [members["dataset"], members["id"].rename("_question")]
+            block = members.pivot_table(value, questions, columns, observed=True)
+            blocks.setdefault(group, []).append(block.sort_index())
+    for group in list(blocks):
+        yield group, pd.concat(blocks.pop(group), sort=False)
 
 
 def scattered_groups(rows: pd.DataFrame) -> set[str]:
@@ -121,23 +130,36 @@ def scattered_groups(rows: pd.DataFrame) -> set[str]:
 
 
 def shared_and_all(
-    values: Matrix, by: list[str], is_scattered: bool
+    values: pd.DataFrame, by: list[str], is_scattered: bool
 ) -> tuple[pd.DataFrame, list[np.ndarray]]:
     """The means that `summarise` takes of one group, as `means_of` wants them."""
-    present, means, counted = values.present(), [], []
-    combinations = values.cells.groupby(["group", *by], observed=True)
-    for cells in combinations.indices.values():  # one for each condition
+    names = cells_of(values)
+    present = values.notna().to_numpy().T  # (cell, question)
+    combinations = [names.index.to_numpy()]
+    if by:
+        combinations = list(names.groupby(by, observed=True).indices.values())
+    means = []
+    for cells in combinations:  # each has a cell for every condition
         shared = present[cells].all(0)
         partial = (present[cells] != shared).any()
         enough = 2 * shared.sum() >= present[cells].sum(1).max() and not (partial and is_scattered)
-        for cell in cells if shared.any() else ():
-            means.append((cell, "shared", enough))
-            counted.append(shared)
-        for cell in cells if partial else ():
-            means.append((cell, "all", not enough))
-            counted.append(present[cell])
-    numbers, questions, shown = map(list, zip(*means, strict=True))
-    return values.cells.loc[numbers].assign(questions=questions, shown=shown), counted
+        if shared.any():
+            means += [(cell, "shared", enough, shared) for cell in cells]
+        if partial:
+            means += [(cell, "all", not enough, present[cell]) for cell in cells]
+    numbers, questions, shown, counted = map(list, zip(*means, strict=True))
+    return names.loc[numbers].assign(questions=questions, shown=shown), counted
+
+
+def cells_of(values: pd.DataFrame) -> pd.DataFrame:
+    """A row that names each column of these means by question. Text that came as categories in
+    alphabetical order, as `step.rows` gives it, is plain again. Other categories are a user's."""
+    cells = values.columns.to_frame(index=False)
+    for name, column in cells.select_dtypes("category").items():
+        texts = column.cat.categories
+        if is_string_dtype(texts) and texts.is_monotonic_increasing and not column.cat.ordered:
+            cells[name] = column.astype(texts.dtype)
+    return cells
 
 
 def is_split(rows: pd.DataFrame) -> bool:
@@ -146,7 +168,7 @@ def is_split(rows: pd.DataFrame) -> bool:
 
 def narrowed(rows: pd.DataFrame, cell: list[str], value: str) -> pd.DataFrame:
     """Only the columns that a mean needs, to save memory."""
-    return compacted(rows[list(dict.fromkeys([*cell, "dataset", "id", value]))])
+    return rows[list(dict.fromkeys([*cell, "dataset", "id", value]))]
 
 
 def differences(
@@ -159,7 +181,11 @@ def differences(
     """
     cell = list(dict.fromkeys(["group", "condition", *by, column]))
     pairs = as_chunks(rows).map(lambda chunk: paired(chunk, cell, column, baseline, value))
-    return unchecked_means(pairs, [*cell, "minus"], value)
+    parts: list[pd.DataFrame] = []
+    for group, values in by_question(pairs, cell, value):
+        cells = cells_of(values).assign(group=group, minus=baseline)
+        parts += means_of(values, cells, list(values.notna().to_numpy().T))
+    return as_summary(parts, [*cell, "minus"])
 
 
 def paired(
@@ -172,11 +198,12 @@ def paired(
     pairs = per_question(rows[rows[column] != baseline], cell, value)
     pairs = pairs.merge(per_question(base, same, "base"), how="left", on=[*same, "dataset", "id"])
     if is_split(rows):
-        base, whole = (t.assign(group=t["group"].map(groups.unsplit)) for t in (base, pairs))
-        elsewhere = whole.drop(columns="base").merge(per_question(base, same, "base"), how="left")
+        base = base.assign(group=base["group"].map(groups.unsplit))
+        whole = pairs.assign(group=pairs["group"].map(groups.unsplit)).drop(columns="base")
+        elsewhere = whole.merge(per_question(base, same, "base"), how="left")
         pairs["base"] = pairs["base"].fillna(elsewhere["base"])
     pairs = pairs.dropna(subset="base")
-    return pairs.assign(**{value: pairs[value] - pairs["base"], "minus": baseline})
+    return pairs.assign(**{value: pairs[value] - pairs["base"]})
 
 
 def agreement(rows: Rows, column: str, by: list[str], within: list[str]) -> pd.DataFrame:
@@ -193,47 +220,32 @@ def agreement(rows: Rows, column: str, by: list[str], within: list[str]) -> pd.D
         each = ranks.groupby(case, observed=True).corr().iloc[::2, 1]
         return each.rename("value").reset_index()
 
-    if len((chunks := as_chunks(rows)).unique(column)) != 2:
+    chunks = as_chunks(rows)
+    if len(chunks.unique(column)) != 2:
         return pd.DataFrame()
     each = chunks.map(correlations).collect()
     return summarise(each, by) if len(each) else pd.DataFrame()
 
 
 def per_question(rows: pd.DataFrame, cell: list[str], value: str) -> pd.DataFrame:
-    """One number per question and cell, so that a question with several variants counts once.
-    A cell is one combination of the values of the columns `cell`, and becomes one mean."""
+    """One number per question and cell, so that a question with several variants counts once."""
     rows = rows.astype({value: float}).dropna(subset=value)
     return rows.groupby([*cell, "dataset", "id"], as_index=False, observed=True)[value].mean()
 
 
-def means(rows: Rows, cell: list[str], value: str) -> pd.DataFrame:
-    """Each data set's mean of each cell. Several data sets also get an `average`, in which they
-    weigh the same. Its column `datasets` says how many of them have that cell."""
-    return unchecked_means(
-        as_chunks(rows).map(lambda chunk: refuse_repeats(chunk, cell)), cell, value
-    )
-
-
-def unchecked_means(rows: Rows, cell: list[str], value: str) -> pd.DataFrame:
-    """`means` of rows that are known to be one for each question and cell."""
-    parts: list[pd.DataFrame] = []
-    for values in by_group(as_chunks(rows), cell, value):
-        parts += means_of(values, values.cells, [*values.present()])
-    return as_summary(parts, cell)
-
-
 def means_of(
-    values: Matrix, cells: pd.DataFrame, counted: Sequence[np.ndarray]
+    values: pd.DataFrame, cells: pd.DataFrame, counted: list[np.ndarray]
 ) -> Iterator[pd.DataFrame]:
-    """`cells` with their statistics. Their index has their numbers in the matrix, and `counted`
-    marks for each one the questions that its mean is taken over."""
-    datasets = {name: values.datasets == name for name in sorted(set(values.datasets))}
+    """`cells` with their statistics. Their index has the numbers of their columns in `values`, and
+    `counted` marks for each cell the questions that its mean is taken over."""
+    of_question = values.index.get_level_values("dataset")
+    datasets = {name: of_question == name for name in sorted(of_question.unique())}
     sizes = [np.count_nonzero(questions) for questions in counted]
     order = np.argsort(sizes, kind="stable")  # cells of one size share their resamples
     for start in range(0, len(order), CELLS_AT_ONCE):
         some = order[start : start + CELLS_AT_ONCE]
-        wide = values.values(cells.index.to_numpy()[some])
-        wide[~np.stack([counted[cell] for cell in some], axis=1)] = np.nan
+        is_counted = np.stack([counted[cell] for cell in some], axis=1)
+        wide = np.where(is_counted, values.iloc[:, cells.index[some]], np.nan)
         for numbers in statistics({name: wide[members] for name, members in datasets.items()}):
             yield cells.iloc[some].assign(**numbers)
 
@@ -247,7 +259,8 @@ def as_summary(parts: list[pd.DataFrame], cell: list[str]) -> pd.DataFrame:
 
 
 def statistics(matrices: dict[str, np.ndarray]) -> Iterator[dict[str, Any]]:
-    """Columns of a summary, from each data set's (question, cell) values."""
+    """Columns of a summary, from each data set's (question, cell) values. Several data sets also
+    get an `average`, in which they weigh the same. `datasets` says how many of them have a cell."""
     resampled = {
         name: bootstrap(values, seed) for seed, (name, values) in enumerate(matrices.items())
     }
@@ -274,7 +287,8 @@ def bootstrap(matrix: np.ndarray, stream: int) -> tuple[np.ndarray, np.ndarray]:
         patterns.setdefault(pattern.tobytes(), []).append(cell)
     for cells in patterns.values():
         values = matrix[np.ix_(present[:, cells[0]], cells)]
-        if (n := len(values)) > 0:
+        n = len(values)
+        if n > 0:
             draws[0, cells] = values.mean(0)
         if n > 1:
             blocks = times_drawn(n, RESAMPLES, stream)
@@ -286,7 +300,8 @@ def bootstrap(matrix: np.ndarray, stream: int) -> tuple[np.ndarray, np.ndarray]:
 def times_drawn(n: int, resamples: int, stream: int) -> list[np.ndarray]:
     """How often each resample draws each of n questions, in blocks of (resample, question).
     A byte holds that, since the chance of drawing one question 256 times is below 1e-500."""
-    draws, chances = np.random.RandomState(stream), np.full(n, 1 / n)
+    draws = np.random.RandomState(stream)
+    chances = np.full(n, 1 / n)
     return [
         draws.multinomial(n, chances, min(RESAMPLES_AT_ONCE, resamples - start)).astype(np.uint8)
         for start in range(0, resamples, RESAMPLES_AT_ONCE)
@@ -341,11 +356,13 @@ def printable(summary: pd.DataFrame) -> pd.DataFrame:
         return summary
     cell = [column for column in summary if column not in ("dataset", *STATISTICS)]
     number = summary.groupby(cell, dropna=False, observed=True).ngroup().to_numpy()
-    n, is_average = summary["n"].to_numpy(float), (summary["dataset"] == AVERAGE).to_numpy(bool)
+    n = summary["n"].to_numpy(float)
+    is_average = (summary["dataset"] == AVERAGE).to_numpy(bool)
     sizes = pd.Series(np.where(is_average, np.nan, n)).groupby(number)
     enough = is_enough(n, np.where(is_average, np.fmin(sizes.transform("min"), n), n))
     summary = summary.assign(**{end: summary[end].where(enough) for end in ("low", "high")})
-    if (is_small := (n < SMALLEST_SET) & (n < sizes.transform("max").to_numpy())).any():
+    is_small = (n < SMALLEST_SET) & (n < sizes.transform("max").to_numpy())
+    if is_small.any():
         names: dict[int, list[str]] = {}
         for of_cell, name in zip(number[is_small], summary["dataset"][is_small], strict=True):
             names.setdefault(of_cell, []).append(str(name))
@@ -379,7 +396,8 @@ def brief(summary: pd.DataFrame, rows: list[str], columns: str) -> pd.DataFrame:
     shown = printable(summary)
     if shown.empty:
         return shown
-    index, means = ["group", *rows], shown.to_dict("records")
+    index = ["group", *rows]
+    means = shown.to_dict("records")
     shown = shown.assign(text=shown.apply(interval, axis=1).where(shown["mean"].notna(), ""))
     table = shown.pivot_table("text", index, columns, aggfunc="first", sort=False, observed=True)
     lines = shown.groupby(index, observed=True)
@@ -395,11 +413,3 @@ def brief(summary: pd.DataFrame, rows: list[str], columns: str) -> pd.DataFrame:
 def count_range(counts: pd.Series) -> str:
     low, high = counts.min(), counts.max()
     return f"{low}" if low == high else f"{low}-{high}"
-
-
-def as_matrix(rows: pd.DataFrame, cell: list[str], value: str) -> Block:
-    """For programs of release 89b75f4."""
-    return averaged(refuse_repeats(rows, cell), cell, value)
-
-
-span_of = count_range

@@ -32,7 +32,8 @@ def read_about(file: Path) -> dict[str, Any]:
 
 class Parts:
     def __init__(self, run: Run, name: str) -> None:
-        self.run, self.folder = run, run.state / "parts" / name
+        self.run = run
+        self.folder = run.state / "parts" / name
 
     def files(self) -> list[Path]:
         """The oldest first."""
@@ -49,20 +50,18 @@ class Parts:
         """Plain values, which need not have the same fields."""
         self.add(pd.DataFrame({"json": [json.dumps(record) for record in records]}), about)
 
-    def read(
-        self, columns: list[str] | None = None, compact: bool = False
-    ) -> list[tuple[pd.DataFrame, dict[str, Any]]]:
+    def read(self) -> list[tuple[pd.DataFrame, dict[str, Any]]]:
         with self.run.locked():
-            return [*self.each(columns, compact)]
+            return [(rows, about) for _, rows, about in self.each()]
 
     def each(
-        self, columns: list[str] | None = None, compact: bool = False
-    ) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
+        self, columns: list[str] | None = None
+    ) -> Iterator[tuple[Path, pd.DataFrame, dict[str, Any]]]:
         """One part after another, for a caller that holds the run's lock. A part that cannot be
         read is left out, and so its work is done again."""
         for file in self.files():
             try:
-                yield read_parquet(file, columns, compact)
+                yield file, *read_parquet(file, columns)
             except UserError:
                 continue
 

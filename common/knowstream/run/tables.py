@@ -8,27 +8,43 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from knowstream.cases.case import KEY_COLUMNS, Case
-from knowstream.data import chunk_files
-from knowstream.data.chunk_files import joint_schema, read_chunks, write_chunks
-from knowstream.data.compact import alike
-from knowstream.data.storage import write_parquet
+from knowstream.data.chunk_files import joint_schema, newest_rows, write_chunks, write_tables
+from knowstream.data.chunks import Chunks
+from knowstream.data.storage import read_parquet, write_parquet
 from knowstream.errors import UserError, warn
 from knowstream.run.fingerprint import version
 from knowstream.run.folder import Run
 from knowstream.run.parts import Parts, read_about
-from knowstream.run.row_names import RowNames
 
 Key = tuple[str, str, str]
 Cell = dict[str, Any]
-CHUNKS_SORTED_AT_ONCE = 3  # how many chunks' worth of new rows are held in memory
+KEY = len(KEY_COLUMNS)
+
+
+class RowNames:
+    """A set of tuples, each a case's key followed by a cell's values. A large table has millions,
+    so each case is held once, with a number that has one bit for each cell."""
+
+    def __init__(self) -> None:
+        self.bits: dict[tuple, int] = {}  # by cell
+        self.cases: dict[tuple, int] = {}
+
+    def __contains__(self, name: tuple) -> bool:
+        return bool(self.cases.get(name[:KEY], 0) & self.bits.get(name[KEY:], 0))
+
+    def update(self, names: Iterable[tuple]) -> None:
+        for name in names:
+            bit = self.bits.setdefault(name[KEY:], 1 << len(self.bits))
+            self.cases[name[:KEY]] = self.cases.get(name[:KEY], 0) | bit
 
 
 class Table:
@@ -47,7 +63,10 @@ class Table:
         `code` is the value of the column `method` (or "") for the rows to come, and the fingerprint
         of the code that measures them. Each method's rows all have one fingerprint.
         """
-        self.run, self.name, self.overwrite, self.attempt = run, name, overwrite, attempt
+        self.run = run
+        self.name = name
+        self.overwrite = overwrite
+        self.attempt = attempt
         self.columns = [*KEY_COLUMNS, *columns]
         self.file = run.path / f"{name}.parquet"
         self.code = dict([code] if code else [])
@@ -58,26 +77,29 @@ class Table:
 
     def refresh(self) -> None:
         """Take in what other commands have measured. Only the names of rows are held."""
-        self.measured, abouts = RowNames(), []
+        self.measured = RowNames()
+        self.skips: dict[tuple, str] = {}
+        abouts = []
         with self.run.locked():
-            is_stored = not self.attempt and self.has_file()
-            for rows in self.run.chunks(self.name, self.columns) if is_stored else ():
-                self.measured.update(self.names(rows.drop_duplicates()))
-            for rows, about in self.parts.each(self.columns, compact=True):
-                self.measured.update(self.names(rows.drop_duplicates()))
+            for _, rows, about in self.parts.each(self.columns):
+                self.measured.update(self.names(rows))
                 abouts.append(about)
-            self.skips = {} if self.attempt else self.stored_skips()
             if not self.attempt:
+                if self.has_file():
+                    for rows in self.run.chunks(self.name, self.columns):
+                        self.measured.update(self.names(rows))
+                self.skips = self.stored_skips()
                 self.refuse_other_code(abouts)
         self.skips.update(skips_of(abouts))
 
     def has_file(self) -> bool:
         """With `overwrite`, the file is read through to see that it is whole."""
-        try:
-            for _ in self.run.chunks(self.name) if self.overwrite else ():
-                pass
-        except UserError:
-            return False
+        if self.overwrite:
+            try:
+                for _ in self.run.chunks(self.name):
+                    pass
+            except UserError:
+                return False
         return self.file.exists()
 
     def stored_code(self) -> dict[str, str]:
@@ -88,7 +110,8 @@ class Table:
         return any(version(code.get(m, ours)) != version(ours) for m, ours in self.code.items())
 
     def refuse_other_code(self, abouts: list[dict[str, Any]]) -> None:
-        if any(map(self.is_other, [self.stored_code(), *(a.get("code", {}) for a in abouts)])):
+        codes = [self.stored_code(), *(about.get("code", {}) for about in abouts)]
+        if any(map(self.is_other, codes)):
             raise other_code(self.file)
 
     def stored_skips(self) -> dict[tuple, str]:
@@ -96,8 +119,10 @@ class Table:
         rows = skipped.reindex(columns=[*KEY_COLUMNS, "cell", "reason"]).itertuples(index=False)
         return {tuple(map(sys.intern, name)): sys.intern(reason) for *name, reason in rows}
 
-    def names(self, rows: pd.DataFrame) -> list[tuple]:
-        return list(rows.reindex(columns=self.columns).itertuples(index=False, name=None))
+    def names(self, rows: pd.DataFrame) -> Iterable[tuple]:
+        """Each case and cell that these rows have, once."""
+        distinct = rows.reindex(columns=self.columns).drop_duplicates()
+        return zip(*(distinct[column].tolist() for column in self.columns), strict=True)
 
     def label(self, cell: Cell) -> str:
         """How a skip names its cell."""
@@ -110,7 +135,9 @@ class Table:
         return None if self.has(key, cell) else self.skips.get((*key, self.label(cell)))
 
     def skip(self, key: Key, cell: Cell, reason: str) -> None:
-        self.skips[(*key, self.label(cell))] = self.new_skips[(*key, self.label(cell))] = reason
+        name = (*key, self.label(cell))
+        self.skips[name] = reason
+        self.new_skips[name] = reason
 
     def add(self, rows: list[dict[str, Any]]) -> None:
         self.new += rows
@@ -124,83 +151,58 @@ class Table:
             rows = rows.astype({name: float for name in rows if rows[name].isna().all()})
             skips = [[*name, why] for name, why in self.new_skips.items()]
             self.parts.add(rows, {"skips": skips, "code": self.code})
-            self.new, self.new_skips = [], {}
-
-    def merged(self, tables: list[pd.DataFrame]) -> pd.DataFrame:
-        """Empties the list, whose oldest table comes first."""
-        rows = pd.concat(
-            [t.assign(_part=i) for i, t in enumerate(alike(tables))], ignore_index=True
-        )
-        tables.clear()
-        cells = rows.groupby(self.columns, dropna=False, observed=True)
-        newest = cells._part.transform("max")
-        order = rows.loc[rows.pop("_part") == newest, KEY_COLUMNS]
-        return rows.take(order.sort_values(KEY_COLUMNS, kind="stable").index)
+            self.new = []
+            self.new_skips = {}
 
     def save(self) -> None:
         """Merge the parts into the table. Of rows with the same case and cell, the newest stay."""
         self.flush()
         with self.run.locked():
-            new, abouts = self.sorted_parts()
+            new = []
+            abouts = []
+            for file, rows, about in self.parts.each():
+                abouts.append(about)
+                if len(rows):
+                    new.append(file)
             if not abouts:
                 return
-            stored = [self.file] if self.has_file() else []
-            code, stored_skips, skips = self.stored_code(), self.stored_skips(), skips_of(abouts)
-            is_outdated = bool(self.attempt) and self.has_other_code()
             if not self.attempt:
                 self.refuse_other_code(abouts)
-            elif is_outdated:
+            stored = self.run.chunks(self.name) if self.has_file() else None
+            stored_skips = self.stored_skips()
+            skips = skips_of(abouts)
+            if self.attempt and self.has_other_code():
                 stored_skips = self.skips_of_other_methods(stored_skips)
-                if stored:
+                if stored is not None:
                     self.keep_copy_of_lost_rows()
+                    stored = stored.map(lambda rows: rows[~self.is_of_method(rows)])
+            if self.attempt and skips and stored is not None:
+                stored = stored.map(lambda rows: self.without_skipped(rows, skips))
+            code = self.stored_code()
             for about in abouts:
                 code |= about.get("code", {})
-            listed = [(*name, why) for name, why in {**stored_skips, **skips}.items()]
+            listed = [(*name, why) for name, why in (stored_skips | skips).items()]
             skipped = pd.DataFrame(listed, columns=[*KEY_COLUMNS, "cell", "reason"])
             # The table comes last: until it is there, a kill leaves it under its old fingerprint.
             write_parquet(self.run.skipped_file(self.name), skipped, {"code": code})
-
-            def kept(rows: pd.DataFrame) -> pd.DataFrame:
-                rows = rows[~self.is_of_method(rows)] if is_outdated else rows
-                return self.without_skipped(rows, skips) if self.attempt and skips else rows
-
-            if files := stored + new:
-                rows = self.merged_chunks(files, kept)
-                if not write_chunks(self.file, rows, joint_schema(files), {"code": code}):
-                    self.run.discard(self.file.name)
-            elif self.attempt:
+            if not self.write(stored, new, {"code": code}):
                 self.run.discard(self.file.name)
             self.run.note(self.file)
             if not self.attempt:  # those stay until their command has finished
                 self.parts.clear()
 
-    def sorted_parts(self) -> tuple[list[Path], list[dict[str, Any]]]:
-        """The parts' rows in a few sorted files, the oldest first; and what each part says about
-        itself. The files lie among the parts, and go when those are cleared."""
-        files: list[Path] = []
-        waiting: list[pd.DataFrame] = []
-        abouts = []
-
-        def write_waiting() -> None:
-            files.append(self.parts.folder / f"sorted-{len(files)}.parquet")
-            write_parquet(files[-1], self.merged(waiting))
-
-        for rows, about in self.parts.each(compact=True):
-            abouts.append(about)
-            waiting += [rows] if len(rows) else []
-            if sum(map(len, waiting)) >= CHUNKS_SORTED_AT_ONCE * chunk_files.ROWS_PER_CHUNK:
-                write_waiting()
-        if waiting:
-            write_waiting()
-        return files, abouts
-
-    def merged_chunks(self, files: list[Path], kept: Callable) -> Iterator[pd.DataFrame]:
-        """The files' rows, merged. Of the table's stored rows, only `kept(rows)` are taken."""
-        for tables in read_chunks(files):
-            if files[0] == self.file and len(tables[0]):
-                tables[0] = kept(tables[0])
-            if tables := [rows for rows in tables if len(rows)]:
-                yield self.merged(tables) if len(tables) > 1 else tables[0]
+    def write(self, stored: Chunks | None, new: list[Path], about: dict[str, Any]) -> int:
+        """Write the stored rows that stay and those of the new parts. Returns their number."""
+        files = new if stored is None else [self.file, *new]
+        if not files:
+            return 0
+        schema = joint_schema(files)
+        parts: Iterable[pd.DataFrame] = (read_parquet(file)[0] for file in new)
+        if stored is not None:
+            parts = chain(stored, parts)
+        spill = self.run.state / "sorting"
+        rows = newest_rows(parts, schema, KEY_COLUMNS, self.columns[KEY:], spill)
+        return write_tables(self.file, rows, schema, about)
 
     def without_skipped(self, rows: pd.DataFrame, skips: dict[tuple, str]) -> pd.DataFrame:
         """For --overwrite, in which a skip replaces a row too."""
@@ -208,7 +210,10 @@ class Table:
         numbers = names.groupby(self.columns, dropna=False, observed=True).ngroup()
         firsts = numbers.drop_duplicates()
         cells = names.loc[firsts.index].to_dict("records")
-        gone = [(*map(cell.pop, KEY_COLUMNS), self.label(cell)) in skips for cell in cells]
+        gone = []
+        for cell in cells:
+            key = [cell.pop(column) for column in KEY_COLUMNS]
+            gone.append((*key, self.label(cell)) in skips)
         return rows.drop(numbers.index[numbers.isin(firsts[gone])])
 
     def has_other_code(self) -> bool:
@@ -235,7 +240,7 @@ class Table:
         def is_replaced(rows: pd.DataFrame) -> bool:
             if not set(self.columns) <= set(rows):
                 return False
-            return all(n in self.measured for n in self.names(rows[self.columns].drop_duplicates()))
+            return all(name in self.measured for name in self.names(rows))
 
         old = self.run.chunks(self.name).map(lambda rows: rows[self.is_of_method(rows)])
         if all(map(is_replaced, old)):
