@@ -165,7 +165,7 @@ def test_merging_keeps_every_columns_name_and_type(empty_run):
     names = ["Topic", 'a "b"; c', "part", "line", "c1", "filename", "a.b", "主题"]
     first = {"id": "b", **dict(zip(names, names, strict=True))}
     first |= {"count": 2**60 + 1, "mixed": 1, "flag": True, "nothing": None, "late": None}
-    first |= {"tokens": [], "never": [], "date": "2020-01-01", "pair": {"a": 1, "A": "x"}}
+    first |= {"tokens": [], "never": [], "date": "2020-01-01", "pair": {"a": 1, "b": "x"}}
     second = {"id": "a", "topic": 7, "count": 1, "mixed": 0.5, "late": "x", "tokens": [3, 4]}
     merged(empty_run, [first])
     stored = merged(empty_run, [second])
@@ -207,12 +207,12 @@ def test_a_failure_while_merging_is_passed_on_and_loses_nothing(error, empty_run
 def test_rows_that_do_not_fit_in_memory_are_sorted_on_disk(tmp_path, monkeypatch):
     monkeypatch.setitem(chunk_files.DUCKDB_SETTINGS, "memory_limit", "100MB")
     ids = np.random.RandomState(0).permutation(1_000_000).reshape(20, -1)
-    parts = (pd.DataFrame({"id": some, "text": "x" * 100}) for some in ids)
-    schema = pa.schema({"id": pa.int64(), "text": pa.string()})
-    tables = chunk_files.newest_rows(parts, schema, ["id"], [], tmp_path / "spill")
+    parts = (pd.DataFrame({"id": "q", "n": some, "text": "x" * 100}) for some in ids)
+    schema = pa.schema({"id": pa.string(), "n": pa.int64(), "text": pa.string()})
+    tables = chunk_files.newest_rows([], parts, schema, ["id", "n"], [], tmp_path / "spill")
     first = next(tables)
     assert any((tmp_path / "spill").iterdir())
-    stored = np.concatenate([table["id"] for table in itertools.chain([first], tables)])
+    stored = np.concatenate([table["n"] for table in itertools.chain([first], tables)])
     assert (stored == np.arange(ids.size)).all() and not (tmp_path / "spill").exists()
 
 

@@ -10,6 +10,8 @@ from __future__ import annotations
 import json
 import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -128,53 +130,65 @@ def write_tables(
 
 
 def newest_rows(
-    parts: Iterable[pd.DataFrame], schema: pa.Schema, case: list[str], cell: list[str], spill: Path
+    stored: Iterable[pd.DataFrame],
+    parts: Iterable[pd.DataFrame],
+    schema: pa.Schema,
+    case: list[str],
+    cell: list[str],
+    spill: Path,
 ) -> Iterator[pa.Table]:
-    """The rows of all parts, sorted by the columns `case` and otherwise in their order. If several
-    parts have rows with the same `case` and `cell`, only the last of those parts counts.
+    """A table's `stored` chunks together with its new `parts`, sorted by the columns `case` and
+    otherwise in their order. Rows replace the earlier parts' rows of the same `case` and `cell`.
 
-    DuckDB sorts them, in the folder `spill` if they are many. It reads and writes no table itself,
-    because it takes paths for patterns, and the columns `a` and `A` for the same one.
+    DuckDB gets rows and not files, and its columns are numbered, because it takes paths for
+    patterns and the columns `a` and `A` for the same one. The query runs once for each stored
+    chunk, since sorting a whole table would take seven times its size on disk.
     """
-    import duckdb
-
     alias = {name: f"c{number}" for number, name in enumerate(schema.names)}
     of_case = ", ".join(alias[name] for name in case)
     of_cell = ", ".join(alias[name] for name in [*case, *cell] if name in alias)
+    in_range = f"{alias['id']} >= getvariable('start_id') AND {alias['id']} < getvariable('end_id')"
     query = f"""
-        SELECT * EXCLUDE (part, line) FROM parts
+        SELECT * EXCLUDE (part, line)
+        FROM (FROM chunk UNION ALL FROM parts WHERE {in_range})
         QUALIFY part = max(part) OVER (PARTITION BY {of_cell})
         ORDER BY {of_case}, part, line
     """
-    failures: list[BaseException] = []  # DuckDB would pass on only their text
 
     def numbered(rows: pd.DataFrame, part: int) -> pa.Table:
         table = as_arrow(rows, schema).rename_columns(list(alias.values()))
         table = table.append_column("part", pa.array(np.full(len(rows), part)))
         return table.append_column("line", pa.array(np.arange(len(rows))))
 
-    def batches() -> Iterator[pa.RecordBatch]:
-        try:
-            for part, rows in enumerate(parts):
-                yield from numbered(rows, part).to_batches()
-        except (Exception, KeyboardInterrupt) as error:
-            failures.append(error)
-            raise
+    with scratch_database(spill) as database:
+        database.from_arrow(numbered(pd.DataFrame(), 0)).create("parts")
+        for part, rows in enumerate(parts, 1):
+            database.from_arrow(numbered(rows, part)).insert_into("parts")
+        start = ""
+        # The empty chunk at the end takes the new ids that come after all stored ones.
+        for rows in chain(filter(len, stored), [pd.DataFrame()]):
+            end = rows["id"].max() + "\0" if len(rows) else LAST_ID
+            database.register("chunk", numbered(rows, 0))
+            database.execute("SET VARIABLE start_id = ?", [start])
+            database.execute("SET VARIABLE end_id = ?", [end])
+            for batch in database.sql(query).arrow(storage.ROWS_PER_GROUP):
+                yield pa.table(batch.columns, names=schema.names).cast(schema)
+            start = end
 
-    stream = pa.RecordBatchReader.from_batches(numbered(pd.DataFrame(), 0).schema, batches())
+
+@contextmanager
+def scratch_database(spill: Path) -> Iterator[Any]:
+    """A DuckDB connection that keeps in the folder `spill` what does not fit in memory."""
+    import duckdb
+
     try:
         with duckdb.connect(config={**DUCKDB_SETTINGS, "temp_directory": str(spill)}) as database:
-            database.register("parts", stream.__arrow_c_stream__())
-            result = database.sql(query).arrow(storage.ROWS_PER_GROUP)
-            for batch in result:
-                yield pa.table(batch.columns, names=schema.names).cast(schema)
-    except Exception as error:
-        if failures:
-            raise failures[0] from None
+            yield database
+    except duckdb.OperationalError as error:  # such as a full disk
+        raise OSError(gist(error)) from None
+    except RuntimeError as error:
         if str(error) == "Query interrupted":  # what DuckDB makes of Ctrl-C
             raise KeyboardInterrupt from None
-        if isinstance(error, duckdb.OperationalError):  # such as a full disk
-            raise OSError(gist(error)) from None
         raise
     finally:
         shutil.rmtree(spill, ignore_errors=True)

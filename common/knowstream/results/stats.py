@@ -23,6 +23,10 @@ SMALLEST_SET = 10  # data sets weigh the same, so a smaller one could decide an 
 SMALL = "small_sets"  # the column in which `printable` names such data sets
 STATISTICS = ["mean", "low", "high", "n", "datasets"]
 
+# Means with a row for each question and a column for each cell, in one DataFrame for each chunk.
+# They are never joined, which would double the memory.
+Blocks = list[pd.DataFrame]
+
 
 def with_groups(
     table: pd.DataFrame, cases: list[Case], key_source: str | None, by: str | None = None
@@ -103,21 +107,30 @@ def summarise(rows: Rows, by: list[str], value: str = "value") -> pd.DataFrame:
     return as_summary(parts, ["group", "questions", "condition", *by, "shown"])
 
 
-def by_question(chunks: Chunks, cell: list[str], value: str) -> Iterator[tuple[str, pd.DataFrame]]:
-    """Each group's name and its means, with a row for each question and a column for each cell.
+def by_question(chunks: Chunks, cell: list[str], value: str) -> Iterator[tuple[str, Blocks]]:
+    """Each group's name and its questions' means, in blocks that all have the same columns.
 
     A cell is one combination of the values of the columns `cell`, and becomes one mean of a
     summary. A data set's questions are in the order of their ids, by which the bootstrap draws.
     """
     columns = [name for name in cell if name != "group"]
-    blocks: dict[str, list[pd.DataFrame]] = {}
+    of_group: dict[str, Blocks] = {}
     for rows in chunks:
         for group, members in rows.groupby("group", observed=True):
             questions = [members["dataset"], members["id"].rename("_question")]
             block = members.pivot_table(value, questions, columns, observed=True)
-            blocks.setdefault(group, []).append(block.sort_index())
-    for group in list(blocks):
-        yield group, pd.concat(blocks.pop(group), sort=False)
+            of_group.setdefault(group, []).append(block.sort_index())
+    for group, blocks in of_group.items():
+        cells = pd.concat([block.head(0) for block in blocks], sort=False).columns
+        for number, block in enumerate(blocks):
+            if not block.columns.equals(cells):
+                blocks[number] = block.reindex(columns=cells)
+        yield group, blocks
+
+
+def present_in(values: Blocks) -> np.ndarray:
+    """(cell, question): whether there is a value."""
+    return np.hstack([block.notna().to_numpy().T for block in values])
 
 
 def scattered_groups(rows: pd.DataFrame) -> set[str]:
@@ -130,11 +143,11 @@ def scattered_groups(rows: pd.DataFrame) -> set[str]:
 
 
 def shared_and_all(
-    values: pd.DataFrame, by: list[str], is_scattered: bool
+    values: Blocks, by: list[str], is_scattered: bool
 ) -> tuple[pd.DataFrame, list[np.ndarray]]:
     """The means that `summarise` takes of one group, as `means_of` wants them."""
     names = cells_of(values)
-    present = values.notna().to_numpy().T  # (cell, question)
+    present = present_in(values)
     combinations = [names.index.to_numpy()]
     if by:
         combinations = list(names.groupby(by, observed=True).indices.values())
@@ -151,10 +164,10 @@ def shared_and_all(
     return names.loc[numbers].assign(questions=questions, shown=shown), counted
 
 
-def cells_of(values: pd.DataFrame) -> pd.DataFrame:
+def cells_of(values: Blocks) -> pd.DataFrame:
     """A row that names each column of these means by question. Text that came as categories in
     alphabetical order, as `step.rows` gives it, is plain again. Other categories are a user's."""
-    cells = values.columns.to_frame(index=False)
+    cells = values[0].columns.to_frame(index=False)
     for name, column in cells.select_dtypes("category").items():
         texts = column.cat.categories
         if is_string_dtype(texts) and texts.is_monotonic_increasing and not column.cat.ordered:
@@ -184,7 +197,7 @@ def differences(
     parts: list[pd.DataFrame] = []
     for group, values in by_question(pairs, cell, value):
         cells = cells_of(values).assign(group=group, minus=baseline)
-        parts += means_of(values, cells, list(values.notna().to_numpy().T))
+        parts += means_of(values, cells, list(present_in(values)))
     return as_summary(parts, [*cell, "minus"])
 
 
@@ -234,18 +247,18 @@ def per_question(rows: pd.DataFrame, cell: list[str], value: str) -> pd.DataFram
 
 
 def means_of(
-    values: pd.DataFrame, cells: pd.DataFrame, counted: list[np.ndarray]
+    values: Blocks, cells: pd.DataFrame, counted: list[np.ndarray]
 ) -> Iterator[pd.DataFrame]:
     """`cells` with their statistics. Their index has the numbers of their columns in `values`, and
     `counted` marks for each cell the questions that its mean is taken over."""
-    of_question = values.index.get_level_values("dataset")
-    datasets = {name: of_question == name for name in sorted(of_question.unique())}
+    of_question = np.concatenate([block.index.get_level_values("dataset") for block in values])
+    datasets = {name: of_question == name for name in sorted(set(of_question))}
     sizes = [np.count_nonzero(questions) for questions in counted]
     order = np.argsort(sizes, kind="stable")  # cells of one size share their resamples
     for start in range(0, len(order), CELLS_AT_ONCE):
         some = order[start : start + CELLS_AT_ONCE]
-        is_counted = np.stack([counted[cell] for cell in some], axis=1)
-        wide = np.where(is_counted, values.iloc[:, cells.index[some]], np.nan)
+        wide = np.concatenate([block.to_numpy()[:, cells.index[some]] for block in values])
+        wide[~np.stack([counted[cell] for cell in some], axis=1)] = np.nan
         for numbers in statistics({name: wide[members] for name, members in datasets.items()}):
             yield cells.iloc[some].assign(**numbers)
 

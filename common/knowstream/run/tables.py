@@ -10,7 +10,6 @@ import json
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -197,11 +196,10 @@ class Table:
         if not files:
             return 0
         schema = joint_schema(files)
-        parts: Iterable[pd.DataFrame] = (read_parquet(file)[0] for file in new)
-        if stored is not None:
-            parts = chain(stored, parts)
+        chunks = [] if stored is None else stored
+        parts = (read_parquet(file)[0] for file in new)
         spill = self.run.state / "sorting"
-        rows = newest_rows(parts, schema, KEY_COLUMNS, self.columns[KEY:], spill)
+        rows = newest_rows(chunks, parts, schema, KEY_COLUMNS, self.columns[KEY:], spill)
         return write_tables(self.file, rows, schema, about)
 
     def without_skipped(self, rows: pd.DataFrame, skips: dict[tuple, str]) -> pd.DataFrame:
