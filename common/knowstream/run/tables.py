@@ -196,7 +196,7 @@ class Table:
         if not files:
             return 0
         schema = joint_schema(files)
-        chunks = [] if stored is None else stored
+        chunks: Iterable[pd.DataFrame] = [] if stored is None else stored
         parts = (read_parquet(file)[0] for file in new)
         spill = self.run.state / "sorting"
         rows = newest_rows(chunks, parts, schema, KEY_COLUMNS, self.columns[KEY:], spill)
