@@ -21,7 +21,7 @@ from knowstream.data.chunks import Chunks
 from knowstream.data.documents import SAMPLE, find_documents, read_passages
 from knowstream.data.inputs import Input
 from knowstream.data.rows import Columns
-from knowstream.data.storage import stamp, write_file
+from knowstream.data.storage import stamp, with_categories, write_file
 from knowstream.errors import NothingToDo, Stopped, UserError, warn
 from knowstream.hashing import digest
 from knowstream.results import groups, selection, stages, stats
@@ -333,11 +333,11 @@ class Step:
         If `compact`, pandas 3 gets its text as categories, which take a quarter of the memory."""
         self.settle()
         self.journal.require_results(self.run)
-        stored = self.run.table(name + self.suffix, compact=compact)
+        stored = self.run.table(name + self.suffix)
         rows = stats.with_members(stored, self.members)
         if rows.empty and len(stored):
             self.refuse_key_source()
-        return rows
+        return with_categories(rows) if compact else rows
 
     def chunks(self, name: str) -> Chunks:
         """The same rows, a few questions at a time, so that a table of any size fits in memory."""

@@ -13,7 +13,6 @@ import pandas as pd
 
 from knowstream.cases.case import KEY_COLUMNS
 from knowstream.data.chunks import Chunks
-from knowstream.data.compact import expanded
 from knowstream.data.metrics import covers, normalise
 from knowstream.report.columns import SUBJECT_CORRUPTED
 from knowstream.results import stages, stats
@@ -131,7 +130,7 @@ def arm(rows: pd.DataFrame, value: str = "value", **where: Any) -> pd.Series:
     if rows.empty:
         return pd.Series(dtype=float)
     means = rows.groupby(["dataset", "id"], as_index=False)[value].mean()
-    return expanded(means).set_index(["dataset", "id"])[value].dropna()
+    return means.set_index(["dataset", "id"])[value].dropna()
 
 
 def having(rows: pd.DataFrame, where: dict[str, Any]) -> pd.DataFrame:
@@ -152,7 +151,7 @@ def papers_rows(run: Run, name: str, where: dict[str, Any]) -> Chunks:
 
 def papers_table(run: Run, name: str, where: dict[str, Any]) -> pd.DataFrame:
     """The same rows in one DataFrame, with plain text in its columns."""
-    return expanded(papers_rows(run, name, where).collect())
+    return papers_rows(run, name, where).collect()
 
 
 class Evidence:

@@ -18,7 +18,6 @@ from filelock import FileLock, Timeout
 from knowstream.cases.case import KEY_COLUMNS, Case
 from knowstream.data.chunk_files import read_chunks
 from knowstream.data.chunks import Chunks
-from knowstream.data.compact import ARE_CATEGORIES_SAFE, expanded
 from knowstream.data.storage import read_parquet, stamp, write_file, write_json
 from knowstream.errors import UserError, warn
 from knowstream.run.migrate import FORMAT, upgraded_info, upgraded_rows
@@ -167,30 +166,27 @@ class Run:
                 "cases in a new --run folder."
             ) from None
 
-    def table(
-        self, name: str, columns: list[str] | None = None, compact: bool = False
-    ) -> pd.DataFrame:
-        """A per-case table, or some of its columns; empty if no step has written it.
-        If `compact`, its text comes as categories, from pandas 3 on."""
-        return upgraded_rows(self.read(self.path / f"{name}.parquet", columns, compact), name)
+    def table(self, name: str, columns: list[str] | None = None) -> pd.DataFrame:
+        """A per-case table, or some of its columns; empty if no step has written it."""
+        return upgraded_rows(self.read(self.path / f"{name}.parquet", columns), name)
 
     def chunks(self, name: str, columns: list[str] | None = None) -> Chunks:
-        """The same table, compact and a few questions at a time."""
+        """The same table, a few questions at a time."""
+        file = self.path / f"{name}.parquet"
 
         def read() -> Iterator[pd.DataFrame]:
-            self.note(file := self.path / f"{name}.parquet")
-            for (rows,) in read_chunks([file], columns) if file.exists() else ():
-                yield upgraded_rows(rows if ARE_CATEGORIES_SAFE else expanded(rows), name)
+            self.note(file)
+            if file.exists():
+                for rows in read_chunks(file, columns):
+                    yield upgraded_rows(rows, name)
 
         return Chunks(read)
 
-    def read(
-        self, file: Path, columns: list[str] | None = None, compact: bool = False
-    ) -> pd.DataFrame:
+    def read(self, file: Path, columns: list[str] | None = None) -> pd.DataFrame:
         self.note(file)
         if not file.exists():
             return pd.DataFrame(columns=KEY_COLUMNS)
-        return read_parquet(file, columns, compact and ARE_CATEGORIES_SAFE)[0]
+        return read_parquet(file, columns)[0]
 
     def skipped_file(self, name: str) -> Path:
         return self.state / "skipped" / f"{name}.parquet"

@@ -143,7 +143,7 @@ def drop_results(run: Run, ids: set[str]) -> None:
     shutil.rmtree(run.state / "parts", ignore_errors=True)
     for file in [*map(run.path.joinpath, run.table_files()), *run.state.glob("skipped/*.parquet")]:
         try:
-            kept = (rows[~rows["id"].isin(ids)] for (rows,) in read_chunks([file]))
+            kept = (rows[~rows["id"].isin(ids)] for rows in read_chunks(file))
             write_chunks(file, kept, joint_schema([file]), read_about(file))
         except (UserError, KeyError):  # it holds sums over the cases, which cannot be taken apart
             run.discard(str(file.resolve()))
