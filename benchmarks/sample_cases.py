@@ -13,7 +13,8 @@ from itertools import cycle, islice
 
 from knowstream.cases import prompts
 from knowstream.cases.case import Case
-from knowstream.data.sources import SAMPLE, read_sources
+from knowstream.data.documents import SAMPLE
+from knowstream.data.sources import read_sources
 from knowstream.data.text import contains
 from knowstream.model.encode import Encoder
 

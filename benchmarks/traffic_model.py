@@ -21,7 +21,7 @@ from transformers.integrations import sdpa_attention
 from transformers.models.llama import modeling_llama
 
 from knowstream.cases.prompts import DEFAULT_TEMPLATE
-from knowstream.data.sources import SAMPLE
+from knowstream.data.documents import SAMPLE
 
 LAYERS, HEADS, KEY_HEADS = 80, 64, 8
 REAL = {"hidden_size": 8192, "head_dim": 128, "intermediate_size": 28672, "vocab_size": 128256}

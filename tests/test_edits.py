@@ -26,7 +26,7 @@ from helpers import (
     table,
     write_rows,
 )
-from knowstream.run.options import FURTHER_SCRIPTS, SCRIPTS
+from knowstream.cli.scripts import FURTHER_SCRIPTS, SCRIPTS
 from reference import Plain, as_control
 
 pytestmark = pytest.mark.usefixtures("no_figures")

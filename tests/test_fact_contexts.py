@@ -8,8 +8,8 @@ import tiny
 from helpers import cases_of, info_of, succeed, write_rows
 from knowstream.cases.case import Unbuildable
 from knowstream.cases.fact_contexts import FactContexts
+from knowstream.data.documents import SAMPLE
 from knowstream.data.records import Fact
-from knowstream.data.sources import SAMPLE
 from knowstream.data.text import contains, mentions
 from knowstream.run.writer import compose, first_sentence
 from reference import Plain

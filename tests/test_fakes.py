@@ -9,7 +9,8 @@ from knowstream.cases.case import Context, Unbuildable
 from knowstream.cases.entities import Entities
 from knowstream.cases.fakes import Fakes
 from knowstream.cases.names import substitute
-from knowstream.data.records import Passage, Question
+from knowstream.data.passages import Passage
+from knowstream.data.records import Question
 from knowstream.data.text import contains
 from knowstream.errors import UserError
 

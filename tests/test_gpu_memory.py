@@ -14,7 +14,7 @@ from helpers import succeed
 from knowstream.cases.entities import Entities
 from knowstream.cases.recipe import Recipe
 from knowstream.data import dense
-from knowstream.data.sources import SAMPLE
+from knowstream.data.documents import SAMPLE
 from knowstream.errors import UserError
 from knowstream.model import load
 from knowstream.run.supply import Supplier

@@ -10,10 +10,10 @@ from helpers import OWN_CASES, cases_of, succeed, write_rows
 from knowstream.cases import prompts
 from knowstream.cases.case import Case
 from knowstream.cases.cutting import kept_range
+from knowstream.cases.targets import borrow_target
 from knowstream.cases.user_file import read_cases
 from knowstream.errors import UserError
 from knowstream.hashing import digest
-from knowstream.run.answering import borrow_target
 
 ROW = {"question": "Who never left?", "answers": ["Ann"], "passage": "Ann did not go. Not once."}
 

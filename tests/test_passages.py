@@ -13,7 +13,8 @@ from knowstream.cases.keys import has_content
 from knowstream.cases.subjects import find_subject
 from knowstream.cli.scripts import script
 from knowstream.data.corpus import Corpus
-from knowstream.data.records import Passage, Question
+from knowstream.data.passages import Passage
+from knowstream.data.records import Question
 from knowstream.data.retrieval import Retriever
 from knowstream.data.rows import Columns
 from knowstream.data.sources import read_sources

@@ -27,12 +27,11 @@ from helpers import (
 )
 from knowstream import Results
 from knowstream.cli import recorded
-from knowstream.cli.scripts import FILES
+from knowstream.cli.scripts import FILES, SCRIPTS
 from knowstream.data.storage import write_parquet
 from knowstream.run import fingerprint
 from knowstream.run.folder import Run
 from knowstream.run.migrate import FORMAT
-from knowstream.run.options import SCRIPTS
 from knowstream.run.seal import open_for_writing
 from released_runs import COMMANDS, commands, counting_passes
 

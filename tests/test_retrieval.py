@@ -14,12 +14,15 @@ import torch
 import transformers
 
 from helpers import cases_of, succeed, write_rows
+from knowstream.cli.flags import ENCODER
 from knowstream.data import bm25, dense, inputs
 from knowstream.data.corpus import Corpus
-from knowstream.data.records import Passage, Question
-from knowstream.data.retrieval import ENCODER, Retriever
+from knowstream.data.documents import SAMPLE
+from knowstream.data.passages import Passage
+from knowstream.data.records import Question
+from knowstream.data.retrieval import Retriever
 from knowstream.data.rows import Columns
-from knowstream.data.sources import SAMPLE, read_sources
+from knowstream.data.sources import read_sources
 from knowstream.errors import UserError
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"

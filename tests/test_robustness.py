@@ -12,7 +12,7 @@ import tiny
 from helpers import assert_same_results, cases_of, contents, refused, succeed, table, write_rows
 from knowstream.cli.choices import CHOICES, NO_EXAMPLES, recipe_of
 from knowstream.cli.sweep import changes
-from knowstream.data.sources import SAMPLE
+from knowstream.data.documents import SAMPLE
 from knowstream.report import robustness
 from knowstream.report.claim_table import examine, judge
 from knowstream.report.evidence import Evidence

@@ -39,10 +39,10 @@ from helpers import (
     table,
     write_rows,
 )
+from knowstream.cli.scripts import SCRIPTS
 from knowstream.model import jobs, remote
 from knowstream.model.load import TASK, load, wrap
 from knowstream.run.folder import Run
-from knowstream.run.options import SCRIPTS
 
 pytestmark = [pytest.mark.server, pytest.mark.usefixtures("no_figures")]
 SAMPLE = ("--dataset", "sample", "--max-new-tokens", 3)

@@ -10,7 +10,7 @@ import pytest
 
 import faults
 from helpers import ROOT, assert_same_results, contents, info_of, refused, succeed, table
-from knowstream.run.options import SCRIPTS
+from knowstream.cli.scripts import SCRIPTS
 from knowstream.run.shards import Shard, find_shard
 
 pytestmark = pytest.mark.usefixtures("no_figures")

@@ -12,9 +12,10 @@ import pytest
 
 from helpers import cases_of, succeed, write_rows
 from knowstream.data import inputs, sources
-from knowstream.data.records import Passage
+from knowstream.data.documents import SAMPLE
+from knowstream.data.passages import Passage
 from knowstream.data.rows import Columns
-from knowstream.data.sources import SAMPLE, read_sources
+from knowstream.data.sources import read_sources
 from knowstream.errors import UserError
 
 ROWS = [

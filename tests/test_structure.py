@@ -8,7 +8,7 @@ import pytest
 
 import knowstream as ks
 from helpers import ROOT
-from knowstream.run.options import FURTHER_SCRIPTS, SCRIPTS
+from knowstream.cli.scripts import FURTHER_SCRIPTS, SCRIPTS
 
 PACKAGE = ROOT / "common/knowstream"
 LAYERS = [

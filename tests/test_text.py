@@ -11,7 +11,7 @@ from knowstream.cases import prompts
 from knowstream.cases.case import Case
 from knowstream.cases.cutting import cut
 from knowstream.data import bm25, metrics
-from knowstream.data.records import Passage
+from knowstream.data.passages import Passage
 from knowstream.data.text import contains, mentions, pieces, replace
 from knowstream.model.encode import Encoder
 

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from helpers import ROOT, TABLES, assert_same_results, environment, succeed, table
-from knowstream.run.options import SCRIPTS
+from knowstream.cli.scripts import SCRIPTS
 
 pytestmark = pytest.mark.slow
 SAMPLE = ("--dataset", "sample", "--limit", 3, "--max-new-tokens", 2)

@@ -11,7 +11,7 @@ import transformers
 
 import planted
 from helpers import assert_same_results, cases_of, contents, info_of, refused, succeed, table
-from knowstream.data.sources import SAMPLE
+from knowstream.data.documents import SAMPLE
 from knowstream.model.weights import fingerprint
 from knowstream.report import qualifiers
 from knowstream.report.claim_table import judge

@@ -10,7 +10,8 @@ import transformers
 from tokenizers import decoders, pre_tokenizers, processors
 
 from knowstream.cases.prompts import DEFAULT_TEMPLATE
-from knowstream.data.sources import SAMPLE, read_sources
+from knowstream.data.documents import SAMPLE
+from knowstream.data.sources import read_sources
 
 VOCABULARY = 900
 CHAT = (

@@ -14,7 +14,8 @@ from knowstream.cases.entities import Entities
 from knowstream.cases.fakes import Fakes
 from knowstream.data.answers import holds_answer
 from knowstream.data.corpus import Corpus
-from knowstream.data.records import Passage, Question
+from knowstream.data.passages import Passage
+from knowstream.data.records import Question
 from knowstream.data.text import contains, stated
 from knowstream.hashing import number, shuffled
 

@@ -7,7 +7,7 @@ import unicodedata
 from typing import Any
 
 from knowstream.cases.case import Case
-from knowstream.data.records import passage_rows
+from knowstream.data.passages import passage_rows
 from knowstream.data.rows import Row, filled
 from knowstream.data.text import Range, mentions, tidy
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import regex
 
-from knowstream.data.records import Passage, Question, topic
+from knowstream.data.passages import Passage
+from knowstream.data.records import Question, topic
 from knowstream.data.text import contains, stated
 
 # A title of these words alone, such as "It" or "The Who", is in a question by chance.

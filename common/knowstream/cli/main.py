@@ -12,10 +12,9 @@ import click
 from knowstream.cli import compare, dial, flags, robustness, show, start
 from knowstream.cli.doctor import doctor
 from knowstream.cli.row import run_in_a_row
-from knowstream.cli.scripts import FILES, as_arguments, script
+from knowstream.cli.scripts import FILES, SCRIPTS, as_arguments, script
 from knowstream.errors import UserError
 from knowstream.run.folder import Run
-from knowstream.run.options import SCRIPTS
 from knowstream.version import __version__
 
 STEPS = tuple(name.replace("_", "-") for name in SCRIPTS)

@@ -13,8 +13,28 @@ from typing import Any
 
 from knowstream.errors import UserError
 from knowstream.run.fingerprint import fingerprint
-from knowstream.run.options import FURTHER_SCRIPTS, SCRIPTS
 
+# Step names, in order, and their scripts.
+SCRIPTS = {
+    "build_passages": "data_prep/01_build_passages.py",
+    "attention_flow": "analyses/02_attention_flow.py",
+    "saliency": "analyses/03_saliency.py",
+    "knockout": "analyses/04_knockout.py",
+    "causal_tracing": "analyses/05_causal_tracing.py",
+    "kape": "analyses/06_kape.py",
+    "deactivate": "analyses/07_deactivate.py",
+    "logit_lens": "analyses/08_logit_lens.py",
+}
+# Those that go past the papers, which `knowstream all` leaves out.
+FURTHER_SCRIPTS = {
+    "sources": "analyses/09_sources.py",
+    "heads": "analyses/10_heads.py",
+    "dial": "analyses/11_dial.py",
+    "patching": "analyses/12_patching.py",
+    "many_passages": "analyses/13_many_passages.py",
+    "gates": "analyses/14_gates.py",
+    "peers": "analyses/15_peers.py",
+}
 FILES = {name.replace("_", "-"): file for name, file in (SCRIPTS | FURTHER_SCRIPTS).items()}
 FILES["report"] = "figures/report.py"
 FLAGS = {"split": "--by", "version": "--as"}  # options that are not named after their flag

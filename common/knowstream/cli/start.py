@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import re
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
+from itertools import pairwise
 from typing import Any
 
 import click
 
-from knowstream.cli import flags, next_step, scripts
+from knowstream.cli import flags, scripts
 from knowstream.cli.rerun import Rerun
 from knowstream.cli.step import Step
 from knowstream.data.decoding import declaring
@@ -20,6 +22,8 @@ from knowstream.run import dry_run
 from knowstream.run.fingerprint import pin_source
 from knowstream.run.options import Caller, Options
 from knowstream.run.receipt import REDRAW
+
+FOLLOWING = dict(pairwise(scripts.SCRIPTS)) | {"dial": "dial", "gates": "peers"}
 
 
 class Command(click.Command):
@@ -102,9 +106,28 @@ def script(name: str, doc: str | None, analysis: bool = True) -> Callable[[Any],
                     if step.options.untrained and not analysis:
                         warn("these are the trained model's answers. --untrained keeps them.")
                     if step.closing.is_shown and not caller.in_all:
-                        next_step.show(step)
+                        show_next(step)
                 rerun.leave_receipt()
 
         return command(doc, options, name.replace("_", "-"))(start)
 
     return decorate
+
+
+def show_next(step: Step) -> None:
+    """Name the command that usually follows. That is the report, if no script does."""
+    options = step.options
+    name = step.name.removesuffix(step.suffix) if step.selection else step.name
+    if name not in FOLLOWING:
+        click.echo(f"Next: {shlex.join(['knowstream', 'report', str(options.run)])}")
+        return
+    words = ["knowstream", FOLLOWING[name].replace("_", "-"), "--run", str(options.run)]
+    if options.untrained:
+        words.append("--untrained")
+    if step.selection not in (None, "kape"):
+        words += ["--neurons", str(step.run.path / f"{step.selection}.parquet")]
+    if options.remote:
+        words.append("--remote")
+    if options.host:
+        words += ["--host", options.host]
+    click.echo(f"Next: {shlex.join(words)}")

@@ -14,7 +14,7 @@ import numpy as np
 import regex
 
 from knowstream.data.corpus import BATCH, Corpus
-from knowstream.data.records import Passage
+from knowstream.data.passages import Passage
 from knowstream.data.text import SPACELESS, fold, folded
 from knowstream.errors import progress
 

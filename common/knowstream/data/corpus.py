@@ -17,7 +17,7 @@ from knowstream.data import decoding
 from knowstream.data.documents import find_documents, read_passages
 from knowstream.data.files import read_text
 from knowstream.data.inputs import Input
-from knowstream.data.records import Passage
+from knowstream.data.passages import Passage
 from knowstream.data.rows import Columns
 from knowstream.data.text import has_spaceless_text
 from knowstream.errors import UserError, progress, warn

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from knowstream.data.corpus import Corpus
-from knowstream.data.records import Passage
+from knowstream.data.passages import Passage
 from knowstream.errors import UserError, gist, progress
 from knowstream.hashing import digest
 

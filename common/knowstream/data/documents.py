@@ -8,7 +8,7 @@ from pathlib import Path
 
 from knowstream.data.files import read_text
 from knowstream.data.inputs import Input
-from knowstream.data.records import Passage, read_passage
+from knowstream.data.passages import Passage, read_passage
 from knowstream.data.rows import Columns
 from knowstream.data.text import pieces, tidy
 from knowstream.errors import UserError, warn

@@ -11,7 +11,6 @@ from knowstream.data.answers import holds_answer, read_answers, read_parts, read
 from knowstream.data.json_rows import has_field
 from knowstream.data.passages import (
     MARKED_LISTS,
-    NUMBERED,
     TRAINING_LISTS,
     Passage,
     listed_in,

@@ -8,7 +8,8 @@ from functools import cached_property
 from knowstream.cli.flags import ENCODER
 from knowstream.data import bm25, dense
 from knowstream.data.corpus import Corpus
-from knowstream.data.records import Passage, Question
+from knowstream.data.passages import Passage
+from knowstream.data.records import Question
 from knowstream.errors import progress
 
 

@@ -16,7 +16,6 @@ from knowstream.model.checkpoint import eos_tokens, longest_prompt, read_config
 from knowstream.model.encode import Encoder
 from knowstream.model.families import find_parts, layout_of
 from knowstream.model.traced import Model
-from knowstream.model.weights import fingerprint  # noqa: F401  # released programs import it here
 
 TASK = "text-generation"
 GENERATION = "generation_config.json"

@@ -11,9 +11,10 @@ import pandas as pd
 
 from knowstream.data.storage import read_csv
 from knowstream.report import qualifiers
-from knowstream.report.evidence import BY_KEY, SMALLEST_SET, Evidence, Test, verdict
+from knowstream.report.evidence import BY_KEY, Evidence, Test, verdict
 from knowstream.report.paper_claims import CLAIMS, PAPERS_SIZES, THESES, Claim, tracing_of
 from knowstream.results import stats
+from knowstream.results.stats import SMALLEST_SET
 from knowstream.run.copies import untrained_of
 from knowstream.run.folder import Run
 from knowstream.run.neurons import FEW_QUESTIONS

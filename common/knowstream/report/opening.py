@@ -14,7 +14,7 @@ import pandas as pd
 
 from knowstream.cases import conflicts
 from knowstream.cases.case import Case
-from knowstream.data.sources import SAMPLE
+from knowstream.data.documents import SAMPLE
 from knowstream.report.evidence import Evidence, Test, arm, has_interval
 from knowstream.results.groups import is_right
 from knowstream.results.stats import SMALLEST_SET

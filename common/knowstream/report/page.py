@@ -11,6 +11,7 @@ from typing import Any
 import jinja2
 import pandas as pd
 
+from knowstream.cli.scripts import SCRIPTS
 from knowstream.data.storage import as_csv, read_csv
 from knowstream.errors import warn
 from knowstream.report import (
@@ -28,7 +29,6 @@ from knowstream.results import charts
 from knowstream.results.stats import SMALLEST_SET
 from knowstream.run.folder import Run
 from knowstream.run.neurons import FEW_QUESTIONS
-from knowstream.run.options import SCRIPTS
 
 TEMPLATES = Path(__file__).parent / "templates"
 QUESTIONS = {  # in the order of the scripts' numbers

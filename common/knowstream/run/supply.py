@@ -15,9 +15,11 @@ from knowstream.cases.entities import Entities
 from knowstream.cases.fact_contexts import FactContexts
 from knowstream.cases.recipe import Recipe
 from knowstream.cases.subjects import find_subject
+from knowstream.cli.flags import ENCODER
 from knowstream.data.corpus import Corpus
-from knowstream.data.records import Fact, Passage, Question, plain_record, topic
-from knowstream.data.retrieval import ENCODER, Retriever
+from knowstream.data.passages import Passage
+from knowstream.data.records import Fact, Question, plain_record, topic
+from knowstream.data.retrieval import Retriever
 from knowstream.data.rows import Columns
 from knowstream.data.sources import Source
 from knowstream.data.text import contains, folded
