@@ -25,9 +25,9 @@ import transformers
 from nnsight.modeling.transformers import TransformersModel
 
 import knowstream as ks
-from knowstream.data.records import Question
-from knowstream.data.sentences import sentences
-from knowstream.data.sources import read_sources
+from knowstream.build.sources import read_sources
+from knowstream.cases.records import Question
+from knowstream.cases.sentences import sentences
 
 with mock.patch("nltk.download"):  # its splitter is not used, so nothing has to be fetched
     from context_cite import ContextCiter

@@ -13,15 +13,15 @@ from collections import Counter
 
 import click
 
+from knowstream.build.conditions import Candidates, QuestionContexts
+from knowstream.build.entities import Entities
+from knowstream.build.retrieval import Retriever
+from knowstream.build.sources import read_sources
+from knowstream.build.subjects import find_subject
 from knowstream.cases.case import Unbuildable
-from knowstream.cases.conditions import Candidates, QuestionContexts
-from knowstream.cases.entities import Entities
-from knowstream.cases.subjects import find_subject
-from knowstream.cli.scripts import script
-from knowstream.data.retrieval import Retriever
-from knowstream.data.sources import read_sources
 from knowstream.hashing import shuffled
 from knowstream.model.tokens import Skip
+from knowstream.shipped import script
 
 
 def spaced(text: str) -> str:

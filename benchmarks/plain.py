@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from knowstream.model.tokens import Tokens
-from knowstream.report.columns import FLOWS
+from knowstream.tools.report.columns import FLOWS
 
 Numbers = dict[tuple, Any]
 RIVALS = 16

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 import knowstream as ks
-from knowstream.cli.scripts import script
+from knowstream.shipped import script
 
 SCORES = ["unsupported", "new words"]
 

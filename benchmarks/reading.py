@@ -19,11 +19,11 @@ from typing import Any
 
 import click
 
-from knowstream.data import bm25
-from knowstream.data.corpus import Corpus
-from knowstream.data.files import records_and_faults
-from knowstream.data.rows import Columns
-from knowstream.data.sources import read_sources
+from knowstream.build import bm25
+from knowstream.build.corpus import Corpus
+from knowstream.build.sources import read_sources
+from knowstream.files.formats import records_and_faults
+from knowstream.files.rows import Columns
 
 
 def timed(work: Callable[[Path], Any], file: Path) -> str:

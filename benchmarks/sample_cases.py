@@ -11,11 +11,11 @@ import random
 from collections.abc import Iterator
 from itertools import cycle, islice
 
+from knowstream.build.sources import read_sources
 from knowstream.cases import prompts
 from knowstream.cases.case import Case
-from knowstream.data.documents import SAMPLE
-from knowstream.data.sources import read_sources
-from knowstream.data.text import contains
+from knowstream.cases.documents import SAMPLE
+from knowstream.cases.text import contains
 from knowstream.model.encode import Encoder
 
 FORMS = prompts.forms(prompts.DEFAULT_TEMPLATE)

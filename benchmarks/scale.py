@@ -63,7 +63,7 @@ def small_run(folder: Path, kind: str, dataset: Path) -> Path:
     run = folder / f"small-{kind}"
     if not model.exists():
         shape = {"num_hidden_layers": LAYERS, "max_position_embeddings": 2048}
-        apart("tests/tiny.py", "save", model, "llama-3", **shape)
+        apart("tests/support/tiny.py", "save", model, "llama-3", **shape)
     if not (run / "report.html").exists():
         options = f"--model={model}", f"--dataset={dataset}", "--max-new-tokens=4", "--ner=none"
         knowstream("build-passages", run, *options, f"--limit={12 if kind == 'questions' else 40}")

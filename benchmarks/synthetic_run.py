@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from numpy.random import Generator
 
 from knowstream.cases.case import KEY_COLUMNS
-from knowstream.data.storage import ROWS_PER_GROUP, read_parquet, write_parquet
+from knowstream.files.storage import ROWS_PER_GROUP, read_parquet, write_parquet
 from knowstream.run.folder import Run
 from knowstream.run.parts import Parts
 from knowstream.run.seal import seal_cases

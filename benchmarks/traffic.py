@@ -30,7 +30,6 @@ from traffic_counter import Traffic, counting
 from traffic_model import REAL, real_bytes, save_model, without_arithmetic
 
 from knowstream.cases.case import Case
-from knowstream.cli.scripts import script
 from knowstream.model import jobs
 from knowstream.model.check import check_generation, has_gradients, self_check
 from knowstream.model.load import TASK, load
@@ -39,6 +38,7 @@ from knowstream.model.traced import Model
 from knowstream.model.unembedding import Unembedding
 from knowstream.run.folder import Run
 from knowstream.run.options import Caller
+from knowstream.shipped import script
 
 PRECISION = "bfloat16"
 ANSWER_TOKENS = 3  # a random model never ends its answer, so it is cut to the length of a real one

@@ -20,8 +20,8 @@ from torch import Tensor, nn
 from transformers.integrations import sdpa_attention
 from transformers.models.llama import modeling_llama
 
+from knowstream.cases.documents import SAMPLE
 from knowstream.cases.prompts import DEFAULT_TEMPLATE
-from knowstream.data.documents import SAMPLE
 
 LAYERS, HEADS, KEY_HEADS = 80, 64, 8
 REAL = {"hidden_size": 8192, "head_dim": 128, "intermediate_size": 28672, "vocab_size": 128256}

@@ -17,11 +17,11 @@ import traffic_plain as plain
 import works
 
 import knowstream as ks
-from knowstream.cli.scripts import script
 from knowstream.model.jobs import Runner
 from knowstream.model.load import Loaded
 from knowstream.model.tokens import Tokens
 from knowstream.model.variant import Variant
+from knowstream.shipped import script
 
 Traces = Iterator[tuple[Any, ...]]
 SAMPLES = script("causal-tracing").USUAL["samples"]

@@ -24,7 +24,7 @@ import numpy as np
 import pandas as pd
 
 import knowstream as ks
-from knowstream.cli.scripts import script
+from knowstream.shipped import script
 
 # For a passage and an answer: the right verdict if the model does not know the true answer, and if
 # it does.

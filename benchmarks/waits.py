@@ -21,13 +21,13 @@ import speed
 from plain import Plain
 from pretend_gpu import PretendGPUs
 
-from knowstream.cli.scripts import script
-from knowstream.data.sources import read_sources
+from knowstream.build.sources import read_sources
 from knowstream.model import jobs
 from knowstream.model.jobs import Item, Row, Runner, Task
 from knowstream.model.load import Loaded
 from knowstream.model.tokens import Tokens
 from knowstream.run.options import Caller
+from knowstream.shipped import script
 
 # LLaMA-3-8B's layers and grouping of heads, but narrow enough for a CPU. No count depends on width.
 NARROW = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 32}

@@ -16,11 +16,11 @@ import torch
 from plain import Numbers, Plain
 
 import knowstream as ks
-from knowstream.cli.scripts import script
 from knowstream.model.jobs import Row, Runner, answering_task
 from knowstream.model.load import Loaded
 from knowstream.model.tokens import Tokens
 from knowstream.run.experiment import Measurement
+from knowstream.shipped import script
 
 LONGEST = 16
 Asked = dict[Tokens, list[ks.Experiment]]  # the experiments that are possible on each case

@@ -14,8 +14,9 @@ from pathlib import Path
 
 import click
 
-from knowstream.cli import flags, report, start
+from knowstream import flags, start
 from knowstream.run.receipt import REDRAW
+from knowstream.tools.report import command as report
 
 
 @start.command(__doc__, [REDRAW], "report")

@@ -14,11 +14,12 @@ export root=${XDG_CACHE_HOME:-$HOME/.cache}/knowstream/pythons
 sweep=
 if [[ ${1-} == --sweep ]]; then
     sweep=1
-    set -- tests/test_{outputs,retrieval,remote,show}.py \
-        tests/test_sources.py::test_{a_folder_saved_by_datasets,hub_data_sets_from_local_copies}
+    set -- tests/{results/test_outputs,build/test_retrieval,model/test_remote,tools/test_show}.py \
+        tests/build/test_sources.py::test_{a_folder_saved_by_datasets,hub_data_sets_from_local_copies}
 fi
-(($#)) || set -- tests/test_{reference,stats,chunks,fingerprint}.py \
-    tests/test_traps.py::test_padding_does_not_move_gpt2s_positions
+(($#)) || set -- tests/{scripts/test_reference,results/test_stats,files/test_chunks}.py \
+    tests/run/test_fingerprint.py \
+    tests/model/test_traps.py::test_padding_does_not_move_gpt2s_positions
 
 lower_bounds() {
     .venv/bin/python -c '
@@ -53,8 +54,8 @@ job() {
     [[ $versions != pinned ]] || python=.venv/bin/python
     case $kind in
     tests) set -- -m pytest -q -p no:cacheprovider "${@:3}" ;;
-    scripts) set -- tests/every_script.py run "$root/results/$versions" ;;
-    comparison) set -- tests/every_script.py compare "$root"/results/{pinned,"$versions"} ;;
+    scripts) set -- tests/support/every_script.py run "$root/results/$versions" ;;
+    comparison) set -- tests/support/every_script.py compare "$root"/results/{pinned,"$versions"} ;;
     esac
     output=$(OMP_NUM_THREADS=1 "$python" "$@" 2>&1) || status=1
     printf '== %s, %s versions: %s s\n%s\n' "$kind" "$versions" "$SECONDS" "$output"

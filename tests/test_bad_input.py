@@ -9,7 +9,7 @@ from filelock import FileLock
 
 import tiny
 from helpers import OWN_CASES, ROOT, contents, info_of, refused, succeed, table, write_rows
-from knowstream.cli.scripts import SCRIPTS
+from knowstream.shipped import SCRIPTS
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 BUILD = ("build-passages", "--dataset", "sample")

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from helpers import ROOT, TABLES, assert_same_results, environment, succeed, table
-from knowstream.cli.scripts import SCRIPTS
+from knowstream.shipped import SCRIPTS
 
 pytestmark = pytest.mark.slow
 SAMPLE = ("--dataset", "sample", "--limit", 3, "--max-new-tokens", 2)
@@ -48,7 +48,7 @@ def test_all_runs_from_a_git_url(from_wheel, model, tmp_path):
 def bare(tmp_path_factory):
     """A Python that has the dependencies, but not knowstream."""
     python = environment(tmp_path_factory.mktemp("bare"))
-    assert subprocess.run([python, "-c", "import knowstream.cli"], capture_output=True).returncode
+    assert subprocess.run([python, "-c", "import knowstream.tools"], capture_output=True).returncode
     return python
 
 

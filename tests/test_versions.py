@@ -13,8 +13,8 @@ import pytest
 import every_script
 from helpers import ROOT, invoke
 from knowstream import dependencies
-from knowstream.cli import doctor
 from knowstream.model import remote
+from knowstream.tools import doctor
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 

@@ -7,35 +7,36 @@ from typing import TYPE_CHECKING, Any
 # conda's newer one, and torch could then not be imported.
 import numpy  # noqa: F401
 
-from knowstream import dependencies  # noqa: F401  # refuses old libraries before they are imported
-from knowstream.cases import conflicts
+from knowstream import (
+    dependencies,  # noqa: F401  # refuses old libraries before they are imported
+    flags,
+)
+from knowstream.cases import conflicts, metrics
 from knowstream.cases.case import KEY_COLUMNS, Case, Context
-from knowstream.cli import flags
-from knowstream.cli.start import script
-from knowstream.cli.step import Step
-from knowstream.data import metrics
-from knowstream.data.chunks import Chunks
-from knowstream.data.text import contains, stated
+from knowstream.cases.text import contains, stated
 from knowstream.errors import NothingToDo, UserError, warn
+from knowstream.files.chunks import Chunks
 from knowstream.hashing import digest
-from knowstream.model.hooks import applied as dial_applied
 from knowstream.model.reading import Piece, Response, instructed, reading, sources, without
 from knowstream.model.tokens import Skip, Tokens
 from knowstream.model.variant import Variant
 from knowstream.results import charts, findings, stages, stats
 from knowstream.run.experiment import Experiment
 from knowstream.run.neurons import FEW_QUESTIONS, Neurons, half_of, hashes_of, share_of
+from knowstream.start import script
+from knowstream.step import Step
 from knowstream.version import __version__
 
 if TYPE_CHECKING:
-    from knowstream.cases.conditions import Candidates
-    from knowstream.cases.recipe import Recipe
-    from knowstream.cli.notebook import Results, analyse
-    from knowstream.cli.plain_prompts import measure
-    from knowstream.cli.show import show
+    from knowstream.build.conditions import Candidates
+    from knowstream.build.recipe import Recipe
     from knowstream.model.generate import Prompts
     from knowstream.model.trace_batch import Batch
     from knowstream.model.traced import Model
+    from knowstream.tools.applied_dial import dial_applied
+    from knowstream.tools.notebook import Results, analyse
+    from knowstream.tools.plain_prompts import measure
+    from knowstream.tools.show.command import show
 
 # fmt: off
 __all__ = [
@@ -54,12 +55,13 @@ ON_FIRST_USE = {
     "Batch": "knowstream.model.trace_batch",
     "Model": "knowstream.model.traced",
     "Prompts": "knowstream.model.generate",
-    "Candidates": "knowstream.cases.conditions",
-    "Recipe": "knowstream.cases.recipe",
-    "Results": "knowstream.cli.notebook",
-    "analyse": "knowstream.cli.notebook",
-    "measure": "knowstream.cli.plain_prompts",
-    "show": "knowstream.cli.show",
+    "Candidates": "knowstream.build.conditions",
+    "Recipe": "knowstream.build.recipe",
+    "Results": "knowstream.tools.notebook",
+    "analyse": "knowstream.tools.notebook",
+    "dial_applied": "knowstream.tools.applied_dial",
+    "measure": "knowstream.tools.plain_prompts",
+    "show": "knowstream.tools.show.command",
 }
 
 

@@ -1,6 +1,6 @@
 """`python -m knowstream`, which is also how launchers start it: `torchrun -m knowstream`."""
 
-from knowstream.cli.main import main
+from knowstream.tools.command import main
 
 if __name__ == "__main__":
     main(prog_name="knowstream")

@@ -1,1 +1,1 @@
-"""Cases and what they are made of: conditions, prompts, spans and keys."""
+"""Cases and what they are made of: texts, answers, passages, prompts, spans and keys."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from knowstream.cases import metrics
 from knowstream.cases.case import Case
-from knowstream.data import metrics
-from knowstream.data.text import starts_with, words
+from knowstream.cases.text import starts_with, words
 
 NO_CONFLICT = "the model does not know its answer, or none is `planted`"
 

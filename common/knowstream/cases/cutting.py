@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 from collections.abc import Callable
 
-from knowstream.data.text import Range, mentions, words
+from knowstream.cases.text import Range, mentions, words
 
 
 def cut(passage: str, keep: list[str], fits: Callable[[str], bool], most: int) -> str | None:

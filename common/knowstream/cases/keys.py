@@ -7,7 +7,7 @@ from itertools import groupby
 import regex
 
 from knowstream.cases.case import Case
-from knowstream.data.text import Word, contains, folded, has_word, mentions, stated, words
+from knowstream.cases.text import Word, contains, folded, has_word, mentions, stated, words
 
 ARTICLE = regex.compile(r"((?i:the|a)|an|A[nN](?=\s+(?i:[aeiouh])))\s+")  # An Lushan has none
 LONGEST_ANSWER = 4  # words. A longer response is taken for a sentence around its answer

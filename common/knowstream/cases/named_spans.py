@@ -7,9 +7,9 @@ import unicodedata
 from typing import Any
 
 from knowstream.cases.case import Case
-from knowstream.data.passages import passage_rows
-from knowstream.data.rows import Row, filled
-from knowstream.data.text import Range, mentions, tidy
+from knowstream.cases.passages import passage_rows
+from knowstream.cases.text import Range, mentions, tidy
+from knowstream.files.rows import Row, filled
 
 RESERVED = re.compile(  # the names of the built-in spans and of the answers
     "context|query|key|subject|context_subject|answer_prompt|body|last|passage_.*|"

@@ -14,9 +14,9 @@ from typing import Any
 import regex
 
 from knowstream.cases.case import Case
-from knowstream.data.files import read_text
-from knowstream.data.text import Range, mentions
+from knowstream.cases.text import Range, mentions
 from knowstream.errors import NotApplicable, UserError
+from knowstream.files.formats import read_text
 
 DEFAULT_TEMPLATE = """\
 Answer each question in a few words.

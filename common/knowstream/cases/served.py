@@ -14,8 +14,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from knowstream.data.answers import read_answers
-from knowstream.data.messages import (
+from knowstream.cases.answers import read_answers
+from knowstream.cases.messages import (
     Message,
     documents,
     exact,
@@ -23,9 +23,9 @@ from knowstream.data.messages import (
     read_messages,
     read_response,
 )
-from knowstream.data.rows import Row
-from knowstream.data.sentences import lines, sentences
-from knowstream.data.text import Range, cut_out
+from knowstream.cases.sentences import lines, sentences
+from knowstream.cases.text import Range, cut_out
+from knowstream.files.rows import Row
 
 Served = dict[str, Any]
 LABELLED_QUESTION = re.compile(

@@ -8,9 +8,9 @@ from typing import Any
 import jinja2
 
 from knowstream.cases.case import Case, Unbuildable
+from knowstream.cases.messages import Message
 from knowstream.cases.prompts import add_further_spans, open_reply
-from knowstream.data.messages import Message
-from knowstream.data.text import Range
+from knowstream.cases.text import Range
 
 STAND_IN = re.compile(r"\U0010fffd(\d+)\U0010fffd")  # for a message's text: a private character
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from knowstream.cases.case import CONDITIONS, Case
 from knowstream.cases.keys import bare
-from knowstream.data.text import contains, stated
+from knowstream.cases.text import contains, stated
 
 
 def choose_attribute(case: Case) -> None:

@@ -7,22 +7,22 @@ from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
+from knowstream.cases.answers import holds_answer, read_answers, read_parts, read_planted
 from knowstream.cases.case import CONDITIONS, Case
 from knowstream.cases.named_spans import add_named_spans, span_entries
-from knowstream.cases.served import Served, read_served, texts_of, without_documents
-from knowstream.data.answers import holds_answer, read_answers, read_parts, read_planted
-from knowstream.data.inputs import Input
-from knowstream.data.passages import (
+from knowstream.cases.passages import (
     TRAINING_LISTS,
     listed_in,
     marked_rows,
     passage_rows,
     read_passage,
 )
-from knowstream.data.records import cloze_prompt, no_question, read_subject
-from knowstream.data.rows import FIELDS, Columns, OddRow, OddRows, Row, shared_columns
-from knowstream.data.text import contains, stated
+from knowstream.cases.records import cloze_prompt, no_question, read_subject
+from knowstream.cases.served import Served, read_served, texts_of, without_documents
+from knowstream.cases.text import contains, stated
 from knowstream.errors import warn
+from knowstream.files.inputs import Input
+from knowstream.files.rows import FIELDS, Columns, OddRow, OddRows, Row, shared_columns
 from knowstream.hashing import digest
 
 

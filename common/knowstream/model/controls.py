@@ -11,7 +11,7 @@ import re
 from functools import cached_property
 from typing import Any
 
-from knowstream.data.text import Range
+from knowstream.cases.text import Range
 
 PRIVATE_USE = 0x100000  # the first of 65,534 characters that no script uses
 

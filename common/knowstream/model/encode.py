@@ -10,7 +10,7 @@ from typing import Any
 from knowstream.cases.case import Case
 from knowstream.cases.keys import bare, is_content
 from knowstream.cases.prompts import joint
-from knowstream.data.text import Range, mentions, words
+from knowstream.cases.text import Range, mentions, words
 from knowstream.errors import UserError
 from knowstream.hashing import number
 from knowstream.model.controls import Controls

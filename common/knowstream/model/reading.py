@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from knowstream.cases.keys import is_content
-from knowstream.data.sentences import item_numbers, sentences
-from knowstream.data.text import Range, cut_out, words
+from knowstream.cases.sentences import item_numbers, sentences
+from knowstream.cases.text import Range, cut_out, words
 from knowstream.model.encode import gap, overlapping, users_ranges
 from knowstream.model.tokens import Skip, Tokens
 

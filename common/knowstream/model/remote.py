@@ -20,8 +20,8 @@ import tenacity
 from nnsight import CONFIG
 from nnsight.intervention.backends.remote import RemoteBackend, RemoteError
 
-from knowstream.data.storage import write_json
 from knowstream.errors import UserError, warn
+from knowstream.files.storage import write_json
 from knowstream.model.memory import OUT_OF_MEMORY
 
 T = TypeVar("T")

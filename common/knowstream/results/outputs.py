@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from knowstream.data.storage import FLAGS, NUMBERS, write_csv, write_file
+from knowstream.files.storage import FLAGS, NUMBERS, write_csv, write_file
 from knowstream.hashing import digest
 from knowstream.results import charts, groups, stats
 from knowstream.run.folder import Run

@@ -13,8 +13,8 @@ from typing import Any
 import pandas as pd
 
 from knowstream.cases.case import KEY_COLUMNS
-from knowstream.data.chunks import Chunks, Rows, as_chunks
 from knowstream.errors import UserError
+from knowstream.files.chunks import Chunks, Rows, as_chunks
 from knowstream.results import charts, findings, stages, stats
 from knowstream.results.outputs import Outputs
 from knowstream.run.experiment import Experiment

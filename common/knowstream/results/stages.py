@@ -10,8 +10,8 @@ import re
 import numpy as np
 import pandas as pd
 
-from knowstream.data.chunks import Rows, as_chunks
 from knowstream.errors import UserError
+from knowstream.files.chunks import Rows, as_chunks
 from knowstream.results import stats
 
 STAGES = ("refinement", "elicitation", "expression", "contestation")

@@ -11,7 +11,7 @@ import pandas as pd
 from pandas.api.types import is_string_dtype
 
 from knowstream.cases.case import CONDITIONS, KEY_COLUMNS, Case
-from knowstream.data.chunks import Chunks, Rows, as_chunks
+from knowstream.files.chunks import Chunks, Rows, as_chunks
 from knowstream.results import groups
 from knowstream.run.neurons import FEW_QUESTIONS
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from knowstream.cases import keys, prompts
+from knowstream.cases import keys, metrics, prompts
 from knowstream.cases.case import Case, Unbuildable
 from knowstream.cases.cutting import kept_range
 from knowstream.cases.served_prompt import write_served_prompt
 from knowstream.cases.targets import borrow_target, choose_attribute, pair_with_gold
-from knowstream.data import metrics
-from knowstream.data.text import contains, starts_with
+from knowstream.cases.text import contains, starts_with
 from knowstream.errors import warn
 from knowstream.hashing import digest
 from knowstream.run.dry_run import stand_in_answer

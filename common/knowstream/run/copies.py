@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from knowstream.data.storage import write_file, write_json
 from knowstream.errors import UserError, warn
+from knowstream.files.storage import write_file, write_json
 from knowstream.run.folder import UNTRAINED, Run
 from knowstream.run.migrate import FORMAT
 from knowstream.run.seal import seal_cases

@@ -13,7 +13,7 @@ import click
 import pandas as pd
 
 from knowstream.cases.case import Case
-from knowstream.data.text import words
+from knowstream.cases.text import words
 from knowstream.run.folder import Run
 
 

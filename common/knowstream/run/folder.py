@@ -16,10 +16,10 @@ import pandas as pd
 from filelock import FileLock, Timeout
 
 from knowstream.cases.case import KEY_COLUMNS, Case
-from knowstream.data.chunk_files import read_chunks
-from knowstream.data.chunks import Chunks
-from knowstream.data.storage import read_parquet, stamp, write_file, write_json
 from knowstream.errors import UserError, warn
+from knowstream.files.chunk_files import read_chunks
+from knowstream.files.chunks import Chunks
+from knowstream.files.storage import read_parquet, stamp, write_file, write_json
 from knowstream.run.migrate import FORMAT, upgraded_info, upgraded_rows
 
 REQUIRED = ("model", "commit", "precision", "template", "chat", "max_new_tokens", "seed", "layers")

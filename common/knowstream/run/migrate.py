@@ -17,7 +17,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from knowstream.cases.prompts import FACT_FORMS
-from knowstream.data.storage import (
+from knowstream.errors import UserError
+from knowstream.files.storage import (
     METADATA,
     about_of,
     explaining_damage,
@@ -26,7 +27,6 @@ from knowstream.data.storage import (
     replacing,
     write_parquet,
 )
-from knowstream.errors import UserError
 
 FORMAT = 4
 

@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from knowstream.cases.case import Case
-from knowstream.data.metrics import normalise
-from knowstream.data.storage import read_parquet
-from knowstream.data.text import fold
+from knowstream.cases.metrics import normalise
+from knowstream.cases.text import fold
 from knowstream.errors import NoNeurons, NothingToDo, UserError
+from knowstream.files.storage import read_parquet
 from knowstream.hashing import digest, number
 from knowstream.run.folder import Run
 

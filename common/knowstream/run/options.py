@@ -1,4 +1,4 @@
-"""The values of the options that the scripts share. `cli/flags.py` says what each one means."""
+"""The values of the options that the scripts share. `flags.py` says what each one means."""
 
 from __future__ import annotations
 

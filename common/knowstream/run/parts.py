@@ -16,8 +16,8 @@ from typing import Any
 
 import pandas as pd
 
-from knowstream.data.storage import about_of, open_parquet, read_parquet, write_parquet
 from knowstream.errors import UserError
+from knowstream.files.storage import about_of, open_parquet, read_parquet, write_parquet
 from knowstream.run.folder import Run
 
 

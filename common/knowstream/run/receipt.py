@@ -14,7 +14,7 @@ from typing import Any
 
 import click
 
-from knowstream.data.storage import stamp, write_json
+from knowstream.files.storage import stamp, write_json
 from knowstream.hashing import digest
 from knowstream.run.fingerprint import PACKAGE, describe
 from knowstream.run.folder import Run

@@ -8,9 +8,9 @@ import shutil
 from contextlib import suppress
 
 from knowstream.cases.case import KEY_COLUMNS
-from knowstream.data.chunk_files import joint_schema, read_chunks, write_chunks
-from knowstream.data.storage import write_file
 from knowstream.errors import UserError, warn
+from knowstream.files.chunk_files import joint_schema, read_chunks, write_chunks
+from knowstream.files.storage import write_file
 from knowstream.hashing import digest
 from knowstream.run.folder import Run
 from knowstream.run.migrate import FORMAT, migrate

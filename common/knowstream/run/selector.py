@@ -11,8 +11,8 @@ from typing import Any
 import pandas as pd
 
 from knowstream.cases.case import Case
-from knowstream.data.storage import write_parquet
 from knowstream.errors import UserError
+from knowstream.files.storage import write_parquet
 from knowstream.hashing import digest
 from knowstream.run.engine import Engine
 from knowstream.run.experiment import Experiment, Measurement

@@ -16,10 +16,10 @@ from typing import Any
 import pandas as pd
 
 from knowstream.cases.case import KEY_COLUMNS, Case
-from knowstream.data.chunk_files import joint_schema, newest_rows, write_chunks, write_tables
-from knowstream.data.chunks import Chunks
-from knowstream.data.storage import read_parquet, write_parquet
 from knowstream.errors import UserError, warn
+from knowstream.files.chunk_files import joint_schema, newest_rows, write_chunks, write_tables
+from knowstream.files.chunks import Chunks
+from knowstream.files.storage import read_parquet, write_parquet
 from knowstream.run.fingerprint import version
 from knowstream.run.folder import Run
 from knowstream.run.parts import Parts, read_about

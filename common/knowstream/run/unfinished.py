@@ -6,7 +6,7 @@ import json
 
 import pandas as pd
 
-from knowstream.data.storage import read_parquet
+from knowstream.files.storage import read_parquet
 from knowstream.hashing import digest
 from knowstream.run.folder import Run
 from knowstream.run.parts import Parts, read_about

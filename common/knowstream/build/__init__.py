@@ -1,0 +1,1 @@
+"""Step 01 alone: data sets, retrieval, fakes, and contexts for facts."""

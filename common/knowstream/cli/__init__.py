@@ -1,1 +1,0 @@
-"""What users call: options, a script's `step`, the `knowstream` command and the notebook's API."""

@@ -1,1 +1,0 @@
-"""Files and data sets in, cases out."""

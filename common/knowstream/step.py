@@ -1,0 +1,496 @@
+"""What a script's `main` is given. docs/api.md explains it, with examples."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import click
+import pandas as pd
+
+from knowstream.cases.case import CONDITIONS, KEY_COLUMNS, Case
+from knowstream.cases.documents import SAMPLE, find_documents, read_passages
+from knowstream.errors import NothingToDo, Stopped, UserError, warn
+from knowstream.files.chunks import Chunks
+from knowstream.files.inputs import Input
+from knowstream.files.rows import Columns
+from knowstream.files.storage import stamp, with_categories, write_file
+from knowstream.hashing import digest
+from knowstream.results import groups, selection, stages, stats
+from knowstream.results.closing import Closing
+from knowstream.results.counts import Counts
+from knowstream.results.outputs import Outputs
+from knowstream.results.reporting import Reporter
+from knowstream.run import building, copies, embeddings, exports, neurons
+from knowstream.run.engine import Engine
+from knowstream.run.experiment import Experiment, Measurement
+from knowstream.run.folder import Run
+from knowstream.run.journal import Journal, delete_abandoned_files
+from knowstream.run.measuring import Measurer
+from knowstream.run.options import Options
+from knowstream.run.receipt import REDRAWN
+from knowstream.run.seal import open_for_writing
+from knowstream.run.selector import Selector
+from knowstream.run.unfinished import Unfinished
+
+SPANS = ("context", "key", "query", "answer_prompt", "subject", "context_subject", "body", "last")
+UNRECORDED = ("run", "remote", "host", "dry_run", "untrained", "caller")
+
+
+class Step:
+    """One command on a run folder. It hands each request on to the part whose job that is."""
+
+    def __init__(self, name: str, options: Options, script_options: dict[str, Any]) -> None:
+        self.suffix = f"-{options.version}" if options.version else ""  # --as adds it to file names
+        self.name, self.script_options = name + self.suffix, script_options
+        self.engine = Engine(options, options.caller.run_at(options.run))
+        self.journal = Journal(self.name, self.recorded_options())
+        self.opened = False
+        self.spans: dict[str, Callable] = {}  # those that the script computes
+        self.selection: str | None = None  # the neuron file that it was asked for, of several
+        self.experiments: list[Experiment] = []  # all that `measure` was given
+        self.closing = Closing()
+
+    @property
+    def options(self) -> Options:
+        return self.engine.options
+
+    @property
+    def run(self) -> Run:
+        return self.engine.run
+
+    @property
+    def seed(self) -> int:
+        self.open()
+        return self.engine.seed
+
+    @property
+    def layers(self) -> int:
+        return int(self.open().info["layers"])
+
+    @property
+    def heads(self) -> int:
+        """The number of attention heads in a layer. Asking for it loads the model."""
+        self.open()
+        return int(self.engine.loaded.model.heads)
+
+    @cached_property
+    def measurer(self) -> Measurer:
+        self.open()
+        return Measurer(self.engine, self.journal)
+
+    @cached_property
+    def outputs(self) -> Outputs:
+        options = self.options
+        draws = options.caller.draws and not options.dry_run
+        return Outputs(self.run, options.key_source, draws, options.split, options.version)
+
+    def build(
+        self,
+        datasets: Iterable[str],
+        conditions: list[Callable],
+        recipe: Any,
+        corpus: str | None,
+        index: Path | None,
+        cases_from: Path | None = None,
+    ) -> dict[str, int]:
+        """Step 01: build and answer the cases that the run lacks. Returns each data set's rows."""
+        from knowstream.build.offer import offer  # no analysis needs this part of the package
+
+        offered = offer(self.engine, [*datasets], conditions, recipe, corpus, index, cases_from)
+        self.engine = building.update_cases(offered.engine, self.journal, offered.supply)
+        self.opened = True
+        self.settle()
+        skipped, _ = self.run.skips("cases")
+        self.journal.skipped.update(zip(skipped.condition, skipped.reason, strict=True))
+        if offered.unreadable:
+            self.journal.skipped["closed_book", "its row cannot be read"] += offered.unreadable
+        return offered.rows
+
+    def open(self) -> Run:
+        """The run, with its cases. With --cases, those that are missing are built."""
+        if not self.opened:
+            self.engine = building.use_cases_file(self.engine, self.journal)
+            if self.run.info and not self.run.cases:
+                raise UserError(
+                    f"{self.run.path} has lost its cases.jsonl. Restore it, or build the cases "
+                    "again with --overwrite."
+                )
+            if not self.run.cases:
+                raise UserError(
+                    f"{self.run.path} has no cases. Run 01_build_passages.py with this --run "
+                    "first, or give --cases FILE and --model."
+                )
+            if changes := self.engine.differences():
+                raise UserError(
+                    f"{self.run.path} was built with {' and '.join(changes)}. Leave that option "
+                    "out, or build the cases again: in a new --run folder, or with --overwrite."
+                )
+            self.engine.refuse_other_weights(self.engine.folder_changed)
+            open_for_writing(self.run, self.options.overwrite)
+            self.options.check_conditions(case.condition for case in self.run.cases)
+            if self.options.split:
+                groups.check(self.run.cases, self.options.split)
+            self.opened = True
+        return self.run
+
+    def turn_to_untrained(self) -> None:
+        """--untrained: go on in the folder that has this run's cases, but random weights."""
+        options = self.options
+        self.engine = Engine(replace(options, overwrite=False), self.run)
+        try:
+            run = self.open()
+        except UserError as error:
+            if "--overwrite" not in error.message:
+                raise
+            raise UserError(f"{error.message} Do that without --untrained first.") from None
+        if options.seed not in (None, run.info["seed"]):
+            warn("--seed does not change the weights, which the run's own seed draws.")
+        control = copies.for_untrained(run, options.overwrite, options.caller.run_at)
+        self.engine = Engine(replace(options, cases=None, revision=None), control)
+        self.journal, self.opened = Journal(self.name, self.recorded_options()), False
+        click.echo("Untrained control: random weights, on the trained model's cases and keys.")
+
+    def sample(self) -> set[str]:
+        """The ids within --limit."""
+        return building.sample(self.open().cases, self.options.limit, self.run.info["seed"])
+
+    def cases(self, questions: tuple[str, ...] = (), subjects: tuple[str, ...] = ()) -> list[Case]:
+        """The cases to measure. `questions` gives the default conditions for questions, and
+        `subjects` those for cases with a subject. `retrieved` and the user's conditions count as
+        `gold`."""
+        ids, options, chosen = self.sample(), self.options, []
+        further = tuple({case.condition for case in self.run.cases} - {*CONDITIONS})
+        asked = (*CONDITIONS, *further) if options.conditions == CONDITIONS else options.conditions
+        for case in self.run.cases:
+            usual = questions if case.kind == "question" else ()
+            usual += subjects if case.kind == "fact" or case.subject else ()
+            if options.kind:
+                taken = case.known if options.kind == "known" else case.kind == options.kind
+                usual = (usual or questions + subjects) if taken else ()
+            usual += ("retrieved", *further) if "gold" in usual else ()
+            if usual and case.condition in (asked or usual) and case.id in ids:
+                chosen.append(case)
+            elif options.kind and not usual:
+                self.journal.not_taken[case.key] = "of another --kind"
+            elif usual and asked and case.condition not in asked:
+                self.journal.not_taken[case.key] = f"whose {case.condition} case --conditions omits"
+            elif case.kind == "question" and not case.subject and case.condition in subjects:
+                self.journal.not_taken[case.key] = "with no subject"
+        return chosen
+
+    def add_span(self, name: str, positions: Callable) -> None:
+        """Give every case a span whose positions are `positions(case)`."""
+        self.spans[name] = positions
+
+    def check_spans(self, *names: str) -> None:
+        held = {name for case in self.open().cases for name in case.spans}
+        held |= {*SPANS, "planted", *self.spans}
+        if unknown := [n for n in names if n not in held and not re.fullmatch(r"passage_\d+", n)]:
+            raise UserError(
+                f"No case has a span {unknown[0]!r}. Choose one of {', '.join(sorted(held))}; "
+                'name it under "spans" in --cases; or compute it with step.add_span.'
+            )
+
+    def studied_span(self, edge: str) -> str | None:
+        """The end of an edge that a control replaces: the user's own span, or else the key."""
+        self.check_spans(*(ends := edge.split(">")))
+        users = (name for name in ends if name not in SPANS and not name.startswith("passage_"))
+        return next(users, "key" if "key" in ends else None)
+
+    def leave_out(self, cases: Iterable[Case], reason: str) -> None:
+        for case in cases:
+            self.journal.skipped[case.condition, reason] += 1
+            self.journal.left_out[case.key] = reason
+
+    def explain_n(self, cases: Iterable[Case], reason: str) -> None:
+        """Say why some means lack these cases, in words that follow a count. They are no skips."""
+        self.journal.unused.setdefault(reason, set()).update(case.key for case in cases)
+
+    def require(self, cases: list[Case]) -> None:
+        """Stop if there are none, with the reasons for which cases were left out."""
+        if not cases:
+            self.journal.require_results(self.run)
+
+    def borders(self, rule: str | None) -> list[int]:
+        """The first layers of stages 2, 3 and 4, by the value of --stages."""
+        flows = pd.DataFrame()
+        if rule == "fit":
+            if self.measurer.unmerged:
+                self.settle()
+            measured = f"attention_flow{self.suffix}" in self.measurer.tables
+            flows = self.run.chunks("attention_flow" + (self.suffix if measured else ""))
+        return stages.borders(rule or "quarters", self.layers, flows)
+
+    def embedding_std(self, cases: list[Case]) -> dict[str, float]:
+        self.open()
+        return embeddings.spread(self.engine, {case.dataset for case in cases})
+
+    def measure(
+        self,
+        experiments: list[Experiment],
+        variants: Callable,
+        trace: Callable,
+        rows: Callable,
+        *,
+        generates: bool = False,
+        whole: bool = False,
+        **how: Any,
+    ) -> None:
+        """Add to each experiment's table the rows that it lacks."""
+        self.open()
+        self.experiments += experiments
+        how["new_tokens"] = self.run.info["max_new_tokens"] if generates else 0
+        method = Measurement(self.engine, variants, trace, rows, spans=self.spans, **how)
+        self.measurer.fill(method.requests(experiments, self.suffix), method, whole)
+
+    def select_neurons(
+        self,
+        experiments: list[Experiment],
+        variants: Callable,
+        trace: Callable,
+        select: Callable,
+        plot: Callable,
+        options: dict[str, Any],
+        name: str | None = None,
+        set_aside: Iterable[Case] = (),
+        **how: Any,
+    ) -> neurons.Neurons:
+        """Add a value per neuron up over cases, `select` from the sums, and write the neuron file
+        with its summary and figure."""
+        if self.options.split:
+            raise UserError("Neurons are selected on all cases together. Leave --by out.")
+        self.journal.name = "kape" + self.suffix  # so that a script's other work deletes no file
+        limited = len({case.id for case in self.open().cases}) > len(self.sample())
+        options = options | {"limit": self.options.limit if limited else None}
+        options |= {"kind": self.options.kind, "key_source": self.options.key_source}
+        method = Measurement(self.engine, variants, trace, additive=True, spans=self.spans, **how)
+        name = "-".join(filter(None, [name, self.options.version]))
+        selector = Selector(self.engine, self.journal, method, options)
+        chosen = selector.select(experiments, select, name, set_aside)
+        self.selection, self.journal.redraws_all = chosen.file.stem, False
+        counted = [case for experiment in experiments for case in experiment.cases]
+        self.journal.selected_on = len(chosen.about["questions"]), counted
+        self.settle()
+        selection.summarise(self.outputs, chosen, select)
+        selection.draw(self.outputs, chosen, plot)
+        return chosen
+
+    def read_neurons(
+        self, files: list[Path | None], size: int | None = None
+    ) -> list[neurons.Neurons]:
+        """Neuron files, cut to one size. None stands for the run's kape.parquet."""
+        if not self.options.cases:
+            self.open()  # a run without cases is told of 01 before it is told of 06
+        planned = self.options.dry_run and self.options.caller.in_all
+        for file in files:
+            self.run.note(file or self.run.path / "kape.parquet")
+        return neurons.read_files(files, size, self.run, self.open, planned)
+
+    def existing(self, names: Iterable[str]) -> list[Path]:
+        """Those of these files that the run folder has."""
+        files = [self.open().path / name for name in names]
+        for file in files:
+            self.run.note(file)
+        return [file for file in files if file.is_file()]
+
+    def read_json(self, file: Path, *fields: str) -> dict[str, Any]:
+        """A file with these fields that a script has exported for the same model."""
+        self.open().note(file)
+        return exports.read(file, fields, self.run.info)
+
+    def passages(self, corpus: str | None, count: int) -> list[str]:
+        """The texts of a corpus's first passages; by default the bundled sample's."""
+        place = Input(corpus or SAMPLE / "passages.jsonl")
+        passages = read_passages(place, find_documents(place), Columns(None))
+        texts = [passage.text for passage in islice(filter(None, passages), count)]
+        if not texts:
+            raise UserError(f"No passage in {corpus} has a text. Give them in a column `text`.")
+        return texts
+
+    def settle(self) -> None:
+        """Between measuring and summarising. A dry run ends here, as do all shards but one."""
+        if self.options.dry_run:
+            if "measurer" in vars(self):
+                self.measurer.end_dry_run()
+            raise Stopped("")
+        if "measurer" in vars(self):
+            self.measurer.merge_all()
+        if self.journal.drawn_from is None:
+            drawn = self.journal.begin_summaries(self.run) == self.drawn_with()
+            if drawn and self.engine.turns.shard.count > 1:
+                raise Stopped("Everything asked for is measured and summarised already.", True)
+
+    def rows(self, name: str, compact: bool = True) -> pd.DataFrame:
+        """A whole table, every experiment in it, with the groups that summaries keep apart.
+        If `compact`, pandas 3 gets its text as categories, which take a quarter of the memory."""
+        self.settle()
+        self.journal.require_results(self.run)
+        stored = self.run.table(name + self.suffix)
+        rows = stats.with_members(stored, self.members)
+        if rows.empty and len(stored):
+            self.refuse_key_source()
+        return with_categories(rows) if compact else rows
+
+    def chunks(self, name: str) -> Chunks:
+        """The same rows, a few questions at a time, so that a table of any size fits in memory."""
+        self.settle()
+        self.journal.require_results(self.run)
+        stored = self.run.chunks(name + self.suffix)
+        chunks = stored.map(lambda rows: stats.with_members(rows, self.members))
+        chunks = chunks.kept_if_small(lambda: stamp(self.run.path / f"{name}{self.suffix}.parquet"))
+        if not chunks and stored:
+            self.refuse_key_source()
+        return chunks
+
+    @cached_property
+    def members(self) -> pd.DataFrame:
+        return stats.group_members(self.run.cases, self.options.key_source, self.options.split)
+
+    def refuse_key_source(self) -> None:
+        if not self.outputs.files:
+            raise NothingToDo(
+                f"No measured case has the key source {self.options.key_source}. Choose another "
+                "--key-source, or leave it out."
+            )
+
+    def gathered(self, name: str, cases: list[Case], **columns: Any) -> pd.DataFrame:
+        """These cases' rows with these values, for a measurement that depends on all of them. Only
+        the last shard gets past here. A dry run does, with the rows there are."""
+        if not self.options.dry_run:
+            self.measurer.merge_all()
+        keys = pd.DataFrame([case.key for case in cases], columns=KEY_COLUMNS, dtype=str)
+        table = self.run.table(name + self.suffix).merge(keys)
+        for column, value in columns.items() if len(table) else ():
+            table = table[table[column] == value]
+        return table
+
+    @property
+    def reporter(self) -> Reporter:
+        return Reporter(self.outputs, self.layers, self.experiments)
+
+    def report(
+        self,
+        name: str,
+        title: str,
+        rows: Chunks | pd.DataFrame,
+        measures: str | dict[str, str],
+        **how: Any,
+    ) -> pd.DataFrame:
+        """Summarise and draw the rows. Returns the summary of which `finish` prints a table."""
+        self.settle()
+        printed = self.reporter.report(name, title, rows, measures, **how)
+        self.closing.reports.append(printed)
+        return printed.summary
+
+    def plot(self, y_title: str, panels: list[str], **how: Any) -> Callable:
+        """The `plot` with which `report` draws, for `figures`."""
+        return self.reporter.plot(y_title, panels, **how)
+
+    def summary(self, name: str, table: pd.DataFrame, caption: str) -> None:
+        if not self.options.dry_run:
+            self.outputs.summary(name, table, caption)
+
+    def figure(self, name: str, title: str, chart: Any) -> None:
+        self.outputs.figure(name, chart, title)
+
+    def figures(
+        self,
+        name: str,
+        title: str,
+        summary: pd.DataFrame,
+        plot: Callable,
+        usual: dict[str, Any] | None = None,
+    ) -> None:
+        self.outputs.figures(name, title, summary, plot, usual)
+
+    def stem(self, name: str, group: str = "") -> str:
+        return self.outputs.stem(name, group)
+
+    def export(self, name: str, content: str | bytes | None, read_by: str = "") -> None:
+        """Write a file that is made from the rows into the run folder. None deletes the file.
+        If it changes, the summaries of the step that it is `read_by` are out of date, and go."""
+        if self.options.dry_run:
+            return
+        file = self.run.path / name
+        with self.run.locked():
+            content = content.encode() if isinstance(content, str) else content
+            if content is None:
+                self.run.discard(name)
+            elif not file.exists() or file.read_bytes() != content:
+                if file.exists() and self.journal.discard_summaries(
+                    self.run, read_by + self.suffix
+                ):
+                    warn(
+                        f"{name} has changed, so the results of `{read_by}` are gone. Run it again."
+                    )
+                self.journal.record_table(self.run, name, has_rows=False)
+                write_file(file, content)
+        if name not in self.journal.written:
+            self.journal.written.append(name)
+
+    def drawn_with(self) -> str:
+        """What the step's summaries depend on, beside its rows."""
+        split = [self.options.split] if self.options.split else []
+        given = str(sorted(self.script_options.items()))
+        return digest(given, self.options.key_source, len(self.run.cases), *split)
+
+    def recorded_options(self) -> dict[str, Any]:
+        given = {**vars(self.options), **self.script_options}
+        options = {name: v for name, v in given.items() if v is not None and name not in UNRECORDED}
+        return dict(json.loads(json.dumps(options, default=str)))
+
+    def record(self) -> None:
+        """Enter the command in run.json."""
+        command = {"options": self.recorded_options(), **self.engine.ran()}
+        takes_all = self.name == "build_passages" or self.sample() == {c.id for c in self.run.cases}
+        state: dict[str, Any] = {"script": sys.argv[0]} if self.suffix else {}
+        state |= {"drawn_with": self.drawn_with(), "takes_all": takes_all}
+        state["unfinished"] = Unfinished(self.run, self.journal.name).lines()
+        gone = self.journal.record(self.run, command, self.outputs.files, **state)
+        if gone and (self.options.key_source or self.options.split):
+            warn(
+                "other summaries of this step lacked the new rows and are gone. The same command "
+                "without --key-source or --by draws them again."
+            )
+
+    def conclude(
+        self, finding: Callable[..., list[str]], *data: Any, checked: bool = False
+    ) -> None:
+        """Have `finish` print the sentences `finding(*data)`, if the script is as it was released
+        or the user has `checked` their wording."""
+        self.closing.conclude(lambda: finding(*data), checked)
+
+    def finish(self, results: dict[str, pd.DataFrame] | None = None) -> None:
+        """Record the command, and print its finding, results, skips and files."""
+        if self.options.dry_run:
+            self.settle()
+        journal, replaced = self.journal, self.engine.replaces
+        listed = [(*what, count) for what, count in sorted(journal.skipped.items())]
+        skipped = pd.DataFrame(listed, columns=["condition", "reason", "cases"])
+        name = journal.name.removesuffix(self.suffix)
+        self.summary(f"{name}_skipped", skipped, "What was left out, and why.")
+        self.record()
+        asked = self.measurer.asked if "measurer" in vars(self) else []
+        sample = building.sample(self.run.cases, self.options.limit, self.run.info["seed"])
+        counts = Counts(self.run.cases, self.members, sample, journal, asked)
+        self.engine.close()
+        for parts in journal.attempts:
+            parts.clear()
+        journal.held.close()
+        files = [name for name in journal.written if (self.run.path / name).exists()]
+        if replaced and not self.options.caller.in_all:
+            replaced.replace_with(self.run.path)
+            self.engine.run, self.engine.replaces = replaced, None
+        delete_abandoned_files(self.run.path)
+        if not journal.changed:
+            click.echo(REDRAWN)
+        self.closing.show(results or {}, skipped, counts)
+        click.echo(f"\nWrote in {self.run.path}: {', '.join(files + self.outputs.listing())}")

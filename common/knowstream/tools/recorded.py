@@ -1,0 +1,49 @@
+"""The commands that run.json records for a step, as arguments that would run them again."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import click
+
+from knowstream import flags, shipped
+
+NOT_REPEATED = ("model", "overwrite", "shard", "version")  # the run or the step's name has them
+OF_CASES = ("cases", "columns", "encoding")  # the run holds the cases that these have read
+OF_SUMMARIES = ("split", "key_source")  # the report needs whole summaries; 06 selects by the second
+
+
+def repeats(name: str, entry: dict[str, Any]) -> list[list[str]]:
+    """The options of the command that stopped early, or else of each one that has measured
+    something. `entry` is what run.json has under the step's name."""
+    recorded = [command.get("options", {}) for command in entry.get("commands", [])]
+    if entry.get("stale") and "begun" in entry:
+        recorded = [entry["begun"]]
+    command = click.Command(name, params=[*flags.SHARED, *flags.ANALYSIS])
+    if (step := name.partition("-")[0].replace("_", "-")) in shipped.FILES:
+        command = shipped.script(step).main
+    defaults = command.make_context(step, [], resilient_parsing=True).params
+    defaults = json.loads(json.dumps(defaults, default=str))
+    params, each = {param.name: param for param in command.params}, []
+    for options in recorded:
+        if "-" not in name and step in shipped.FILES and options.keys() - params.keys():
+            continue  # it has options that this script does not take
+        dropped = NOT_REPEATED + OF_CASES * ("cases" in options) + OF_SUMMARIES * (step != "kape")
+        chosen = {n: v for n, v in options.items() if n not in dropped and v != defaults.get(n)}
+        each.append(tuple(a for n, v in chosen.items() for a in arguments(n, v, params.get(n))))
+    return [[*given] for given in dict.fromkeys(each)] or [[]]
+
+
+def arguments(name: str, value: Any, param: click.Parameter | None) -> list[str]:
+    flag = param.opts[0] if param else "--" + name.replace("_", "-")
+    if isinstance(value, bool):
+        return [flag] if value else param.secondary_opts[:1] if param else []
+    if not isinstance(value, list):
+        return [flag, str(value)]
+    texts = [*map(str, value)]
+    if not texts or (param and param.multiple):
+        return [word for one in value for word in arguments(flag[2:], one, None)]
+    if param and isinstance(param.type, flags.Names) and tuple(texts) == param.type.choices:
+        return [flag, "all"]
+    return [flag, *texts] if param and param.nargs > 1 else [flag, ",".join(texts)]

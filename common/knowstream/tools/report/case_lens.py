@@ -1,0 +1,140 @@
+"""One case's logit lens, with each answer's words and the layer at which one overtakes another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import altair as alt
+import numpy as np
+
+from knowstream.cases.case import KEY_COLUMNS, Case
+from knowstream.cases.metrics import normalise
+from knowstream.results import charts
+from knowstream.run.folder import Run
+from knowstream.tools.report import case_curves
+from knowstream.tools.report.embedding import Figure
+from knowstream.tools.report.evidence import papers_table
+
+TITLE = "Logit lens"
+TARGETS = ("internal", "external", "planted")
+
+
+@dataclass
+class Reading:
+    """The lens on one token of an answer."""
+
+    targets: list[str]  # several, if their curves are one and the same
+    answer: str
+    token: int
+    token_text: str | None  # older runs did not record it
+    offset: int  # the token's place in the answer
+    differ: bool  # whether the internal and the external answer differ in some token
+    logprobs: np.ndarray  # by layer; NaN where not measured
+
+    @property
+    def name(self) -> str:
+        return f"{quoted(self.answer)} ({' = '.join(self.targets)})"
+
+    @property
+    def label(self) -> str:
+        token = f"no. {self.token}" if self.token_text is None else f"\u201c{self.token_text}\u201d"
+        return f"{self.name}, token {token}"
+
+    def coincides_with(self, other: Reading) -> bool:
+        return (self.token, self.offset) == (other.token, other.offset) and np.allclose(
+            self.logprobs, other.logprobs, atol=1e-3, equal_nan=True
+        )
+
+    def competes_with(self, internal: Reading) -> bool:
+        """Whether the two are different answers, whose tokens were read after the same text."""
+        parted = self.differ and "external" in self.targets
+        return (
+            self.offset == internal.offset
+            and (self.offset == 0 or parted)
+            and self.token != internal.token
+            and normalise(self.answer) != normalise(internal.answer)
+        )
+
+
+def quoted(answer: str) -> str:
+    words = " ".join(answer.split())
+    return f"\u201c{words if len(words) <= 24 else words[:23] + chr(0x2026)}\u201d"
+
+
+def contest(one: Reading, other: Reading) -> tuple[str, int | None]:
+    """Which answer ends ahead, in words, and the layer from which it stays so if it was not
+    always. Only layers at which both were measured count."""
+    margins = one.logprobs - other.logprobs
+    layers = np.flatnonzero(np.isfinite(margins))
+    if not len(layers) or margins[layers[-1]] == 0:
+        return "", None
+    winner, loser = (one, other) if margins[layers[-1]] > 0 else (other, one)
+    behind = layers[margins[layers] * np.sign(margins[layers[-1]]) <= 0]
+    every = "every layer" if len(layers) == len(margins) else "every measured layer"
+    if not len(behind):
+        return f"{winner.name} is ahead of {loser.name} at {every}.", None
+    layer = int(layers[layers > behind[-1]][0])
+    when = "at" if layer == behind[-1] + 1 else "by"  # it may have happened in a gap
+    stays = f", and is ahead at {every} from there on" if layer < layers[-1] else ""
+    changes = np.count_nonzero(np.diff(margins[layers] > 0))
+    last = f" That is the last of {changes} changes of the lead." if changes > 1 else ""
+    return f"{winner.name} overtakes {loser.name} {when} layer {layer}{stays}.{last}", layer
+
+
+@cache
+def chart_of(layers: int, colours: tuple[str, ...]) -> Any:
+    """A case's curves, with a dashed line at each layer in the parameter `overtaken`."""
+    chart = case_curves.chart_of("Log-probability", layers, colours, 1)
+    dashes = alt.Chart().mark_rule(strokeDash=[4, 3]).encode(charts.layer_axis(layers))
+    return chart + dashes.transform_filter("indexof(overtaken, datum.layer) >= 0")
+
+
+def figure(readings: list[Reading], layers: int) -> Figure:
+    lines: list[Reading] = []
+    for reading in readings:
+        if twin := next((line for line in lines if line.coincides_with(reading)), None):
+            twin.targets += reading.targets
+        else:
+            lines.append(reading)
+    first, *others = lines
+    rivals = [r for r in others if "internal" in first.targets and r.competes_with(first)]
+    contests = [contest(rival, first) for rival in rivals]
+    note = " ".join(sentence for sentence, _ in contests).strip()
+    if "internal" in first.targets and not note:
+        note = "No contest: the other answers agree with the internal one, or are read elsewhere."
+    labels = [line.label for line in lines]
+    if len({line.offset for line in lines}) > 1:  # the same token can stand at two places
+        labels = [f"{line.label} at position {line.offset + 1}" for line in lines]
+        note = f"{note} Positions count an answer's tokens, with any leading space.".strip()
+    chart = chart_of(layers, tuple(charts.COLOURS[line.targets[0]] for line in lines))
+    curves = {label: line.logprobs for label, line in zip(labels, lines, strict=True)}
+    made = case_curves.figure(chart, curves, TITLE, note)
+    made["params"]["overtaken"] = sorted({layer for _, layer in contests if layer is not None})
+    return made
+
+
+def figures_by_case(run: Run, cases: list[Case]) -> Iterator[tuple[tuple, Figure]]:
+    where = {"id": tuple({case.id for case in cases}), "component": "residual"}
+    rows = papers_table(run, "logit_lens", where)
+    if rows.empty:
+        return
+    layers = run.info["layers"]
+    curve = [*KEY_COLUMNS, "target"]
+    wide = rows.pivot_table("logprob", curve, "layer").reindex(columns=range(layers))
+    logprobs = dict(zip(wide.index, wide.to_numpy(float), strict=True))
+    tokens: dict[tuple, Any] = rows.drop_duplicates(curve).set_index(curve).to_dict("index")
+    for case in cases:
+        readings = []
+        for target in TARGETS:
+            if (*case.key, target) not in logprobs:
+                continue
+            row = tokens[*case.key, target]
+            answer = case.scored_answers().get(target, "")
+            text = row["token_text"] if isinstance(row.get("token_text"), str) else None
+            read = row["token"], text, row["offset"], row["differ"]
+            readings.append(Reading([target], answer, *read, logprobs[*case.key, target]))
+        if readings:
+            yield case.key, figure(readings, layers)

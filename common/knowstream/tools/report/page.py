@@ -1,0 +1,179 @@
+"""The report's page, and the tables that go beside it. templates/ has its text and its script."""
+
+from __future__ import annotations
+
+import base64
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pandas as pd
+
+from knowstream.errors import warn
+from knowstream.files.storage import as_csv, read_csv
+from knowstream.results import charts
+from knowstream.results.stats import SMALLEST_SET
+from knowstream.run.folder import Run
+from knowstream.run.neurons import FEW_QUESTIONS
+from knowstream.shipped import SCRIPTS
+from knowstream.tools.report import (
+    answers,
+    case_viewer,
+    claim_figures,
+    claim_table,
+    embedding,
+    opening,
+    paper_figures,
+    table2,
+    terms,
+)
+
+TEMPLATES = Path(__file__).parent / "templates"
+QUESTIONS = {  # in the order of the scripts' numbers
+    "build_passages": "What does the model answer, with and without a passage?",
+    "attention_flow": "Where does attention carry the model's answer from the passage?",
+    "saliency": "Which of those flows does the answer depend on?",
+    "knockout": "What happens when a flow is cut?",
+    "causal_tracing": "Where is a fact recalled, with and without context?",
+    "kape": "Which neurons fire only without a passage, or only with one?",
+    "deactivate": "What does the model answer without those neurons?",
+    "logit_lens": "In which layers does each answer come to the fore?",
+    "sources": "Did each sentence of an answer come from the documents, and from which?",
+    "heads": "Which attention heads carry the answer?",
+    "dial": "Does scaling neurons move the answer between the passage and memory?",
+    "patching": "Which activations carry the difference between two conditions?",
+    "many_passages": "Which of several passages does the answer come from?",
+    "gates": "Which heads turn the model towards the passage, and which towards its memory?",
+    "peers": "Which way of turning the model works best, and at what cost?",
+}
+# The columns that hold documents' text, or responses, which can copy it.
+QUOTING = ["source_text", "text", "unsupported_words", "response", "response_normal"]
+
+
+def as_base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()
+
+
+def step_title(name: str) -> str:
+    step, _, version = name.partition("-")
+    title = step.replace("_", " ")
+    if step in QUESTIONS:
+        title = f"{list(QUESTIONS).index(step) + 1:02} {title}"
+    return f"{title}, as {version}" if version else title
+
+
+def step_files(run: Run, name: str, command: str, quotes: bool) -> dict[str, Any]:
+    """What one run holds for one step. Without `quotes`, no table has text from a passage."""
+    step = run.info.get("steps", {}).get(name, {})
+    figures = []
+    tables = []
+    for file, caption in step.get("outputs", {}).items():
+        path = run.path / file
+        if file.endswith(".svg") and path.is_file():
+            figures.append({"file": file, "caption": caption, "data": as_base64(path.read_bytes())})
+        elif file.endswith(".csv") and path.is_file():
+            table = read_csv(path, numbers=False)
+            hidden = [column for column in table if column in QUOTING]
+            if hidden and not quotes:
+                table = table.drop(columns=hidden)
+                caption += f" --viewed 0 leaves out {', '.join(hidden)}."
+            rows = table.to_numpy().tolist()
+            tables.append({"file": file, "caption": caption, "header": [*table], "rows": rows})
+    if step.get("stale"):
+        warn(f"{name} stopped early, so its summaries lack its newest rows. Finish it: {command}")
+    if step.get("behind"):
+        warn(f"{name} lacks the run's newest cases. Measure them: {command}")
+    return {"run": run, "state": step, "command": command, "figures": figures, "tables": tables}
+
+
+def introduction(run: Run, claims: pd.DataFrame) -> dict[str, Any]:
+    """What the page says about one run as a whole."""
+    is_tried = any(claims.choices) and "out of date" not in set(claims.robustness)
+    figure = run.path / "figures/robustness.svg"
+    controls = {}
+    if not is_tried:
+        controls["To try other choices"] = claim_table.command(run, "robustness")
+    if not any(claims.untrained):
+        controls["For the untrained control, add --untrained to a step"] = (
+            f"knowstream attention-flow --run {shlex.quote(str(run.path))} --untrained"
+        )
+    return {
+        "run": run,
+        "name": f"{Path(run.model).name} ({run.path})",
+        "uses_sample": opening.uses_sample(run),
+        "sentences": opening.sentences(run),
+        "tally": claim_figures.tally(claims.verdict),
+        "robustness": as_base64(figure.read_bytes()) if is_tried and figure.is_file() else "",
+        "controls": {} if run.info.get("untrained") else controls,
+    }
+
+
+def compose(
+    runs: list[Run], viewed: int, step_command: Callable[[Run, str], str]
+) -> tuple[str, dict[str, str], list[list[dict[str, Any]]]]:
+    """The page, the files that go beside it, and for each claim its row in every run.
+    `step_command` gives the command that runs a step, by the step's name."""
+    names = set(SCRIPTS).union(*(run.info.get("steps", {}) for run in runs))
+    steps = [
+        {
+            "name": name,
+            "title": step_title(name),
+            "question": QUESTIONS.get(name.partition("-")[0], ""),
+            "columns": [step_files(run, name, step_command(run, name), viewed > 0) for run in runs],
+        }
+        for name in sorted(names, key=step_title)
+    ]
+
+    claims, tests = zip(*map(claim_table.judge, runs), strict=True)
+    files = {"claims.csv": as_csv(pd.concat(claims)), "claims_tests.csv": as_csv(pd.concat(tests))}
+    table = table2.table2(runs)
+    if len(table):
+        files["table2.csv"] = as_csv(table)
+        files["table2.md"] = table2.as_markdown(table)
+        files["table2.tex"] = table2.as_latex(table)
+
+    introductions = list(map(introduction, runs, claims))
+    by_claim = claim_figures.side_by_side(claims, tests)
+    wang = [paper_figures.described(exhibit, runs) for exhibit in paper_figures.WANG]
+    ghosh = [paper_figures.described(exhibit, runs) for exhibit in paper_figures.GHOSH]
+    questions = [case_viewer.questions(run, viewed) for run in runs]
+    for_script = {
+        "runs": [
+            {
+                "id": str(run.path),
+                "name": about["name"],
+                "model": run.model,
+                "sample": about["uses_sample"],
+                "questions": shown,
+                "total": len({case.id for case in run.cases}),
+            }
+            for run, about, shown in zip(runs, introductions, questions, strict=True)
+        ],
+        "claims": {row[0]["claim"]: [claim["figures"] for claim in row] for row in by_claim},
+        "exhibits": {exhibit["name"]: exhibit["views"] for exhibit in wang + ghosh},
+    }
+
+    loader = jinja2.FileSystemLoader(TEMPLATES)
+    jinja = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    text = jinja.get_template("report.html.j2").render(
+        runs=runs,
+        introductions=introductions,
+        steps=steps,
+        claims=by_claim,
+        any_tested=any(map(len, tests)),
+        wang=wang,
+        ghosh=ghosh,
+        viewer_terms=case_viewer.terms(questions),
+        terms_in=terms.terms_in,
+        answers=[answers.answers(run, viewed) for run in runs],
+        table2=table2.cells(table) if len(table) else [],
+        table2_command=claim_table.remedy(runs[0], False, "kape", "deactivate"),
+        downloads={name: as_base64(text.encode()) for name, text in files.items()},
+        json=embedding.as_json(for_script),
+        vega=charts.vega_script(),
+        few_questions=FEW_QUESTIONS,
+        smallest_set=SMALLEST_SET,
+    )
+    return text, files, by_claim

@@ -1,0 +1,1 @@
+"""`knowstream robustness`: the papers' claims again, under other choices."""

@@ -1,0 +1,136 @@
+"""Measure the claims under one choice, and read back what is stored of it.
+
+Each choice has a run of its own, so the user's run keeps its rows as they are.
+"""
+
+from __future__ import annotations
+
+import io
+import shutil
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
+from typing import Any
+
+from knowstream.errors import NotApplicable, NothingToDo, Stopped, UserError, warn
+from knowstream.files.storage import write_file
+from knowstream.run import building, copies
+from knowstream.run.folder import ROBUSTNESS, Run
+from knowstream.run.options import Caller
+from knowstream.shipped import as_arguments, script
+from knowstream.tools.report import robustness
+from knowstream.tools.report.evidence import Evidence
+from knowstream.tools.report.paper_claims import CLAIMS, tracing_of
+from knowstream.tools.robustness import choices
+from knowstream.tools.robustness.choices import CHOICES, OF_FACTS, Choice
+
+PASSED_ON = ("remote", "host", "device", "batch_tokens", "job_seconds", "wait_seconds", "dry_run")
+LEFT_OUT = "left_out.txt"  # in a choice's folder: why the model does not allow it
+
+
+class Sweep:
+    def __init__(self, run: Run, shared: dict[str, Any], caller: Caller, scratch: Path) -> None:
+        self.run, self.caller, self.scratch = run, caller, scratch
+        self.limit, self.overwrite = shared["limit"], shared["overwrite"]
+        self.is_dry, self.passed_on = shared["dry_run"], {n: shared[n] for n in PASSED_ON}
+
+    def start(self, step: str, folder: Path, arguments: list[str]) -> None:
+        """Run one script, without its tables. Of two limits, the lower one counts."""
+        command = script(step).main
+        arguments = [*arguments, *as_arguments(self.passed_on | {"run": folder})]
+        limits = [command.make_context(step, [*arguments]).params["limit"], self.limit]
+        arguments += as_arguments({"limit": min(filter(None, limits), default=None)})
+        with redirect_stdout(io.StringIO()), suppress(Stopped):
+            command(arguments, standalone_mode=False, obj=self.caller)
+
+    def prepare(self, choice: Choice, folder: Path) -> Run:
+        """Give the folder its cases."""
+        run_at = self.caller.run_at
+        if not (choice.setup or choice.recipe):
+            return copies.copy_cases(self.run, run_at(folder), overwrite=False)
+        options = choices.building(choice, self.run, self.scratch)
+        options["dtype"] = None if self.passed_on["remote"] else self.run.info["precision"]
+        words, was_built = options.pop("words", []), bool(run_at(folder).cases)
+        self.start("build-passages", folder, [*words, *as_arguments(options)])
+        if (built := run_at(folder)).info["commit"] != self.run.info["commit"]:
+            raise UserError(
+                f"{self.run.info['model']} has changed since {self.run.path} was made. Get that "
+                "version back, or build the run again."
+            )
+        if choice.recipe:
+            self.check_facts(built)
+        if self.is_dry and choice.recipe and not was_built:  # only answers show which are known
+            built.write_cases(self.run.cases)
+        return built
+
+    def check_facts(self, built: Run) -> None:
+        """Other contexts are built from the user's file, which may have changed."""
+        facts = [case for case in self.run.cases if case.kind == "fact"]
+        ids = building.sample(facts, self.limit, self.run.info["seed"])
+        prompts = {case.id: case.question for case in built.cases}
+        if any(prompts.get(case.id) != case.question for case in facts if case.id in ids):
+            if not self.is_dry:
+                shutil.rmtree(built.path)
+            raise UserError(
+                f"The file of facts has changed since {self.run.path} was built. Restore it, or "
+                "name other --choices."
+            )
+
+    def measure(self, name: str, claims: list[str]) -> None:
+        """Raises `NothingToDo`, with the reason, if the choice cannot be tried."""
+        choice, folder = CHOICES[name], self.run.path / ROBUSTNESS / name
+        if self.is_dry and self.overwrite:
+            folder = self.scratch / name  # which is empty
+        elif self.overwrite and folder.exists():
+            shutil.rmtree(folder)
+        if self.limit and choices.selects_neurons(self.run) and {*claims} & {"W8", "W9"}:
+            warn("--limit would select the neurons on fewer questions, so W8 and W9 are not tried.")
+            claims = [claim for claim in claims if claim not in ("W8", "W9")]
+        try:
+            choices.borders(choice, self.run)
+            if not (claims := [claim for claim in claims if choice.measures_again(claim)]):
+                return
+            built = self.prepare(choice, folder)
+        except NotApplicable as reason:
+            if not self.is_dry:
+                write_file(folder / LEFT_OUT, reason.cause)
+            raise NothingToDo(reason.cause) from None
+        if not self.is_dry:
+            claims = [claim for claim in claims if changes(choice, claim, built, self.run)]
+        if not claims:
+            raise NothingToDo("It changes none of the cases that these claims take.")
+        for step, arguments in choices.measuring(choice, self.run, claims):
+            try:
+                self.start(step, folder, arguments)
+            except NothingToDo as error:
+                warn(f"under {name}: {error.message}")
+
+
+def changes(choice: Choice, claim: str, built: Run, run: Run) -> bool:
+    """Whether the choice makes a difference to any case that the claim takes."""
+    cases = [case for case in built.cases if case.condition in CLAIMS[claim].conditions]
+    cases = [c for c in cases if (c.known if claim in OF_FACTS else c.kind == "question")]
+    if choice.corrupts_context:
+        return any("context_subject" in case.spans for case in cases)
+    before = {case.key: (case.prompt, case.external_answer) for case in run.cases}
+    is_new = (before.get(c.key) not in (None, (c.prompt, c.external_answer)) for c in cases)
+    return bool(choice.shift) or not cases or any(is_new)
+
+
+def stored(run: Run, name: str, claims: list[str]) -> robustness.Alternative:
+    """What this and earlier commands have measured under a choice, for the claims it applies to."""
+    choice, folder = CHOICES[name], run.path / ROBUSTNESS / name
+    alternative = robustness.Alternative(name, choice.kind, {})
+    with suppress(NotApplicable):
+        borders, built = choices.borders(choice, run), Run(folder)
+        steps = built.info.get("steps", {})
+        for claim in claims if built.cases or not (folder / LEFT_OUT).exists() else ():
+            needed = (step.replace("-", "_") for step in CLAIMS[claim].steps)
+            if not choice.measures_again(claim):
+                alternative.evidence[claim] = Evidence(run, borders)
+            elif not built.cases or any(steps.get(step, {}).get("stale") for step in needed):
+                alternative.evidence[claim] = None
+            elif changes(choice, claim, built, run):
+                tracing = tracing_of(run) if claim == "G1" else {}
+                tracing["corrupt_context"] = choice.corrupts_context
+                alternative.evidence[claim] = Evidence(built, borders, tracing)
+    return alternative
