@@ -1,4 +1,4 @@
-"""The scripts that come with knowstream: their files, their modules, and the options to start one with."""
+"""The scripts that come with knowstream, and the options to start one with."""
 
 from __future__ import annotations
 
