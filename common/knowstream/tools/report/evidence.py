@@ -22,6 +22,7 @@ from knowstream.tools.report.columns import SUBJECT_CORRUPTED
 
 ARTICLES = (["a"], ["an"], ["the"])
 BY_KEY = ("attention_flow", "saliency", "knockout")  # the tables whose numbers depend on the key
+UNUSED = ["ran_on", "precision", "token_text"]  # no claim reads them, and text takes much memory
 
 
 @dataclass
@@ -150,7 +151,7 @@ def papers_rows(run: Run, name: str, where: dict[str, Any]) -> Chunks:
 
 
 def papers_table(run: Run, name: str, where: dict[str, Any]) -> pd.DataFrame:
-    """The same rows in one DataFrame, with plain text in its columns."""
+    """The same rows in one DataFrame."""
     return papers_rows(run, name, where).collect()
 
 
@@ -195,7 +196,7 @@ class Evidence:
         stage = {"stage": where.pop("stage")} if "stage" in where else {}
 
         def described(rows: pd.DataFrame) -> pd.DataFrame:
-            rows = stats.with_members(rows, members)
+            rows = stats.with_members(rows.drop(columns=UNUSED, errors="ignore"), members)
             if "layer" in rows:
                 rows["stage"] = 1 + np.searchsorted(self.quarters, rows.layer, side="right")
             return having(rows, stage)
