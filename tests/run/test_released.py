@@ -37,7 +37,7 @@ from released_runs import COMMANDS, commands, counting_passes
 
 FIXTURES = ROOT / "tests/fixtures"
 MODEL = FIXTURES / "model"
-OPTIONS = {  # with which the folders format-1 to format-3 were made
+OPTIONS = {  # with which the folders format-1 to format-4 were made
     "build_passages": "--dataset sample --limit 3 --max-new-tokens 3 --ner none",
     "causal_tracing": "--samples 2 --limit 1 --kind fact --roles last_subject,last",
     "kape": "--lowest 0.2",
@@ -71,7 +71,7 @@ def with_model(folder):
     return folder
 
 
-@pytest.fixture(params=[1, 2, 3], ids="format-{}".format)
+@pytest.fixture(params=quick_only([1, 3], [1, 2, 3, 4]), ids="format-{}".format)
 def stored(request, tmp_path):
     name = f"format-{request.param}"
     copy = shutil.copytree if (FIXTURES / name).is_dir() else shutil.unpack_archive
