@@ -22,8 +22,8 @@ import click
 from knowstream.build import bm25
 from knowstream.build.corpus import Corpus
 from knowstream.build.sources import read_sources
+from knowstream.cases.rows import Columns
 from knowstream.files.formats import records_and_faults
-from knowstream.files.rows import Columns
 
 
 def timed(work: Callable[[Path], Any], file: Path) -> str:

@@ -11,8 +11,8 @@ import pandas as pd
 from knowstream.build.corpus import Corpus
 from knowstream.build.retrieval import Retriever
 from knowstream.build.sources import read_sources
+from knowstream.cases.rows import Columns
 from knowstream.cases.text import contains
-from knowstream.files.rows import Columns
 from knowstream.results import stats
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"

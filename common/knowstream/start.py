@@ -118,10 +118,13 @@ def show_next(step: Step) -> None:
     """Name the command that usually follows. That is the report, if no script does."""
     options = step.options
     name = step.name.removesuffix(step.suffix) if step.selection else step.name
-    if name not in FOLLOWING:
+    following = FOLLOWING.get(name)
+    if name == "logit_lens" and any(case.passages and not case.served for case in step.run.cases):
+        following = "many_passages"
+    if following is None:
         click.echo(f"Next: {shlex.join(['knowstream', 'report', str(options.run)])}")
         return
-    words = ["knowstream", FOLLOWING[name].replace("_", "-"), "--run", str(options.run)]
+    words = ["knowstream", following.replace("_", "-"), "--run", str(options.run)]
     if options.untrained:
         words.append("--untrained")
     if step.selection not in (None, "kape"):

@@ -17,10 +17,10 @@ import pandas as pd
 
 from knowstream.cases.case import CONDITIONS, KEY_COLUMNS, Case
 from knowstream.cases.documents import SAMPLE, find_documents, read_passages
+from knowstream.cases.inputs import Input
+from knowstream.cases.rows import Columns
 from knowstream.errors import NothingToDo, Stopped, UserError, warn
 from knowstream.files.chunks import Chunks
-from knowstream.files.inputs import Input
-from knowstream.files.rows import Columns
 from knowstream.files.storage import stamp, with_categories, write_file
 from knowstream.hashing import digest
 from knowstream.results import groups, selection, stages, stats
@@ -423,6 +423,8 @@ class Step:
         with self.run.locked():
             content = content.encode() if isinstance(content, str) else content
             if content is None:
+                if file.exists():
+                    warn(f"{name} is deleted, since this command's results no longer give it.")
                 self.run.discard(name)
             elif not file.exists() or file.read_bytes() != content:
                 if file.exists() and self.journal.discard_summaries(

@@ -80,6 +80,7 @@ def test_a_stored_run_keeps_its_kind_of_context(model, tmp_path):
         passages("old", 1)
     info = info_of(tmp_path / "old/run")
     del info["default_contexts"]
+    info["format"] = 3
     (tmp_path / "old/run/run.json").write_text(json.dumps(info))
     assert passages("old", 2) == others
 

@@ -16,8 +16,8 @@ from knowstream.cases.case import Case, Unbuildable
 from knowstream.cases.keys import has_content
 from knowstream.cases.passages import Passage
 from knowstream.cases.records import Question
+from knowstream.cases.rows import Columns
 from knowstream.cases.text import contains, mentions
-from knowstream.files.rows import Columns
 from knowstream.model.load import load
 from knowstream.shipped import script
 from reference import Plain

@@ -18,12 +18,12 @@ from knowstream.build import bm25, dense
 from knowstream.build.corpus import Corpus
 from knowstream.build.retrieval import Retriever
 from knowstream.build.sources import read_sources
+from knowstream.cases import inputs
 from knowstream.cases.documents import SAMPLE
 from knowstream.cases.passages import Passage
 from knowstream.cases.records import Question
+from knowstream.cases.rows import Columns
 from knowstream.errors import UserError
-from knowstream.files import inputs
-from knowstream.files.rows import Columns
 from knowstream.flags import ENCODER
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"

@@ -13,11 +13,11 @@ import pytest
 from helpers import cases_of, succeed, write_rows
 from knowstream.build import sources
 from knowstream.build.sources import read_sources
+from knowstream.cases import inputs
 from knowstream.cases.documents import SAMPLE
 from knowstream.cases.passages import Passage
+from knowstream.cases.rows import Columns
 from knowstream.errors import UserError
-from knowstream.files import inputs
-from knowstream.files.rows import Columns
 
 ROWS = [
     {

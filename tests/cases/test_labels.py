@@ -10,9 +10,9 @@ from helpers import ROOT, cases_of, succeed, write_rows
 from knowstream.build.recipe import Recipe
 from knowstream.build.sources import read_sources
 from knowstream.build.supply import Supplier
+from knowstream.cases.rows import Columns
 from knowstream.cases.user_file import read_cases
 from knowstream.errors import UserError
-from knowstream.files.rows import Columns
 from knowstream.shipped import script
 
 INPUTS = ROOT / "tests/inputs"

@@ -50,7 +50,7 @@ def test_a_run_with_the_old_separator_is_told_so(model, tmp_path, monkeypatch):
         patch.setattr(prompts, "SEPARATORS", ["\n"])
         succeed("attention-flow", *start)
     info = {name: value for name, value in info_of(tmp_path).items() if name != "fact_forms"}
-    (tmp_path / "run.json").write_text(json.dumps(info))
+    (tmp_path / "run.json").write_text(json.dumps(info | {"format": 3}))
     said = succeed("knockout", "--run", tmp_path)
     assert said.count("the query has other tokens") == 1 and "a new --run folder" in said
 

@@ -20,14 +20,14 @@ from click.testing import CliRunner
 
 import knowstream as ks
 from knowstream.build.corpus import Corpus
+from knowstream.cases.inputs import Input
 from knowstream.cases.prompts import read_template
+from knowstream.cases.rows import Columns
 from knowstream.errors import UserError
 from knowstream.files import decoding, json_rows
 from knowstream.files.decoding import declaring
 from knowstream.files.delimited import Cells
 from knowstream.files.formats import read_text, records_and_faults
-from knowstream.files.inputs import Input
-from knowstream.files.rows import Columns
 from knowstream.tools.notebook import as_file
 
 WHO = {"question": "Who?", "answer": "Ann"}
@@ -305,12 +305,19 @@ def test_stray_quotes_in_a_tsv_are_text(save, capsys, texts):
     assert capsys.readouterr().err.count("line 2: a quote opens no quoted cell") == 1
 
 
+@pytest.mark.parametrize("text", ["Beyoncé", "Gdzie leży Łódź?"])
+def test_one_damaged_byte_in_utf_8_is_an_error_at_its_line(read, text):
+    with pytest.raises(UserError, match="line 3 is not valid utf-8"):
+        read(f"question\n{text}\n".encode() + b"It\x92s\n")
+
+
 SWALLOWING = {
     "a middle column": 'id,text,title\n1,"Heroes,A\n2,second,B\n3,6 ft 2",C\n4,last,D\n',
     "the last column": 'id,text\n1,"Heroes, a song\n2,second\n\n3,6 ft 2"\n4,last\n',
     "the next row": 'text;id\r\n"Heroes;1\r\n6 ft 2";2\r\n',
     "two columns": 'id,text,title\n1,a,"Heroes\n2,6 ft 2",B\n',
     "numbers": 'id,size,text\n1,100,"Heroes\n2,200,second\n3,300,6 ft 2"\n',
+    "a year before a number": 'id,year,text\n1,A,"Heroes\n2,1969,100 men\n3,1970,200 of 12"\n',
     "never closed": 'id,text\n1,"Heroes\n2,second\n',
     "closed by a quoted cell": 'id,text\n1,"Heroes\n2,"one, two"\n',
 }

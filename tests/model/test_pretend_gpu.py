@@ -54,7 +54,7 @@ RUNS = {
         ["passage_flow", "knockout_passages", "sources", "response_logp"],
     ),
     "facts": (
-        """kape --cases {facts} --max-new-tokens 2 --lowest 0.2 --kind fact
+        """kape --cases {facts} --max-new-tokens 2 --lowest 0.2 --kind fact --find-share 0.3
         deactivate --kind fact --conditions gold
         dial --select effect --lowest 0.2 --kind fact
         gates --steps 1 --find-share 0.3

@@ -25,6 +25,7 @@ class Files:
 
     def __init__(self):
         self.tables, self.charts = {}, {}
+        self.run = SimpleNamespace(cases=[SimpleNamespace(condition="gold")])
 
     def summary(self, name, summary, caption):
         if len(summary):
@@ -128,6 +129,21 @@ def test_files_hold_every_experiment_and_the_terminal_those_asked_for(rows):
     assert report(rows[:0]).tables == {}
 
 
+def test_rows_without_a_label_are_refused_and_not_dropped(rows):
+    both = pd.concat([rows.assign(part="mlp"), rows.assign(part=None)])
+    with pytest.raises(ks.UserError, match="`part` apart, and some rows have None"):
+        report(both, by="part")
+
+
+def test_the_data_set_is_kept_apart_anyway(rows):
+    assert report(rows, by=["dataset"]).summary.equals(report(rows).summary)
+
+
+def test_a_sentence_names_the_field_that_its_summary_lacks(rows):
+    with pytest.raises(ks.UserError, match="field 'layer'"):
+        findings.change(report(rows).summary, "layer {layer} {changes} it {by}")
+
+
 def test_rows_that_differ_in_an_unnamed_column_are_not_averaged(rows):
     both = pd.concat([rows.assign(part="mlp"), rows.assign(part="attention", value=rows.other)])
     for unclear in (both, rows.drop(columns="seed")):
@@ -141,6 +157,7 @@ def test_rows_that_differ_in_an_unnamed_column_are_not_averaged(rows):
     [
         ({"measures": {"valeu": "Nats"}}, "`valeu`"),
         ({"over": "head"}, "`head`"),
+        ({"minus": "Gold"}, "names no condition"),
         ({"by": ["measure"]}, "Rename"),
         ({"over": "span", "cuts": [1, 2, 3]}, "only over layers"),
     ],

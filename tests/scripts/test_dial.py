@@ -103,7 +103,7 @@ def scaled(plain, neurons, strength):
 
 def test_the_dial_equals_the_plain_one_on_unseen_questions(run, model):
     plain, rows = Plain(model), table(run, "peers")
-    rows = rows[rows.peer.str.endswith(" neurons")]
+    rows = rows[rows.peer.isin(["kape neurons", "effect neurons"])]
     assert rows.groupby(["peer", "strength"]).ngroups == 2 * 2 and rows.response.nunique() > 15
     assert set(rows.condition) == {"closed_book", "gold", "fake"}
     cases = cases_of(run)
@@ -143,7 +143,7 @@ def test_shards_and_pieces(run, model, tmp_path, monkeypatch):
     assert read_neurons(tmp_path / "effect.parquet")[1] == read_neurons(run / "effect.parquet")[1]
 
 
-def test_random_neurons_are_measured_as_a_control_and_never_exported(run, model):
+def test_random_neurons_are_measured_as_a_control_and_never_exported(run, model, tmp_path):
     about = {"layers": Run(run).info["layers"], "questions": []}
     neurons = ks.Neurons(run / "kape.parquet", table(run, "kape"), about)
     factors = {"ek": 2, "ik": 0}
@@ -160,17 +160,21 @@ def test_random_neurons_are_measured_as_a_control_and_never_exported(run, model)
                 hooks.enter_context(block.mlp.act_fn.register_forward_hook(hook))
         expected = [plain.respond(cases[row.id, row.condition], 3) for row in rows.itertuples()]
     assert len(rows) and expected == [*rows.response]
-    assert [*run.glob("dial_*.json")] and not [*run.glob("dial_random*")]
+
+    folder = planted_copy(run, tmp_path / "run", winner="random kape neurons")
+    succeed(*dial(folder))
+    assert "random kape neurons" in set(table(folder, "peers").query("part == 'report'").peer)
+    assert not list(folder.glob("dial_*.json"))
 
 
-def planted_copy(run, folder, cost=0):
-    """A copy of the run in which the effect neurons at strength 1, and no other setting, win every
-    conflict of the choosing half. They cost so much F1. The other half is not measured yet."""
+def planted_copy(run, folder, cost=0, winner="effect neurons"):
+    """A copy of the run in which `winner` at strength 1, and no other setting, wins every
+    conflict of the choosing half. It costs so much F1. The other half is not measured yet."""
     shutil.copytree(run, folder)
     for file in folder.glob("dial_*.json"):
         file.unlink()
     rows = table(folder, "peers").query("part == 'choose'")
-    wins = (rows.peer == "effect neurons") & (rows.strength == 1)
+    wins = (rows.peer == winner) & (rows.strength == 1)
     planted = rows.assign(follows=np.where(wins, "passage", "memory"), f1=1 - cost * wins)
     planted.to_parquet(folder / "peers.parquet")
     return folder

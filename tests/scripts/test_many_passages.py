@@ -166,6 +166,8 @@ def test_all_measures_the_passages_too(model, tmp_path, no_figures):
     for name in TABLES:
         assert name in priced and {*table(tmp_path / "run", name).passage} == {0, 1}
 
+    assert "Next: knowstream many-passages" in succeed("logit-lens", "--run", tmp_path / "run")
+
     loaded = TransformersModel(str(model), task="text-generation", dispatch=True)
     for name in TABLES:
         assert {*ks.analyse(name, loaded, rows, max_new_tokens=3).passage} == {0, 1}

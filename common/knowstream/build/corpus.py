@@ -14,13 +14,13 @@ import pyarrow as pa
 from filelock import FileLock
 
 from knowstream.cases.documents import find_documents, read_passages
+from knowstream.cases.inputs import Input
 from knowstream.cases.passages import Passage
+from knowstream.cases.rows import Columns
 from knowstream.cases.text import has_spaceless_text
 from knowstream.errors import UserError, progress, warn
 from knowstream.files import decoding
 from knowstream.files.formats import read_text
-from knowstream.files.inputs import Input
-from knowstream.files.rows import Columns
 from knowstream.hashing import digest
 
 LAYOUT = 1  # the version of the index folder's format; raising it rebuilds all indexes

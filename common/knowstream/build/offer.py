@@ -14,8 +14,8 @@ from knowstream.build.recipe import Recipe
 from knowstream.build.sources import read_sources
 from knowstream.build.supply import Supplier
 from knowstream.cases.case import ANSWERED, Case
+from knowstream.cases.rows import Columns
 from knowstream.errors import UserError
-from knowstream.files.rows import Columns
 from knowstream.hashing import digest
 from knowstream.run.answering import Answering
 from knowstream.run.building import Supply

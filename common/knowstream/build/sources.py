@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from knowstream.cases.documents import SAMPLE
+from knowstream.cases.inputs import Input
 from knowstream.cases.records import (
     Fact,
     Question,
@@ -21,10 +22,9 @@ from knowstream.cases.records import (
     read_question,
     settle,
 )
+from knowstream.cases.rows import FIELDS, Columns, OddRow, OddRows, Row, shared_columns
 from knowstream.cases.text import contains
 from knowstream.errors import UserError, warn
-from knowstream.files.inputs import Input
-from knowstream.files.rows import FIELDS, Columns, OddRow, OddRows, Row, shared_columns
 from knowstream.hashing import digest, ranker
 
 POOL = 2000  # rows from which wrong answers, random passages, fillers and sigma are drawn

@@ -21,9 +21,9 @@ from knowstream.build.writer import Writer
 from knowstream.cases.case import Case, Context, Unbuildable
 from knowstream.cases.passages import Passage
 from knowstream.cases.records import Fact, Question, plain_record, topic
+from knowstream.cases.rows import Columns
 from knowstream.cases.text import contains, folded
 from knowstream.errors import UserError, progress
-from knowstream.files.rows import Columns
 from knowstream.flags import ENCODER
 from knowstream.hashing import digest
 from knowstream.model.tokens import Skip

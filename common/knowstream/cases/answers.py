@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from knowstream.cases.layouts import RGB
+from knowstream.cases.rows import Row, filled
 from knowstream.cases.text import contains, tidy, words
-from knowstream.files.layouts import RGB
-from knowstream.files.rows import Row, filled
 
 MOST_ALIASES = 2000  # in one row
 

@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from knowstream.cases.inputs import Input
 from knowstream.cases.passages import Passage, read_passage
+from knowstream.cases.rows import Columns
 from knowstream.cases.text import pieces, tidy
 from knowstream.errors import UserError, warn
 from knowstream.files.formats import read_text
-from knowstream.files.inputs import Input
-from knowstream.files.rows import Columns
 
 SAMPLE = Path(__file__).parent / "sample"  # the bundled passages, questions and facts
 PASSAGE_WORDS = 100

@@ -9,7 +9,7 @@ import re
 from typing import Any
 
 from knowstream.cases.passages import passage_rows, read_passage
-from knowstream.files.rows import PROSE, Row
+from knowstream.cases.rows import PROSE, Row
 
 Message = dict[str, Any]  # `role`, `content`, and what else a chat template may read
 ROLES = {"developer": "system", "human": "user", "ai": "assistant"}

@@ -8,8 +8,8 @@ from typing import Any
 
 from knowstream.cases.case import Case
 from knowstream.cases.passages import passage_rows
+from knowstream.cases.rows import Row, filled
 from knowstream.cases.text import Range, mentions, tidy
-from knowstream.files.rows import Row, filled
 
 RESERVED = re.compile(  # the names of the built-in spans and of the answers
     "context|query|key|subject|context_subject|answer_prompt|body|last|passage_.*|"

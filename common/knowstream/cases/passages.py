@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from knowstream.files.rows import MORE_PASSAGES, PROSE, Row, filled, literal, truth
+from knowstream.cases.rows import MORE_PASSAGES, PROSE, Row, filled, literal, truth
 
 MOST_PASSAGES = 10_000  # in one column of one row
 TRAINING_LISTS = ("positive_ctxs", "hard_negative_ctxs", "negative_ctxs")  # DPR's; unranked

@@ -19,9 +19,9 @@ from knowstream.cases.passages import (
     relevance,
     supporting_titles,
 )
+from knowstream.cases.rows import OddRow, Row, truth
 from knowstream.cases.text import contains, folded, stated
 from knowstream.files.json_rows import has_field
-from knowstream.files.rows import OddRow, Row, truth
 from knowstream.hashing import digest
 
 # The fields that hold a file's labels. A record's hash leaves them out while they are empty.

@@ -23,9 +23,9 @@ from knowstream.cases.messages import (
     read_messages,
     read_response,
 )
+from knowstream.cases.rows import Row
 from knowstream.cases.sentences import lines, sentences
 from knowstream.cases.text import Range, cut_out
-from knowstream.files.rows import Row
 
 Served = dict[str, Any]
 LABELLED_QUESTION = re.compile(

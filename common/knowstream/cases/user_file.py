@@ -9,6 +9,7 @@ from pathlib import Path
 
 from knowstream.cases.answers import holds_answer, read_answers, read_parts, read_planted
 from knowstream.cases.case import CONDITIONS, Case
+from knowstream.cases.inputs import Input
 from knowstream.cases.named_spans import add_named_spans, span_entries
 from knowstream.cases.passages import (
     TRAINING_LISTS,
@@ -18,11 +19,10 @@ from knowstream.cases.passages import (
     read_passage,
 )
 from knowstream.cases.records import cloze_prompt, no_question, read_subject
+from knowstream.cases.rows import FIELDS, Columns, OddRow, OddRows, Row, shared_columns
 from knowstream.cases.served import Served, read_served, texts_of, without_documents
 from knowstream.cases.text import contains, stated
 from knowstream.errors import warn
-from knowstream.files.inputs import Input
-from knowstream.files.rows import FIELDS, Columns, OddRow, OddRows, Row, shared_columns
 from knowstream.hashing import digest
 
 

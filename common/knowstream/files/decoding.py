@@ -107,10 +107,24 @@ def sample_of(path: Path) -> bytes:
     return b""
 
 
+def before_any_damage(sample: bytes) -> bytes:
+    """If whole lines of UTF-8 come before a byte that is none, only those lines. That byte is then
+    an error in its line, and does not make all of the file pass for a code page."""
+    try:
+        sample.decode()
+    except UnicodeDecodeError as error:
+        lines_before = sample[: error.start].rpartition(b"\n")[0]
+        if not lines_before.isascii():
+            return lines_before
+    return sample
+
+
 def encoding(path: Path) -> str:
     """What chardet sees. --encoding overrules it, unless it sees Unicode."""
     declared = DECLARED.get()
     sample = sample_of(path)
+    if not declared:
+        sample = before_any_damage(sample)
     found = chardet.detect(sample, encoding_era=IN_USE, prefer_superset=True, compat_names=False)
     guess = found["encoding"]
     if not sample or not guess:

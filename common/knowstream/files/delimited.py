@@ -20,7 +20,7 @@ from knowstream.files.decoding import LONGEST_ROW, Record, lines
 TITLE_LINES = 20  # how many lines may stand above a header
 DPR_LINE = re.compile(r"""[^\t]+\t"?\[.*\]"?\s*""")  # a question and its answers, with no header
 # Commas that part no cells, as in "Oslo, Norway" and "1,000 men".
-IN_PROSE = re.compile(r"[,;] |(?<=\d)(,\d{3})+\b(?![,\r\n])")
+IN_PROSE = re.compile(r"[,;] |\b\d{1,3}(,\d{3})+\b(?![,\r\n])")
 
 
 class Cells(dict[str, str]):

@@ -9,9 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from statistics import NormalDist
 from string import Formatter
+from typing import Any
 
 import pandas as pd
 
+from knowstream.errors import UserError
 from knowstream.results import groups, stats
 from knowstream.run.neurons import FEW_QUESTIONS
 
@@ -64,8 +66,8 @@ def largest(summary: pd.DataFrame, quantity: str, place: str, unit: str = "") ->
         rows = rows.sort_values("mean", ascending=False, kind="stable")
         row = rows.iloc[0]
         others = rows.iloc[1:]
-        name = quantity.format(**row)
-        where = place.format(**row)
+        name = filled(quantity, dict(row))
+        where = filled(place, dict(row))
         value = amount(row, unit)
         if others.empty:
             text = f"{name} {where} is {value}"
@@ -126,7 +128,7 @@ def shares(summary: pd.DataFrame, column: str, wording: str) -> list[str]:
     for rows in parts:
         if sorted(rows[column]) == sorted(names):
             values = {row[column]: amount(row, "%") for row in rows.iloc}
-            sentences.append(f"{heading(rows)}: {wording.format(**values)}.")
+            sentences.append(f"{heading(rows)}: {filled(wording, values)}.")
     return sentences
 
 
@@ -198,14 +200,24 @@ def amount(row: pd.Series, unit: str, sign: int = 1) -> str:
     return f"{text} [{min(ends):.3g}, {max(ends):.3g}]" if has_width else text
 
 
+def filled(wording: str, fields: dict[str, Any]) -> str:
+    try:
+        return wording.format(**fields)
+    except KeyError as field:
+        raise UserError(
+            f"The sentence {wording!r} has the field {field}, which its summary lacks. Choose from "
+            f"{', '.join(fields)}."
+        ) from None
+
+
 def directed(wording: str, row: pd.Series, unit: str, verbs: tuple[str, str]) -> str:
     """The wording with the row's columns, and with the fields `changes` and `by`."""
     if row["mean"] == 0:
         neither = f"neither {verbs[0]} nor {verbs[1]}"
-        return wording.replace(" {by}", "").format(**{**row, "changes": neither})
+        return filled(wording.replace(" {by}", ""), {**row, "changes": neither})
     sign = 1 if row["mean"] > 0 else -1
     fields = {"changes": verbs[sign < 0], "by": f"by {amount(row, unit, sign)}"}
-    return wording.format(**{**row, **fields})
+    return filled(wording, {**row, **fields})
 
 
 def survives_choice(row: pd.Series, count: int) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 import pandas as pd
 
-from knowstream.cases.case import KEY_COLUMNS
+from knowstream.cases.case import CONDITIONS, KEY_COLUMNS
 from knowstream.errors import UserError
 from knowstream.files.chunks import Chunks, Rows, as_chunks
 from knowstream.results import charts, findings, stages, stats
@@ -63,11 +63,14 @@ class Reporter:
         printed_measure = next(iter(axes))
         usual = usual or {}
         of_experiments = [column for column in self.experiment_columns() if column in columns]
+        by = [by] if isinstance(by, str) else by
+        apart_anyway = (over, "group", "dataset", "condition", "measure")
         labels = [*dict.fromkeys([*of_experiments, *by, *usual])]
-        labels = [label for label in labels if label not in (over, "condition", "measure")]
+        labels = [label for label in labels if label not in apart_anyway]
         kept = labels if over == "condition" else [*labels, over]
         check_columns(columns, [*CASE, *kept, *axes], [*of_experiments, *by], cuts)
-        refuse_repeats(chunks, kept)
+        self.check_baseline(minus)
+        check_labels(chunks, kept)
 
         values = chunks.map(lambda chunk: as_values(chunk, kept, [*axes]))
         cell = kept
@@ -146,6 +149,13 @@ class Reporter:
 
         return draw
 
+    def check_baseline(self, minus: str | None) -> None:
+        if minus is None or minus in CONDITIONS:
+            return
+        held = sorted({case.condition for case in self.outputs.run.cases})
+        if minus not in held:
+            raise UserError(f"`minus={minus!r}` names no condition. Choose from {', '.join(held)}.")
+
     def experiment_columns(self) -> dict[str, list[Any]]:
         """Each column of the command's experiments, with its values in the script's order."""
         columns: dict[str, list[Any]] = {}
@@ -194,14 +204,21 @@ def check_columns(
         raise UserError(f"step.report makes a column `{taken[0]}` itself. Rename yours.")
 
 
-def refuse_repeats(chunks: Chunks, kept: list[str]) -> None:
-    """Two rows of one case in a mean are most likely two things that must not be averaged."""
-    if any(chunk.duplicated([*CASE, *kept]).any() for chunk in chunks):
-        raise UserError(
-            f"step.report keeps {', '.join(['condition', *kept])} apart, and still a case has "
-            "several rows for one mean. Name the column that tells them apart in `by`, or "
-            "average them first."
-        )
+def check_labels(chunks: Chunks, kept: list[str]) -> None:
+    """A row without a label would be in no mean. Two rows of one case in a mean are most likely
+    two things that must not be averaged."""
+    for chunk in chunks:
+        if empty := [column for column in kept if chunk[column].isna().any()]:
+            raise UserError(
+                f"step.report keeps the values of `{empty[0]}` apart, and some rows have None "
+                "there. Give those rows a value, such as 0 or 'none'."
+            )
+        if chunk.duplicated([*CASE, *kept]).any():
+            raise UserError(
+                f"step.report keeps {', '.join(['condition', *kept])} apart, and still a case has "
+                "several rows for one mean. Name the column that tells them apart in `by`, or "
+                "average them first."
+            )
 
 
 def as_values(rows: pd.DataFrame, kept: list[str], measures: list[str]) -> pd.DataFrame:

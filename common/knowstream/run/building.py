@@ -10,9 +10,9 @@ from typing import Any
 import pandas as pd
 
 from knowstream.cases.case import KEY_COLUMNS, Case
+from knowstream.cases.rows import Columns
 from knowstream.cases.user_file import read_cases
 from knowstream.errors import NothingToDo, UserError, warn
-from knowstream.files.rows import Columns
 from knowstream.files.storage import write_json, write_parquet
 from knowstream.hashing import digest, shuffled
 from knowstream.run.answering import Answering, warn_of_unlike_queries

@@ -19,9 +19,9 @@ import altair as alt
 import click
 import pandas as pd
 
+from knowstream.cases.inputs import FROM_PYTHON
 from knowstream.errors import UserError
 from knowstream.files.formats import shortest, without_midnight
-from knowstream.files.inputs import FROM_PYTHON
 from knowstream.files.storage import write_file
 from knowstream.results import stats
 from knowstream.run.folder import Run

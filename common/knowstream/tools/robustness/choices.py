@@ -11,8 +11,8 @@ from typing import Any
 
 from knowstream.build.recipe import Recipe
 from knowstream.cases import prompts
+from knowstream.cases.inputs import Input
 from knowstream.errors import NotApplicable, NothingToDo
-from knowstream.files.inputs import Input
 from knowstream.results import stages
 from knowstream.run.folder import Run
 from knowstream.shipped import as_arguments

@@ -16,11 +16,11 @@ import click
 
 from knowstream import flags, start
 from knowstream.cases.case import Case
+from knowstream.cases.inputs import FROM_PYTHON
+from knowstream.cases.rows import Columns
 from knowstream.cases.user_file import read_cases
 from knowstream.errors import UserError, warn
 from knowstream.files.decoding import declaring
-from knowstream.files.inputs import FROM_PYTHON
-from knowstream.files.rows import Columns
 from knowstream.model.tokens import Skip
 from knowstream.run.engine import Engine
 from knowstream.run.folder import Run

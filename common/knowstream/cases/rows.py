@@ -11,11 +11,11 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+from knowstream.cases.layouts import layout_of
 from knowstream.cases.text import tidy
 from knowstream.errors import UserError, warn
 from knowstream.files.delimited import Cells
 from knowstream.files.json_rows import DEEPEST_ROW, field_name, too_deep
-from knowstream.files.layouts import layout_of
 
 # What --columns can map, and the column names that are recognised without it.
 FIELDS = {

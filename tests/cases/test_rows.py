@@ -10,9 +10,9 @@ from knowstream.build.sources import read_sources
 from knowstream.cases import metrics
 from knowstream.cases.answers import MOST_ALIASES
 from knowstream.cases.passages import MOST_PASSAGES
+from knowstream.cases.rows import Columns
 from knowstream.cases.user_file import read_cases
 from knowstream.errors import UserError
-from knowstream.files.rows import Columns
 
 INPUTS = ROOT / "tests/inputs"
 WHO = {"question": "Who?", "answer": "Ann"}

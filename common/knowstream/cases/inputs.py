@@ -9,10 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from knowstream.cases.rows import Columns, Row
 from knowstream.errors import UserError, gist
 from knowstream.files.decoding import Record, reading
 from knowstream.files.formats import records_and_faults, typed_records
-from knowstream.files.rows import Columns, Row
 
 # The arguments of `datasets.load_dataset` for each short name. The splits are those with answers.
 NAMED: dict[str, dict[str, str]] = {
