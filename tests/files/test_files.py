@@ -130,12 +130,11 @@ def test_a_damaged_line_is_named(read):
         read(("question\n" + "café\n" * 1000).encode() + b"caf\xe9\n")
 
 
-def test_early_damage_is_shown_and_the_option_names_its_line(read, capsys):
+def test_early_damage_is_an_error_with_or_without_the_option(read):
     damaged = "question\ncafé\n".encode() + b"caf\xe9\n"
-    read(damaged)
-    assert re.search("is not valid UTF-8.*cafÃ©", capsys.readouterr().err)
-    with declaring("utf-8"), pytest.raises(UserError, match="line 3 is not valid utf-8"):
-        read(damaged)
+    for declared in (None, "utf-8"):
+        with declaring(declared), pytest.raises(UserError, match="line 3 is not valid utf-8"):
+            read(damaged)
 
 
 def test_the_option_reaches_what_a_command_reads(save, tmp_path):

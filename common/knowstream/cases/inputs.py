@@ -12,7 +12,8 @@ from typing import Any
 from knowstream.cases.rows import Columns, Row
 from knowstream.errors import UserError, gist
 from knowstream.files.decoding import Record, reading
-from knowstream.files.formats import records_and_faults, typed_records
+from knowstream.files.formats import records_and_faults
+from knowstream.files.typed_values import typed_records
 
 # The arguments of `datasets.load_dataset` for each short name. The splits are those with answers.
 NAMED: dict[str, dict[str, str]] = {

@@ -21,7 +21,7 @@ from openpyxl.utils.escape import unescape  # type: ignore[import-untyped]
 from knowstream.errors import UserError, gist, warn
 from knowstream.files.decoding import Record, check_expansion
 from knowstream.files.delimited import TITLE_LINES, Cells, checked_header, header_index, holds_data
-from knowstream.files.formats import without_midnight
+from knowstream.files.typed_values import without_midnight
 
 LAST_ROW = 1_048_576  # of a sheet, in Excel
 # A format's parts: quoted text, an escaped character, padding, a code in brackets, a word, digits.

@@ -21,8 +21,8 @@ import pandas as pd
 
 from knowstream.cases.inputs import FROM_PYTHON
 from knowstream.errors import UserError
-from knowstream.files.formats import shortest, without_midnight
 from knowstream.files.storage import write_file
+from knowstream.files.typed_values import shortest, without_midnight
 from knowstream.results import stats
 from knowstream.run.folder import Run
 from knowstream.run.options import Caller
