@@ -165,7 +165,10 @@ def test_every_script_gives_the_released_numbers_in_no_more_passes(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", COMMANDS)
-def test_users_copies_of_the_released_scripts_still_run(name, released, tmp_path, no_figures):
+def test_users_copies_of_the_released_scripts_still_run(
+    name, released, tmp_path, no_figures, monkeypatch
+):
+    monkeypatch.undo()  # A copy's `main` gets a fingerprint too. Only those of tables are listed.
     unpacked("scripts-3520f13.zip", tmp_path)
     for _, (step, *options) in commands(name, tmp_path / "run", MODEL, released / "facts.jsonl"):
         copy = runpy.run_path(str(tmp_path / FILES[step]))
