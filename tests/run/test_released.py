@@ -30,6 +30,7 @@ from knowstream.files.storage import write_parquet
 from knowstream.run import fingerprint
 from knowstream.run.folder import Run
 from knowstream.run.migrate import FORMAT
+from knowstream.run.parts import read_about
 from knowstream.run.seal import open_for_writing
 from knowstream.shipped import FILES, SCRIPTS
 from knowstream.tools import recorded
@@ -174,6 +175,9 @@ def test_users_copies_of_the_released_scripts_still_run(
         copy = runpy.run_path(str(tmp_path / FILES[step]))
         copy["main"](options, standalone_mode=False)
     assert_like_released(tmp_path / "run", released / name, renamed={})
+    abouts = [read_about(file) for file in (tmp_path / "run").glob("*.parquet")]
+    codes = [about["code"] for about in abouts if isinstance(about.get("code"), dict)]
+    assert codes and all({*code.values()} <= fingerprint.RELEASED for code in codes)
 
 
 def copy_of(released, name, folder):
@@ -214,13 +218,13 @@ def test_the_runs_inside_a_run_are_upgraded_too(released, tmp_path, no_figures):
     folder = copy_of(released, "sample", tmp_path)
     files, rows = contents(folder), all_rows(folder)
     assert contents(folder) == files
-    choices = ("--claims", "W1,W2,W7", "--choices", "later-stages,stated-key")
+    choices = ("--claims", "W1,W2,W7", "--choices", "stated-key")
     with counting_passes() as counts:
         succeed("logit-lens", "--run", folder, "--untrained")
         succeed("robustness", "--run", folder, *choices)
     assert counts["passes"] == 0
     assert_same_rows(all_rows(folder), rows)
-    for inner in ("untrained", "robustness/later-stages", "robustness/stated-key"):
+    for inner in ("untrained", "robustness/stated-key"):
         assert info_of(folder / inner)["format"] == FORMAT
 
     succeed("build_passages", *arguments("build_passages", folder), "--limit", 6)
@@ -236,7 +240,9 @@ def test_a_dry_run_of_any_script_changes_no_file(name, released, tmp_path, no_fi
     folder = copy_of(released, name, tmp_path)
     before = contents(folder)
     for _, words in commands(name, folder, MODEL, released / "facts.jsonl"):
-        further = ["--lowest", 0.3] if "--lowest" in words else ["--limit", 7]
+        further = ["--limit", 7]
+        for option in {"--lowest", "--strength"} & {*words}:
+            further = [option, 0.3]
         for options in (further, ["--overwrite"]):
             assert "Dry run" in succeed(*words, *options, "--dry-run")
             assert contents(folder) == before, (words, options)
