@@ -368,7 +368,9 @@ class Step:
             self.measurer.merge_all()
         keys = pd.DataFrame([case.key for case in cases], columns=KEY_COLUMNS, dtype=str)
         table = self.run.table(name + self.suffix).merge(keys)
-        for column, value in columns.items() if len(table) else ():
+        if table.empty:
+            return table
+        for column, value in columns.items():
             table = table[table[column] == value]
         return table
 

@@ -123,14 +123,16 @@ class Supplier:
     def closed_book(self, source: Source) -> Iterator[Case]:
         corpus, engine = self.corpora[source.name], self.engine
         searched = None if corpus is None else corpus.fingerprint
+        further = [self.code] if self.code else []
+        if source.facts and self.way(source) == "on-subject":
+            further.append("on-subject")
         shared = digest(
             source.digest(),
             searched,
             self.recipe.as_row(),
             engine.options.conditions,
             engine.seed,
-            *filter(None, [self.code]),
-            *["on-subject"] * (bool(source.facts) and self.way(source) == "on-subject"),
+            *further,
         )
         records: list[Question | Fact] = [*source.questions, *source.facts]
         for record in records:

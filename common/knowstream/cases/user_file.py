@@ -195,9 +195,13 @@ def read_case(row: Row, dataset: str, served: Served | None = None) -> Case:
         served=served or {},
     )
     add_named_spans(case, row, from_run)
-    read = ["key", "condition", "variant", "planted", "dataset", *["spans"] * (spans is not None)]
-    read += ["messages", "prompt", "response"] * bool(served)
-    read += ["kind"] * (row.line("kind") == case.kind)
+    read = ["key", "condition", "variant", "planted", "dataset"]
+    if spans is not None:
+        read.append("spans")
+    if served:
+        read += ["messages", "prompt", "response"]
+    if row.line("kind") == case.kind:
+        read.append("kind")
     case.columns = row.further_columns(case.id, *(vars(case) if from_run else read))
     if from_run:
         stored = row.structure("columns") or {}

@@ -77,8 +77,10 @@ class Engine:
 
     def differences(self) -> list[str]:
         """How the command departs from the run, in ways that would make its results wrong."""
+        if not self.kept:
+            return []
         changes = []
-        for name, value in self.given.items() if self.kept else ():
+        for name, value in self.given.items():
             then = self.kept.get(name)
             if value == then or (name, value) == ("revision", self.kept["commit"]):
                 continue

@@ -186,10 +186,12 @@ class Measurement:
     def rows(self, case: Tokens, returned: list[Row]) -> list[tuple[str, Row]]:
         """From what the task returned for a case: its rows, each with its table's name."""
         hand_out(returned[0]["results"], case.variants)
-        for variant in case.variants if self.new_tokens else ():
-            if (response := variant.result["response"]) is None:
-                return [("", {"logits": float("nan")})]  # which makes the case a counted skip
-            variant.result["response"] = self.engine.loaded.encoder.decode(response)
+        if self.new_tokens:
+            for variant in case.variants:
+                response = variant.result["response"]
+                if response is None:
+                    return [("", {"logits": float("nan")})]  # which makes the case a counted skip
+                variant.result["response"] = self.engine.loaded.encoder.decode(response)
         case.variants = []
         return [
             (table, row)

@@ -84,10 +84,11 @@ def share_of(cases: list[Case], share: float, by_subject: bool = False) -> list[
     the two kinds of share agree on every subject that has only one question.
     """
     deciding = {case.key: case.question for case in cases}
-    first: dict[str, str] = {}
-    for case in sorted(cases, key=lambda case: case.question) if by_subject else ():
-        subject = question_hash(case.subject or case.question)
-        deciding[case.key] = first.setdefault(subject, case.question)
+    if by_subject:
+        first: dict[str, str] = {}
+        for case in sorted(cases, key=lambda case: case.question):
+            subject = question_hash(case.subject or case.question)
+            deciding[case.key] = first.setdefault(subject, case.question)
     chosen = [c for c in cases if int(question_hash(deciding[c.key]), 16) < share * 2**64]
     if not chosen:
         raise NothingToDo(

@@ -123,7 +123,9 @@ def stored(run: Run, name: str, claims: list[str]) -> robustness.Alternative:
     with suppress(NotApplicable):
         borders, built = choices.borders(choice, run), Run(folder)
         steps = built.info.get("steps", {})
-        for claim in claims if built.cases or not (folder / LEFT_OUT).exists() else ():
+        if not built.cases and (folder / LEFT_OUT).exists():
+            return alternative
+        for claim in claims:
             needed = (step.replace("-", "_") for step in CLAIMS[claim].steps)
             if not choice.measures_again(claim):
                 alternative.evidence[claim] = Evidence(run, borders)
