@@ -14,7 +14,7 @@ from importlib import metadata
 
 OLDEST_PYTHON = "3.11"
 OLDEST = {
-    "chardet": "7.4.3",
+    "chardet": "7.8",
     "nnsight": "0.8.1",
     "numpy": "2.0",
     "pandas": "2.2.2",
