@@ -192,10 +192,10 @@ def test_the_guides_further_quantity(run, tmp_path, no_figures):
     options = ["--run", str(run), "--limit", "2", "--edge", "key>query", "--conditions", "gold"]
     succeed("knockout", *options)
     guide = (ROOT / "docs/changing-a-script.md").read_text()
-    lines = re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1].splitlines(True)
+    lines = re.search(r"^    nats = .*\n(    .*\n)+", guide, re.MULTILINE)[0].splitlines(True)
     end = "        step.conclude(stage_finding, falls)\n"
     text = (ROOT / "analyses/04_knockout.py").read_text()
-    (tmp_path / "mine.py").write_text(text.replace(end, end + "".join(" " * 8 + s for s in lines)))
+    (tmp_path / "mine.py").write_text(text.replace(end, end + "".join(" " * 4 + s for s in lines)))
     main = runpy.run_path(str(tmp_path / "mine.py"))["main"]
     said = CliRunner().invoke(main, options, catch_exceptions=False).output
     assert "measured already" in said and "Cutting a stage. Questions, gold (n = 2" in said
