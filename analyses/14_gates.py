@@ -267,13 +267,12 @@ def main(step: ks.Step, method: str, find_share: float, **options: Any) -> None:
 
     dial = {
         "format": 2,
-        "model": step.run.info["model"],
-        "commit": step.run.info["commit"],
+        **step.model_fields,
         "gates": {towards: values.tolist() for towards, values in gates.items()},
         "options": options,
         "found_on": sorted(ks.hashes_of(cases)),
     }
-    step.export(f"{method}{step.suffix}.json", json.dumps(dial) + "\n", read_by="peers")
+    step.export(f"{method}{step.suffix}.json", json.dumps(dial) + "\n")
     table = summarise(step)
     step.conclude(finding, table[table.gates == f"{method}{step.suffix}"])
     step.finish({"Mean loss in nats, on the cases that the fit drew": losses})

@@ -267,7 +267,7 @@ def responses(
     settings = [NORMAL, *settings]
     experiments = []
     for one in settings:
-        data = {"how": one["how"], "confidence": confidence}
+        data = {"how": one["how"], "confidence": confidence.to_dict()}
         columns = {name: one[name] for name in NAMED}
         experiments.append(ks.Experiment("peers", cases, data, **columns, part=part))
     step.measure(experiments, variants, trace, rows, generates=True, whole=True)
@@ -531,8 +531,7 @@ def export(step: ks.Step, table: pd.DataFrame, dials: dict[str, Dial]) -> None:
         change = measures.set_index("measure")[["mean", "low", "high", "n"]]
         dial = {
             "format": {"gates": 2, "neurons": 3}[kind],
-            "model": step.run.info["model"],
-            "commit": step.run.info["commit"],
+            **step.model_fields,
             "aim": choice.aim,
             "change": json.loads(change.to_json(orient="index")),
             "strength": choice.strength,
@@ -550,8 +549,7 @@ def remember(step: ks.Step, chosen: list[Setting], table: pd.DataFrame, seen: se
         for choice, part in gains.groupby(["towards", "peer"])
     }
     kept = {
-        "model": step.run.info["model"],
-        "commit": step.run.info["commit"],
+        **step.model_fields,
         "found_on": sorted(seen),
         "chosen": [one | {"gain": means.get((one["towards"], one["peer"]))} for one in chosen],
     }

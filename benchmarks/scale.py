@@ -3,8 +3,8 @@
     python benchmarks/scale.py nq-bm25-top10.json.gz known_1000.json --folder /tmp/scale
 
 A few questions and facts are measured on a tiny random model, and copied under new ids. Each
-command then runs twice. The first time it merges some new rows into its tables and summarises
-them, and the second time nothing is new. 30,000 take about 4 GB of disk.
+command then merges some new rows into its tables, and summarises them.
+30,000 take about 4 GB of disk.
 """
 
 from __future__ import annotations
@@ -94,8 +94,8 @@ def main(folder: Path, sizes: tuple[int], new: int, only: tuple[str], **datasets
             shutil.rmtree(run, ignore_errors=True)
             apart("benchmarks/synthetic_run.py", "enlarge", small[kind], run, size, min(new, size))
             for command in chosen:
-                costs = [knowstream(command, run) for _ in range(2)]
-                click.echo(f"{size:>6} {kind:<10}{command.split()[0]:<16}{', again '.join(costs)}")
+                costs = knowstream(command, run)
+                click.echo(f"{size:>6} {kind:<10}{command.split()[0]:<16}{costs}")
             shutil.rmtree(run)
 
 

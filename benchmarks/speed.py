@@ -74,7 +74,7 @@ def both(module: Any, tokenizer: Any, name: str) -> tuple[Loaded, Plain]:
     module.eval().requires_grad_(False)
     twin = copy.deepcopy(module, {id(t): t for t in (*module.parameters(), *module.buffers())})
     net = TransformersModel(module, task=TASK, tokenizer=tokenizer, device=module.device)
-    loaded = wrap(net, name, "")
+    loaded = wrap(net, name)
     if fault := self_check(loaded.model):
         raise click.ClickException(fault)
     return loaded, Plain(twin, loaded.model.line_ends)

@@ -16,10 +16,11 @@ import pyarrow.parquet as pq
 from numpy.random import Generator
 
 from knowstream.cases.case import KEY_COLUMNS
-from knowstream.files.storage import ROWS_PER_GROUP, read_parquet, write_parquet
+from knowstream.files.storage import METADATA, ROWS_PER_GROUP, read_parquet, write_parquet
+from knowstream.hashing import digest
 from knowstream.run.folder import Run
 from knowstream.run.parts import Parts
-from knowstream.run.seal import seal_cases
+from knowstream.run.record import QUESTION
 
 LACKING = 0.02  # the share of cases that are left out, so that conditions differ in their questions
 QUESTIONS_AT_ONCE = 250
@@ -32,30 +33,35 @@ def keep_shortest(folder: Path, count: int) -> None:
     lengths = {case.id: len(case.question) for case in run.cases}
     kept = sorted(sizes, key=lambda name: (-sizes[name], lengths[name]))[:count]
     run.write_cases([case for case in run.cases if case.id in kept])
-    seal_cases(run)
 
 
 def enlarge(small: Path, folder: Path, questions: int, unmerged: int) -> None:
     """Fill `folder` with so many questions. The rows of `unmerged` of them, spread over all ids,
     are left in parts, as if a command had just measured them."""
-    shutil.copytree(small, folder, ignore=shutil.ignore_patterns("*.csv", "figures", "receipts"))
+    shutil.copytree(small, folder, ignore=shutil.ignore_patterns("*.csv", "figures"))
     run, draws = Run(folder), np.random.default_rng(0)
     copies = copy_cases(run, questions, draws)
     is_new = copies["copy"].isin(draws.choice(copies["copy"].unique(), unmerged, replace=False))
+    questions_now = {run.ledger.source(QUESTION, id=name) for name in copies["copy"].unique()}
     for file in map(Path, run.table_files()):
         rows, about = read_parquet(folder / file)
+        record, _ = run.ledger.record(file.stem)
+        record.sources = record.sources.difference(record.of_kind(QUESTION)) | questions_now
+        about |= record.as_about()
         if "id" not in rows:  # a neuron file does not grow with the run
+            write_parquet(folder / file, rows, about)
             continue
-        skipped, about_skipped = run.skips(file.stem)
+        skipped, _ = run.skips(file.stem)
         skipped = skipped.merge(copies).assign(id=lambda rows: rows["copy"])[[*skipped]]
-        write_parquet(run.skipped_file(file.stem), skipped, about_skipped)
+        write_parquet(run.skipped_file(file.stem), skipped, about | {"table": digest(about)})
         table, places = pq.read_table(folder / file), rows.groupby(KEY_COLUMNS).indices
-        with pq.ParquetWriter(folder / file, table.schema) as writer:
+        schema = table.schema.with_metadata({METADATA: json.dumps(about)})
+        with pq.ParquetWriter(folder / file, schema) as writer:
             for some in batches(copies[~is_new], in_order=True):
                 writer.write_table(copied_rows(table, places, some, draws), ROWS_PER_GROUP)
         for some in batches(copies[is_new], in_order=False):
             part = copied_rows(table, places, some, draws).to_pandas()
-            Parts(run, file.stem).add(part, about | {"skips": []})
+            Parts(run, file.stem).add(part, {"skips": []})
 
 
 def copy_cases(run: Run, questions: int, draws: Generator) -> pd.DataFrame:
@@ -72,7 +78,6 @@ def copy_cases(run: Run, questions: int, draws: Generator) -> pd.DataFrame:
                     lines.write(json.dumps(copy.as_row()) + "\n")
                     copies.append((*case.key, copy.id))
     run.reload()
-    seal_cases(run)
     return pd.DataFrame(copies, columns=[*KEY_COLUMNS, "copy"])
 
 

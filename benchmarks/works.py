@@ -55,7 +55,8 @@ def work(
 
     def ours(runner: Runner) -> Iterator[tuple[Any, Numbers]]:
         options = SimpleNamespace(remote=not runner.caches, batch_tokens=runner.batch_tokens)
-        engine: Any = SimpleNamespace(loaded=parts, options=options)
+        engine: Any = SimpleNamespace(loaded=parts, options=options, hosted=False)
+        engine.run = SimpleNamespace(cases=[])
         method, by_key = Measurement(engine, *functions, **how), {case.key: case for case in asked}
         requests = {request.table: request for request in method.requests(experiments)}
         for case, possible in asked.items():

@@ -15,11 +15,10 @@ from pathlib import Path
 import click
 
 from knowstream import flags, start
-from knowstream.run.receipt import REDRAW
 from knowstream.tools.report import command as report
 
 
-@start.command(__doc__, [REDRAW], "report")
+@start.command(__doc__, [flags.REDRAW], "report")
 @click.argument("folders", nargs=-1, required=True, type=flags.PATH, metavar="RUN...")
 @click.option(
     "--out",
@@ -36,7 +35,7 @@ from knowstream.tools.report import command as report
     "With 0, the page holds no passage and no response.",
 )
 def main(folders: tuple[Path, ...], out: Path | None, viewed: int, redraw: bool) -> None:
-    report.update(folders, out, viewed, redraw)
+    report.write(folders, out, viewed)
 
 
 if __name__ == "__main__":

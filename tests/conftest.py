@@ -1,9 +1,11 @@
 import functools
 import gc
 import os
+import runpy
 import shutil
 import subprocess
 import sys
+from itertools import count
 
 # The ordinary tests run on the CPU, and so in float32, as do the processes that they start. CUDA
 # reads this setting only once, so it comes before the imports. test_gpu.py explains the exception.
@@ -13,9 +15,11 @@ if os.environ.get("KNOWSTREAM_TEST_GPU") != "real":
 import pytest
 import torch
 import transformers
+from click.testing import CliRunner
 
 import tiny
 from helpers import OWN_CASES, ROOT, environment, succeed, without_figures, write_rows
+from knowstream.shipped import FURTHER_SCRIPTS, SCRIPTS
 
 torch.set_num_threads(1)  # a tiny model gains nothing from more
 os.environ["OMP_NUM_THREADS"] = "1"  # nor in the processes that tests start
@@ -64,6 +68,23 @@ def built(tmp_path_factory, model):
 def run(built, tmp_path):
     """A run folder of four questions and four facts, as step 01 leaves it."""
     return shutil.copytree(built, tmp_path / "run")
+
+
+@pytest.fixture
+def edited(tmp_path):
+    """Copies a script with some replacements. Calling the copy runs it."""
+    numbers = count()
+
+    def copy(name, *replacements):
+        text = (ROOT / (SCRIPTS | FURTHER_SCRIPTS)[name]).read_text()
+        for old, new in replacements:
+            assert text.count(old) == 1, old
+            text = text.replace(old, new)
+        (file := tmp_path / f"copy_{next(numbers)}.py").write_text(text)
+        main = runpy.run_path(str(file))["main"]
+        return lambda *given: CliRunner().invoke(main, [*map(str, given)], catch_exceptions=False)
+
+    return copy
 
 
 @pytest.fixture(scope="session")

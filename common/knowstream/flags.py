@@ -169,7 +169,11 @@ SHARED = [
         help="Compute share I of N, from 0. torchrun and accelerate need no such flag.",
     ),
 ]
+REDRAW = option(
+    "--redraw", is_flag=True, help="Draw every figure again, also one whose numbers are the same."
+)
 ANALYSIS = [
+    REDRAW,
     option("--cases", type=PATH, help="Your own questions and passages, in place of step 01."),
     option(
         "--kind",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import re
 import shlex
 from collections.abc import Callable, Iterator
@@ -16,11 +17,8 @@ import click
 from knowstream import flags, shipped
 from knowstream.errors import Stopped, UserError, warn
 from knowstream.files.decoding import declaring
-from knowstream.rerun import Rerun
-from knowstream.run import dry_run
-from knowstream.run.fingerprint import pin_source
+from knowstream.run import dry_run, script_text
 from knowstream.run.options import Caller, Options
-from knowstream.run.receipt import REDRAW
 from knowstream.step import Step
 
 FOLLOWING = dict(pairwise(shipped.SCRIPTS)) | {"dial": "dial", "gates": "peers"}
@@ -80,34 +78,32 @@ def script(name: str, doc: str | None, analysis: bool = True) -> Callable[[Any],
     """Make `main(step, **its own options)` a command with the shared options."""
 
     def decorate(main: Any) -> click.Command:
-        pin_source(main)
+        function = inspect.unwrap(main)
+        file = function.__code__.co_filename
+        text = script_text.text_of(function)  # now, since the file may be edited while it runs
         # A script's own option goes before a shared one of the same name.
         taken = {option.name for option in getattr(main, "__click_params__", [])}
-        offered = [*flags.SHARED, *flags.ANALYSIS, REDRAW] if analysis else flags.SHARED
+        offered = [*flags.SHARED, *flags.ANALYSIS] if analysis else flags.SHARED
         options = [option for option in offered if option.name not in taken]
-        has_receipt = REDRAW in options
 
         @functools.wraps(main)
         def start(**given: Any) -> None:
-            redraw = has_receipt and given.pop("redraw")
             names = {field.name for field in fields(Options)} & given.keys() - taken
             shared = {option: given.pop(option) for option in sorted(names)}
+            script_text.PINNED.clear()
+            script_text.pin(file, text)
             with declaring(shared.get("encoding")), calling(shared["dry_run"]) as caller:
-                step = Step(name, Options(**shared, caller=caller), given)
+                step = Step(name, Options(**shared, caller=caller), given, function)
                 caller.step = step
                 if analysis and step.options.untrained:
                     step.turn_to_untrained()
                 step.closing.is_released = lambda: shipped.has_released_code(name, main)
-                rerun = Rerun(step, main, has_receipt)
-                if rerun.replay(redraw):
-                    return
-                with step.journal.held, rerun.listening():
+                with step.running():
                     main(step, **given)
-                    if step.options.untrained and not analysis:
-                        warn("these are the trained model's answers. --untrained keeps them.")
-                    if step.closing.is_shown and not caller.in_all:
-                        show_next(step)
-                rerun.leave_receipt()
+                if step.options.untrained and not analysis:
+                    warn("these are the trained model's answers. --untrained keeps them.")
+                if step.closing.is_shown and not caller.in_all:
+                    show_next(step)
 
         return command(doc, options, name.replace("_", "-"))(start)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -21,33 +22,37 @@ from knowstream.cases.inputs import Input
 from knowstream.cases.rows import Columns
 from knowstream.errors import NothingToDo, Stopped, UserError, warn
 from knowstream.files.chunks import Chunks
-from knowstream.files.storage import stamp, with_categories, write_file
-from knowstream.hashing import digest
+from knowstream.files.storage import stamp, with_categories
 from knowstream.results import groups, selection, stages, stats
 from knowstream.results.closing import Closing
 from knowstream.results.counts import Counts
 from knowstream.results.outputs import Outputs
 from knowstream.results.reporting import Reporter
-from knowstream.run import building, copies, embeddings, exports, neurons
+from knowstream.run import building, copies, derived, embeddings, exports, neurons
+from knowstream.run import record as kinds
 from knowstream.run.engine import Engine
 from knowstream.run.experiment import Experiment, Measurement
+from knowstream.run.fingerprint import fingerprint
 from knowstream.run.folder import Run
 from knowstream.run.journal import Journal, delete_abandoned_files
 from knowstream.run.measuring import Measurer
 from knowstream.run.options import Options
-from knowstream.run.receipt import REDRAWN
-from knowstream.run.seal import open_for_writing
+from knowstream.run.reads import Reads, watching
 from knowstream.run.selector import Selector
-from knowstream.run.unfinished import Unfinished
+from knowstream.run.stored_rows import StoredRows
 
 SPANS = ("context", "key", "query", "answer_prompt", "subject", "context_subject", "body", "last")
-UNRECORDED = ("run", "remote", "host", "dry_run", "untrained", "caller")
+UNRECORDED = ("run", "remote", "host", "dry_run", "untrained", "redraw", "caller")
+REDRAWN = "Everything asked for was measured already; the summaries are made again."
 
 
 class Step:
     """One command on a run folder. It hands each request on to the part whose job that is."""
 
-    def __init__(self, name: str, options: Options, script_options: dict[str, Any]) -> None:
+    def __init__(
+        self, name: str, options: Options, script_options: dict[str, Any], main: Callable
+    ) -> None:
+        self.main = main
         self.suffix = f"-{options.version}" if options.version else ""  # --as adds it to file names
         self.name, self.script_options = name + self.suffix, script_options
         self.engine = Engine(options, options.caller.run_at(options.run))
@@ -57,6 +62,25 @@ class Step:
         self.selection: str | None = None  # the neuron file that it was asked for, of several
         self.experiments: list[Experiment] = []  # all that `measure` was given
         self.closing = Closing()
+        self.reads = Reads()  # what `main` reads by itself
+        self.files_opened: set[str] = set()  # by the functions that measure
+        self.is_settled = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """What a fingerprint covers, if a function that measures takes `step` from `main`."""
+        return int, (self.seed,)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """However the script ends, it leaves no file in the folder that is out of date."""
+        with self.journal.held:
+            try:
+                with watching(self.reads):
+                    yield
+            finally:
+                if self.opened and not self.options.dry_run:
+                    with suppress(UserError, OSError):  # Whatever reads the folder checks too.
+                        derived.sweep(self.run)
 
     @property
     def options(self) -> Options:
@@ -84,13 +108,34 @@ class Step:
     @cached_property
     def measurer(self) -> Measurer:
         self.open()
-        return Measurer(self.engine, self.journal)
+        return Measurer(self.engine, self.journal, self.derived)
+
+    @cached_property
+    def derived(self) -> derived.Derived:
+        return derived.Derived(self.open(), self.reads)
+
+    @cached_property
+    def stored(self) -> StoredRows:
+        return StoredRows(self.measurer, self.main.__globals__, self.spans)
+
+    @cached_property
+    def code(self) -> str:
+        """The fingerprint of the whole script, from which its summaries are made."""
+        try:
+            return fingerprint(self.main)
+        except Exception:  # `main` can reach anything, and so what cannot be described
+            return ""
 
     @cached_property
     def outputs(self) -> Outputs:
         options = self.options
         draws = options.caller.draws and not options.dry_run
-        return Outputs(self.run, options.key_source, draws, options.split, options.version)
+        outputs = Outputs(self.derived, options.key_source, draws, options.split, options.version)
+        outputs.redraws = options.redraw
+        outputs.script = kinds.Source(kinds.SCRIPT, self.journal.name, self.code)
+        outputs.unfinished = self.stored.unfinished
+        outputs.experiments = self.experiments
+        return outputs
 
     def build(
         self,
@@ -107,6 +152,7 @@ class Step:
         offered = offer(self.engine, [*datasets], conditions, recipe, corpus, index, cases_from)
         self.engine = building.update_cases(offered.engine, self.journal, offered.supply)
         self.opened = True
+        self.reads.columns.clear()  # Building the cases has read them all.
         self.settle()
         skipped, _ = self.run.skips("cases")
         self.journal.skipped.update(zip(skipped.condition, skipped.reason, strict=True))
@@ -133,8 +179,8 @@ class Step:
                     f"{self.run.path} was built with {' and '.join(changes)}. Leave that option "
                     "out, or build the cases again: in a new --run folder, or with --overwrite."
                 )
-            self.engine.refuse_other_weights(self.engine.folder_changed)
-            open_for_writing(self.run, self.options.overwrite)
+            self.engine.open_run()
+            self.reads.columns.clear()  # Building the cases has read them all.
             self.options.check_conditions(case.condition for case in self.run.cases)
             if self.options.split:
                 groups.check(self.run.cases, self.options.split)
@@ -153,8 +199,8 @@ class Step:
             raise UserError(f"{error.message} Do that without --untrained first.") from None
         if options.seed not in (None, run.info["seed"]):
             warn("--seed does not change the weights, which the run's own seed draws.")
-        control = copies.for_untrained(run, options.overwrite, options.caller.run_at)
-        self.engine = Engine(replace(options, cases=None, revision=None), control)
+        control = copies.for_untrained(run, options.caller.run_at)
+        self.engine = Engine(replace(options, cases=None), control)
         self.journal, self.opened = Journal(self.name, self.recorded_options()), False
         click.echo("Untrained control: random weights, on the trained model's cases and keys.")
 
@@ -226,7 +272,7 @@ class Step:
             if self.measurer.unmerged:
                 self.settle()
             measured = f"attention_flow{self.suffix}" in self.measurer.tables
-            flows = self.run.chunks("attention_flow" + (self.suffix if measured else ""))
+            flows = self.stored.chunks("attention_flow" + (self.suffix if measured else ""))
         return stages.borders(rule or "quarters", self.layers, flows)
 
     def embedding_std(self, cases: list[Case]) -> dict[str, float]:
@@ -248,7 +294,8 @@ class Step:
         self.open()
         self.experiments += experiments
         how["new_tokens"] = self.run.info["max_new_tokens"] if generates else 0
-        method = Measurement(self.engine, variants, trace, rows, spans=self.spans, **how)
+        how |= {"spans": self.spans, "opened": self.files_opened}
+        method = Measurement(self.engine, variants, trace, rows, **how)
         self.measurer.fill(method.requests(experiments, self.suffix), method, whole)
 
     def select_neurons(
@@ -267,7 +314,7 @@ class Step:
         with its summary and figure."""
         if self.options.split:
             raise UserError("Neurons are selected on all cases together. Leave --by out.")
-        self.journal.name = "kape" + self.suffix  # so that a script's other work deletes no file
+        self.journal.name = "kape" + self.suffix  # All selections share one summary.
         limited = len({case.id for case in self.open().cases}) > len(self.sample())
         options = options | {"limit": self.options.limit if limited else None}
         options |= {"kind": self.options.kind, "key_source": self.options.key_source}
@@ -275,7 +322,9 @@ class Step:
         name = "-".join(filter(None, [name, self.options.version]))
         selector = Selector(self.engine, self.journal, method, options)
         chosen = selector.select(experiments, select, name, set_aside)
-        self.selection, self.journal.redraws_all = chosen.file.stem, False
+        self.selection = chosen.file.stem
+        self.derived.note(kinds.FILE, chosen.file)
+        self.outputs.script = None  # Two scripts write this step's files.
         counted = [case for experiment in experiments for case in experiment.cases]
         self.journal.selected_on = len(chosen.about["questions"]), counted
         self.settle()
@@ -290,21 +339,28 @@ class Step:
         if not self.options.cases:
             self.open()  # a run without cases is told of 01 before it is told of 06
         planned = self.options.dry_run and self.options.caller.in_all
-        for file in files:
-            self.run.note(file or self.run.path / "kape.parquet")
-        return neurons.read_files(files, size, self.run, self.open, planned)
+        selections = neurons.read_files(files, size, self.run, self.open, planned)
+        for chosen in selections:
+            self.derived.note(kinds.FILE, chosen.file)
+        return selections
 
     def existing(self, names: Iterable[str]) -> list[Path]:
-        """Those of these files that the run folder has."""
-        files = [self.open().path / name for name in names]
+        """Those of these files that the run folder has, and that are not out of date."""
+        files = [file for name in names if (file := derived.current(self.open(), name))]
         for file in files:
-            self.run.note(file)
-        return [file for file in files if file.is_file()]
+            self.derived.note(kinds.FILE, file)
+        return files
 
     def read_json(self, file: Path, *fields: str) -> dict[str, Any]:
         """A file with these fields that a script has exported for the same model."""
-        self.open().note(file)
-        return exports.read(file, fields, self.run.info)
+        stored = exports.read(file, fields, self.open())
+        self.derived.note(kinds.FILE, file)
+        return stored
+
+    @property
+    def model_fields(self) -> dict[str, str]:
+        """For an exported file: the fields that say which model it is for."""
+        return dict(vars(self.open().identity))
 
     def passages(self, corpus: str | None, count: int) -> list[str]:
         """The texts of a corpus's first passages; by default the bundled sample's."""
@@ -318,14 +374,14 @@ class Step:
     def settle(self) -> None:
         """Between measuring and summarising. A dry run ends here, as do all shards but one."""
         if self.options.dry_run:
-            if "measurer" in vars(self):
+            if self.experiments:
                 self.measurer.end_dry_run()
             raise Stopped("")
-        if "measurer" in vars(self):
-            self.measurer.merge_all()
-        if self.journal.drawn_from is None:
-            drawn = self.journal.begin_summaries(self.run) == self.drawn_with()
-            if drawn and self.engine.turns.shard.count > 1:
+        self.measurer.merge_all()
+        if not self.is_settled:
+            self.is_settled = True
+            self.journal.held.enter_context(self.run.awaited(f"{self.journal.name}-summaries"))
+            if self.engine.turns.shard.count > 1 and self.journal.is_summarised(self.run):
                 raise Stopped("Everything asked for is measured and summarised already.", True)
 
     def rows(self, name: str, compact: bool = True) -> pd.DataFrame:
@@ -333,7 +389,7 @@ class Step:
         If `compact`, pandas 3 gets its text as categories, which take a quarter of the memory."""
         self.settle()
         self.journal.require_results(self.run)
-        stored = self.run.table(name + self.suffix)
+        stored = self.stored.table(name + self.suffix)
         rows = stats.with_members(stored, self.members)
         if rows.empty and len(stored):
             self.refuse_key_source()
@@ -343,7 +399,7 @@ class Step:
         """The same rows, a few questions at a time, so that a table of any size fits in memory."""
         self.settle()
         self.journal.require_results(self.run)
-        stored = self.run.chunks(name + self.suffix)
+        stored = self.stored.chunks(name + self.suffix)
         chunks = stored.map(lambda rows: stats.with_members(rows, self.members))
         chunks = chunks.kept_if_small(lambda: stamp(self.run.path / f"{name}{self.suffix}.parquet"))
         if not chunks and stored:
@@ -367,7 +423,7 @@ class Step:
         if not self.options.dry_run:
             self.measurer.merge_all()
         keys = pd.DataFrame([case.key for case in cases], columns=KEY_COLUMNS, dtype=str)
-        table = self.run.table(name + self.suffix).merge(keys)
+        table = self.stored.gathered(name + self.suffix).merge(keys)
         if table.empty:
             return table
         for column, value in columns.items():
@@ -418,33 +474,18 @@ class Step:
 
     def export(self, name: str, content: str | bytes | None, read_by: str = "") -> None:
         """Write a file that is made from the rows into the run folder. None deletes the file.
-        If it changes, the summaries of the step that it is `read_by` are out of date, and go."""
+        `read_by` names a step that reads it in a way that knowstream cannot see."""
         if self.options.dry_run:
             return
-        file = self.run.path / name
-        with self.run.locked():
-            content = content.encode() if isinstance(content, str) else content
-            if content is None:
-                if file.exists():
-                    warn(f"{name} is deleted, since this command's results no longer give it.")
-                self.run.discard(name)
-            elif not file.exists() or file.read_bytes() != content:
-                if file.exists() and self.journal.discard_summaries(
-                    self.run, read_by + self.suffix
-                ):
-                    warn(
-                        f"{name} has changed, so the results of `{read_by}` are gone. Run it again."
-                    )
-                self.journal.record_table(self.run, name, has_rows=False)
-                write_file(file, content)
+        if content is None:
+            if self.run.set_aside(name):
+                warn(f"{name} is moved to {self.run.replaced}, as these results no longer give it.")
+            return
+        if read_by:
+            derived.add_reader(self.run, name, read_by + self.suffix)
+        self.derived.write({name: content})
         if name not in self.journal.written:
             self.journal.written.append(name)
-
-    def drawn_with(self) -> str:
-        """What the step's summaries depend on, beside its rows."""
-        split = [self.options.split] if self.options.split else []
-        given = str(sorted(self.script_options.items()))
-        return digest(given, self.options.key_source, len(self.run.cases), *split)
 
     def recorded_options(self) -> dict[str, Any]:
         given = {**vars(self.options), **self.script_options}
@@ -453,16 +494,18 @@ class Step:
 
     def record(self) -> None:
         """Enter the command in run.json."""
-        command = {"options": self.recorded_options(), **self.engine.ran()}
-        takes_all = self.name == "build_passages" or self.sample() == {c.id for c in self.run.cases}
-        state: dict[str, Any] = {"script": sys.argv[0]} if self.suffix else {}
-        state |= {"drawn_with": self.drawn_with(), "takes_all": takes_all}
-        state["unfinished"] = Unfinished(self.run, self.journal.name).lines()
-        gone = self.journal.record(self.run, command, self.outputs.files, **state)
-        if gone and (self.options.key_source or self.options.split):
+        self.derived.close()
+        about = {"code": self.code, **({"script": sys.argv[0]} if self.suffix else {})}
+        gone = self.journal.record(self.run, self.engine.ran(), self.outputs.files, **about)
+        if gone := [name for name in gone if name.endswith(".csv")]:
             warn(
-                "other summaries of this step lacked the new rows and are gone. The same command "
-                "without --key-source or --by draws them again."
+                f"these summaries were out of date, and are gone: {', '.join(gone)}. The command "
+                "that wrote them makes them again."
+            )
+        for experiment in self.stored.unfinished:
+            warn(
+                f"an experiment is unfinished ({experiment}). Short prompts are measured first, so "
+                "finish its command before you quote it."
             )
 
     def conclude(
@@ -482,9 +525,8 @@ class Step:
         name = journal.name.removesuffix(self.suffix)
         self.summary(f"{name}_skipped", skipped, "What was left out, and why.")
         self.record()
-        asked = self.measurer.asked if "measurer" in vars(self) else []
         sample = building.sample(self.run.cases, self.options.limit, self.run.info["seed"])
-        counts = Counts(self.run.cases, self.members, sample, journal, asked)
+        counts = Counts(self.run.cases, self.members, sample, journal, self.measurer.asked)
         self.engine.close()
         for parts in journal.attempts:
             parts.clear()
@@ -496,5 +538,6 @@ class Step:
         delete_abandoned_files(self.run.path)
         if not journal.changed:
             click.echo(REDRAWN)
+        self.closing.is_unfinished = self.stored.has_unfinished(self.experiments, self.suffix)
         self.closing.show(results or {}, skipped, counts)
         click.echo(f"\nWrote in {self.run.path}: {', '.join(files + self.outputs.listing())}")

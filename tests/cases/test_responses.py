@@ -26,7 +26,7 @@ def test_a_stop_token_of_the_generation_settings_ends_a_response(tmp_path, way, 
 def test_a_client_without_weights_and_a_notebook_know_the_stop_tokens_too(tmp_path):
     reciting(tmp_path, " Oslo", "<turn>", stop=["<turn>"])
     name = str(tmp_path / "model")
-    lent = wrap(TransformersModel(name, task="text-generation", dispatch=True), name, "")
+    lent = wrap(TransformersModel(name, task="text-generation", dispatch=True), name)
     assert lent.model.line_ends[:2] == load(name, None, None, None).model.line_ends[:2] == [0, 2]
 
 

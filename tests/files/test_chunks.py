@@ -22,6 +22,9 @@ from knowstream.model.measure import add_up
 from knowstream.results import stats
 from knowstream.run import sums
 from knowstream.run.folder import Run
+from knowstream.run.made_from import Code, Data, MadeFrom
+from knowstream.run.reads import Reads
+from knowstream.run.record import CODE, Record
 from knowstream.run.tables import Table
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -125,11 +128,18 @@ def test_resamples_in_blocks_are_those_of_one_draw():
     assert (stats.resampling(300, 250, 1) == plain).all()
 
 
+def my_table(run):
+    made_from = MadeFrom(
+        run, Code([], ["it's mine"], {}), [Data({}, {"edge": None}, [], set())], Reads()
+    )
+    return Table(run, "mine", made_from)
+
+
 def test_merging_keeps_the_newest_rows_of_each_case_and_cell(empty_run, monkeypatch):
     make_chunks_tiny(monkeypatch, 8)
     draws, newest = np.random.RandomState(0), {}
     for turn in range(3):
-        table = Table(empty_run, "mine", ["edge"], overwrite=False)
+        table = my_table(empty_run)
         for part in range(6):
             for n, edge in zip(draws.permutation(20)[:5], "ababa", strict=True):
                 row = {"id": f"q{n:02}", "condition": "gold", "variant": "", "edge": edge}
@@ -146,14 +156,14 @@ def test_merging_keeps_the_newest_rows_of_each_case_and_cell(empty_run, monkeypa
     assert not table.parts.folder.exists()
     expected = expected.sort_values("id", kind="stable", ignore_index=True)
     pd.testing.assert_frame_equal(stored, expected)
-    table = Table(empty_run, "mine", ["edge"], overwrite=False)
+    table = my_table(empty_run)
     for n, edge in itertools.product(range(21), "ab"):
         assert table.has((f"q{n:02}", "gold", ""), {"edge": edge}) == ((n, edge) in newest)
 
 
 def merged(run, *parts):
     """Merge each list of rows as a part of its own. They are all of gold cases."""
-    table = Table(run, "mine", ["edge"], overwrite=False, code=("", "it's mine"))
+    table = my_table(run)
     for rows in parts:
         table.add([{"condition": "gold", "variant": "", "edge": None} | row for row in rows])
         table.flush()
@@ -174,7 +184,8 @@ def test_merging_keeps_every_columns_name_and_type(empty_run):
     kinds = {"count": pa.int64(), "topic": pa.int64(), "mixed": pa.float64(), "flag": pa.bool_()}
     kinds |= {"nothing": pa.float64(), "tokens": pa.list_(pa.int64())}
     assert {name: stored[name].type for name in kinds} == kinds
-    assert storage.read_parquet(empty_run.path / "mine.parquet")[1] == {"code": {"": "it's mine"}}
+    record = Record.stated_in(storage.read_about(empty_run.path / "mine.parquet"))
+    assert [source.name for source in record.of_kind(CODE)] == ["""[[], ["it's mine"]]"""]
 
 
 def test_a_folders_name_is_no_pattern(tmp_path):
@@ -194,7 +205,7 @@ def test_a_failure_while_merging_is_passed_on_and_loses_nothing(error, empty_run
         raise error
 
     before = merged(empty_run, [{"id": "a"}])
-    table = Table(empty_run, "mine", ["edge"], overwrite=False, code=("", "it's mine"))
+    table = my_table(empty_run)
     table.add([{"id": "b", "condition": "gold", "variant": "", "edge": None}])
     with monkeypatch.context() as patch, pytest.raises(type(error)) as raised:
         patch.setattr("knowstream.run.folder.read_chunks", failing)

@@ -109,7 +109,7 @@ def test_a_quantised_checkpoint_that_cannot_run_gets_its_reason(
 def test_a_notebooks_model_in_8_bits_is_refused_too(model):
     net = TransformersModel(str(model), task="text-generation", dispatch=True)
     net._module.is_loaded_in_8bit = True  # as transformers marks it
-    with pytest.raises(UserError, match="in 8 bits"), borrowed(net, False, False):
+    with pytest.raises(UserError, match="in 8 bits"), borrowed(net, False):
         pass
 
 

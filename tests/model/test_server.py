@@ -333,7 +333,7 @@ def test_the_benchmark_counts_our_traffic(llama, own_cases, tmp_path, benchmark,
 
     for make in (works.attention_flow, lambda *given: works.knockout(*given, "key>last", True)):
         with benchmark("traffic_counter").counting() as counted:
-            measure(wrap(net, llama, ""), make, caches=False)
+            measure(wrap(net, llama), make, caches=False)
         measure(weightless, make, server=server)
         assert_crossed(counted)
 

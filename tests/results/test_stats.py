@@ -16,6 +16,7 @@ from knowstream.files.chunks import Chunks
 from knowstream.files.storage import with_categories
 from knowstream.results import charts, groups, stages, stats
 from knowstream.results.outputs import Outputs
+from knowstream.run.derived import Derived
 from knowstream.run.folder import Run
 
 
@@ -325,7 +326,7 @@ def bars(shown):
 def test_every_value_and_version_has_files_of_its_own(folder):
     topics = ["C", "c", "C++", "-1", "1", "历史", "地理", "мир", "a b", "a_b", "x" * 300, "../=1"]
     summary = stats.summarise(scored(with_column(topics), "topic")[1], [])
-    outputs = Outputs(folder, None, by="Topic", version="v2")
+    outputs = Outputs(Derived(folder), None, by="Topic", version="v2")
     outputs.summary("lens_summary", summary, "Lens.")
     outputs.figures("lens", "Lens", summary, bars)
     assert outputs.files["lens_summary_by_topic_as_v2.csv"] == "Lens. By topic. (version v2)"
@@ -336,16 +337,16 @@ def test_every_value_and_version_has_files_of_its_own(folder):
     assert (
         "version v2; questions, topic = a_b" in json.loads(figure.read_text())["title"]["subtitle"]
     )
-    names = {Outputs(folder, None, version=version).stem("lens") for version in topics}
-    assert len(names) == len(topics) and Outputs(folder, None, by="a_as_b").stem("lens") not in (
-        Outputs(folder, None, by="a", version="b").stem("lens")
-    )
+    names = {Outputs(Derived(folder), None, version=version).stem("lens") for version in topics}
+    assert len(names) == len(topics) and Outputs(Derived(folder), None, by="a_as_b").stem(
+        "lens"
+    ) not in (Outputs(Derived(folder), None, by="a", version="b").stem("lens"))
 
 
 def test_usual_file_names_stay_and_experiments_never_share_one(folder):
     edges = ["key>query", "key>last", "C>last", "C++>last", "否>last", "不>last"]
     summary = stats.summarise(pd.concat(rows([1.0, 2], edge=edge) for edge in edges), ["edge"])
-    outputs = Outputs(folder, "exact")
+    outputs = Outputs(Derived(folder), "exact")
     outputs.figures("cut", "Cut", summary, bars, {"edge": "key>query"})
     assert len(outputs.files) == len(edges)
     for name in ("cut", "cut_key_to_last"):

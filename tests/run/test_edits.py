@@ -2,15 +2,12 @@
 
 import json
 import re
-import runpy
 import shutil
-from itertools import count
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from click.testing import CliRunner
 from safetensors.torch import load_file, save_file
 
 from helpers import (
@@ -26,30 +23,14 @@ from helpers import (
     table,
     write_rows,
 )
-from knowstream.shipped import FURTHER_SCRIPTS, SCRIPTS
+from knowstream import Results
+from knowstream.shipped import SCRIPTS
 from reference import Plain, as_control
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 GUIDE = (ROOT / "docs/changing-a-script.md").read_text()
 LOWEST = ("--lowest", 0.2)
 PLUS_100 = ("logit = logits[at, tokens]", "logit = logits[at, tokens] + 100")
-
-
-@pytest.fixture
-def edited(tmp_path):
-    """Copies a script with some replacements. Calling the copy runs it."""
-    numbers = count()
-
-    def copy(name, *replacements):
-        text = (ROOT / (SCRIPTS | FURTHER_SCRIPTS)[name]).read_text()
-        for old, new in replacements:
-            assert text.count(old) == 1, old
-            text = text.replace(old, new)
-        (file := tmp_path / f"copy_{next(numbers)}.py").write_text(text)
-        main = runpy.run_path(str(file))["main"]
-        return lambda *given: CliRunner().invoke(main, [*map(str, given)], catch_exceptions=False)
-
-    return copy
 
 
 def stops(result):
@@ -295,8 +276,9 @@ def test_an_edited_donor_takes_its_twins_rows_with_it(run):
     before, cases = table(run, "patching"), cases_of(run)
     cases[before.id[0], "fake"]["planted"] = "Bern"
     write_rows(run / "cases.jsonl", cases.values())
-    succeed("logit-lens", "--run", run, "--overwrite", "--limit", 1)
-    succeed(*start)
+    assert "cases.jsonl was edited" in refused(*start)
+    assert {*Results(run).table("patching").id} == {*before.id} - {before.id[0]}
+    succeed(*start, "--overwrite")
     changed = (table(run, "patching").margin - before.margin).abs() > 1e-3
     assert list(changed) == list(before.id == before.id[0])
 
@@ -307,46 +289,31 @@ def test_new_values_of_a_column_take_its_summaries_with_them(model, tmp_path, by
     start = ("--run", run, "--model", model, "--cases", write_rows(tmp_path / "in.jsonl", rows))
     succeed("logit-lens", *start, "--by", "topic")
     write_rows(tmp_path / "in.jsonl", rows := [{**row, "added": 1} for row in rows])
-    assert "new values" not in succeed("logit-lens", *start) and [*run.glob("*_by_topic.csv")]
+    assert "out of date" not in succeed("logit-lens", *start) and [*run.glob("*_by_topic.csv")]
     if by_hand:
         write_rows(run / "cases.jsonl", [c | {"columns": {}} for c in cases_of(run).values()])
     else:
         write_rows(tmp_path / "in.jsonl", [{**row, "topic": "law"} for row in rows])
-    assert "new values" in succeed("attention-flow", *start[: 2 if by_hand else 6])
+    assert "out of date" in succeed("attention-flow", *start[: 2 if by_hand else 6])
     assert not [*run.glob("*_by_topic.csv")] and (run / "logit_lens_summary.csv").exists()
     assert "measured already" in succeed("logit-lens", "--run", run)
 
 
-@pytest.mark.parametrize("sealed", [True, False], ids=["today's", "an older folder"])
-def test_cases_that_were_cut_short_are_noticed(run, sealed):
+def test_cases_that_were_cut_short_are_noticed(run):
     succeed("logit-lens", "--run", run)
     succeed("attention-flow", "--run", run)
     lines = (run / "cases.jsonl").read_text().splitlines(keepends=True)
     (run / "cases.jsonl").write_text("\ufeff" + "".join(lines), newline="\r\n")
     assert "measured already" in succeed("logit-lens", "--run", run)
     (run / "cases.jsonl").write_text("".join(lines[: len(lines) // 4]))
-    if not sealed:
-        (run / ".state/cases.json").unlink()
-    for command in (("logit-lens", "--run", run), ("report", run)):
-        assert "edited or cut short" in refused(*command)
+    said = succeed("report", run)
+    assert "edited or cut short" in said and re.search("W1 +not run", said)
+    assert "edited or cut short" in refused("logit-lens", "--run", run)
+    (run / "cases.jsonl").write_text("".join(lines))
+    assert "measured already" in succeed("logit-lens", "--run", run)
+    (run / "cases.jsonl").write_text("".join(lines[: len(lines) // 4]))
     succeed("logit-lens", "--run", run, "--overwrite")
-    first, cut = dict.fromkeys(name for name, *_ in cases_of(run))  # one has lost some conditions
-    assert set(table(run, "attention_flow").id) == {first} != {cut}
-    assert "attention_flow stopped early" in succeed("report", run)
-
-
-def test_an_edited_case_is_measured_again_in_every_step(run):
-    succeed("attention-flow", "--run", run)
-    before, rows = table(run, "attention_flow"), [*cases_of(run).values()]
-    case = next(row for row in rows if row["condition"] == "gold" and row["kind"] == "question")
-    case["spans"]["key"] = case["spans"]["context"]
-    (run / "cases.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    assert f"1 of its cases, such as {case['id']} gold" in refused("attention-flow", "--run", run)
-    succeed("logit-lens", "--run", run, "--overwrite", "--limit", 1)
-    succeed("attention-flow", "--run", run)
-    both = before.merge(table(run, "attention_flow"), on=["id", "condition", "flow", "layer"])
-    changed = both[both.key_tokens_x != both.key_tokens_y]
-    assert {*zip(changed.id, changed.condition, strict=True)} == {(case["id"], "gold")}
+    assert {*table(run, "logit_lens").id} == {name for name, *_ in cases_of(run)}
 
 
 @pytest.mark.slow

@@ -8,11 +8,14 @@ import pytest
 from knowstream.run.fingerprint import fingerprint
 
 SCRIPT = """
-import dataclasses, functools, numpy as np, torch, users_tools, users_package.inner
+import pandas as pd, dataclasses, functools, numpy as np, torch, users_tools, users_package.inner
 from users_tools import imported
 LIMITS = {"a": [1, 2], "b": {3}}
 TABLE = np.arange(3)
 UNUSED = 5
+def sum(): return 15  # only an attribute has this name
+RANDOM = np.random.RandomState(29)
+FRAME = pd.DataFrame({"a": [30, 31]}, index=[0, 0])
 CLAMP = torch.nn.Threshold(0, 21)
 PROBE = torch.nn.Linear(1, 1, bias=False)
 PROBE.weight.data.fill_(22)
@@ -39,7 +42,7 @@ def decorated(x): return x - 26
 @torch.no_grad()
 def measure(x):
     from users_late import late
-    parts = [apply, helper, bound, twice, add, decorated, late, CLAMP, PROBE]
+    parts = [apply, helper, bound, twice, add, decorated, late, CLAMP, PROBE, RANDOM, FRAME]
     size = imported() + users_tools.other() + users_package.inner.deep() + SETTINGS.size
     return [part(y) + size for y in x for part in parts]
 """
@@ -50,8 +53,8 @@ FILES = {
     "users_package/inner.py": "def deep(): return 28\n",
 }
 REACHED = ["[1, 2", "{3", "arange(3", "=7", "factor = 2", "=8", "x: 2", "= 11", "n 12"]
-REACHED += [str(number) for number in range(21, 29)]
-UNREACHED = ["UNUSED = 5", "N = 13", "n 14"]
+REACHED += [str(number) for number in range(21, 31)]
+UNREACHED = ["UNUSED = 5", "N = 13", "n 14", "n 15"]
 
 
 @pytest.mark.parametrize("number", REACHED + UNREACHED)

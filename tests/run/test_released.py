@@ -29,9 +29,8 @@ from knowstream import Results
 from knowstream.files.storage import write_parquet
 from knowstream.run import fingerprint
 from knowstream.run.folder import Run
+from knowstream.run.made_from import Code
 from knowstream.run.migrate import FORMAT
-from knowstream.run.parts import read_about
-from knowstream.run.seal import open_for_writing
 from knowstream.shipped import FILES, SCRIPTS
 from knowstream.tools import recorded
 from released_runs import COMMANDS, commands, counting_passes
@@ -49,8 +48,13 @@ OPTIONS = {  # with which the folders format-1 to format-4 were made
 @pytest.fixture(autouse=True)
 def only_released_code(monkeypatch):
     """Each fingerprint that these tests take has to be listed, or an upgrade would refuse rows."""
-    taken, digest = set(), fingerprint.digest
-    monkeypatch.setattr(fingerprint, "digest", lambda code: taken.add(digest(code)) or digest(code))
+    taken = set()
+
+    def note(self, *arguments, make=Code.__init__):
+        make(self, *arguments)
+        taken.add(self.hash)
+
+    monkeypatch.setattr(Code, "__init__", note)
     yield
     missing = taken - fingerprint.RELEASED
     assert not missing, f"If the numbers are the same, add {missing} to run/released_code.txt."
@@ -166,18 +170,12 @@ def test_every_script_gives_the_released_numbers_in_no_more_passes(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", COMMANDS)
-def test_users_copies_of_the_released_scripts_still_run(
-    name, released, tmp_path, no_figures, monkeypatch
-):
-    monkeypatch.undo()  # A copy's `main` gets a fingerprint too. Only those of tables are listed.
+def test_users_copies_of_the_released_scripts_still_run(name, released, tmp_path, no_figures):
     unpacked("scripts-3520f13.zip", tmp_path)
     for _, (step, *options) in commands(name, tmp_path / "run", MODEL, released / "facts.jsonl"):
         copy = runpy.run_path(str(tmp_path / FILES[step]))
         copy["main"](options, standalone_mode=False)
     assert_like_released(tmp_path / "run", released / name, renamed={})
-    abouts = [read_about(file) for file in (tmp_path / "run").glob("*.parquet")]
-    codes = [about["code"] for about in abouts if isinstance(about.get("code"), dict)]
-    assert codes and all({*code.values()} <= fingerprint.RELEASED for code in codes)
 
 
 def copy_of(released, name, folder):
@@ -307,10 +305,10 @@ def test_a_migration_can_be_killed_at_every_file(tmp_path):
         outcomes = [mock.DEFAULT] * written + [KeyboardInterrupt]
         with suppress(KeyboardInterrupt), mock.patch("os.replace", wraps=os.replace) as replace:
             replace.side_effect = outcomes
-            open_for_writing(Run(folder), overwrite=False)
+            Run(folder).open_for_writing()
             break
         assert_same_rows(all_rows(folder), rows)
-        open_for_writing(Run(folder), overwrite=False)
+        Run(folder).open_for_writing()
         assert_same_rows(all_rows(folder), rows)
         assert info_of(folder)["format"] == FORMAT and "method" in table(folder, "causal_tracing")
     assert written > len(TABLES)

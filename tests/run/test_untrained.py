@@ -12,7 +12,7 @@ import transformers
 import planted
 from helpers import assert_same_results, cases_of, contents, info_of, refused, succeed, table
 from knowstream.cases.documents import SAMPLE
-from knowstream.model.weights import fingerprint
+from knowstream.model.identity import identify
 from knowstream.run import copies
 from knowstream.run.folder import Run
 from knowstream.tools.report import qualifiers
@@ -30,8 +30,8 @@ def test_it_equals_a_run_on_a_saved_random_model(run, model, tmp_path):
     shutil.copytree(model, tmp_path / "random")
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "random")
     plain = shutil.copytree(run, tmp_path / "plain")
-    info = info_of(plain) | {"model": str(tmp_path / "random"), "weights": None}
-    (plain / "run.json").write_text(json.dumps(info | {"commit": fingerprint(tmp_path / "random")}))
+    identity = identify(str(tmp_path / "random"), None)
+    (plain / "run.json").write_text(json.dumps(info_of(plain) | vars(identity)))
     for step in (("attention-flow",), ("causal-tracing", *TRACING)):
         succeed(*step, "--run", run)  # which stores the trained model's sigma
         before = contents(run)
@@ -93,7 +93,7 @@ def test_with_the_users_cases_and_neurons(model, own_cases, tmp_path):
 def with_control(folder, sign, control_sign):
     run = planted.run(folder / "run", sign)
     (run.path / "subjects.json").write_text("{}")
-    control = copies.for_untrained(run, False)
+    control = copies.for_untrained(run)
     for file in planted.run(folder / "random", control_sign).path.glob("*.parquet"):
         shutil.copy(file, control.path)
     return run

@@ -21,7 +21,6 @@ from helpers import (
 )
 from knowstream.cases.text import contains
 from knowstream.run.folder import Run
-from knowstream.run.seal import seal_cases
 from reference import Plain
 
 BUILD = ("--dataset", "sample", "--limit", 3, "--max-new-tokens", 3, "--ner", "none")
@@ -108,7 +107,7 @@ def test_planted_sources_are_counted(several, tmp_path):
     for case in run.cases:
         case.response = case.planted if case.variant == "0" else "No idea"
     run.write_cases(run.cases)
-    seal_cases(run)
+    shutil.rmtree(run.state / "skipped")  # The planted tables below have no record.
     cut, flow = (table(run.path, name) for name in reversed(TABLES))
     cut = cut.assign(logp_clean=0.0, logp_cut=-2.0 * (cut.passage == 0))
     cut.to_parquet(run.path / "knockout_passages.parquet")

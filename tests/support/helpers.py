@@ -137,6 +137,18 @@ def conflicting_facts(model, folder, count=24):
     return write_rows(folder / "facts.jsonl", rows)
 
 
+def known_facts(model, folder):
+    """The sample's facts, each with the attribute that the random model gives."""
+    plain, rows = Plain(model), []
+    for fact in tiny.sample_facts():
+        if said := re.match(
+            r"[A-Za-z]+\b", plain.respond({"prompt": fact.prompt, "chat": False}, 2)
+        ):
+            names = ("subject", "prompt", "template", "relation")
+            rows.append({name: getattr(fact, name) for name in names} | {"attribute": said[0]})
+    return write_rows(folder / "facts.jsonl", rows)
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return path

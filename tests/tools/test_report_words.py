@@ -11,6 +11,7 @@ import pytest
 import planted_rivers
 from knowstream.files.storage import read_csv, write_csv
 from knowstream.run.folder import Run
+from knowstream.tools.recorded import command_line
 from knowstream.tools.report import (
     case_lens,
     claim_figures,
@@ -19,7 +20,6 @@ from knowstream.tools.report import (
     paper_figures,
     terms,
 )
-from knowstream.tools.report.command import step_command
 
 STORED = Path(__file__).parents[1] / "fixtures/format-2"
 
@@ -155,11 +155,11 @@ def test_a_step_that_is_out_of_date_is_offered_with_its_options(rivers):
     run, name = Run(rivers.path), "causal_tracing"
     options = {"model": "m", "limit": 1, "overwrite": True, "chat": False, "job_seconds": 1200.0}
     options |= {"samples": 3, "roles": ["last_subject", "last"], "method": "exact"}
-    run.info["steps"][name] = step = {"behind": True, "commands": [{"options": options}] * 2}
+    run.info["steps"][name] = step = {"commands": [{"options": options, "seconds": 1}] * 2}
     given = "--limit 1 --samples 3 --roles last_subject,last"
-    assert step_command(run, name) == f"knowstream causal-tracing {given} --run {run.path}"
-    step |= {"stale": "1", "begun": {"samples": 2}}
-    assert step_command(run, name) == f"knowstream causal-tracing --samples 2 --run {run.path}"
+    assert command_line(run, name) == f"knowstream causal-tracing {given} --run {run.path}"
+    step["commands"].append({"options": {"samples": 2}})
+    assert command_line(run, name) == f"knowstream causal-tracing --samples 2 --run {run.path}"
 
 
 def test_two_rows_for_one_point_are_not_drawn(rivers, tmp_path, capsys):

@@ -9,7 +9,15 @@ import pytest
 
 import planted
 import tiny
-from helpers import assert_same_results, cases_of, contents, refused, succeed, table, write_rows
+from helpers import (
+    assert_same_results,
+    cases_of,
+    contents,
+    known_facts,
+    refused,
+    succeed,
+    table,
+)
 from knowstream.cases.documents import SAMPLE
 from knowstream.run.folder import Run
 from knowstream.tools.report import robustness
@@ -18,7 +26,6 @@ from knowstream.tools.report.evidence import Evidence
 from knowstream.tools.report.paper_claims import CLAIMS, tracing_of
 from knowstream.tools.robustness.choices import CHOICES, NO_EXAMPLES, recipe_of
 from knowstream.tools.robustness.sweep import changes
-from reference import Plain
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 SOME = ["W1", "W2", "W8", "G1"]
@@ -140,18 +147,6 @@ def test_a_run_without_results_is_told_so(run, tmp_path):
     assert "Leave --claims out" in refused("robustness", "--run", run, "--overwrite", "--claims=W1")
     assert "measured none" in refused("robustness", "--run", run)
     assert "holds no run" in refused("robustness", "--run", tmp_path / "none")
-
-
-def known_facts(model, folder):
-    """The sample's facts, each with the attribute that the random model gives."""
-    plain, rows = Plain(model), []
-    for fact in tiny.sample_facts():
-        if said := re.match(
-            r"[A-Za-z]+\b", plain.respond({"prompt": fact.prompt, "chat": False}, 2)
-        ):
-            names = ("subject", "prompt", "template", "relation")
-            rows.append({name: getattr(fact, name) for name in names} | {"attribute": said[0]})
-    return write_rows(folder / "facts.jsonl", rows)
 
 
 @pytest.mark.slow

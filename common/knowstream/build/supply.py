@@ -30,7 +30,8 @@ from knowstream.model.tokens import Skip
 from knowstream.run.answering import Answering
 from knowstream.run.building import Supply
 from knowstream.run.engine import Engine
-from knowstream.run.fingerprint import fingerprint, version
+from knowstream.run.fingerprint import Description, version
+from knowstream.run.migrate import OldDescription
 from knowstream.run.shards import launched
 
 OF_FACTS = ("gold", "fake", "random")
@@ -48,7 +49,8 @@ class Supplier:
     ) -> None:
         """`choosers` give the passage of each condition, for questions."""
         self.engine, self.sources, self.recipe, self.choosers = engine, sources, recipe, choosers
-        self.code = version(fingerprint(*choosers.values()))
+        description = OldDescription() if engine.kept.get("has_old_origins") else Description()
+        self.code = version(description.hash(*choosers.values()))
         if recipe.contexts and not any(source.facts for source in sources):
             raise UserError(
                 "--contexts is for cloze facts, and no --dataset has any. Leave it out."

@@ -111,6 +111,15 @@ def about_of(file: pq.ParquetFile) -> dict[str, Any]:
     return json.loads((file.schema_arrow.metadata or {}).get(METADATA, "{}"))
 
 
+def read_about(path: Path) -> dict[str, Any]:
+    """What a Parquet file says about itself; nothing if it is missing or damaged."""
+    try:
+        with open_parquet(path) as file:
+            return about_of(file)
+    except UserError:
+        return {}
+
+
 def read_parquet(
     path: Path, columns: list[str] | None = None
 ) -> tuple[pd.DataFrame, dict[str, Any]]:

@@ -1,4 +1,7 @@
-"""What a model's folder or Hub repository says about it, read without its weights."""
+"""What a model's folder or Hub repository says about it, read without its weights.
+
+The libraries are imported only where they are needed, since a finished step reads a folder too.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
 
-import huggingface_hub
-import transformers
-from transformers.utils import cached_file
-
 from knowstream.errors import UserError, gist
-from knowstream.model.weights import fingerprint, weight_files
 
 ADAPTER = "adapter_config.json"
 UNSUPPORTED_ADAPTERS = {  # settings in that file
@@ -23,9 +21,18 @@ UNSUPPORTED_ADAPTERS = {  # settings in that file
 }
 
 
+def weight_files(folder: Path) -> list[Path]:
+    return sorted([*folder.glob("*.safetensors"), *folder.glob("*_model*.bin")])
+
+
 def read_config(name: str, revision: str | None) -> Any:
     if (Path(name).is_absolute() or name.startswith(".")) and not Path(name).is_dir():
-        raise UserError(f"There is no model folder {name}. Give --model a folder or a Hub id.")
+        raise UserError(
+            f"There is no model folder {name}. Give --model a folder or a Hub id. If you have "
+            "moved a run's model, give any script its new place once."
+        )
+    import transformers
+
     try:
         return transformers.AutoConfig.from_pretrained(
             name, revision=revision, trust_remote_code=False
@@ -37,25 +44,48 @@ def read_config(name: str, revision: str | None) -> Any:
         ) from error
 
 
-def optional_settings(name: str, revision: str | None, file: str) -> dict[str, Any]:
-    """The contents of a JSON file that a checkpoint need not have."""
+def fetched(name: str, revision: str | None, file: str) -> Path | None:
+    """One of a checkpoint's files, on this machine. None if it has no such file."""
+    if Path(name).is_dir():
+        return Path(name, file) if Path(name, file).is_file() else None
+    from transformers.utils import cached_file
+
     try:
         path = cached_file(name, file, revision=revision)
     except (OSError, ValueError):
-        return {}
+        return None
+    return Path(path) if path else None
+
+
+def optional_settings(name: str, revision: str | None, file: str) -> dict[str, Any]:
+    """The contents of a JSON file that a checkpoint need not have."""
+    path = fetched(name, revision, file)
     try:
-        return dict(json.loads(Path(path).read_bytes())) if path else {}
+        return dict(json.loads(path.read_bytes())) if path else {}
     except (TypeError, ValueError) as error:
         raise UserError(
             f"{path} is damaged ({gist(error)}). Mend it, or fetch it again."
         ) from error
 
 
-def checkpoint_commit(name: str, revision: str | None) -> str:
-    """The Hub's commit, after which its cache names a folder; or a local folder's fingerprint."""
-    if Path(name).is_dir():
-        return fingerprint(Path(name))
-    return Path(cached_file(name, "config.json", revision=revision)).parent.name
+def snapshot_folder(name: str, revision: str | None, is_adapter: bool) -> Path:
+    """Where the Hub's cache has this revision."""
+    settings = fetched(name, revision, ADAPTER if is_adapter else "config.json")
+    if settings is None:
+        read_config(name, revision)  # which says what is wrong
+        raise UserError(f"Cannot load the model {name}. Check --model and the network.")
+    return settings.parent
+
+
+def hash_on_hub(name: str, commit: str, file: str) -> str:
+    """The hash that the Hub states for a file; empty if it has none, or does not answer."""
+    import huggingface_hub
+
+    try:
+        url = huggingface_hub.hf_hub_url(name, file, revision=commit)
+        return huggingface_hub.get_hf_file_metadata(url).etag or ""
+    except Exception:  # its errors come from another HTTP library in each major version
+        return ""
 
 
 def base_of(name: str, revision: str | None) -> tuple[str, str | None] | None:
@@ -77,15 +107,16 @@ def base_of(name: str, revision: str | None) -> tuple[str, str | None] | None:
     return adapter["base_model_name_or_path"], adapter.get("revision")
 
 
-def adapter_folder(name: str, revision: str | None) -> tuple[Path, str]:
-    """Where an adapter's files are, and its commit."""
+def adapter_folder(name: str, revision: str | None) -> Path:
+    """Where an adapter's files are."""
     if not find_spec("peft"):
         raise UserError(f"{name} is a PEFT adapter, which needs that library: pip install peft")
     if Path(name).is_dir():
-        return Path(name), fingerprint(Path(name))
+        return Path(name)
+    import huggingface_hub
+
     files = ["adapter*", "*token*", "vocab*", "merges.txt", "chat_template*", "generation_config*"]
-    folder = Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files))
-    return folder, folder.name
+    return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files))
 
 
 def refuse_8_bits(name: str) -> NoReturn:

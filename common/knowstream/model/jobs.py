@@ -63,7 +63,7 @@ class Task:
     # A batch's passes, and the tokens that one case sends through the whole model.
     cost: Callable[[Tokens, list[Row]], tuple[int, float]] = one_pass
     rounds: int = 1  # a batch may hold this many times --batch-tokens, to be run in turns
-    code: str = ""  # the fingerprint of the script's code, by which a stored remote job is known
+    code: str = ""  # a hash of the script's code and data, by which a stored remote job is known
     in_portions: bool = False  # whether a case's variants may be divided between batches
     generates: bool = False
 

@@ -15,6 +15,7 @@ from knowstream.model import checkpoint
 from knowstream.model.checkpoint import eos_tokens, longest_prompt, read_config
 from knowstream.model.encode import Encoder
 from knowstream.model.families import find_parts, layout_of
+from knowstream.model.identity import Identity
 from knowstream.model.traced import Model
 
 TASK = "text-generation"
@@ -25,8 +26,8 @@ GENERATION = "generation_config.json"
 class Loaded:
     model: Model
     encoder: Encoder
-    commit: str  # the Hub's commit, or a fingerprint of a local folder
     name: str = ""
+    identity: Identity | None = None  # of a model that the caller has loaded, as it is in memory
 
 
 def default_device() -> str:
@@ -53,19 +54,21 @@ def load(
     device: str | None,
     precision: str | None,
     seed: int | None = None,
+    version: str = "",
 ) -> Loaded:
-    """Without a `precision`, no weights are fetched or loaded. With a `seed`, they are random."""
+    """Without a `precision`, no weights are fetched or loaded. With a `seed`, they are random.
+    With another `version` than last time, the model is loaded again."""
     # Even its errors are noise: it logs one for each model of images and text that it then runs.
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    adapter, commits, words = None, [], (name, revision)
+    adapter, words = None, (name, revision)
     generation = checkpoint.optional_settings(name, revision, GENERATION)
     if base := checkpoint.base_of(name, revision):
         if precision is None:
             raise UserError(
                 f"{name} is a PEFT adapter, which knowstream runs only locally. Leave --remote out."
             )
-        adapter, commit = checkpoint.adapter_folder(name, revision)
-        commits, (name, revision) = [commit], base
+        adapter = checkpoint.adapter_folder(name, revision)
+        name, revision = base
         words = (str(adapter), None) if any(adapter.glob("tokenizer*")) else base
         generation = generation or checkpoint.optional_settings(name, revision, GENERATION)
     config = read_config(name, revision)
@@ -85,18 +88,17 @@ def load(
         net = with_weights(name, revision, device, precision, tokenizer, options, seed)
     if adapter and seed is None:
         add_adapter(net, str(adapter))
-    commits += [checkpoint.checkpoint_commit(name, revision), *["untrained"] * (seed is not None)]
-    return wrap(net, "", "+".join(commits), eos_tokens(generation))
+    return wrap(net, "", eos_tokens(generation))
 
 
-def wrap(net: Any, name: str, commit: str, eos: list[int] | None = None) -> Loaded:
+def wrap(net: Any, name: str, eos: list[int] | None = None) -> Loaded:
     """An nnsight model that the caller has loaded. `eos` has the ends of text from its
     generation_config.json, which a model without weights has not read."""
     parts, module = find_parts(net), net._module
     settings = net.config, net.config.get_text_config(), module.generation_config
     eos = [*(eos or []), *(token for config in settings for token in eos_tokens(config))]
     encoder = Encoder(net.tokenizer, longest_prompt(net.config), eos)
-    return Loaded(Model(net, parts, encoder.line_ends(), encoder.blanks()), encoder, commit, name)
+    return Loaded(Model(net, parts, encoder.line_ends(), encoder.blanks()), encoder, name)
 
 
 def is_causal(config: Any) -> bool:

@@ -44,6 +44,7 @@ COLOURS = {
     "memory": RED,
 }
 VERDICT_COLOURS = {"holds": BLUE, "fails": RED, "undecided": GREY}
+FORMATS = ("vl.json", "svg", "png", "pdf")
 WIDTH, HEIGHT = 270, 170
 STYLE: dict[str, Any] = {
     "view": {"stroke": None},
@@ -276,13 +277,21 @@ def vega_script() -> str:
     return str(vl_convert.javascript_bundle())  # type: ignore[call-arg]
 
 
-def render(chart: Any) -> dict[str, str | bytes]:
-    """The figure's file for each suffix. Each holds its data, and needs no network."""
+def spec_of(chart: Any) -> str:
+    """The chart as Vega-Lite JSON, with its data."""
     with alt.data_transformers.disable_max_rows():
-        spec = chart.to_dict()
+        return json.dumps(chart.to_dict())
+
+
+def render(chart: Any) -> dict[str, str | bytes]:
+    """The figure's file for each of `FORMATS`. Each holds its data, and needs no network."""
+    return render_spec(spec_of(chart))
+
+
+def render_spec(spec: str) -> dict[str, str | bytes]:
     svg = vl_convert.vegalite_to_svg(spec)
     return {
-        "vl.json": json.dumps(spec),
+        "vl.json": spec,
         "svg": svg,
         "png": vl_convert.svg_to_png(svg, scale=2),
         "pdf": vl_convert.svg_to_pdf(svg),

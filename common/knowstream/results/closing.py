@@ -20,6 +20,7 @@ EDITED = (
     "This script is edited, so its own sentence on what it found is left out. Check that the "
     "wording still fits, and then give step.conclude checked=True."
 )
+UNFINISHED = "The experiment is unfinished, so nothing is concluded from it."
 INTERVALS = "Brackets hold 95% intervals."
 NO_INTERVALS = (
     f"An interval needs {FEW_QUESTIONS} questions in all, and no data set under {SMALLEST_SET}."
@@ -33,6 +34,7 @@ class Closing:
         self.is_released: Callable[[], bool] = lambda: False  # whether the script is unedited
         self.sentences: list[str] = []
         self.withholds = False  # whether it has left out a sentence of an edited script
+        self.is_unfinished = False  # whether an experiment of this command is
         self.reports: list[Printed] = []
         self.is_shown = False
 
@@ -49,6 +51,8 @@ class Closing:
         sentences = self.sentences or plain
         if self.withholds:
             sentences = [*sentences, EDITED]
+        if self.is_unfinished:
+            sentences = [UNFINISHED]
         if sentences:
             click.secho("\n" + "\n".join(map(wrapped, sentences)), bold=True)
         reported = [(report.title, report.table) for report in self.reports]

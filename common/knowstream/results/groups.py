@@ -11,6 +11,7 @@ import pandas as pd
 from knowstream.cases.case import Case
 from knowstream.cases.conflicts import gives
 from knowstream.errors import UserError
+from knowstream.run.reads import note_column, unwatched
 
 MOST_TEXTS, MOST_NUMBERS = 20, 8  # more distinct texts are refused, and more numbers are binned
 NO_VALUE = "(no value)"
@@ -31,7 +32,10 @@ def key_sources(cases: list[Case]) -> list[str | None]:
 def values_of(cases: list[Case], by: str) -> list[Any]:
     """Each case's value. A user's column wins over `right` and over a field of the same name."""
     by = by.lower()
-    given = [[value for name, value in c.columns.items() if name.lower() == by] for c in cases]
+    note_column(by)  # Only the columns of that name count as read.
+    given = [
+        [c.columns[name] for name in unwatched(c.columns) if name.lower() == by] for c in cases
+    ]
     if any(len(values) > 1 for values in given):
         raise UserError(f"--by {by} matches two columns, which differ only in case. Rename one.")
     if any(given):

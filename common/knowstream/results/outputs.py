@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pandas as pd
 
-from knowstream.files.storage import FLAGS, NUMBERS, write_csv, write_file
+from knowstream.files.storage import FLAGS, NUMBERS, as_csv
 from knowstream.hashing import digest
 from knowstream.results import charts, groups, stats
-from knowstream.run.folder import Run
+from knowstream.run.derived import Derived
+from knowstream.run.experiment import Experiment
+from knowstream.run.record import Source, having
+from knowstream.run.tables import Unfinished
 
 SELF_EVIDENT = (
     "measure",
@@ -38,13 +41,18 @@ class Outputs:
 
     def __init__(
         self,
-        run: Run,
+        derived: Derived,
         key_source: str | None,
         draws: bool = True,
         by: str | None = None,
         version: str | None = None,
     ) -> None:
-        self.run, self.draws, self.by = run, draws, by and by.lower()
+        self.derived, self.run = derived, derived.run
+        self.draws, self.by = draws, by and by.lower()
+        self.redraws = False  # whether to draw a figure that is stored with the same numbers
+        self.script: Source | None = None  # the code that writes the files
+        self.experiments: list[Experiment] = []  # those that the command has asked for
+        self.unfinished: list[Unfinished] = []  # those of the tables that it has read
         self.only = f"key source {key_source}" if key_source else ""
         self.version = f"version {version}" if version else ""
         marks = [self.by and f"by {unique_slug(self.by)}", version and f"as {unique_slug(version)}"]
@@ -61,6 +69,21 @@ class Outputs:
         stem, value = slug(f"{name} {groups.unsplit(group)} {self.limited}"), self.value_in(group)
         return f"{stem}-{unique_slug(value)}" if value else stem
 
+    def write(self, files: Mapping[str, str | bytes], caption: str) -> None:
+        self.derived.write(files, *filter(None, [self.script]))
+        for file in files:
+            self.files[file] = f"{caption} ({self.version})" if self.version else caption
+
+    def shares(self, summary: pd.DataFrame) -> pd.Series:
+        """For each mean of an unfinished experiment, how much of that is measured. Otherwise ""."""
+        shares = pd.Series("", summary.index)
+        named = {name for experiment in self.experiments for name in experiment.columns}
+        for experiment in self.unfinished if "n" in summary else ():
+            is_of_other_table = named & set(summary) and not experiment.cell.keys() & set(summary)
+            if not is_of_other_table:
+                shares = shares.mask(having(summary, experiment.cell).to_numpy(), experiment.share)
+        return shares
+
     def summary(self, name: str, table: pd.DataFrame, caption: str) -> None:
         if len(table) == 0:
             return
@@ -72,21 +95,23 @@ class Outputs:
             caption += f" By {self.by}" + (
                 " of the first case in each pair." if "minus" in table else "."
             )
-        file = f"{self.stem(name)}.csv"
-        with self.run.locked():
-            write_csv(self.run.path / file, table)
-        self.files[file] = f"{caption} ({self.version})" if self.version else caption
+        if (shares := self.shares(table)).any():
+            table = table.assign(unfinished=shares.to_numpy())
+        self.write({f"{self.stem(name)}.csv": as_csv(table)}, caption)
 
     def figure(self, name: str, chart: Any, title: str, *notes: str, group: str = "") -> None:
         """Save a chart as PNG, SVG, PDF and Vega-Lite."""
         if not self.draws:
             return
         subtitle = "; ".join(filter(None, [self.run.model, self.only, self.version, *notes]))
-        for suffix, content in charts.render(charts.finished(chart, title, subtitle)).items():
-            file = f"figures/{self.stem(name, group)}.{suffix}"
-            with self.run.locked():
-                write_file(self.run.path / file, content)
-            self.files[file] = f"{title} ({self.version})" if self.version else title
+        spec = charts.spec_of(charts.finished(chart, title, subtitle))
+        names = {suffix: f"figures/{self.stem(name, group)}.{suffix}" for suffix in charts.FORMATS}
+        paths = {suffix: self.run.path / file for suffix, file in names.items()}
+        files: Mapping[str, str | bytes]
+        files = {suffix: path.read_bytes() for suffix, path in paths.items() if path.is_file()}
+        if self.redraws or len(files) < len(paths) or files["vl.json"] != spec.encode():
+            files = charts.render_spec(spec)
+        self.write({names[suffix]: content for suffix, content in files.items()}, title)
 
     def figures(
         self,
@@ -116,6 +141,7 @@ class Outputs:
             if special and uses[slug(words)] > 1:
                 words += f" {digest(words)[:8]}"
             notes = [*(note.replace("_", " ") for note in special), charts.sample_size(rows)]
+            notes += [f"UNFINISHED: {share}" for share in self.shares(rows).unique() if share]
             self.figure(words, plot(rows), title, *notes, *stats.caveats(rows), group=group)
 
     def listing(self) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import altair as alt
@@ -13,6 +14,7 @@ import pandas as pd
 from knowstream.errors import warn
 from knowstream.results import charts
 from knowstream.results.outputs import Outputs
+from knowstream.run.folder import Run
 from knowstream.run.neurons import FEW_QUESTIONS, HALVES, KINDS, Neurons
 
 
@@ -37,11 +39,17 @@ def summarise(outputs: Outputs, neurons: Neurons, select: Callable) -> None:
     every = neurons.summary = pd.DataFrame(rows)
     with suppress(OSError, ValueError, AttributeError):
         earlier = pd.read_csv(outputs.run.path / "kape_summary.csv")
-        every = pd.concat([earlier[earlier.file != name], every]).sort_values("file", kind="stable")
+        others = [file for file in set(earlier.file) - {name} if is_usable(outputs.run, file)]
+        every = pd.concat([earlier[earlier.file.isin(others)], every])
+        every = every.sort_values("file", kind="stable")
     caption = "The chosen neurons, and how far the sets found on two halves of the questions agree."
     outputs.summary("kape_summary", every, caption)
     if (count := len(about["questions"])) < FEW_QUESTIONS:
         warn(f"only {count} questions found these neurons; use {FEW_QUESTIONS} or more.")
+
+
+def is_usable(run: Run, file: str) -> bool:
+    return (run.path / file).is_file() and not run.ledger.outdated(Path(file).stem)
 
 
 def draw(outputs: Outputs, neurons: Neurons, panels: Callable[[Any], dict[str, Any]]) -> None:

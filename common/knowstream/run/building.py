@@ -20,7 +20,6 @@ from knowstream.run.engine import SIGNATURE, Engine
 from knowstream.run.folder import Run
 from knowstream.run.journal import Journal
 from knowstream.run.parts import Parts
-from knowstream.run.seal import SEAL, check_columns, open_for_writing, seal_cases
 
 
 @dataclass
@@ -60,13 +59,12 @@ def update_cases(engine: Engine, journal: Journal, supply: Supply) -> Engine:
             "add --overwrite to replace its cases and results."
         )
     anew = engine.anew or bool(changes) or not run.cases
-    anew = anew or (options.overwrite and engine.weights_changed())
+    anew = anew or (options.overwrite and engine.has_other_model())
     if anew and run.info.get("steps") and not options.overwrite:
         raise UserError(f"{run.path} has lost its cases.jsonl. Restore it, or add --overwrite.")
     if anew and options.overwrite and (run.info or changes):
         return update_cases(staged(engine, digest(origins, options.limit)), journal, supply)
-    engine.refuse_other_weights(engine.folder_changed)
-    open_for_writing(run, options.overwrite)
+    engine.open_run()
     update_columns(run, supply.columns)
     chosen = sample(closed, options.limit, engine.seed)
     wanted = missing(run, [case for case in closed if case.id in chosen])
@@ -98,13 +96,11 @@ def staged(engine: Engine, inputs: str) -> Engine:
 
 
 def update_columns(run: Run, columns: Callable[[Case], dict[str, Any]]) -> None:
-    """The user's further columns only split summaries, so they follow the input as it changes."""
+    """The user's further columns are in no prompt, so they follow the input as it changes."""
     if any(case.columns != columns(case) for case in run.cases):
         with run.locked():
             run.reload()
             run.write_cases([replace(case, columns=columns(case)) for case in run.cases])
-            check_columns(run)
-            seal_cases(run)
 
 
 def missing(run: Run, closed: list[Case]) -> list[Case]:
@@ -239,15 +235,10 @@ def store(
             info.clear()
             info.update(engine.describe(), **same)
             info.update({"contexts": supply.contexts} if supply.contexts else {})
-        behind = list(info.get("steps", {})) if built else []
-        for name in behind:
-            info["steps"][name]["behind"] = True
+    behind = list(run.info.get("steps", {})) if built else []
     write_json(run.path / "subjects.json", subjects)
     write_parquet(run.skipped_file("cases"), skipped)
-    if not kept:
-        (run.state / SEAL).unlink(missing_ok=True)
     run.write_cases([*kept, *built])
-    seal_cases(run)
     journal.changed = True
     journal.written.append("cases.jsonl")
     warn_of_unlike_queries(engine, built, built)

@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from knowstream.errors import UserError, warn
-from knowstream.files.storage import write_file, write_json
+from knowstream.errors import warn
+from knowstream.files.storage import write_json
 from knowstream.run.folder import UNTRAINED, Run
 from knowstream.run.migrate import FORMAT
-from knowstream.run.seal import seal_cases
 
-NOT_COPIED = ("steps", "id", "derived", "sigma")  # of run.json; sigma depends on the weights
+NOT_COPIED = ("steps", "made_from", "id", "derived", "sigma")  # sigma depends on the weights
+WHERE = ("model", "revision", "known_hashes")  # the model may have moved
 
 
 def is_copy(copy: Run, run: Run) -> bool:
@@ -23,44 +23,30 @@ def is_copy(copy: Run, run: Run) -> bool:
     return all(cases.get(case.key) == replace(case, columns={}) for case in copy.cases)
 
 
-def copy_cases(run: Run, copy: Run, overwrite: bool, **settings: Any) -> Run:
-    """Give `copy` the run's cases, or add the new ones. `settings` go into its run.json."""
+def copy_cases(run: Run, copy: Run, **settings: Any) -> Run:
+    """Give `copy` the run's cases as they are now. `settings` go into its run.json."""
     with copy.locked():
         copy.reload()
-        if copy.cases == run.cases:
-            return copy
-        if not is_copy(copy, run):
-            if not overwrite:
-                raise UserError(
-                    f"{copy.path} was measured on other cases than {run.path} has now. Add "
-                    "--overwrite to replace its results."
-                )
-            copy.discard_results()
-            copy.info = {}
-        if len(run.cases) > len(copy.cases):
-            for entry in copy.info.get("steps", {}).values():
-                entry["behind"] = True
-        if not copy.info:
-            shared = {name: value for name, value in run.info.items() if name not in NOT_COPIED}
-            copy.info = shared | {"format": FORMAT, "id": uuid.uuid4().hex} | settings
-        if copy.is_dry:
-            copy.write_cases(run.cases)
-            return copy
-        write_json(copy.path / "run.json", copy.info)
-        write_json(copy.path / "subjects.json", run.subjects())
-        write_file(copy.path / "cases.jsonl", (run.path / "cases.jsonl").read_bytes())
-        copy.reload()
-        seal_cases(copy)
+        copy.open_for_writing()
+        with copy.editing() as info:
+            if not info:
+                info.update({n: value for n, value in run.info.items() if n not in NOT_COPIED})
+                info.update(settings, format=FORMAT, id=uuid.uuid4().hex, made_from=[])
+            info.update({name: run.info[name] for name in WHERE if name in run.info})
+        if copy.cases != run.cases:
+            if not copy.is_dry:
+                write_json(copy.path / "subjects.json", run.subjects())
+            copy.write_cases(list(run.cases))
     return copy
 
 
-def for_untrained(run: Run, overwrite: bool, run_at: Callable[[Path], Run] = Run) -> Run:
+def for_untrained(run: Run, run_at: Callable[[Path], Run] = Run) -> Run:
     """The run in which --untrained measures. `Engine` gives it random weights."""
     if run.info.get("untrained"):
         return run
     copy = run_at(run.reserve(UNTRAINED))
-    commit = f"{run.info['commit']}+untrained"
-    return copy_cases(run, copy, overwrite, untrained=True, commit=commit)
+    identity = run.identity.untrained(run.info["seed"])
+    return copy_cases(run, copy, untrained=True, **vars(identity))
 
 
 def untrained_of(run: Run) -> Run | None:
@@ -68,7 +54,7 @@ def untrained_of(run: Run) -> Run | None:
     folder = run.path / UNTRAINED
     if UNTRAINED not in run.info.get("derived", []) or not (copy := Run(folder)).cases:
         return None
-    if copy.info["commit"] == f"{run.info['commit']}+untrained" and is_copy(copy, run):
+    if copy.identity.is_same(run.identity.untrained(run.info["seed"])) and is_copy(copy, run):
         return copy
     warn(f"{folder} has other cases or weights, and is not used. Run --untrained --overwrite.")
     return None

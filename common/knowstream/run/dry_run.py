@@ -38,9 +38,10 @@ class DryRun(Run):
     def discard(self, name: str) -> None:
         pass
 
+    discard_skips = discard
+
     def write_cases(self, cases: list[Case]) -> None:
         self.cases = cases
-        self.has_stand_ins = True
 
 
 def stand_in_answer(case: Case) -> str:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from knowstream.cases import prompts
 from knowstream.errors import UserError, warn
-from knowstream.model.weights import fingerprint, model_name, whole_hash
+from knowstream.model.identity import IN_MEMORY, Identity, identify, model_name, version_of
 from knowstream.run.folder import Run
 from knowstream.run.migrate import FORMAT
 from knowstream.run.options import Options
@@ -34,7 +34,8 @@ DEFAULTS = {
     "key": "response",
 }
 WHOLE_TOKENS = 256  # the longest response to a served prompt, unless --max-new-tokens says
-SIGNATURE = ("model", "template", "chat", "max_new_tokens", "commit", "seed", "key")
+SIGNATURE = ("model", "template", "chat", "max_new_tokens", "seed", "key")
+WHERE = ("model", "revision")  # These say where to find the model. Its files say which one it is.
 
 
 def versions() -> dict[str, str]:
@@ -68,10 +69,11 @@ class Engine:
         }
         self.given = {name: value for name, value in given.items() if value is not None}
         self.kept = {} if anew else run.info
-        named = {name: value for name, value in run.info.items() if name in ("model", "revision")}
-        if self.given.get("model", named.get("model")) != named.get("model"):
-            named = {}
-        self.setup: dict[str, Any] = {**DEFAULTS, **named, **self.kept, **self.given}
+        where = {name: run.info[name] for name in WHERE if name in run.info}
+        if self.given.get("model", where.get("model")) != where.get("model"):
+            where = {"revision": None}
+        self.setup: dict[str, Any] = {**DEFAULTS, **self.kept, **where, **self.given}
+        self.known_hashes: dict[str, str] = dict(run.info.get("known_hashes", {}))
         self.setup.setdefault("whole_tokens", options.max_new_tokens or WHOLE_TOKENS)
         self.seed: int = self.setup["seed"] if options.seed is None else options.seed
 
@@ -82,59 +84,83 @@ class Engine:
         changes = []
         for name, value in self.given.items():
             then = self.kept.get(name)
-            if value == then or (name, value) == ("revision", self.kept["commit"]):
+            if value == then or (name in WHERE and not self.has_other_model()):
                 continue
             values = "" if name == "template" else f" ({then}, not {value})"
             changes.append(f"another {name}{values}")
         return changes
 
-    @cached_property
-    def loaded(self) -> Loaded:
-        name, lent = self.setup.get("model"), self.options.caller.loaded
-        if lent and name == lent.name:
-            return lent
+    @property
+    def model_name(self) -> str:
+        name = self.setup.get("model")
         if not name:
             raise UserError("No model is chosen. Add --model, such as HuggingFaceTB/SmolLM2-135M.")
         if self.hosted and Path(name).is_dir():
             raise UserError(f"NDIF cannot run the folder {name}. Give --model a Hub id.")
+        return str(name)
+
+    @property
+    def lent(self) -> Loaded | None:
+        """The model, if the caller has loaded it."""
+        lent = self.options.caller.loaded
+        return lent if lent and lent.name == self.setup.get("model") else None
+
+    @cached_property
+    def loaded(self) -> Loaded:
+        if self.lent:
+            return self.lent
         from knowstream.model import load
 
+        name, revision = self.model_name, self.setup["revision"]
+        now = version_of(name, revision)
         if self.hosted:
-            return load.load(name, self.setup["revision"], None, None)
+            return load.load(name, revision, None, None, version=now)
         device, ranks = self.options.device, launched()
         if ranks and device in (None, "cuda"):
             device = load.device_of_rank(ranks[2], device)
         self.setup["precision"] = self.setup["precision"] or load.default_precision(device)
-        seed = [self.setup["seed"]] if self.setup.get("untrained") else []
-        return load.load(name, self.setup["revision"], device, self.setup["precision"], *seed)
-
-    def weights_changed(self) -> bool:
-        return bool(self.kept) and (
-            self.folder_changed or self.kept["commit"] != self.loaded.commit
-        )
+        seed = self.setup["seed"] if self.setup.get("untrained") else None
+        return load.load(name, revision, device, self.setup["precision"], seed, version=now)
 
     @cached_property
-    def folder_changed(self) -> bool:
-        """Whether a local model's files are other than the run's. This does not load them."""
-        folder, commit = Path(self.setup.get("model", "")), self.kept.get("commit", "in-memory")
-        if not folder.is_dir() or self.options.caller.loaded or commit.startswith("in-memory"):
-            return False
-        then, commit = self.kept.get("weights"), commit.partition("+")[0]  # adapter+base
-        if not then or fingerprint(folder) != commit:
-            return fingerprint(folder) != commit
-        now = whole_hash(folder, then)
-        if now != then and now["hash"] == then["hash"]:  # the files were only copied or touched
-            with self.run.editing() as info:
-                info["weights"] = now
-        return now["hash"] != then["hash"]
+    def identity(self) -> Identity:
+        """Of the model that this command would run."""
+        if self.lent:
+            return self.lent.identity or Identity(self.lent.name, "")
+        identity = identify(self.model_name, self.setup["revision"], self.known_hashes)
+        return identity.untrained(self.setup["seed"]) if self.setup.get("untrained") else identity
 
-    def refuse_other_weights(self, changed: bool) -> None:
-        if changed:
+    def has_other_model(self) -> bool:
+        return bool(self.kept) and not self.identity.is_same_as_stored(self.run.identity)
+
+    def refuse_other_model(self) -> None:
+        if self.has_other_model():
             raise UserError(
                 f"{self.setup['model']} has changed since {self.run.path} was made from version "
-                f"{self.kept['commit']}. Get that back (--revision, for a Hub model), or build the "
-                "cases again with --overwrite."
+                f"{self.kept['commit']}: in its weights, configuration, tokenizer or hooks. Get "
+                "that version back (--revision, for a Hub model), use a new run folder, or build "
+                "the cases again with --overwrite."
             )
+
+    def open_run(self) -> None:
+        """Check the model, and note where it is now. A finished step asks the Hub nothing, so a
+        model on the Hub waits for `runner`, unless the command names another place for it."""
+        is_moved = any(self.setup.get(name) != self.kept.get(name) for name in WHERE)
+        is_here = Path(self.setup.get("model", "")).is_absolute() and Path(self.model_name).is_dir()
+        was_in_memory = self.kept.get("commit", "").startswith(IN_MEMORY)
+        is_checked = self.lent or is_moved or ("model" in self.given if was_in_memory else is_here)
+        if self.kept and is_checked:
+            self.refuse_other_model()
+        self.run.open_for_writing()
+        if self.kept and is_checked:
+            self.remember_model()
+
+    def remember_model(self) -> None:
+        with self.run.editing() as info:
+            if info["model"] != self.setup["model"]:
+                info.update({name: self.setup[name] for name in WHERE})
+            info["model_hash"] = self.identity.model_hash
+            info["known_hashes"] = self.known_hashes
 
     @cached_property
     def runner(self) -> Runner:
@@ -143,7 +169,9 @@ class Engine:
         from knowstream.model.jobs import Runner
         from knowstream.model.remote import Server, resolve_host
 
-        self.refuse_other_weights(self.weights_changed())
+        self.refuse_other_model()
+        if self.kept and not self.kept.get("model_hash"):
+            self.remember_model()
         server = None
         if self.hosted:
             if options.dtype or options.device:
@@ -191,7 +219,8 @@ class Engine:
 
     def signature(self) -> list[Any]:
         """All that an answer depends on beside its case and the precision."""
-        known = {**self.setup, "commit": self.loaded.commit, "seed": self.seed}
+        model = self.identity.model_hash or self.identity.commit
+        known = {**self.setup, "model": model, "seed": self.seed}
         return [known[name] for name in SIGNATURE]
 
     def adopts(self, precision: str) -> bool:
@@ -202,13 +231,12 @@ class Engine:
 
     def describe(self) -> dict[str, Any]:
         """The head of a new run.json."""
-        folder = Path(self.setup["model"])
-        local = folder.is_dir() and not self.options.caller.loaded and not self.options.dry_run
         return {
             "format": FORMAT,
             "id": uuid.uuid4().hex,
             **{name: self.setup[name] for name in ("model", *DEFAULTS, "whole_tokens")},
-            "commit": self.loaded.commit,
+            **vars(self.identity),
+            "known_hashes": self.known_hashes,
             "precision": self.runner.precision,
             "seed": self.seed,
             "forms": self.forms,
@@ -219,5 +247,5 @@ class Engine:
             "heads": self.loaded.model.heads,
             "has_neurons": bool(self.loaded.model.neurons),
             "versions": versions(),
-            **({"weights": whole_hash(folder, {})} if local else {}),
+            "made_from": [],
         }

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 from knowstream.cases.case import KEY_COLUMNS, Case
@@ -14,8 +15,11 @@ from knowstream.errors import UserError
 from knowstream.model.tokens import Skip, Tokens
 from knowstream.model.variant import Variant
 from knowstream.run.engine import Engine
-from knowstream.run.fingerprint import describe, fingerprint, version
-from knowstream.run.tables import Cell, Request
+from knowstream.run.fingerprint import fingerprint, version
+from knowstream.run.made_from import Code, Data, MadeFrom, names_of
+from knowstream.run.reads import Reads, unwatched
+from knowstream.run.record import Cell, Source
+from knowstream.run.tables import Request
 
 SKIPPED = "_skipped"  # a row with this key stands for an experiment that a case cannot have
 Row = dict[str, Any]
@@ -46,10 +50,26 @@ class Experiment:
         self.table, self.cases, self.columns, self.data = table, cases, columns, data or {}
 
     def __getattr__(self, name: str) -> Any:
-        values = vars(self).get("data", {}) | vars(self).get("columns", {})
-        if name not in values:
-            raise AttributeError(f"This Experiment has no `{name}`. It has {', '.join(values)}.")
-        return values[name]
+        columns, data = vars(self).get("columns", {}), vars(self).get("data", {})
+        if name in columns:
+            return columns[name]
+        if name in data:
+            return data[name]
+        held = ", ".join([*dict.keys(data), *columns])
+        raise AttributeError(f"This Experiment has no `{name}`. It has {held}.")
+
+
+class WatchedExperiment(Experiment):
+    """An experiment as `variants` and `rows` get it. It notes what they read."""
+
+    def __init__(self, experiment: Experiment, in_run: set[Any]) -> None:
+        self._data = Data(experiment.data, experiment.columns, experiment.cases, in_run)
+        vars(self).update(vars(experiment) | vars(self), data=self._data.watched())
+
+    @property
+    def cases(self) -> list[Case]:  # type: ignore[override]
+        self._data.note("cases")
+        return self._data.cases
 
 
 class Measurement:
@@ -63,36 +83,59 @@ class Measurement:
         rows: Callable[..., Iterable[dict[str, Any]]] | None = None,
         instead: str = "",
         spans: dict[str, Callable[[Tokens], Iterable[int]]] | None = None,
+        opened: set[str] | None = None,
         **how: Any,
     ) -> None:
+        """`opened` gets the files that the functions open. Those may stay in a cache of the
+        script's, so all measurements of a command share the set."""
         self.engine, self.variants, self.make_rows = engine, variants, rows
         self.settings, self.instead = {"trace": trace, **how}, instead
         self.spans = spans or {}
         flags = sorted(name for name in how if how[name] is True)
-        self.code = fingerprint(variants, trace, rows, *flags, *self.spans.items())
-        self.settings["edited"] = edited = bool(version(self.code))
+        self.code = Code([variants, trace, rows], flags, self.spans)
+        self.reads = Reads(files=set() if opened is None else opened)
+        self.settings["edited"] = edited = bool(version(self.code.hash))
         if how.get("additive") is True and edited:
             self.settings["additive"] = False  # an edit may have made a sum into something else
         self.new_tokens = how.get("new_tokens", 0)
-        self.experiments: dict[str, Experiment] = {}
+        self.experiments: dict[str, WatchedExperiment] = {}
+        self.data: dict[str, list[Data]] = {}  # by table
         self.planned: dict[Tokens, list[tuple[str, Experiment, list[Variant]]]] = {}
 
     def requests(self, experiments: list[Experiment], suffix: str = "") -> list[Request]:
         """Experiments on the same table and cases make one request, in which a skip counts once."""
         requests: dict[tuple, Request] = {}
         firsts: dict[str, Experiment] = {}
+        in_run = names_of(self.engine.run.cases)
         for experiment in experiments:
             table, cases = experiment.table + suffix, experiment.cases
             name = json.dumps([table, experiment.columns])
             if [*experiment.columns] != [*firsts.setdefault(table, experiment).columns]:
                 raise ValueError(f"Give all Experiments of {table} the same columns, in one order.")
-            if (first := self.experiments.setdefault(name, experiment)) is experiment:
+            if name not in self.experiments:
+                self.experiments[name] = WatchedExperiment(experiment, in_run)
+                self.data.setdefault(table, []).append(self.experiments[name]._data)
                 same = table, tuple(case.key for case in cases)
                 request = requests.setdefault(same, Request(table, cases, []))
                 request.cells.append(experiment.columns)
-            elif first.cases != cases or describe(first.data, {}) != describe(experiment.data, {}):
+                continue
+            first = self.experiments[name]._data
+            if first.cases != cases or fingerprint(first.given) != fingerprint(experiment.data):
                 raise ValueError(f"Two Experiments are both {name}. Tell them apart by a column.")
         return [*requests.values()]
+
+    def made_from(self, table: str, inputs: Iterable[Source] = ()) -> MadeFrom:
+        others = [source for source in inputs if source.name != f"{table}.parquet"]
+        return MadeFrom(self.engine.run, self.code, self.data[table], self.reads, others)
+
+    def job_name(self) -> str:
+        """All that a remote job's results depend on, beside its cases."""
+        if not self.engine.hosted:
+            return self.code.hash
+        data = [some.given for of_table in self.data.values() for some in of_table]
+        files = [self.engine.run.ledger.file_hash(Path(file)) for file in sorted(self.reads.files)]
+        columns = [unwatched(case.columns) for case in self.engine.run.cases if self.reads.columns]
+        return fingerprint(self.code.hash, data, files, columns)
 
     @cached_property
     def questions(self) -> dict[str, list[Case]]:
@@ -178,7 +221,7 @@ class Measurement:
             instead=self.instead or "another method",
             size=lambda case, _: load(case)[0],
             cost=lambda case, _: load(case)[1:],
-            code=self.code,
+            code=self.job_name(),
             in_portions=not (settings or first_order),
             generates=bool(self.new_tokens),
         )

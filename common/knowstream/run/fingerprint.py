@@ -1,26 +1,32 @@
-"""A hash of the code that measures, so that rows of an edited script never pass for the old ones.
+"""Hashes of a script's code and data, so that rows of an edited one never pass for the old ones.
 
-It covers some functions, and the helpers, classes and constants that they name, also in the user's
-other modules. It leaves out comments, docstrings, annotations, layout and installed libraries, and
-is the same on every Python.
+A fingerprint covers some functions, and the helpers, classes and constants that they name, also in
+the user's other modules. It leaves out comments, docstrings, annotations, layout and installed
+libraries, and is the same on every Python.
 """
 
 from __future__ import annotations
 
 import ast
+import dis
+import hashlib
 import importlib.util
 import inspect
-import linecache
 import re
+import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 from knowstream.hashing import digest
+from knowstream.run.script_text import codes_in, text_of
 
 PACKAGE = Path(__file__).resolve().parent.parent
 LIBRARIES = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")]
@@ -29,17 +35,12 @@ UNMEASURED = ("annotation", "returns", "ctx", "kind", "type_comment")  # fields 
 # Released scripts give the same numbers, so their rows may stand together and an upgrade recomputes
 # nothing. To correct a method, take its old fingerprints out of that file.
 RELEASED = {*re.findall(r"(?m)^\w+", (PACKAGE / "run/released_code.txt").read_text("utf-8"))}
+# Libraries read such files without Python's `open`, so `reads.py` cannot see that.
+READ_NATIVELY = (".safetensors", ".parquet", ".arrow", ".feather", ".h5", ".hdf5", ".db", ".sqlite")
 
 
-def fingerprint(*functions: Any) -> str:
-    return digest(describe(functions, {}))
-
-
-def pin_source(function: Callable) -> None:
-    """Keep a script's text as it is now, so that an edit while it runs does not change its
-    fingerprint. linecache never reloads an entry that has no modification time."""
-    if Path(file := inspect.getfile(inspect.unwrap(function))).is_file():
-        linecache.cache[file] = 0, None, linecache.updatecache(file), file
+def fingerprint(*things: Any) -> str:
+    return Description().hash(*things)
 
 
 def version(code: str) -> str:
@@ -57,59 +58,113 @@ def is_library(thing: Any) -> bool:
         return not inspect.isclass(thing) or not any(map(inspect.isfunction, vars(thing).values()))
 
 
+@cache
 def is_installed(path: str) -> bool:
     file = Path(path).resolve()
     installed = "site-packages" in file.parts or any(map(file.is_relative_to, LIBRARIES))
     return installed and not file.is_relative_to(PACKAGE / "scripts")
 
 
-def describe(thing: Any, seen: dict[int, Any]) -> Any:
-    """Plain values that change if what `thing` does or holds changes."""
-    if thing is None or isinstance(thing, bool | int | float | str | bytes | range | re.Pattern):
-        return repr(thing)
-    if isinstance(thing, list | tuple | dict):
-        return [describe(x, seen) for x in (thing.items() if isinstance(thing, dict) else thing)]
-    if isinstance(thing, set | frozenset):
-        return [describe(part, seen) for part in sorted(thing, key=repr)]
-    if id(thing) in seen:
-        return "seen"
-    seen[id(thing)] = thing
-    if isinstance(thing, partial):
-        return describe((thing.func, thing.args, thing.keywords), seen)
-    if isinstance(thing, ModuleType):
-        return "module"  # `describe_function` follows the attributes that are used
-    if inspect.ismethod(thing):
-        return describe([thing.__func__, thing.__self__], seen)
-    if inspect.isfunction(thing) and not is_library(thing):
-        return describe_function(thing, seen)
-    if inspect.isclass(thing):
-        members = {name: v for name, v in vars(thing).items() if callable(v) or name[:2] != "__"}
-        return thing.__name__ if is_library(thing) else describe([thing.__bases__, members], seen)
-    for method in ("to_dict", "tolist", "as_posix"):  # tables, arrays, tensors and paths
-        if hasattr(type(thing), method):
-            return describe(getattr(thing, method)(), seen)
-    if not is_library(type(thing)):
-        return describe([type(thing), thing.__getstate__()], seen)
-    for inner in ("__wrapped__", "fget", "func"):  # a library's decorators, and properties
-        if hasattr(thing, inner):
-            return describe(getattr(thing, inner), seen)
-    weights = describe(thing.state_dict(), seen) if hasattr(thing, "state_dict") else ""
-    return getattr(thing, "__name__", None) or [re.sub(r"0x\w+", "", repr(thing)), weights]
+class Description:
+    """Turns code and data into plain values that change if what they do or hold changes."""
+
+    def __init__(self) -> None:
+        self.seen: dict[int, Any] = {}
+        self.files: set[str] = set()  # those of `READ_NATIVELY` whose names it has come across
+
+    def hash(self, *things: Any) -> str:
+        return digest(self.of(things))
+
+    def of(self, thing: Any) -> Any:
+        if isinstance(thing, str | Path):
+            self.note_file(str(thing))
+        if isinstance(thing, bool | int | float | str | bytes | range | re.Pattern | None):
+            return repr(thing)
+        if isinstance(thing, list | tuple | dict):
+            return [self.of(x) for x in (thing.items() if isinstance(thing, dict) else thing)]
+        if isinstance(thing, set | frozenset):
+            return [self.of(part) for part in sorted(thing, key=repr)]
+        if id(thing) in self.seen:
+            return "seen"
+        self.seen[id(thing)] = thing
+        if isinstance(thing, partial):
+            return self.of((thing.func, thing.args, thing.keywords))
+        if isinstance(thing, ModuleType):
+            return "module"  # `of_function` follows the attributes that are used
+        if inspect.ismethod(thing):
+            return self.of([thing.__func__, thing.__self__])
+        if inspect.isfunction(thing) and not is_library(thing):
+            return self.of_function(thing)
+        if inspect.isclass(thing):
+            members = {n: v for n, v in vars(thing).items() if callable(v) or n[:2] != "__"}
+            return thing.__name__ if is_library(thing) else self.of([thing.__bases__, members])
+        return self.of_object(thing)
+
+    def note_file(self, name: str) -> None:
+        if name.endswith(READ_NATIVELY):
+            self.files.add(name)
+
+    def of_object(self, thing: Any) -> Any:
+        torch = sys.modules.get("torch")
+        is_tensor = torch and isinstance(thing, torch.Tensor)
+        if is_tensor or (isinstance(thing, np.ndarray) and thing.dtype != object):
+            return [list(thing.shape), str(thing.dtype), bytes_hash(thing)]
+        if isinstance(thing, pd.Series | pd.DataFrame):
+            return self.of(pd.DataFrame(thing).to_dict("split"))
+        return self.of_any_object(thing)
+
+    def of_any_object(self, thing: Any) -> Any:
+        for method in ("to_dict", "tolist", "as_posix"):
+            if hasattr(type(thing), method):
+                return self.of(getattr(thing, method)())
+        if not is_library(type(thing)):
+            return self.of([type(thing), thing.__getstate__()])
+        for inner in ("__wrapped__", "fget", "func"):  # a library's decorators, and properties
+            if hasattr(thing, inner):
+                return self.of(getattr(thing, inner))
+        weights = self.of(thing.state_dict()) if hasattr(thing, "state_dict") else ""
+        if name := getattr(thing, "__name__", None):
+            return name
+        return [re.sub(r"0x\w+", "", repr(thing)), weights or self.of_contents(thing)]
+
+    def of_contents(self, thing: Any) -> Any:
+        """What a library's object would pickle, such as the weights of a fitted classifier."""
+        try:
+            parts = thing.__reduce_ex__(4)
+            return self.of([list(part) if isinstance(part, Iterator) else part for part in parts])
+        except Exception:  # An open file or a lock has no contents.
+            return ""
+
+    def of_function(self, function: Any) -> Any:
+        code = function.__code__
+        definitions = []
+        for node in functions_in(text_of(function)):
+            lines = [part.lineno for part in [node, *getattr(node, "decorator_list", [])]]
+            if code.co_firstlineno in lines:
+                definitions.append(node)
+        for inner in codes_in(code):
+            for constant in inner.co_consts:
+                self.note_file(str(constant))
+        imported = {module.__name__: module for module in imported_in(definitions, function)}
+        scope = function.__globals__ | imported
+        names = self.globals_in(code) | imported.keys()
+        used = {name: scope[name] for name in names if name in scope}
+        reached = named_in(used, names_in(code) | imported.keys())
+        enclosed = inspect.getclosurevars(function).nonlocals
+        parts = [reached, function.__defaults__, function.__kwdefaults__, enclosed]
+        return [syntax(definitions) or code.co_code.hex(), self.of(parts)]
+
+    def globals_in(self, code: CodeType) -> set[str]:
+        """`model.trace` names an attribute, and not the script's function `trace`."""
+        steps = (step for inner in codes_in(code) for step in dis.get_instructions(inner))
+        return {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
 
 
-def describe_function(function: Any, seen: dict[int, Any]) -> Any:
-    code = function.__code__
-    linecache.checkcache(code.co_filename)
-    definitions = [
-        node
-        for node in functions_in("".join(linecache.getlines(code.co_filename)))
-        if code.co_firstlineno in [n.lineno for n in [node, *getattr(node, "decorator_list", [])]]
-    ]
-    imported = {module.__name__: module for module in imported_in(definitions, function)}
-    reached = named_in(function.__globals__ | imported, names_in(code) | imported.keys())
-    enclosed = inspect.getclosurevars(function).nonlocals
-    parts = [reached, function.__defaults__, function.__kwdefaults__, enclosed]
-    return [syntax(definitions) or code.co_code.hex(), describe(parts, seen)]
+def bytes_hash(array: Any) -> str:
+    """Of the numbers in a numpy array or a tensor."""
+    if not isinstance(array, np.ndarray):
+        array = array.detach().cpu().contiguous().flatten().view(sys.modules["torch"].uint8).numpy()
+    return hashlib.sha256(np.ascontiguousarray(array).view(np.uint8).data).hexdigest()
 
 
 @lru_cache(maxsize=32)
@@ -142,10 +197,9 @@ def named_in(scope: dict[str, Any], names: set[str], above: tuple = ()) -> dict[
     return reached
 
 
-def names_in(code: Any) -> set[str]:
+def names_in(code: CodeType) -> set[str]:
     """The globals and attributes that compiled code names."""
-    inner = [names_in(constant) for constant in code.co_consts if inspect.iscode(constant)]
-    return set(code.co_names).union(*inner)
+    return {name for inner in codes_in(code) for name in inner.co_names}
 
 
 def syntax(node: Any) -> Any:

@@ -20,27 +20,30 @@ from knowstream.errors import UserError, warn
 from knowstream.files.chunk_files import read_chunks
 from knowstream.files.chunks import Chunks
 from knowstream.files.storage import read_parquet, stamp, write_file, write_json
-from knowstream.run.migrate import FORMAT, upgraded_info, upgraded_rows
+from knowstream.model.identity import Identity
+from knowstream.run.ledger import OF_CASES, Ledger
+from knowstream.run.migrate import FORMAT, migrate, upgraded_info, upgraded_rows
+from knowstream.run.reads import Watched, note_column
+from knowstream.run.record import Scopes, cause
 
 REQUIRED = ("model", "commit", "precision", "template", "chat", "max_new_tokens", "seed", "layers")
 COMMITTED = "incoming"  # in .state: a whole new run that is taking this one's place
-REPORT = ("report.html", "claims.csv", "claims_tests.csv", "table2.csv", "table2.md", "table2.tex")
 UNTRAINED, ROBUSTNESS = "untrained", "robustness"  # folders of runs that are made from this one
 
 
 class Run:
-    # Only a `dry_run.DryRun` has these true.
-    is_dry = False
-    has_stand_ins = False
+    is_dry = False  # true only of a `dry_run.DryRun`
 
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
         self.state = self.path / ".state"  # locks, unmerged parts, skips, ids of remote jobs
+        self.replaced = self.state / "replaced"  # results that are out of date
         if self.path.is_file():
             raise UserError(f"{self.path} is a file. Give --run a folder.")
         self.lock = FileLock(self.state / "run.lock")
-        # The files that were read, as they were then.
-        self.stamps: dict[Path, list[int] | None] = {}
+        self.ledger = Ledger(self)
+        self.cases_stamp: list[int] | None = None  # of cases.jsonl, when it was read
+        self.warned: set[str] = set()  # the tables whose outdated rows the user was told of
         self.info = self.read_info()
         if (self.state / COMMITTED).exists():
             with self.lock:
@@ -52,10 +55,26 @@ class Run:
         name = str(self.info["model"])
         return f"{name} (untrained)" if self.info.get("untrained") else name
 
+    @property
+    def identity(self) -> Identity:
+        return Identity.stated_in(self.info)
+
     def reload(self) -> None:
         """Take in what other commands have written."""
         self.info = self.read_info()
-        vars(self).pop("cases", None)
+        if self.cases_stamp != stamp(self.path / "cases.jsonl"):
+            vars(self).pop("cases", None)
+
+    def check(self) -> None:
+        """For a command that only reads."""
+        if not self.cases:
+            raise UserError(f"{self.path} holds no run. Give a folder that a script has written.")
+
+    def open_for_writing(self) -> None:
+        """Before a command adds anything to the run."""
+        if self.info.get("format", FORMAT) < FORMAT and self.cases and not self.is_dry:
+            with self.editing():
+                migrate(self)
 
     def read_info(self) -> dict[str, Any]:
         """run.json; empty for a folder that holds no run yet."""
@@ -98,8 +117,10 @@ class Run:
         """run.json as it is now, to change. Other commands wait their turn."""
         with self.locked():
             self.info = self.read_info()
-            yield self.info
-            write_json(self.path / "run.json", self.info)
+            info, before = self.info, json.dumps(self.info)
+            yield info
+            if json.dumps(info) != before:
+                write_json(self.path / "run.json", info)
 
     @contextmanager
     def awaited(self, name: str) -> Iterator[None]:
@@ -137,24 +158,28 @@ class Run:
         file = self.path / "cases.jsonl"
         if not self.info or not file.exists():
             return []
-        self.note(file)
+        self.cases_stamp = stamp(file)
         try:
             with file.open(encoding="utf-8-sig") as lines, without_garbage_collection():
-                return [Case.from_row(json.loads(line)) for line in lines if line.strip()]
+                cases = watched([Case.from_row(json.loads(line)) for line in lines if line.strip()])
         except (ValueError, TypeError, AttributeError):
             raise UserError(
                 f"{file} is damaged. Restore it, or delete it and build the cases with --overwrite."
             ) from None
+        if len({case.key for case in cases}) < len(cases):
+            raise UserError(f"{file} holds a case twice. Delete the repeated line.")
+        return cases
 
     def write_cases(self, cases: list[Case]) -> None:
         lines = (json.dumps(case.as_row()) + "\n" for case in cases)
         write_file(self.path / "cases.jsonl", "".join(lines))
-        self.cases = cases
-        self.note(self.path / "cases.jsonl")
+        self.cases = watched(cases)
+        self.cases_stamp = stamp(self.path / "cases.jsonl")
 
-    def note(self, file: Path) -> None:
-        """Remember that this command's results depend on the file as it is now."""
-        self.stamps[file] = stamp(file)
+    def name_of(self, file: Path) -> str:
+        """A file's path within the folder, or else its absolute one."""
+        file, folder = file.resolve(), self.path.resolve()
+        return file.relative_to(folder).as_posix() if file.is_relative_to(folder) else str(file)
 
     def subjects(self) -> dict[str, list[str]]:
         """The subjects of each whole data set, in the run's sample or not."""
@@ -166,27 +191,43 @@ class Run:
                 "cases in a new --run folder."
             ) from None
 
-    def table(self, name: str, columns: list[str] | None = None) -> pd.DataFrame:
-        """A per-case table, or some of its columns; empty if no step has written it."""
-        return upgraded_rows(self.read(self.path / f"{name}.parquet", columns), name)
+    def table(self, name: str, unused: Scopes | None = None) -> pd.DataFrame:
+        """A table's rows that are not out of date, or else those that are not `unused`. It is
+        empty if no step has written it."""
+        file = self.path / f"{name}.parquet"
+        if not file.exists() or not self.ledger.is_current(file.name):
+            return pd.DataFrame(columns=KEY_COLUMNS)
+        unused = self.outdated(name) if unused is None else unused
+        return unused.removed_from(upgraded_rows(read_parquet(file)[0], name))
 
     def chunks(self, name: str, columns: list[str] | None = None) -> Chunks:
-        """The same table, a few questions at a time."""
+        """The same table, or some of its columns, a few questions at a time."""
+        unused = self.outdated(name)
+        if unused and columns:
+            return self.stored(name).map(lambda rows: unused.removed_from(rows).filter(columns))
+        return self.stored(name, columns).map(unused.removed_from)
+
+    def stored(self, name: str, columns: list[str] | None = None) -> Chunks:
+        """All rows in a table's file, whatever they were made from."""
         file = self.path / f"{name}.parquet"
 
         def read() -> Iterator[pd.DataFrame]:
-            self.note(file)
             if file.exists():
                 for rows in read_chunks(file, columns):
                     yield upgraded_rows(rows, name)
 
         return Chunks(read)
 
-    def read(self, file: Path, columns: list[str] | None = None) -> pd.DataFrame:
-        self.note(file)
-        if not file.exists():
-            return pd.DataFrame(columns=KEY_COLUMNS)
-        return read_parquet(file, columns)[0]
+    def outdated(self, name: str) -> Scopes:
+        """The rows of a table that must not be used."""
+        changed = self.ledger.outdated(name)
+        if name not in self.warned and any(source.kind in OF_CASES for source in changed):
+            self.warned.add(name)
+            warn(
+                f"{self.path / name}.parquet {cause(changed)}, so those rows are not used. Undo "
+                "that change, or run the table's step with --overwrite."
+            )
+        return Scopes(changed)
 
     def skipped_file(self, name: str) -> Path:
         return self.state / "skipped" / f"{name}.parquet"
@@ -198,8 +239,11 @@ class Run:
                 return read_parquet(file)
             except UserError:
                 warn(f"{file} is damaged, so the reasons for earlier skips are lost.")
-                self.discard(str(file.absolute()))
+                self.discard_skips(name)
         return pd.DataFrame(columns=[*KEY_COLUMNS, "reason"]), {}
+
+    def discard_skips(self, name: str) -> None:
+        self.skipped_file(name).unlink(missing_ok=True)
 
     def table_files(self) -> list[str]:
         """The files that the steps have measured."""
@@ -221,7 +265,7 @@ class Run:
             if not (incoming / ".cleared").exists():
                 self.info = self.read_info()
                 self.discard_results()
-                for name in ("parts", "next"):
+                for name in ("parts", "next", "skipped", "replaced"):
                     shutil.rmtree(self.state / name, ignore_errors=True)
                 (incoming / ".cleared").touch()
             files = [f for f in incoming.rglob("*") if f.is_file() and f.name != ".cleared"]
@@ -238,10 +282,9 @@ class Run:
         for step in self.info.get("steps", {}).values():
             for name in [*step.get("tables", []), *step.get("outputs", {})]:
                 self.discard(name)
-        for name in REPORT:
-            self.discard(name)
-        for file in self.state.glob("skipped/*.parquet"):
-            self.discard(str(file.absolute()))
+        for group in self.info.get("made_from", []):
+            for name in group["files"]:
+                self.discard(name)
         for name in self.info.get("derived", []):
             self.discard(name)
 
@@ -254,12 +297,27 @@ class Run:
                 info["derived"] = sorted({*info.get("derived", []), name})
         return self.path / name
 
+    def set_aside(self, name: str) -> bool:
+        """Move a file of the folder to `replaced`. Returns whether there was one."""
+        file = self.path / name
+        if not file.is_file() or not file.resolve().is_relative_to(self.path.resolve()):
+            return False
+        (self.replaced / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(file, self.replaced / name)
+        return True
+
     def discard(self, name: str) -> None:
         file = self.path / name
         if self.path.resolve() in file.resolve().parents:
             if name in self.info.get("derived", []) and file.is_dir() and not file.is_symlink():
                 shutil.rmtree(file)
             file.unlink(missing_ok=True)
+
+
+def watched(cases: list[Case]) -> list[Case]:
+    for case in cases:
+        case.columns = Watched(dict.items(case.columns), note_column)
+    return cases
 
 
 @contextmanager

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import time
-import uuid
 from collections import Counter
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from knowstream.cases.case import Case
-from knowstream.errors import NothingToDo, warn
+from knowstream.errors import NothingToDo
+from knowstream.run import derived
 from knowstream.run.engine import versions
 from knowstream.run.folder import Run
 from knowstream.run.parts import Parts
-from knowstream.run.tables import Key
+from knowstream.run.tables import Key, unfinished
 
 ABANDONED_SECONDS = 600
 
@@ -34,38 +34,21 @@ class Journal:
         self.written: list[str] = []
         self.attempts: list[Parts] = []  # what --overwrite stored, cleared when the command ends
         self.held = ExitStack()  # the lock on this step's summaries
-        self.drawn_from: object = None  # identifies the rows that the summaries are made from
-        self.redraws_all = True  # if so, summaries that it does not rewrite are out of date
 
-    def record_table(self, run: Run, file: str, has_rows: bool = True) -> None:
-        """Note in run.json that a file is made from the cases, and goes when they are replaced."""
+    def record_table(self, run: Run, file: str) -> None:
+        """Enter a file that this step has measured. Until the command has finished, it stands in
+        run.json without its `seconds`."""
         if file not in self.written:
             self.written.append(file)
         with run.editing() as info:
             entry = info.setdefault("steps", {}).setdefault(self.name, {})
             entry["tables"] = sorted({*entry.get("tables", []), file})
-            if not has_rows:  # an export, from which no summary is made
-                return
-            entry["stale"] = uuid.uuid4().hex[:8]  # until summaries are drawn from these very rows
-            entry["begun"] = self.options  # so that the report can name the command that stopped
-            if self.drawn_from is not None:
-                self.drawn_from = entry["stale"]
+            if not any(map(self.is_this_command, stopped_commands(entry))):
+                entry.setdefault("commands", []).append({"options": self.options})
 
-    def discard_summaries(self, run: Run, step: str) -> bool:
-        """Delete another step's summaries and figures. Returns whether it had any."""
-        with run.editing() as info:
-            outputs = info.get("steps", {}).get(step, {}).pop("outputs", {})
-            for name in outputs:
-                run.discard(name)
-        return bool(outputs)
-
-    def begin_summaries(self, run: Run) -> str | None:
-        """Take the lock on the step's summaries. If they hold the newest rows, returns the hash of
-        the options that they were drawn with."""
-        self.held.enter_context(run.awaited(f"{self.name}-summaries"))
-        entry = run.read_info().get("steps", {}).get(self.name, {})
-        self.drawn_from = entry.get("stale", False)
-        return None if self.drawn_from else entry.get("drawn_with")
+    def is_this_command(self, command: dict[str, Any]) -> bool:
+        """Or another shard of it."""
+        return command.get("options", {}) | {"shard": ""} == self.options | {"shard": ""}
 
     def require_results(self, run: Run) -> None:
         if self.usable:
@@ -85,38 +68,49 @@ class Journal:
             "--kind choose other cases."
         )
 
+    def is_summarised(self, run: Run) -> bool:
+        """Whether the step's last command was this one, and its files are up to date."""
+        run.reload()
+        entry = run.info.get("steps", {}).get(self.name, {})
+        commands = entry.get("commands", [])
+        if not commands or not self.is_this_command(commands[-1]) or stopped_commands(entry):
+            return False
+        return all(derived.current(run, name) for name in entry.get("outputs", {}))
+
     def record(
-        self, run: Run, command: dict[str, Any], outputs: dict[str, str], **state: Any
+        self, run: Run, ran: dict[str, Any], outputs: dict[str, str], **about: str
     ) -> list[str]:
-        """Enter the command and its `outputs` in run.json. Earlier summaries that lack the new rows
-        are deleted, and their names returned."""
-        for line in state["unfinished"]:
-            warn(
-                f"the summaries hold part of another experiment ({line}). Short prompts are "
-                "measured first, so finish its command before you quote it."
-            )
+        """Enter the finished command and its `outputs`. The step's other summaries and figures go
+        if they are out of date, and their names are returned. `ran` says where the model ran."""
         seconds = round(time.monotonic() - self.started, 1)
+        command = {"options": self.options, **ran, "seconds": seconds, "versions": versions()}
         with run.editing() as info:
             entry = info.setdefault("steps", {}).setdefault(self.name, {})
-            if self.changed:
-                command = {**command, "seconds": seconds, "versions": versions()}
-                entry.setdefault("commands", []).append(command)
-            stale = entry.get("stale", self.changed) and self.redraws_all
-            if state.pop("takes_all"):
-                entry.pop("behind", None)
-            if self.drawn_from is None or entry.get("stale") == self.drawn_from:
-                entry.pop("stale", None)  # or else another command has added rows meanwhile
-                entry.pop("begun", None)
+            entry.update(about)
+            same = list(filter(self.is_this_command, stopped_commands(entry)))
+            if self.changed or same:
+                others = [other for other in entry.get("commands", []) if other not in same]
+                entry["commands"] = [*others, {**command, "directory": str(Path.cwd())}]
+            if not any(unfinished(run, Path(file).stem) for file in entry.get("tables", [])):
+                for stopped in stopped_commands(entry):
+                    stopped["seconds"] = None  # Another command has done its work.
             for other in info["steps"].values():  # a file belongs to the step that wrote it last
                 for name in other.get("outputs", {}).keys() & outputs.keys():
                     del other["outputs"][name]
             earlier = entry.get("outputs", {})
-            outdated = list(earlier) if stale else []
-            for name in outdated:
+            gone = [name for name in earlier if not run.ledger.is_current(name)]
+            for name in gone:
                 run.discard(name)
+                (run.replaced / name).unlink(missing_ok=True)
                 del earlier[name]
-            entry.update(state, outputs={**earlier, **outputs})
-        return outdated
+            derived.forget(info, gone)
+            entry["outputs"] = earlier | outputs
+        return gone
+
+
+def stopped_commands(entry: dict[str, Any]) -> list[dict[str, Any]]:
+    """Those of a step's commands that have added rows, and have not finished."""
+    return [command for command in entry.get("commands", []) if "seconds" not in command]
 
 
 def delete_abandoned_files(folder: Path) -> None:

@@ -11,18 +11,22 @@ from knowstream.errors import NothingToDo, UserError
 from knowstream.hashing import digest
 from knowstream.model.tokens import Tokens
 from knowstream.run.answering import warn_of_unsuited_forms
+from knowstream.run.derived import Derived
 from knowstream.run.engine import Engine
 from knowstream.run.experiment import SKIPPED, Measurement, Row
 from knowstream.run.journal import Journal
-from knowstream.run.tables import Cell, Key, Request, Table
-from knowstream.run.unfinished import Unfinished
+from knowstream.run.made_from import Code
+from knowstream.run.reads import watching
+from knowstream.run.record import Cell
+from knowstream.run.tables import Key, Request, Table, outdated
 
 Item = tuple[Tokens, list[Cell]]  # a case, and the cells to measure on it
 
 
 class Measurer:
-    def __init__(self, engine: Engine, journal: Journal) -> None:
-        self.engine, self.run, self.journal = engine, engine.run, journal
+    def __init__(self, engine: Engine, journal: Journal, derived: Derived) -> None:
+        self.engine, self.run, self.journal, self.derived = engine, engine.run, journal, derived
+        self.codes: list[Code] = []  # those that this command has measured with
         self.tables: dict[str, Table] = {}
         self.asked: list[tuple[Request, Table]] = []  # all that this command has asked for
         self.unmerged: list[tuple[Request, Table]] = []
@@ -35,16 +39,21 @@ class Measurer:
             return
         options, turns = self.engine.options, self.engine.turns
         listed = [(r.table, [case.key for case in r.cases], r.cells) for r in requests]
-        attempt = digest(listed, method.code) if options.overwrite else ""
-        with ExitStack() as locks:
+        attempt = digest(listed, method.code.hash) if options.overwrite else ""
+        self.codes.append(method.code)
+        with ExitStack() as locks, watching(method.reads):
             tables = {}
-            for name, cell in {request.table: request.cells[0] for request in requests}.items():
+            for name in dict.fromkeys(request.table for request in requests):
                 locks.enter_context(turns.claimed(name))
-                code = str(cell.get("method", "")), method.code
-                tables[name] = Table(self.run, name, list(cell), bool(attempt), attempt, code)
+                made_from = method.made_from(name, self.derived.inputs_in_run())
+                tables[name] = Table(self.run, name, made_from, attempt)
             self.tables |= tables
             self.journal.attempts += [table.parts for table in tables.values() if attempt]
             asked = [(request, tables[request.table]) for request in requests]
+            for request, table in asked:
+                faults = table.made_from.faults(table.record)
+                if faults and not request.is_in(table):
+                    raise outdated(table.file, faults)
             for shard in turns.shares(requests[0].table, whole):
                 if shard != turns.shard:
                     for table in tables.values():
@@ -53,7 +62,8 @@ class Measurer:
                 try:
                     items = self.plan(asked, ids, method)
                     if items and not attempt:
-                        Unfinished(self.run, self.journal.name).add(requests)
+                        for name, table in tables.items():
+                            table.flush(begun=[r for r in requests if r.table == name])
                     self.compute(tables, items, method)
                 except (UserError, KeyboardInterrupt):
                     if not attempt and not options.dry_run:
@@ -118,10 +128,12 @@ class Measurer:
 
     def merge(self, table: Table) -> None:
         with self.run.locked():
+            table.flush()
             if table.parts.files():
                 self.journal.changed = True
-                self.journal.record_table(self.run, f"{table.name}.parquet")
-                table.save()
+                self.journal.record_table(self.run, table.file.name)
+            table.save()
+            self.derived.renew(table.file)
 
     def merge_all(self) -> None:
         """Merge the parts into their tables, and count the cases that were skipped."""
@@ -157,8 +169,8 @@ class Measurer:
 
 def table_of(tables: Iterable[Table], row: Row) -> Table:
     """The table whose cells have the most of this row's columns, and no others."""
-    fitting = (t for t in tables if row.keys() >= set(t.columns[len(KEY_COLUMNS) :]))
-    return max(fitting, key=lambda table: len(table.columns))
+    fitting = (t for t in tables if row.keys() >= set(t.cell_columns))
+    return max(fitting, key=lambda table: len(table.cell_columns))
 
 
 def is_finite(rows: list[Row]) -> bool:

@@ -15,6 +15,7 @@ from knowstream.cases.text import fold
 from knowstream.errors import NoNeurons, NothingToDo, UserError
 from knowstream.files.storage import read_parquet
 from knowstream.hashing import digest, number
+from knowstream.run.exports import refuse_unusable
 from knowstream.run.folder import Run
 
 KINDS = ("ik", "ek")
@@ -157,12 +158,9 @@ def read_files(
                 f"There is no {file}. Run 06_kape.py first, or give --neurons a file that it wrote."
             )
         table, about = read_neurons(file) if file.is_file() else stand_in_neurons(opened())
-        if about["commit"] != (info := opened().info)["commit"]:
-            raise UserError(
-                f"{file} holds neurons of {about['model']} ({about['commit']}), and this run uses "
-                f"{info['model']} ({info['commit']}). Run 06_kape.py on this model."
-            )
-        selections.append(Neurons(file, table, about | {"layers": info["layers"]}))
+        if file.is_file():
+            refuse_unusable(file, about, opened())
+        selections.append(Neurons(file, table, about | {"layers": opened().info["layers"]}))
     tables = equal_in_size([neurons.table for neurons in selections], size)
     for neurons, table in zip(selections, tables, strict=True):
         neurons.table = table

@@ -65,6 +65,7 @@ class Options:
     dry_run: bool = False
     untrained: bool = False
     shard: str | None = None
+    redraw: bool = False
     split: str | None = None  # --by
     version: str | None = None  # --as
     caller: Caller = field(default_factory=Caller, compare=False, hash=False)

@@ -17,17 +17,8 @@ from typing import Any
 import pandas as pd
 
 from knowstream.errors import UserError
-from knowstream.files.storage import about_of, open_parquet, read_parquet, write_parquet
+from knowstream.files.storage import read_parquet, write_parquet
 from knowstream.run.folder import Run
-
-
-def read_about(file: Path) -> dict[str, Any]:
-    """What a Parquet file says about itself; nothing if it is missing or damaged."""
-    try:
-        with open_parquet(file) as opened:
-            return about_of(opened)
-    except UserError:
-        return {}
 
 
 class Parts:
@@ -69,5 +60,6 @@ class Parts:
         return [([json.loads(text) for text in rows["json"]], about) for rows, about in self.read()]
 
     def clear(self) -> None:
-        with self.run.locked():
-            shutil.rmtree(self.folder, ignore_errors=True)
+        if not self.run.is_dry:
+            with self.run.locked():
+                shutil.rmtree(self.folder, ignore_errors=True)

@@ -16,11 +16,13 @@ from knowstream.files.storage import write_parquet
 from knowstream.hashing import digest
 from knowstream.run.engine import Engine
 from knowstream.run.experiment import Experiment, Measurement
-from knowstream.run.fingerprint import version
 from knowstream.run.journal import Journal
+from knowstream.run.made_from import MadeFrom
 from knowstream.run.neurons import HALVES, Neurons, question_hash, read_neurons
+from knowstream.run.reads import watching
+from knowstream.run.record import Record
 from knowstream.run.sums import Sums
-from knowstream.run.tables import other_code
+from knowstream.run.tables import Request, outdated
 
 
 class Selector:
@@ -40,42 +42,43 @@ class Selector:
         cases = [case for case in self.run.cases if case.key in keys]
         aside = sorted({question_hash(case.question) for case in set_aside})
         counted = digest([case.key for case in cases], self.options.get("tokens"), *aside)
-        data = experiments[0].data
-        with self.engine.turns.claimed("kape"):
+        tallies = digest([[e.tally, [case.key for case in e.cases]] for e in experiments])
+        requests = self.method.requests(experiments)
+        made_from = self.method.made_from(experiments[0].table)
+        with self.engine.turns.claimed("kape"), watching(self.method.reads):
             stored = self.stored()
             file = self.file_for(stored, name)
             if self.overwrite:
                 stored = {}
-            elif file in stored and not self.same_code(stored[file][1]):
-                raise other_code(file)
+            records = {other: self.run.ledger.record(other.stem)[0] for other in stored}
+            if file in stored and (changed := made_from.changed(records[file])):
+                raise outdated(file, changed)
             # Another selection from the same sums needs no model.
             same = [
-                (sums, about)
-                for sums, about in filter(None, [stored.get(file), *stored.values()])
-                if about["counted"] == counted and about.get("data", data) == data
-                if self.same_code(about)
+                other
+                for other, (_, about) in stored.items()
+                if (about["counted"], about.get("tallies", tallies)) == (counted, tallies)
+                if not made_from.changed(records[other])
             ]
             if same:
-                sums, about = same[0]
+                source = file if file in same else same[0]
+                (sums, about), record = stored[source], records[source]
             else:
-                sums, tokens = self.add_up(experiments)
-                about = {field: self.run.info[field] for field in ("model", "commit")}
-                about |= {"counted": counted, "tokens": tokens, "code": self.method.code}
-                about |= {"data": data, **sums.attrs}
+                sums, tokens = self.add_up(experiments, requests, made_from)
+                about = {**vars(self.run.identity), **sums.attrs}
+                about |= {"counted": counted, "tallies": tallies, "tokens": tokens}
                 about["questions"] = sorted({question_hash(case.question) for case in cases})
                 about, sums.attrs = about | ({"set_aside": aside} if aside else {}), {}
+                record = Record(made_from.present({case.id for case in cases}))
             table = select(sums, about["tokens"], HALVES, self.options)
             about = about | {"options": self.options}
-            is_new = file not in stored or stored[file][1] != about
+            is_new = file not in same or stored[file][1] != about
             if (is_new or not stored[file][0].equals(table)) and not self.run.is_dry:
                 self.journal.changed = True
                 with self.run.locked():
                     self.journal.record_table(self.run, file.name)
-                    write_parquet(file, table, about)
+                    write_parquet(file, table, about | record.as_about())
         return Neurons(file, table, about | {"layers": self.run.info["layers"]})
-
-    def same_code(self, about: dict[str, Any]) -> bool:
-        return version(about.get("code", "")) == version(self.method.code)
 
     def stored(self) -> dict[Path, tuple[pd.DataFrame, dict[str, Any]]]:
         stored = {}
@@ -102,10 +105,12 @@ class Selector:
             )
         return named(" ".join(f"{o} {v}" for o, v in self.options.items() if theirs.get(o) != v))
 
-    def add_up(self, experiments: list[Experiment]) -> tuple[pd.DataFrame, dict[str, int]]:
+    def add_up(
+        self, experiments: list[Experiment], requests: list[Request], made_from: MadeFrom
+    ) -> tuple[pd.DataFrame, dict[str, int]]:
         """Each experiment is one tally, and its table's name says what is added up."""
         summed, method, items = experiments[0].table, self.method, {}
-        for request in method.requests(experiments):
+        for request in requests:
             for case in request.cases:
                 tokens = method.encode(case)
                 reason = self.engine.loaded.encoder.too_long(tokens)
@@ -116,8 +121,7 @@ class Selector:
         self.journal.usable = bool(items)
         self.journal.require_results(self.run)
         tallies = {e.tally: [case for case in e.cases if case.key in items] for e in experiments}
-        settings = experiments[0].data or None, *filter(None, [version(method.code)])
-        sums = Sums(self.engine, self.journal, summed, tallies, *settings)
+        sums = Sums(self.engine, self.journal, summed, tallies, made_from)
         return sums.total(
             lambda left: (method.task("kape", summed=summed), [items[c.key] for c in left])
         )

@@ -15,7 +15,9 @@ from knowstream.errors import NothingToDo
 from knowstream.hashing import digest
 from knowstream.run.engine import Engine
 from knowstream.run.journal import Journal
+from knowstream.run.made_from import MadeFrom
 from knowstream.run.parts import Parts
+from knowstream.run.record import Record
 
 Part = tuple[pd.DataFrame, dict[str, Any]]
 WORK_PER_SAVE = 20  # after a save, work goes on for this many times as long as the save took
@@ -24,8 +26,8 @@ WORK_PER_SAVE = 20  # after a save, work goes on for this many times as long as 
 class Sums:
     """Each process keeps one part up to date: its sums so far, and the cases that are in them.
 
-    `tallies` names the sums, and gives each one's cases. A sum's column is `SUMMED_TALLY`. Parts
-    are shared by all commands with the same `settings`.
+    `tallies` names the sums, and gives each one's cases. A sum's column is `SUMMED_TALLY`. Any
+    command may use a part that was made from the same sources.
     """
 
     def __init__(
@@ -34,12 +36,13 @@ class Sums:
         journal: Journal,
         summed: str,
         tallies: dict[str, list[Case]],
-        *settings: Any,
+        made_from: MadeFrom,
     ) -> None:
         self.engine, self.journal, self.summed, self.names = engine, journal, summed, [*tallies]
         self.tally = {case.key: name for name, cases in tallies.items() for case in cases}
         self.cases = [case for cases in tallies.values() for case in cases]
-        self.parts = Parts(engine.run, name := f"kape-{digest(summed, *settings)}")
+        self.made_from = made_from
+        self.parts = Parts(engine.run, name := f"sums-{digest(summed)}")
         if engine.options.overwrite:  # the old sums go too, or a larger --limit would find them
             journal.attempts.append(self.parts)
             self.parts = Parts(engine.run, f"{name}-{digest(sorted(self.tally))}")
@@ -49,8 +52,9 @@ class Sums:
         """Parts that count each wanted case at most once and no other; and the cases left."""
         left, chosen = {case.key: case for case in self.cases}, []
         for counts, about in self.parts.read():
-            keys = {tuple(key) for key in about["cases"]}
-            if keys <= left.keys():
+            keys = {tuple(key): tally for *key, tally in about["cases"]}
+            is_wanted = keys.keys() <= left.keys() and keys.items() <= self.tally.items()
+            if is_wanted and not self.made_from.changed(Record.stated_in(about)):
                 chosen.append((counts, about))
                 left = {key: case for key, case in left.items() if key not in keys}
         return chosen, list(left.values())
@@ -108,5 +112,7 @@ class Sums:
             counts[f"{self.summed}_{tally['tally']}"] = (sums.long() if whole else sums).numpy()
             tokens[tally["tally"]] = tally["tokens"]
         bad = [key for tally in tallies for key in tally["bad"]]
-        about = {"cases": counted, "bad": bad, "tokens": tokens, "ran": self.engine.ran()}
+        about = Record(self.made_from.present({key[0] for key in counted})).as_about()
+        about["cases"] = [[*key, self.tally[tuple(key)]] for key in counted]
+        about |= {"bad": bad, "tokens": tokens, "ran": self.engine.ran()}
         return self.parts.add(counts, about, file)

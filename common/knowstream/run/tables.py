@@ -8,249 +8,266 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Iterable
+import uuid
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
+import pyarrow as pa
 
 from knowstream.cases.case import KEY_COLUMNS, Case
 from knowstream.errors import UserError, warn
 from knowstream.files.chunk_files import joint_schema, newest_rows, write_chunks, write_tables
-from knowstream.files.chunks import Chunks
-from knowstream.files.storage import read_parquet, write_parquet
-from knowstream.run.fingerprint import version
+from knowstream.files.storage import read_about, read_parquet, write_parquet
+from knowstream.hashing import digest
+from knowstream.run import record as kinds
 from knowstream.run.folder import Run
-from knowstream.run.parts import Parts, read_about
+from knowstream.run.made_from import MadeFrom
+from knowstream.run.parts import Parts
+from knowstream.run.record import Cell, Record, Scopes, Source, cause, overlap, scope_of
 
 Key = tuple[str, str, str]
-Cell = dict[str, Any]
+Skips = dict[tuple, str]  # the reason, by a case's key and a cell's label
 KEY = len(KEY_COLUMNS)
 
 
-class RowNames:
-    """A set of tuples, each a case's key followed by a cell's values. A large table has millions,
-    so each case is held once, with a number that has one bit for each cell."""
+class Contents:
+    """Which cases and cells a table has rows for, and which it has skipped.
 
-    def __init__(self) -> None:
-        self.bits: dict[tuple, int] = {}  # by cell
+    A large table has millions, so each case is held once, with one bit for each cell.
+    """
+
+    def __init__(self, columns: list[str]) -> None:
+        """`columns` are those of the cells."""
+        self.columns = [*KEY_COLUMNS, *columns]
+        self.bits: dict[tuple, int] = {}  # by a cell's values
         self.cases: dict[tuple, int] = {}
+        self.skips: Skips = {}
 
-    def __contains__(self, name: tuple) -> bool:
-        return bool(self.cases.get(name[:KEY], 0) & self.bits.get(name[KEY:], 0))
-
-    def update(self, names: Iterable[tuple]) -> None:
+    def add(self, names: Iterable[tuple]) -> None:
+        """Each name is a case's key, followed by a cell's values."""
         for name in names:
             bit = self.bits.setdefault(name[KEY:], 1 << len(self.bits))
             self.cases[name[:KEY]] = self.cases.get(name[:KEY], 0) | bit
 
-
-class Table:
-    def __init__(
-        self,
-        run: Run,
-        name: str,
-        columns: list[str],
-        overwrite: bool,
-        attempt: str = "",
-        code: tuple[str, str] | None = None,
-    ) -> None:
-        """`columns` are those of the cells. With `overwrite`, an unreadable file counts as none.
-
-        An `attempt` names rows that are to replace the stored ones. Only they count as measured.
-        `code` is the value of the column `method` (or "") for the rows to come, and the fingerprint
-        of the code that measures them. Each method's rows all have one fingerprint.
-        """
-        self.run = run
-        self.name = name
-        self.overwrite = overwrite
-        self.attempt = attempt
-        self.columns = [*KEY_COLUMNS, *columns]
-        self.file = run.path / f"{name}.parquet"
-        self.code = dict([code] if code else [])
-        self.parts = Parts(run, f"{name}-{attempt}" if attempt else name)
-        self.new: list[dict[str, Any]] = []
-        self.new_skips: dict[tuple, str] = {}
-        self.refresh()
-
-    def refresh(self) -> None:
-        """Take in what other commands have measured. Only the names of rows are held."""
-        self.measured = RowNames()
-        self.skips: dict[tuple, str] = {}
-        abouts = []
-        with self.run.locked():
-            for _, rows, about in self.parts.each(self.columns):
-                self.measured.update(self.names(rows))
-                abouts.append(about)
-            if not self.attempt:
-                if self.has_file():
-                    for rows in self.run.chunks(self.name, self.columns):
-                        self.measured.update(self.names(rows))
-                self.skips = self.stored_skips()
-                self.refuse_other_code(abouts)
-        self.skips.update(skips_of(abouts))
-
-    def has_file(self) -> bool:
-        """With `overwrite`, the file is read through to see that it is whole."""
-        if self.overwrite:
-            try:
-                for _ in self.run.chunks(self.name):
-                    pass
-            except UserError:
-                return False
-        return self.file.exists()
-
-    def stored_code(self) -> dict[str, str]:
-        """The fingerprint of each method."""
-        return self.run.skips(self.name)[1].get("code", {}) | read_about(self.file).get("code", {})
-
-    def is_other(self, code: dict[str, str]) -> bool:
-        return any(version(code.get(m, ours)) != version(ours) for m, ours in self.code.items())
-
-    def refuse_other_code(self, abouts: list[dict[str, Any]]) -> None:
-        codes = [self.stored_code(), *(about.get("code", {}) for about in abouts)]
-        if any(map(self.is_other, codes)):
-            raise other_code(self.file)
-
-    def stored_skips(self) -> dict[tuple, str]:
-        skipped, _ = self.run.skips(self.name)
-        rows = skipped.reindex(columns=[*KEY_COLUMNS, "cell", "reason"]).itertuples(index=False)
-        return {tuple(map(sys.intern, name)): sys.intern(reason) for *name, reason in rows}
-
-    def names(self, rows: pd.DataFrame) -> Iterable[tuple]:
-        """Each case and cell that these rows have, once."""
+    def names_in(self, rows: pd.DataFrame) -> Iterable[tuple]:
         distinct = rows.reindex(columns=self.columns).drop_duplicates()
         return zip(*(distinct[column].tolist() for column in self.columns), strict=True)
 
-    def label(self, cell: Cell) -> str:
-        """How a skip names its cell."""
-        return json.dumps(cell)
+    def add_stored(self, run: Run, table: str) -> None:
+        for rows in run.stored(table, self.columns):
+            self.add(self.names_in(rows))
 
     def has(self, key: Key, cell: Cell) -> bool:
-        return (*key, *cell.values()) in self.measured
+        return bool(self.cases.get(key, 0) & self.bits.get(tuple(cell.values()), 0))
 
     def reason(self, key: Key, cell: Cell) -> str | None:
-        return None if self.has(key, cell) else self.skips.get((*key, self.label(cell)))
+        return None if self.has(key, cell) else self.skips.get((*key, json.dumps(cell)))
+
+    def count_done(self, keys: Iterable[Key], cell: Cell) -> int:
+        return sum(self.has(key, cell) or bool(self.reason(key, cell)) for key in keys)
+
+    def has_rows_in(self, scopes: Scopes) -> bool:
+        cells = [dict(zip(self.columns[KEY:], values, strict=True)) for values in self.bits]
+        if any(overlap(scope, cell) for scope in scopes.cells for cell in cells):
+            return True
+        return any(key[0] in scopes.ids for key in self.cases)
+
+
+class Table:
+    def __init__(self, run: Run, name: str, made_from: MadeFrom, attempt: str = "") -> None:
+        """An `attempt` names rows that are to replace stored ones. Only they count as measured."""
+        self.run = run
+        self.name = name
+        self.made_from = made_from
+        self.attempt = attempt
+        self.cell_columns = list(made_from.data[0].cell)
+        self.file = run.path / f"{name}.parquet"
+        self.parts = Parts(run, f"{name}-{attempt}" if attempt else name)
+        self.new: list[dict[str, Any]] = []
+        self.new_skips: Skips = {}
+        self.flushed: set[Source] = set()  # what this command's parts have recorded
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Take in what other commands have measured, and stop if any of it is out of date."""
+        with self.run.locked():
+            self.contents = Contents(self.cell_columns)
+            self.record = Record()
+            if not self.attempt:
+                self.record, self.contents.skips = stored_record_and_skips(self.run, self.name)
+                self.contents.add_stored(self.run, self.name)
+            for _, rows, about in self.parts.each(self.contents.columns):
+                self.contents.add(self.contents.names_in(rows))
+                self.contents.skips |= skips_in(about)
+                self.record.add(Record.stated_in(about))
+            changed = self.made_from.changed(self.record)
+            if changed and self.attempt:  # An earlier attempt has stopped.
+                self.parts.clear()
+                self.contents = Contents(self.cell_columns)
+            elif changed:
+                self.refuse(changed)
+                self.contents.skips = skips_outside(self.contents.skips, Scopes(changed))
+                self.save()  # which forgets those skips
+
+    def refuse(self, changed: list[Source]) -> None:
+        """Stop if there are rows that were made from one of these sources."""
+        if self.contents.has_rows_in(Scopes(changed)):
+            raise outdated(self.file, changed)
+
+    def has(self, key: Key, cell: Cell) -> bool:
+        return self.contents.has(key, cell)
+
+    def reason(self, key: Key, cell: Cell) -> str | None:
+        return self.contents.reason(key, cell)
 
     def skip(self, key: Key, cell: Cell, reason: str) -> None:
-        name = (*key, self.label(cell))
-        self.skips[name] = reason
+        name = (*key, json.dumps(cell))
+        self.contents.skips[name] = reason
         self.new_skips[name] = reason
 
     def add(self, rows: list[dict[str, Any]]) -> None:
         self.new += rows
-        self.measured.update(tuple(row[column] for column in self.columns) for row in rows)
+        self.contents.add(tuple(row[name] for name in self.contents.columns) for row in rows)
 
-    def flush(self) -> None:
+    def flush(self, begun: Iterable[Request] = ()) -> None:
         """Put what is new into a part. That takes no longer as the table grows."""
-        if self.new or self.new_skips:
-            rows = pd.DataFrame(self.new)
-            # A measure that no row has, such as F1 without answers, is still a column of numbers.
-            rows = rows.astype({name: float for name in rows if rows[name].isna().all()})
-            skips = [[*name, why] for name, why in self.new_skips.items()]
-            self.parts.add(rows, {"skips": skips, "code": self.code})
-            self.new = []
-            self.new_skips = {}
+        requests = [{"cells": r.cells, "cases": [list(c.key) for c in r.cases]} for r in begun]
+        if not (self.new or self.new_skips or requests):
+            return
+        rows = pd.DataFrame(self.new)
+        # A measure that no row has, such as F1 without answers, is still a column of numbers.
+        rows = rows.astype({name: float for name in rows if rows[name].isna().all()})
+        ids = {row["id"] for row in self.new} | {name[0] for name in self.new_skips}
+        record = Record(self.made_from.present(ids) - self.flushed, begun=requests)
+        skips = [[*name, why] for name, why in self.new_skips.items()]
+        self.parts.add(rows, record.as_about() | {"skips": skips})
+        self.flushed |= record.sources
+        self.new = []
+        self.new_skips = {}
 
     def save(self) -> None:
-        """Merge the parts into the table. Of rows with the same case and cell, the newest stay."""
+        """Merge the parts into the table. Of rows with the same case and cell, the newest stay.
+        The table is written before its skips, which name the table that they belong to."""
         self.flush()
+        if self.run.is_dry:
+            return
         with self.run.locked():
-            new = []
-            abouts = []
-            for file, rows, about in self.parts.each():
-                abouts.append(about)
-                if len(rows):
-                    new.append(file)
-            if not abouts:
+            stored, skips = stored_record_and_skips(self.run, self.name)
+            waiting = Parts(self.run, self.name)
+            record = Record(set(stored.sources), stored.edition, list(stored.begun))
+            earlier = merged(waiting, record, skips)
+            changed = self.made_from.changed(record)
+            if self.attempt:
+                changed += self.made_from.faults(record)
+            else:
+                self.refuse(changed)
+            gone = Scopes(changed)
+            record.remove(gone)
+            skips = skips_outside(skips, gone)
+            attempted = merged(self.parts, record, skips) if self.attempt else []
+            self.complete(record)
+            if waiting.files() or self.attempt or changed:
+                self.write(earlier, attempted, gone, record)
+            elif record == stored:
                 return
-            if not self.attempt:
-                self.refuse_other_code(abouts)
-            stored = self.run.chunks(self.name) if self.has_file() else None
-            stored_skips = self.stored_skips()
-            skips = skips_of(abouts)
-            if self.attempt and self.has_other_code():
-                stored_skips = self.skips_of_other_methods(stored_skips)
-                if stored is not None:
-                    self.keep_copy_of_lost_rows()
-                    stored = stored.map(lambda rows: rows[~self.is_of_method(rows)])
-            if self.attempt and skips and stored is not None:
-                stored = stored.map(lambda rows: self.without_skipped(rows, skips))
-            code = self.stored_code()
-            for about in abouts:
-                code |= about.get("code", {})
-            listed = [(*name, why) for name, why in (stored_skips | skips).items()]
-            skipped = pd.DataFrame(listed, columns=[*KEY_COLUMNS, "cell", "reason"])
-            # The table comes last: until it is there, a kill leaves it under its old fingerprint.
-            write_parquet(self.run.skipped_file(self.name), skipped, {"code": code})
-            if not self.write(stored, new, {"code": code}):
-                self.run.discard(self.file.name)
-            self.run.note(self.file)
-            if not self.attempt:  # those stay until their command has finished
-                self.parts.clear()
+            listed = [(*name, why) for name, why in skips.items()]
+            rows = pd.DataFrame(listed, columns=[*KEY_COLUMNS, "cell", "reason"])
+            about = record.as_about() | {"table": digest(read_about(self.file))}
+            write_parquet(self.run.skipped_file(self.name), rows, about)
+            waiting.clear()  # An attempt's parts stay until their command has finished.
+            self.flushed = set()
 
-    def write(self, stored: Chunks | None, new: list[Path], about: dict[str, Any]) -> int:
-        """Write the stored rows that stay and those of the new parts. Returns their number."""
-        files = new if stored is None else [self.file, *new]
+    def complete(self, record: Record) -> None:
+        """Rows that have no record of their data or their cases count as made from today's."""
+        recorded = {source.scope for source in record.of_kind(kinds.DATA, kinds.QUESTION)}
+        for data in self.made_from.data:
+            if (
+                scope_of(data.cell) not in recorded
+                and tuple(data.cell.values()) in self.contents.bits
+            ):
+                data.note_all()
+        ids = {key[0] for key in self.contents.cases}
+        record.sources |= self.made_from.present(
+            n for n in ids if scope_of({"id": n}) not in recorded
+        )
+        self.made_from.renew(record)
+        if not self.attempt:
+            record.begun = [request for request in record.begun if not self.is_done(request)]
+
+    def is_done(self, request: dict[str, Any]) -> bool:
+        keys = [tuple(key) for key in request["cases"]]
+        return all(self.contents.count_done(keys, cell) == len(keys) for cell in request["cells"])
+
+    def write(
+        self, earlier: list[Path], attempted: list[Path], gone: Scopes, record: Record
+    ) -> None:
+        """The stored rows and the `earlier` parts without those that are `gone`, and then the
+        parts of this attempt."""
+        is_stored = self.is_readable()
+        if self.attempt or not is_stored:
+            record.edition = uuid.uuid4().hex[:16]
+        files = [*([self.file] if is_stored else []), *earlier, *attempted]
         if not files:
-            return 0
+            self.run.discard(self.file.name)
+            return
         schema = joint_schema(files)
-        chunks: Iterable[pd.DataFrame] = [] if stored is None else stored
-        parts = (read_parquet(file)[0] for file in new)
-        spill = self.run.state / "sorting"
-        rows = newest_rows(chunks, parts, schema, KEY_COLUMNS, self.columns[KEY:], spill)
-        return write_tables(self.file, rows, schema, about)
+        chunks: Iterable[pd.DataFrame] = self.run.stored(self.name) if is_stored else []
+        if self.attempt and gone:
+            self.keep_lost_rows(chunks, earlier, gone, schema)
 
-    def without_skipped(self, rows: pd.DataFrame, skips: dict[tuple, str]) -> pd.DataFrame:
-        """For --overwrite, in which a skip replaces a row too."""
-        names = rows[self.columns]
-        numbers = names.groupby(self.columns, dropna=False, observed=True).ngroup()
+        def kept(rows: pd.DataFrame) -> pd.DataFrame:
+            return self.without_skipped(gone.removed_from(rows))
+
+        parts = chain(map(kept, rows_in(earlier)), rows_in(attempted))
+        spill = self.run.state / "sorting"
+        rows = newest_rows(map(kept, chunks), parts, schema, KEY_COLUMNS, self.cell_columns, spill)
+        if not write_tables(self.file, rows, schema, record.as_about()):
+            self.run.discard(self.file.name)
+
+    def is_readable(self) -> bool:
+        """To --overwrite, a damaged table is as good as none."""
+        try:
+            for _ in self.run.stored(self.name) if self.attempt else ():
+                pass
+        except UserError:
+            return False
+        return self.file.exists()
+
+    def without_skipped(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """In --overwrite, a skip replaces a row too."""
+        if not (self.attempt and self.contents.skips and len(rows)):
+            return rows
+        columns = self.contents.columns
+        names = rows.reindex(columns=columns)
+        numbers = names.groupby(columns, dropna=False, observed=True).ngroup()
         firsts = numbers.drop_duplicates()
-        cells = names.loc[firsts.index].to_dict("records")
         gone = []
-        for cell in cells:
+        for cell in names.loc[firsts.index].to_dict("records"):
             key = [cell.pop(column) for column in KEY_COLUMNS]
-            gone.append((*key, self.label(cell)) in skips)
+            gone.append((*key, json.dumps(cell)) in self.contents.skips)
         return rows.drop(numbers.index[numbers.isin(firsts[gone])])
 
-    def has_other_code(self) -> bool:
-        """For --overwrite: whether this method's code has changed. Parts of other code go now."""
-        for file in Parts(self.run, self.name).files():
-            if self.is_other(read_about(file).get("code", {})):
-                file.unlink()
-        return self.is_other(self.stored_code())
+    def keep_lost_rows(
+        self, chunks: Iterable[pd.DataFrame], parts: list[Path], gone: Scopes, schema: pa.Schema
+    ) -> None:
+        """Copy the outdated rows aside, unless all of them have been measured again."""
 
-    def is_of_method(self, rows: pd.DataFrame) -> pd.Series:
-        (method,) = self.code
-        return rows.method == method if method and "method" in rows else pd.Series(True, rows.index)
+        def old() -> Iterator[pd.DataFrame]:
+            for rows in chain(chunks, rows_in(parts)):
+                yield rows.drop(gone.removed_from(rows).index)
 
-    def skips_of_other_methods(self, skips: dict[tuple, str]) -> dict[tuple, str]:
-        return {
-            name: why
-            for name, why in skips.items()
-            if json.loads(name[-1]).get("method", "") not in self.code
-        }
+        def is_replaced(name: tuple) -> bool:
+            return self.has(name[:KEY], dict(zip(self.cell_columns, name[KEY:], strict=True)))
 
-    def keep_copy_of_lost_rows(self) -> None:
-        """Copy the old code's rows aside, unless all of them have been measured again."""
-
-        def is_replaced(rows: pd.DataFrame) -> bool:
-            if not set(self.columns) <= set(rows):
-                return False
-            return all(name in self.measured for name in self.names(rows))
-
-        old = self.run.chunks(self.name).map(lambda rows: rows[self.is_of_method(rows)])
-        if all(map(is_replaced, old)):
+        if all(is_replaced(name) for rows in old() for name in self.contents.names_in(rows)):
             return
-        (method,) = self.code
-        old_code = self.stored_code().get(method, "old")
-        copy = self.run.state / "replaced" / f"{self.name}-{old_code}.parquet"
-        write_chunks(copy, old, joint_schema([self.file]), {})
-        warn(
-            f"{self.file.name} loses rows of the old code that were not measured again. "
-            f"They are in {copy}."
-        )
+        copy = self.run.replaced / f"{self.name}-{uuid.uuid4().hex[:8]}.parquet"
+        write_chunks(copy, old(), schema, {})
+        warn(f"{self.file.name} loses old rows that were not measured again. They are in {copy}.")
 
 
 @dataclass
@@ -268,12 +285,71 @@ class Request:
         return not any(self.left(table, case) for case in self.cases)
 
 
-def other_code(file: object) -> UserError:
+class Unfinished(NamedTuple):
+    """An experiment that a command has begun, and that its table holds only in part. Short prompts
+    are measured first, so that part is no fair sample."""
+
+    table: str
+    cell: Cell
+    share: str  # such as "24 of 80 cases"
+
+    def __str__(self) -> str:
+        named = "".join(f", {name} {value}" for name, value in self.cell.items())
+        return f"{self.table}{named}: {self.share}"
+
+
+def unfinished(run: Run, table: str) -> list[Unfinished]:
+    found = {}
+    for request in run.ledger.record(table)[0].begun:
+        contents = Contents(list(request["cells"][0]))
+        contents.add_stored(run, table)
+        contents.skips = stored_record_and_skips(run, table)[1]
+        keys = {case.key for case in run.cases}.intersection(map(tuple, request["cases"]))
+        for cell in request["cells"]:
+            done = contents.count_done(keys, cell)
+            if 0 < done < len(keys):
+                found[scope_of(cell)] = Unfinished(table, cell, f"{done} of {len(keys)} cases")
+    return list(found.values())
+
+
+def outdated(file: Path, changed: list[Source]) -> UserError:
     return UserError(
-        f"{file} was measured by other code: the script was edited, or a method was corrected. "
-        "Add --overwrite to replace all of that code's rows, or --as NAME to keep both versions."
+        f"{file} {cause(changed)}. Add --overwrite to replace the old rows, or --as NAME to keep "
+        "both versions."
     )
 
 
-def skips_of(abouts: list[dict[str, Any]]) -> dict[tuple, str]:
-    return {tuple(name): reason for about in abouts for *name, reason in about["skips"]}
+def stored_record_and_skips(run: Run, table: str) -> tuple[Record, Skips]:
+    record, has_skips = run.ledger.record(table)
+    if not has_skips:
+        return record, {}
+    rows = run.skips(table)[0].reindex(columns=[*KEY_COLUMNS, "cell", "reason"])
+    skips = rows.itertuples(index=False)
+    return record, {tuple(map(sys.intern, name)): sys.intern(why) for *name, why in skips}
+
+
+def merged(parts: Parts, record: Record, skips: Skips) -> list[Path]:
+    """Add what the parts record and have skipped to these two. Returns those that have rows."""
+    files = []
+    for file, rows, about in parts.each():
+        record.add(Record.stated_in(about))
+        skips |= skips_in(about)
+        if len(rows):
+            files.append(file)
+    return files
+
+
+def rows_in(files: list[Path]) -> Iterator[pd.DataFrame]:
+    return (read_parquet(file)[0] for file in files)
+
+
+def skips_in(about: dict[str, Any]) -> Skips:
+    return {tuple(name): reason for *name, reason in about["skips"]}
+
+
+def skips_outside(skips: Skips, gone: Scopes) -> Skips:
+    if not gone:
+        return skips
+    return {
+        name: why for name, why in skips.items() if not gone.cover(name[0], json.loads(name[-1]))
+    }

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,6 +14,7 @@ import numpy as np
 
 from knowstream.errors import UserError
 from knowstream.model.families import layout_of
+from knowstream.model.identity import IN_MEMORY, Identity
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,10 +28,16 @@ Neurons = list[list[int]]  # for each layer
 
 @contextmanager
 def dial_applied(
-    model: Any, file: str | Path, scale: float | None = None, strength: float | None = None
+    model: Any,
+    file: str | Path,
+    scale: float | None = None,
+    strength: float | None = None,
+    *,
+    any_model: bool = False,
 ) -> Iterator[None]:
     """While this lasts, the file's dial is on the model. It works by forward hooks, and changes no
-    weight. `strength` replaces the file's strength, and `scale` the scale of a file of format 1."""
+    weight. `strength` replaces the file's strength, and `scale` the scale of a file of format 1.
+    With `any_model`, the model need only have the shape of the one that the dial was made for."""
     dial = read(Path(file))
     given = {"scale": scale, "strength": strength}
     name = setting_of(dial)
@@ -48,8 +54,11 @@ def dial_applied(
         raise UserError(f"The {name} is {amount}. Give a finite number.")
     if not fits(model, dial):
         raise UserError(f"{file} is for {dial['model']}, which has another shape. Load that model.")
-    if Path(model.name_or_path).name != Path(dial["model"]).name:
-        warnings.warn(f"{file} is for {dial['model']}, not {model.name_or_path}.", stacklevel=3)
+    if not any_model and not is_made_for(model, dial):
+        raise UserError(
+            f"{file} is for {Identity.stated_in(dial)}, and this model has other weights or "
+            "settings. Load that one, or give any_model=True to try the dial on this one."
+        )
     add_hooks = gate_heads if "gates" in dial else scale_neurons
     with ExitStack() as hooks:
         for hook in add_hooks(model, dial, amount):
@@ -72,7 +81,7 @@ def read(file: Path) -> dict[str, Any]:
 
 
 def is_sound(dial: dict[str, Any]) -> bool:
-    if not isinstance(dial["model"], str):
+    if not isinstance(dial["model"], str) or not isinstance(dial["commit"], str):
         return False
     if "gates" in dial:  # The files of 14_gates.py have no strength.
         gates = np.array([dial["gates"][end] for end in ENDS], float)
@@ -98,6 +107,18 @@ def indices(dial: dict[str, Any]) -> Iterator[int]:
     for neurons, _ in neuron_sets(dial):
         for of_layer in neurons:
             yield from of_layer
+
+
+def is_made_for(model: Any, dial: dict[str, Any]) -> bool:
+    from knowstream.tools import in_memory
+
+    theirs = Identity.stated_in(dial)
+    if theirs.commit.startswith(IN_MEMORY):
+        return theirs.commit == in_memory.commit_in_memory(in_memory.weight_hashes(model))
+    try:
+        return in_memory.checkpoint_of(model).is_same_as_stored(theirs)
+    except UserError:
+        return False
 
 
 def fits(model: Any, dial: dict[str, Any]) -> bool:

@@ -12,20 +12,18 @@ from knowstream.errors import UserError, warn
 from knowstream.files.storage import write_csv, write_file
 from knowstream.results import charts, stats
 from knowstream.run.folder import Run
-from knowstream.run.seal import check_run
 from knowstream.tools.report import comparison
-
-FORMATS = ("png", "svg", "pdf", "vl.json")
+from knowstream.tools.report.step_state import StepState
 
 
 def named(folders: tuple[Path, ...]) -> dict[str, Run]:
     """The runs by their models' names, or by their folders if two have the same model."""
     runs = [Run(folder) for folder in {path.resolve(): path for path in folders}.values()]
     for run in runs:
-        check_run(run)
-        steps = run.info.get("steps", {}).items()
-        if late := [name for name, step in steps if step.get("stale") or step.get("unfinished")]:
-            warn(f"in {run.path}, these steps have not finished: {', '.join(late)}.")
+        run.check()
+        for step in run.info.get("steps", {}):
+            for experiment in StepState.of(run, step).unfinished:
+                warn(f"in {run.path}, an unfinished experiment is left out ({experiment}).")
     if len(runs) < 2:
         raise UserError("There is only one run. Give two or more run folders.")
     by_model = {Path(run.model).name: run for run in runs}
@@ -52,7 +50,7 @@ def draw(out: Path, name: str, runs: dict[str, Run]) -> tuple[list[pd.DataFrame]
             chart = comparison.figure(table, measure, [*runs])
             files = charts.render(charts.finished(chart, title, subtitle))
             written.append(f"{stem}.png")
-        for suffix in FORMATS:  # a figure of an earlier comparison must not pass for this one's
+        for suffix in charts.FORMATS:  # An earlier comparison's figure must not stay.
             if file := files.get(suffix):
                 write_file(out / f"{stem}.{suffix}", file)
             else:

@@ -10,7 +10,6 @@ import click
 from knowstream import flags, start
 from knowstream.errors import UserError
 from knowstream.run.folder import UNTRAINED
-from knowstream.run.receipt import REDRAW
 from knowstream.shipped import as_arguments, script
 from knowstream.tools.row import run_in_a_row
 
@@ -34,7 +33,7 @@ Otherwise 15_peers.py measures and exports a dial of neurons that were selected 
     knowstream dial --run runs/a --method gates
     knowstream dial --run runs/a --select effect
     knowstream dial --run runs/a --neurons runs/a/effect.parquet""",
-    [*flags.SHARED, *flags.ANALYSIS, REDRAW],
+    [*flags.SHARED, *flags.ANALYSIS],
     "dial",
 )
 @click.option(

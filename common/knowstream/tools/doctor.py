@@ -16,7 +16,7 @@ import click
 
 from knowstream import flags, start
 from knowstream.errors import NoGradients, UserError
-from knowstream.model.weights import model_name
+from knowstream.model.identity import model_name
 from knowstream.run.engine import versions
 
 GIGABYTE = 1e9

@@ -26,7 +26,6 @@ from knowstream.files.typed_values import shortest, without_midnight
 from knowstream.results import stats
 from knowstream.run.folder import Run
 from knowstream.run.options import Caller
-from knowstream.run.seal import check_run
 from knowstream.shipped import script
 from knowstream.tools import dial
 
@@ -83,9 +82,12 @@ def analyse(
         name = "peers"
     arguments = as_arguments(command, choosing | options)
     from knowstream.model.borrow import borrowed
+    from knowstream.tools.in_memory import identity_in_memory
 
     hosted = bool(options.get("remote")) and options.get("host") != "local"
-    with TemporaryDirectory() as scratch, borrowed(model, hosted, bool(run)) as (loaded, dtype):
+    with TemporaryDirectory() as scratch, borrowed(model, hosted) as (loaded, dtype):
+        if run:
+            loaded.identity = identity_in_memory(model, loaded.name, hosted)
         arguments += [f"--run={run or Path(scratch, 'run')}", f"--model={loaded.name}"]
         arguments += [] if hosted else [f"--dtype={dtype}"]
         if cases is not None:
@@ -155,7 +157,7 @@ class Results:
 
     def __init__(self, folder: str | Path) -> None:
         self.run = Run(folder)
-        check_run(self.run)
+        self.run.check()
 
     @property
     def info(self) -> dict[str, Any]:
@@ -194,6 +196,11 @@ class Results:
         files = {
             f.name.removesuffix(suffix): f for f in (self.run.path / folder).glob(f"*{suffix}")
         }
+        if not self.run.ledger.is_current(Path(folder, name + suffix).as_posix()):
+            raise UserError(
+                f"{name}{suffix} is out of date, since what it was made from has changed. Run its "
+                "step again."
+            )
         if name not in files:
             held = ", ".join(sorted(files)) or "none; run a step first"
             raise UserError(f"{self.run.path / folder} has no {name}{suffix}. It has: {held}.")

@@ -3,23 +3,38 @@
 from __future__ import annotations
 
 import json
+import shlex
 from typing import Any
 
 import click
 
 from knowstream import flags, shipped
+from knowstream.run.folder import Run
+from knowstream.run.journal import stopped_commands
 
 NOT_REPEATED = ("model", "overwrite", "shard", "version")  # the run or the step's name has them
 OF_CASES = ("cases", "columns", "encoding")  # the run holds the cases that these have read
 OF_SUMMARIES = ("split", "key_source")  # the report needs whole summaries; 06 selects by the second
 
 
+def command_line(run: Run, name: str, with_options: bool = True) -> str:
+    """The command that runs a step. A name such as logit_lens-NAME was written by --as NAME."""
+    step = run.info.get("steps", {}).get(name, {})
+    start = ["knowstream", name.replace("_", "-")]
+    if start[1] not in shipped.FILES or "-" in name:
+        start = ["python", step.get("script", "YOUR_SCRIPT.py")]
+    end = ["--run", str(run.path)]
+    if "-" in name:
+        end += ["--as", name.partition("-")[2]]
+    each = repeats(name, step) if with_options else [[]]
+    return " && ".join(shlex.join([*start, *options, *end]) for options in each)
+
+
 def repeats(name: str, entry: dict[str, Any]) -> list[list[str]]:
-    """The options of the command that stopped early, or else of each one that has measured
+    """The options of the commands that stopped early, or else of each one that has measured
     something. `entry` is what run.json has under the step's name."""
-    recorded = [command.get("options", {}) for command in entry.get("commands", [])]
-    if entry.get("stale") and "begun" in entry:
-        recorded = [entry["begun"]]
+    commands = stopped_commands(entry) or entry.get("commands", [])
+    recorded = [command.get("options", {}) for command in commands]
     command = click.Command(name, params=[*flags.SHARED, *flags.ANALYSIS])
     if (step := name.partition("-")[0].replace("_", "-")) in shipped.FILES:
         command = shipped.script(step).main

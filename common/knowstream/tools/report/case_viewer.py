@@ -8,10 +8,10 @@ from typing import Any
 
 from knowstream.cases import conflicts
 from knowstream.cases.case import Case
-from knowstream.files.storage import read_csv
 from knowstream.model.encode import planted_ranges
 from knowstream.results.groups import is_right
 from knowstream.run.building import sample
+from knowstream.run.derived import read_summary
 from knowstream.run.folder import Run
 from knowstream.tools.report import case_curves, case_lens
 from knowstream.tools.report.terms import terms_in
@@ -72,7 +72,7 @@ def chosen_cases(run: Run, limit: int) -> list[Case]:
 def flips_by_case(run: Run) -> dict[tuple, list[list[str]]]:
     """The responses that 07 changed: the neurons, the setting, and the text before and after."""
     flips: dict[tuple, list[list[str]]] = {}
-    for row in read_csv(run.path / "deactivate_flips.csv").itertuples():
+    for row in read_summary(run, "deactivate_flips.csv").itertuples():
         flip = [row.neurons, row.setting, row.response_normal, row.response]
         flips.setdefault((row.id, row.condition, row.variant), []).append(flip)
     return flips

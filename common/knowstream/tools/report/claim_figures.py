@@ -14,7 +14,7 @@ import pandas as pd
 from knowstream.results import charts, stats
 from knowstream.run.neurons import FEW_QUESTIONS
 from knowstream.tools.report import embedding
-from knowstream.tools.report.evidence import claimed_range, has_interval
+from knowstream.tools.report.evidence import EDITED, UNFINISHED, claimed_range, has_interval
 
 VERDICTS = ("holds", "fails", "undecided", "not run")
 
@@ -64,6 +64,10 @@ def remarks(claim: dict[str, Any]) -> str:
     said = [claim["robustness"]]
     if claim["robustness"] in ("undecided", "out of date", "not tried"):
         said = [f"robustness {claim['robustness']}"]
+    if EDITED in claim["note"]:
+        said.append(EDITED)
+    if UNFINISHED in claim["note"]:
+        said.append("an experiment is unfinished")
     if claim["untrained_too"]:
         said.append(f"untrained too in {claim['untrained_too']}")
     elif claim["untrained"] and claim["verdict"] != "not run":

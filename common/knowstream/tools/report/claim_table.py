@@ -9,15 +9,17 @@ from typing import Any
 
 import pandas as pd
 
-from knowstream.files.storage import read_csv
 from knowstream.results import stats
 from knowstream.results.stats import SMALLEST_SET
 from knowstream.run.copies import untrained_of
+from knowstream.run.derived import read_summary
 from knowstream.run.folder import Run
 from knowstream.run.neurons import FEW_QUESTIONS
+from knowstream.tools import recorded
 from knowstream.tools.report import qualifiers
-from knowstream.tools.report.evidence import BY_KEY, Evidence, Test, verdict
+from knowstream.tools.report.evidence import BY_KEY, EDITED, Evidence, Test, verdict
 from knowstream.tools.report.paper_claims import CLAIMS, PAPERS_SIZES, THESES, Claim, tracing_of
+from knowstream.tools.report.step_state import StepState
 
 LISTED = 8  # if a claim has more tests than this, only those that decide it are written out
 RESULT = ["mean", "low", "high", "n", "verdict"]
@@ -68,8 +70,7 @@ def caveats(
             f"a data set counts from {SMALLEST_SET} questions: not {', '.join(sorted(small))}"
         )
     for step in steps:
-        state = evidence.run.info.get("steps", {}).get(step, {})
-        if any(map(state.get, ("stale", "behind", "unfinished"))):
+        if StepState.of(evidence.run, step).is_behind:
             notes.append(f"{step} has not finished on all cases")
     return notes
 
@@ -84,6 +85,9 @@ def gap(run: Run, name: str, claim: Claim) -> tuple[str, str]:
         kind = "known facts" if facts else "questions"
         under = f" under {lacking[0]}" if held else ""
         return f"the run has no {kind}{under}", new_run(run, facts)
+    stopped = [s for s in claim.commands if StepState.of(run, s.replace("-", "_")).unfinished]
+    if stopped:
+        return "", " && ".join(recorded.command_line(run, s.replace("-", "_")) for s in stopped)
     return "", command(run, *claim.commands)
 
 
@@ -114,6 +118,7 @@ class Finding:
     is_whole: bool  # whether every test is measured
     is_void: bool  # whether it cannot be decided, whatever its intervals
     notes: list[str]
+    edited: set[str]  # the fingerprints of the edited scripts that have measured its rows
 
     @property
     def deciding(self) -> list[Test]:
@@ -127,6 +132,7 @@ class Finding:
 def examine(evidence: Evidence, name: str) -> Finding:
     evidence.notes = []
     evidence.void = False
+    evidence.edited = set()
     each = [(test, test.results()) for test in CLAIMS[name].tests(evidence)]
     parts = [rows[-1]["verdict"] if rows else "not run" for test, rows in each if test.between]
     return Finding(
@@ -136,7 +142,8 @@ def examine(evidence: Evidence, name: str) -> Finding:
         "undecided" if evidence.void else verdict(parts),
         "not run" not in parts,
         evidence.void,
-        evidence.notes,
+        list(dict.fromkeys(evidence.notes)),
+        evidence.edited,
     )
 
 
@@ -154,7 +161,7 @@ def robustness_of(run: Run) -> dict[tuple[str, str], dict[str, str]]:
     """What `knowstream robustness` has found, by each claim and the numbers that it had then."""
     if "robustness.csv" not in run.info.get("derived", []):
         return {}
-    rows = read_csv(run.path / "robustness.csv", numbers=False).to_dict("records")
+    rows = read_summary(run, "robustness.csv", numbers=False).to_dict("records")
     return {(r["claim"], r["ours"]): {c: r[c] for c in ("robustness", "choices")} for r in rows}
 
 
@@ -174,6 +181,8 @@ def judge(run: Run) -> tuple[pd.DataFrame, pd.DataFrame]:
             notes.append(f"a test needs {FEW_QUESTIONS} questions")
         if fill and not lack and "saliency" in claim.commands and has_saliency(evidence):
             lack = "needs saliency by gradients"
+        if finding.edited:
+            notes.append(EDITED)
         if results:
             notes += caveats(evidence, name, claim, finding.rows)
         row = (
@@ -189,8 +198,10 @@ def judge(run: Run) -> tuple[pd.DataFrame, pd.DataFrame]:
         if outcome == "undecided" and not finding.is_void:
             row["questions_needed"] = qualifiers.questions_needed(results, finding.is_whole)
         beside = {}
-        if random_weights:
-            untrained = examine(random_weights, name)
+        untrained = examine(random_weights, name) if random_weights else None
+        if untrained and untrained.results and untrained.edited != finding.edited:
+            row |= {"untrained": "other code"}
+        elif untrained:
             row |= {"untrained": untrained.verdict, "untrained_n": questions_in(untrained.results)}
             row["untrained_too"] = qualifiers.untrained_too(outcome, results, untrained.results)
             beside = {(r["test"], r["dataset"]): r for r in untrained.rows}

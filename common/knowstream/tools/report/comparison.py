@@ -9,11 +9,12 @@ import numpy as np
 import pandas as pd
 
 from knowstream.cases.case import KEY_COLUMNS
+from knowstream.errors import warn
 from knowstream.results import charts, stats
 from knowstream.run.folder import Run
 from knowstream.tools.report.claim_table import examine
 from knowstream.tools.report.columns import FLOWS
-from knowstream.tools.report.evidence import Evidence
+from knowstream.tools.report.evidence import EDITED, Evidence
 from knowstream.tools.report.paper_claims import BOTH, CLAIMS, FACTS, knockouts, traced_subjects
 
 QUESTION = ["dataset", "id"]
@@ -152,10 +153,19 @@ def curves(measure: Measure, runs: dict[str, Run]) -> tuple[pd.DataFrame, pd.Dat
     if measure.by_head:
         notes.append("mean over heads" if knows_heads else "summed over heads, which may differ")
     cells: dict[tuple[str, str, str], dict[str, pd.DataFrame]] = {}
+    codes = []  # the edited code behind each run's rows, which is none for the released scripts
     for name, run in runs.items():
-        if (rows := measure.rows(evidence := Evidence(run))).empty:
-            continue
+        rows = measure.rows(evidence := Evidence(run))
         notes += [f"{name}: {note}" for note in evidence.notes]
+        if rows.empty:
+            continue
+        codes.append(evidence.edited)
+        if evidence.edited != codes[0]:
+            warn(f"{measure.title}: {name} was measured by other code, so it is left out.")
+            notes.append(f"{name} is left out: other code")
+            continue
+        if evidence.edited:
+            notes.append(EDITED)
         if measure.by_head and knows_heads:
             rows = rows.assign(value=rows.value / run.info["heads"])
         for cell, part in rows.groupby(["group", "condition", "panel"], observed=True):
@@ -209,12 +219,15 @@ def claims(runs: dict[str, Run]) -> pd.DataFrame:
         shared = shared_cases(both := [runs[first], runs[name]])
         pairs[name] = [Evidence(run, only=shared) for run in both]
     for claim, about in CLAIMS.items():
-        for name in runs:
-            finding = examine(evidence[name], claim)
-            sides = [{t.name: t for t in about.tests(side)} for side in pairs.get(name, ())]
+        findings = {name: examine(evidence[name], claim) for name in runs}
+        for name, finding in findings.items():
+            pair = pairs.get(name, ()) if finding.edited == findings[first].edited else ()
+            sides = [{t.name: t for t in about.tests(side)} for side in pair]
             base, tests = sides or ({}, {})
             for result in (result for result in finding.results if result["claimed"]):
                 row = {"claim": claim, "run": name, "claim_verdict": finding.verdict, **result}
+                if finding.edited:
+                    row["claim_verdict"] += " (edited script)"
                 if test := tests.get(result["test"]):
                     row |= base[test.name].change_to(test)
                 rows.append(row)

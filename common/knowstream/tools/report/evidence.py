@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,19 @@ from knowstream.cases.metrics import covers, normalise
 from knowstream.files.chunks import Chunks
 from knowstream.results import stages, stats
 from knowstream.results.stats import SMALLEST_SET
+from knowstream.run import record
+from knowstream.run.fingerprint import version
 from knowstream.run.folder import Run
+from knowstream.run.ledger import OF_CASES
 from knowstream.run.neurons import FEW_QUESTIONS
+from knowstream.run.record import cause
+from knowstream.run.tables import unfinished
 from knowstream.tools.report.columns import SUBJECT_CORRUPTED
 
 ARTICLES = (["a"], ["an"], ["the"])
 BY_KEY = ("attention_flow", "saliency", "knockout")  # the tables whose numbers depend on the key
+EDITED = "measured by an edited script"
+UNFINISHED = "is unfinished, so it is left out"
 UNUSED = ["ran_on", "precision", "token_text"]  # no claim reads them, and text takes much memory
 
 
@@ -179,6 +187,8 @@ class Evidence:
                 self.bare.add(case.key)
         self.notes: list[str] = []
         self.void = False  # whether the claim cannot be decided, whatever its intervals
+        self.edited: set[str] = set()  # the fingerprints of the edited code behind the rows
+        self.unfinished = cache(partial(unfinished, run))
 
     @cached_property
     def members(self) -> pd.DataFrame:
@@ -201,7 +211,24 @@ class Evidence:
                 rows["stage"] = 1 + np.searchsorted(self.quarters, rows.layer, side="right")
             return having(rows, stage)
 
-        return papers_rows(self.run, name, where).map(described)
+        rows = papers_rows(self.run, name, where).map(described)
+        changed = [source for source in self.run.ledger.outdated(name) if source.kind in OF_CASES]
+        if changed:
+            self.notes.append(f"{name} {cause(changed)}, so it is left out")
+            return rows.map(lambda rows: rows[:0])
+        return rows.map(partial(self.usable, name))
+
+    def usable(self, name: str, rows: pd.DataFrame) -> pd.DataFrame:
+        """The rows that a verdict may rest on. This notes what it leaves out, and who measured."""
+        for experiment in self.unfinished(name):
+            is_part = record.having(rows, experiment.cell)
+            if is_part.any():
+                self.notes.append(f"{name} ({experiment.share}) {UNFINISHED}")
+                rows = rows[~is_part]
+        for source in self.run.ledger.record(name)[0].of_kind(record.CODE):
+            if version(source.hash) and record.having(rows, json.loads(source.scope)).any():
+                self.edited.add(source.hash)
+        return rows
 
     def rows(self, name: str, group: str = "questions", **where: Any) -> pd.DataFrame:
         chunks = self.chunks(name, group=group, **where)

@@ -132,8 +132,9 @@ def false_passages(cases: list[Case], noun: str) -> str:
 
 def attention_peak(run: Run) -> str:
     """The layer at which the flow `ka` is largest, with the interval of that layer's number."""
-    rows = Evidence(run).rows("attention_flow", condition="gold", flow="ka")
-    if rows.empty:
+    evidence = Evidence(run)
+    rows = evidence.rows("attention_flow", condition="gold", flow="ka")
+    if rows.empty or evidence.edited:
         return ""
     by_layer = rows.pivot_table("value", ["dataset", "id"], "layer", observed=True).dropna()
     layers = by_layer.columns.to_numpy(int)

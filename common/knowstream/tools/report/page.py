@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import shlex
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +14,11 @@ from knowstream.errors import warn
 from knowstream.files.storage import as_csv, read_csv
 from knowstream.results import charts
 from knowstream.results.stats import SMALLEST_SET
+from knowstream.run.derived import current
 from knowstream.run.folder import Run
 from knowstream.run.neurons import FEW_QUESTIONS
 from knowstream.shipped import SCRIPTS
+from knowstream.tools import recorded
 from knowstream.tools.report import (
     answers,
     case_viewer,
@@ -29,6 +30,7 @@ from knowstream.tools.report import (
     table2,
     terms,
 )
+from knowstream.tools.report.step_state import StepState
 
 TEMPLATES = Path(__file__).parent / "templates"
 QUESTIONS = {  # in the order of the scripts' numbers
@@ -64,16 +66,16 @@ def step_title(name: str) -> str:
     return f"{title}, as {version}" if version else title
 
 
-def step_files(run: Run, name: str, command: str, quotes: bool) -> dict[str, Any]:
+def step_files(run: Run, name: str, quotes: bool) -> dict[str, Any]:
     """What one run holds for one step. Without `quotes`, no table has text from a passage."""
     step = run.info.get("steps", {}).get(name, {})
     figures = []
     tables = []
     for file, caption in step.get("outputs", {}).items():
-        path = run.path / file
-        if file.endswith(".svg") and path.is_file():
+        path = current(run, file)
+        if path and file.endswith(".svg"):
             figures.append({"file": file, "caption": caption, "data": as_base64(path.read_bytes())})
-        elif file.endswith(".csv") and path.is_file():
+        elif path and file.endswith(".csv"):
             table = read_csv(path, numbers=False)
             hidden = [column for column in table if column in QUOTING]
             if hidden and not quotes:
@@ -81,17 +83,21 @@ def step_files(run: Run, name: str, command: str, quotes: bool) -> dict[str, Any
                 caption += f" --viewed 0 leaves out {', '.join(hidden)}."
             rows = table.to_numpy().tolist()
             tables.append({"file": file, "caption": caption, "header": [*table], "rows": rows})
-    if step.get("stale"):
-        warn(f"{name} stopped early, so its summaries lack its newest rows. Finish it: {command}")
-    if step.get("behind"):
+    state = StepState.of(run, name)
+    command = recorded.command_line(run, name, with_options=state.needs_running)
+    if state.has_stopped:
+        warn(f"{name} stopped early. Finish it: {command}")
+    elif state.is_outdated:
+        warn(f"{name} has files that are out of date, and are left out. Make them again: {command}")
+    elif state.is_behind:
         warn(f"{name} lacks the run's newest cases. Measure them: {command}")
-    return {"run": run, "state": step, "command": command, "figures": figures, "tables": tables}
+    return {"run": run, "state": state, "command": command, "figures": figures, "tables": tables}
 
 
 def introduction(run: Run, claims: pd.DataFrame) -> dict[str, Any]:
     """What the page says about one run as a whole."""
     is_tried = any(claims.choices) and "out of date" not in set(claims.robustness)
-    figure = run.path / "figures/robustness.svg"
+    figure = current(run, "figures/robustness.svg")
     controls = {}
     if not is_tried:
         controls["To try other choices"] = claim_table.command(run, "robustness")
@@ -105,23 +111,20 @@ def introduction(run: Run, claims: pd.DataFrame) -> dict[str, Any]:
         "uses_sample": opening.uses_sample(run),
         "sentences": opening.sentences(run),
         "tally": claim_figures.tally(claims.verdict),
-        "robustness": as_base64(figure.read_bytes()) if is_tried and figure.is_file() else "",
+        "robustness": as_base64(figure.read_bytes()) if is_tried and figure else "",
         "controls": {} if run.info.get("untrained") else controls,
     }
 
 
-def compose(
-    runs: list[Run], viewed: int, step_command: Callable[[Run, str], str]
-) -> tuple[str, dict[str, str], list[list[dict[str, Any]]]]:
-    """The page, the files that go beside it, and for each claim its row in every run.
-    `step_command` gives the command that runs a step, by the step's name."""
+def compose(runs: list[Run], viewed: int) -> tuple[str, dict[str, str], list[list[dict[str, Any]]]]:
+    """The page, the files that go beside it, and for each claim its row in every run."""
     names = set(SCRIPTS).union(*(run.info.get("steps", {}) for run in runs))
     steps = [
         {
             "name": name,
             "title": step_title(name),
             "question": QUESTIONS.get(name.partition("-")[0], ""),
-            "columns": [step_files(run, name, step_command(run, name), viewed > 0) for run in runs],
+            "columns": [step_files(run, name, viewed > 0) for run in runs],
         }
         for name in sorted(names, key=step_title)
     ]

@@ -12,8 +12,9 @@ import pandas as pd
 
 from knowstream.cases.case import CONDITIONS
 from knowstream.errors import warn
-from knowstream.files.storage import read_csv, read_parquet
+from knowstream.files.storage import read_parquet
 from knowstream.results import charts, stats
+from knowstream.run.derived import read_summary
 from knowstream.run.folder import Run
 from knowstream.tools.report import embedding
 from knowstream.tools.report.claim_table import remedy
@@ -246,7 +247,7 @@ def neuron_counts(run: Run) -> pd.DataFrame:
     parts = []
     for name in run.info.get("steps", {}).get("kape", {}).get("tables", []):
         file = run.path / name
-        if file.is_file():
+        if file.is_file() and not run.outdated(file.stem):
             table, about = read_parquet(file, ["layer", "kind"])
             counts = pd.crosstab(table.layer, table.kind).reindex(
                 index=range(run.info["layers"]), columns=["ik", "ek"], fill_value=0
@@ -261,7 +262,7 @@ def rows_of(exhibit: Exhibit, run: Run) -> pd.DataFrame:
     if exhibit.file == "kape":
         rows = neuron_counts(run)
     else:
-        rows = read_csv(run.path / f"{exhibit.file}.csv")
+        rows = read_summary(run, f"{exhibit.file}.csv")
     if rows.empty:
         return rows
     for column, values in exhibit.where.items():

@@ -100,7 +100,7 @@ def judge(
         ours = examine(run, name)
         applying = [a for a in alternatives if name in a.evidence]
         others = [(a, examine(e, name)) for a in applying if (e := a.evidence[name])]
-        others = [(a, theirs) for a, theirs in others if theirs.results]
+        others = [(a, theirs) for a, theirs in others if theirs.results and not theirs.edited]
         untried = len(applying) - len(others)
         moved = {a.name: moved_tests(ours, theirs) for a, theirs in others}
         kinds = dict.fromkeys(a.kind for a, _ in others if moved[a.name])
@@ -120,8 +120,8 @@ def judge(
             | {"ours": ours.in_words()}
         )
         findings = {AS_RUN: ours} | {a.name: theirs for a, theirs in others}
-        if untrained:
-            findings[UNTRAINED] = examine(untrained, name)
+        if untrained and not (control := examine(untrained, name)).edited:
+            findings[UNTRAINED] = control
         shown = next((test for tests in moved.values() for test in tests), None) or weakest(ours)
         for choice, finding in findings.items():
             rows = rows_of(name, choice, finding, ours)

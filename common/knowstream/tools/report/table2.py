@@ -6,8 +6,8 @@ import re
 
 import pandas as pd
 
-from knowstream.files.storage import read_csv
 from knowstream.results import charts, stats
+from knowstream.run.derived import read_summary
 from knowstream.run.folder import Run
 
 SCORES = ("em", "cem", "f1")
@@ -26,7 +26,7 @@ LATEX = {
 
 def table2(runs: list[Run]) -> pd.DataFrame:
     """A row per condition and setting; each data set's EM, CEM, F1 in percent, and n."""
-    parts = [(run, read_csv(run.path / "deactivate_summary.csv")) for run in runs]
+    parts = [(run, read_summary(run, "deactivate_summary.csv")) for run in runs]
     parts = [part.assign(run=str(run.path), model=run.model) for run, part in parts if len(part)]
     if not parts:
         return pd.DataFrame()

@@ -33,6 +33,10 @@ BY_STAGE = ("W1", "W2", "W3", "W4", "W6", "W7", "W10", "W11", "W12")
 SHIFT = 1 / 16  # of the depth, by which the stages' borders move
 
 
+class MissingFacts(NothingToDo):
+    """The file of facts is not where step 01 found it."""
+
+
 @dataclass(frozen=True)
 class Choice:
     kind: str
@@ -69,9 +73,26 @@ def setup_of(run: Run) -> dict[str, Any]:
     return {name: info[name] for name in names}
 
 
+def recorded_commands(run: Run, step: str) -> list[dict[str, Any]]:
+    return list(run.info.get("steps", {}).get(step.replace("-", "_"), {}).get("commands", []))
+
+
 def recorded_options(run: Run, step: str) -> list[dict[str, Any]]:
-    commands = run.info.get("steps", {}).get(step.replace("-", "_"), {}).get("commands", [])
-    return [command.get("options", {}) for command in commands]
+    return [command.get("options", {}) for command in recorded_commands(run, step)]
+
+
+def with_full_paths(command: dict[str, Any]) -> dict[str, Any]:
+    """A command's options, with its files as they are found from any directory."""
+
+    def full(name: str) -> str:
+        path = Path(command.get("directory", ""), name)
+        return str(path) if path.exists() else name
+
+    options = dict(command.get("options", {}))
+    options["dataset"] = [full(name) for name in options.get("dataset", [])]
+    for name in options.keys() & {"corpus", "index", "cases_from"}:
+        options[name] = full(options[name])
+    return options
 
 
 def recorded_limit(run: Run, step: str) -> int | None:
@@ -84,7 +105,7 @@ def recipe_of(run: Run) -> dict[str, Any]:
     """The options with which step 01 has built the run's facts; empty if it has not."""
     names = {case.dataset for case in run.cases if case.kind == "fact"}
     built: dict[str, Any] = {}
-    for options in recorded_options(run, "build-passages"):
+    for options in map(with_full_paths, recorded_commands(run, "build-passages")):
         if "cases_from" in options and Path(options["cases_from"]).resolve() != run.path.resolve():
             built = recipe_of(Run(options["cases_from"]))
         named = {d: "sample-facts" if d == "sample" else Input(d).name for d in options["dataset"]}
@@ -133,7 +154,7 @@ def building(choice: Choice, run: Run, scratch: Path) -> dict[str, Any]:
     if prefixes := recipe.pop("prefixes", None):  # the one option that takes two words
         options["words"] = ["--prefixes", *prefixes]
     if lacking := [name for name in recipe["dataset"] if not is_there(name)]:
-        raise NothingToDo(f"Other contexts need {lacking[0]}. Start where step 01 was run.")
+        raise MissingFacts(f"Other contexts need {lacking[0]}, as step 01 had it. Put it back.")
     return options | recipe
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import click
 
 from knowstream import flags, start
-from knowstream.errors import NothingToDo, UserError
+from knowstream.errors import NothingToDo, UserError, warn
 from knowstream.files.storage import write_csv, write_file
 from knowstream.results import charts
+from knowstream.run.derived import editions, record_snapshot
 from knowstream.run.folder import ROBUSTNESS, Run
-from knowstream.run.seal import check_cases
 from knowstream.tools.report import robustness
 from knowstream.tools.report.claim_table import examine, untrained_evidence
 from knowstream.tools.report.evidence import Evidence
@@ -45,6 +45,12 @@ def conclude(run: Run, names: list[str]) -> None:
     write_csv(run.reserve("robustness_tests.csv"), tests.drop(columns=["has_interval", "is_large"]))
     for suffix, content in files.items():
         write_file(run.reserve(f"figures/robustness.{suffix}"), content)
+    written = [
+        "robustness.csv",
+        "robustness_tests.csv",
+        *(f"figures/robustness.{s}" for s in files),
+    ]
+    record_snapshot(run, [run.path / name for name in written], editions(run))
     width = claims.robustness.str.len().max()
     click.echo("\nEach claim's verdict as run, whether that is robust, and under each choice")
     for claim in claims.itertuples():
@@ -77,18 +83,28 @@ def command(claims: tuple[str, ...], asked: tuple[str, ...], **shared: Any) -> N
         raise UserError(f"{run.path} holds no run of a trained model. `knowstream all` makes one.")
     if shared["overwrite"] and len(claims) < len(CLAIMS):
         raise UserError("--overwrite replaces a choice's rows for all claims. Leave --claims out.")
-    check_cases(run)
     evidence = Evidence(run)
-    measured = [name for name in CLAIMS if examine(evidence, name).is_whole]
+    findings = {name: examine(evidence, name) for name in CLAIMS}
+    edited = [name for name in claims if findings[name].edited]
+    measured = [name for name, found in findings.items() if found.is_whole and not found.edited]
+    if edited:
+        message = (
+            f"{', '.join(edited)}: an edited script has measured these, and robustness repeats "
+            "only the released scripts. Run those with --overwrite, and your copy with --as NAME."
+        )
+        if not set(claims) & set(measured):
+            raise UserError(message)
+        warn(message)
     if not (names := [name for name in claims if name in measured]):
         raise UserError(
             f"{run.path} has measured none of these claims in full. `knowstream report {run.path}` "
             "gives the command for each."
         )
-    if lacking := [name for name in claims if name not in names]:
+    if lacking := [name for name in claims if name not in names + edited]:
         click.echo(f"Not measured in full in this run, so not repeated: {', '.join(lacking)}.")
     work = plan(run, names, asked)
     if not shared["dry_run"]:
+        run.open_for_writing()
         run.reserve(ROBUSTNESS)
     with start.calling(shared["dry_run"]) as caller, TemporaryDirectory() as scratch:
         caller.in_all, caller.draws = True, False

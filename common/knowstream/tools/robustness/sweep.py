@@ -13,9 +13,11 @@ from typing import Any
 
 from knowstream.errors import NotApplicable, NothingToDo, Stopped, UserError, warn
 from knowstream.files.storage import write_file
+from knowstream.hashing import digest
 from knowstream.run import building, copies
 from knowstream.run.folder import ROBUSTNESS, Run
 from knowstream.run.options import Caller
+from knowstream.run.record import CASES
 from knowstream.shipped import as_arguments, script
 from knowstream.tools.report import robustness
 from knowstream.tools.report.evidence import Evidence
@@ -32,6 +34,7 @@ class Sweep:
         self.run, self.caller, self.scratch = run, caller, scratch
         self.limit, self.overwrite = shared["limit"], shared["overwrite"]
         self.is_dry, self.passed_on = shared["dry_run"], {n: shared[n] for n in PASSED_ON}
+        self.is_whole = False  # whether the last choice was measured to its end
 
     def start(self, step: str, folder: Path, arguments: list[str]) -> None:
         """Run one script, without its tables. Of two limits, the lower one counts."""
@@ -46,42 +49,56 @@ class Sweep:
         """Give the folder its cases."""
         run_at = self.caller.run_at
         if not (choice.setup or choice.recipe):
-            return copies.copy_cases(self.run, run_at(folder), overwrite=False)
+            return copies.copy_cases(self.run, run_at(folder))
         options = choices.building(choice, self.run, self.scratch)
         options["dtype"] = None if self.passed_on["remote"] else self.run.info["precision"]
         words, was_built = options.pop("words", []), bool(run_at(folder).cases)
         self.start("build-passages", folder, [*words, *as_arguments(options)])
-        if (built := run_at(folder)).info["commit"] != self.run.info["commit"]:
+        built = run_at(folder)
+        if not built.identity.is_same(self.run.identity):
             raise UserError(
                 f"{self.run.info['model']} has changed since {self.run.path} was made. Get that "
                 "version back, or build the run again."
             )
         if choice.recipe:
-            self.check_facts(built)
+            self.check_facts(built, was_built)
         if self.is_dry and choice.recipe and not was_built:  # only answers show which are known
             built.write_cases(self.run.cases)
         return built
 
-    def check_facts(self, built: Run) -> None:
+    def check_facts(self, built: Run, was_built: bool) -> None:
         """Other contexts are built from the user's file, which may have changed."""
         facts = [case for case in self.run.cases if case.kind == "fact"]
         ids = building.sample(facts, self.limit, self.run.info["seed"])
-        prompts = {case.id: case.question for case in built.cases}
-        if any(prompts.get(case.id) != case.question for case in facts if case.id in ids):
-            if not self.is_dry:
-                shutil.rmtree(built.path)
-            raise UserError(
-                f"The file of facts has changed since {self.run.path} was built. Restore it, or "
-                "name other --choices."
-            )
+        if ids <= {case.id for case in built.cases} and has_inputs_of(built, self.run):
+            return
+        if not (self.is_dry or was_built):
+            shutil.rmtree(built.path)
+        raise UserError(
+            f"The file of facts has changed since {self.run.path} was built. Restore it, or name "
+            "other --choices."
+        )
 
     def measure(self, name: str, claims: list[str]) -> None:
-        """Raises `NothingToDo`, with the reason, if the choice cannot be tried."""
-        choice, folder = CHOICES[name], self.run.path / ROBUSTNESS / name
-        if self.is_dry and self.overwrite:
-            folder = self.scratch / name  # which is empty
-        elif self.overwrite and folder.exists():
-            shutil.rmtree(folder)
+        """Raises `NothingToDo`, with the reason, if the choice cannot be tried. With --overwrite,
+        what is stored of it stays until the new results are whole."""
+        folder = self.run.path / ROBUSTNESS / name
+        if not (self.overwrite and (folder / "run.json").exists()):
+            self.measure_in(folder, name, claims)
+            return
+        cases = self.run.ledger.source(CASES, cases=len(self.run.cases))
+        staged = folder / ".state/next" / digest(cases.hash, self.limit)
+        try:
+            self.measure_in(staged, name, claims)
+        except choices.MissingFacts as error:
+            raise UserError(f"{error.message} The stored results of {name} are kept.") from None
+        finally:
+            if self.is_whole and not self.is_dry:
+                Run(folder).replace_with(staged)
+
+    def measure_in(self, folder: Path, name: str, claims: list[str]) -> None:
+        choice = CHOICES[name]
+        self.is_whole = False
         if self.limit and choices.selects_neurons(self.run) and {*claims} & {"W8", "W9"}:
             warn("--limit would select the neurons on fewer questions, so W8 and W9 are not tried.")
             claims = [claim for claim in claims if claim not in ("W8", "W9")]
@@ -96,13 +113,33 @@ class Sweep:
             raise NothingToDo(reason.cause) from None
         if not self.is_dry:
             claims = [claim for claim in claims if changes(choice, claim, built, self.run)]
-        if not claims:
-            raise NothingToDo("It changes none of the cases that these claims take.")
-        for step, arguments in choices.measuring(choice, self.run, claims):
+        for step, arguments in choices.measuring(choice, self.run, claims) if claims else ():
             try:
                 self.start(step, folder, arguments)
             except NothingToDo as error:
                 warn(f"under {name}: {error.message}")
+        self.is_whole = True
+        if not claims:
+            raise NothingToDo("It changes none of the cases that these claims take.")
+
+
+def has_inputs_of(built: Run, run: Run) -> bool:
+    """Whether a choice's questions and facts are the run's, as those are now."""
+    ours = {case.key: (case.question, case.answers, case.subject) for case in run.cases}
+    inputs = {case.key: (case.question, case.answers, case.subject) for case in built.cases}
+    return all(ours[key] == inputs[key] for key in ours.keys() & inputs.keys())
+
+
+def is_made_from(choice: Choice, built: Run, run: Run) -> bool:
+    """Whether the choice's cases are still made from the run's."""
+    if choice.recipe:
+        return has_inputs_of(built, run)
+    if not choice.setup:
+        return copies.is_copy(built, run)
+    passages = {case.key: case.passage or "" for case in run.cases}
+    # Under a longer prompt, a passage can be cut.
+    has_passages = all((case.passage or "") in passages.get(case.key, "") for case in built.cases)
+    return has_passages and has_inputs_of(built, run)
 
 
 def changes(choice: Choice, claim: str, built: Run, run: Run) -> bool:
@@ -122,14 +159,12 @@ def stored(run: Run, name: str, claims: list[str]) -> robustness.Alternative:
     alternative = robustness.Alternative(name, choice.kind, {})
     with suppress(NotApplicable):
         borders, built = choices.borders(choice, run), Run(folder)
-        steps = built.info.get("steps", {})
         if not built.cases and (folder / LEFT_OUT).exists():
             return alternative
         for claim in claims:
-            needed = (step.replace("-", "_") for step in CLAIMS[claim].steps)
             if not choice.measures_again(claim):
                 alternative.evidence[claim] = Evidence(run, borders)
-            elif not built.cases or any(steps.get(step, {}).get("stale") for step in needed):
+            elif not built.cases or not is_made_from(choice, built, run):
                 alternative.evidence[claim] = None
             elif changes(choice, claim, built, run):
                 tracing = tracing_of(run) if claim == "G1" else {}

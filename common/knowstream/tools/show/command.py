@@ -152,7 +152,7 @@ def engine_for(model: Any, settings: Options, run: Run | None) -> Iterator[Engin
             if settings.revision or settings.device or settings.dtype:
                 raise UserError("A loaded model keeps its revision, device and dtype. Give none.")
             hosted = settings.remote and settings.host != "local"
-            loaded, dtype = stack.enter_context(borrowed(model, hosted, identify=False))
+            loaded, dtype = stack.enter_context(borrowed(model, hosted))
             caller, dtype = Caller(loaded=loaded), None if hosted else dtype
             settings = replace(settings, model=loaded.name, dtype=dtype, caller=caller)
         engine = Engine(settings, Run(settings.run))

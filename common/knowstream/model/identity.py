@@ -1,0 +1,169 @@
+"""Which model a name stands for: its weights, configuration and tokenizer, wherever they lie.
+
+Nothing here loads the weights. For a plain folder, nothing here imports torch or transformers.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from knowstream.errors import UserError
+from knowstream.hashing import digest, file_hash
+from knowstream.model import checkpoint
+
+# Beside the weights, the files that decide what a model computes:
+SETTINGS = ["config.json", "generation_config.json", "tokenizer*", "vocab*", "merges.txt"]
+SETTINGS += ["*_tokens*.json", "chat_template*", "adapter_config.json"]
+# The same on the Hub, where each file has to be asked for by its name.
+HUB_SETTINGS = ["added_tokens.json", "special_tokens_map.json", "merges.txt"]
+HUB_SETTINGS += ["adapter_config.json", "config.json", "generation_config.json"]
+HUB_SETTINGS += ["chat_template.jinja", "chat_template.json", "vocab.json", "vocab.txt"]
+HUB_SETTINGS += ["tokenizer.json", "tokenizer.model", "tokenizer_config.json"]
+HUB_WEIGHTS = ["model.safetensors", "pytorch_model.bin"]  # in the order that transformers prefers
+HUB_WEIGHTS += ["adapter_model.safetensors", "adapter_model.bin"]
+
+IN_MEMORY = "in-memory"  # begins the commit of a model that its user has changed since loading it
+HASHES: dict[str, str] = {}  # by a checkpoint's version. A run keeps its own in run.json too.
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A model can have several parts, such as an adapter and its base. Then `commit` and
+    `model_hash` name each part, with a + between them."""
+
+    model: str  # where it was found
+    commit: str  # the Hub's commit, or a hash of samples of a folder's weights
+    model_hash: str = ""  # of all its files; empty where that is not known
+
+    def __str__(self) -> str:
+        return f"{self.model} ({self.commit})"
+
+    @classmethod
+    def stated_in(cls, stored: Mapping[str, Any]) -> Identity:
+        """From run.json, a neuron file or a dial."""
+        return cls(stored["model"], stored["commit"], stored.get("model_hash", ""))
+
+    def untrained(self, seed: int) -> Identity:
+        """The same architecture, with the random weights of this seed."""
+        model_hash = self.model_hash and f"{self.model_hash}+seed {seed}"
+        return Identity(self.model, f"{self.commit}+untrained", model_hash)
+
+    def is_same(self, other: Identity) -> bool:
+        """The hashes decide. Only where one is not known do the commits."""
+        commits = zip_longest(self.commit.split("+"), other.commit.split("+"))
+        hashes = zip(self.model_hash.split("+"), other.model_hash.split("+"), strict=False)
+        for of_commit, of_hash in zip_longest(commits, hashes, fillvalue=("", "")):
+            ours, theirs = of_hash if all(of_hash) else of_commit
+            if ours != theirs:
+                return False
+        return True
+
+    def is_same_as_stored(self, stored: Identity) -> bool:
+        """If only the stored model's commit is known, this asks the Hub for that commit's files."""
+        is_on_hub = not Path(stored.model).is_absolute()
+        if is_on_hub and not stored.model_hash and stored.commit != self.commit:
+            with suppress(UserError):
+                stored = identify(stored.model, stored.commit)
+        return self.is_same(stored)
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+
+    def files(self) -> list[Path]:
+        settings = {file for pattern in SETTINGS for file in self.path.glob(pattern)}
+        return checkpoint.weight_files(self.path) + sorted(filter(Path.is_file, settings))
+
+    def version(self) -> str:
+        """Changes whenever one of the files is written."""
+        return digest([(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in self.files()])
+
+    def commit(self) -> str:
+        total = hashlib.sha256()
+        for path in checkpoint.weight_files(self.path):
+            with path.open("rb") as file:
+                for part in range(16):
+                    file.seek(path.stat().st_size * part // 16)
+                    total.update(file.read(65536))
+        return total.hexdigest()[:16]
+
+    def hash(self) -> str:
+        return digest([file_hash(file) for file in self.files()])
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit of a model on the Hub. Its weights need not have been fetched."""
+
+    name: str
+    path: Path  # in the Hub's cache, where each commit has a folder of its name
+
+    def commit(self) -> str:
+        return self.path.name
+
+    version = commit
+
+    def hash(self) -> str:
+        """The same as that of a folder with these files. Empty if the weights cannot be found."""
+        for name in HUB_WEIGHTS:
+            weights = [self.hash_of_weights(shard) for shard in self.shards(name)]
+            if all(weights):
+                files = [
+                    checkpoint.fetched(self.name, self.commit(), n) for n in sorted(HUB_SETTINGS)
+                ]
+                return digest(weights + [file_hash(file) for file in files if file])
+        return ""
+
+    def shards(self, name: str) -> list[str]:
+        index = checkpoint.fetched(self.name, self.commit(), f"{name}.index.json")
+        if index is None:
+            return [name]
+        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+
+    def hash_of_weights(self, name: str) -> str:
+        """The Hub states a large file's SHA-256, and its cache stores the file under that name."""
+        file = self.path / name
+        if file.is_file():
+            return file.resolve().name if file.is_symlink() else file_hash(file)
+        return checkpoint.hash_on_hub(self.name, self.commit(), name)
+
+
+def model_name(given: str) -> str:
+    """A Hub id, or a folder's absolute path."""
+    path = Path(given).expanduser()
+    return str(path.resolve()) if path.is_dir() else given
+
+
+def parts_of(name: str, revision: str | None) -> list[Folder | Snapshot]:
+    """The checkpoint; and if it is an adapter, then its base."""
+    base = checkpoint.base_of(name, revision)
+    first: Folder | Snapshot = Folder(Path(name))
+    if not Path(name).is_dir():
+        first = Snapshot(name, checkpoint.snapshot_folder(name, revision, is_adapter=bool(base)))
+    return [first, *parts_of(*base)] if base else [first]
+
+
+def version_of(name: str, revision: str | None) -> str:
+    """Quick to find, and new whenever the model may have changed."""
+    return "+".join(part.version() for part in parts_of(name, revision))
+
+
+def identify(name: str, revision: str | None, known: dict[str, str] | None = None) -> Identity:
+    """`known` has hashes by their checkpoint's version, and gets those of this model."""
+    known = {} if known is None else known
+    parts = parts_of(name, revision)
+    hashes = []
+    for part in parts:
+        key = digest(name, part.version())
+        found = known.get(part.version()) or HASHES.get(key) or part.hash()
+        known[part.version()] = HASHES[key] = found
+        hashes.append(found)
+    return Identity(name, "+".join(part.commit() for part in parts), "+".join(hashes))

@@ -1,0 +1,149 @@
+"""What in a run folder is still made from the things that the folder has now.
+
+This only reads, so it serves the report and `ks.Results` as it does a script.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from knowstream.cases.case import Case
+from knowstream.files.storage import read_about, stamp
+from knowstream.hashing import digest, file_hash
+from knowstream.run import migrate
+from knowstream.run import record as kinds
+from knowstream.run.reads import EVERY, unwatched
+from knowstream.run.record import ABSENT, UNPINNED, Record, Source, scope_of
+
+OF_CASES = (kinds.MODEL, kinds.QUESTION, kinds.COLUMN)
+INPUTS = (kinds.FILE, kinds.EDITION)
+EMPTY: tuple[Any, ...] = (None, "", [], {})
+
+
+class Ledger:
+    def __init__(self, run: Any) -> None:
+        """`run` is the `folder.Run` whose ledger this is."""
+        self.run = run
+        self.of_files: dict[tuple[str, Path], tuple[Any, Any]] = {}
+        self.cases: list[Case] = []
+        self.case_hashes: list[str] = []
+        self.questions: dict[str, list[int]] = {}  # the places of each id's cases
+
+    def remembered(self, what: str, files: list[Path], find: Callable[[], Any]) -> Any:
+        """`find()`, as it was when one of these files was last written."""
+        stamps = [stamp(file) for file in files]
+        if self.of_files.get((what, files[0]), (None, None))[0] != stamps:
+            self.of_files[what, files[0]] = stamps, find()
+        return self.of_files[what, files[0]][1]
+
+    def file_hash(self, file: Path) -> str:
+        if not file.is_file():
+            return ABSENT
+        return str(self.remembered("hash", [file], lambda: file_hash(file)[:16]))
+
+    def record(self, table: str) -> tuple[Record, bool]:
+        """A table's record, and whether the stored skips belong to that table.
+
+        The file of skips has the record too. That copy counts if it was written after the table's,
+        or if another program has saved the table without one.
+        """
+        file, skips = self.run.path / f"{table}.parquet", self.run.skipped_file(table)
+
+        def read() -> tuple[Record, bool]:
+            of_table, of_skips = read_about(file), read_about(skips)
+            has_record = "made_from" in of_table
+            if "made_from" in of_skips and (
+                not has_record or of_skips["table"] == digest(of_table)
+            ):
+                return Record.stated_in(of_skips), True
+            if has_record:
+                return Record.stated_in(of_table), False
+            return migrate.old_record(self.run, table), True
+
+        record, has_skips = self.remembered("record", [file, skips], read)
+        return Record(set(record.sources), record.edition, list(record.begun)), has_skips
+
+    def hash_cases(self) -> None:
+        """Empty fields are left out, so that a new field of `Case` changes no hash."""
+        if self.cases is self.run.cases:
+            return
+        self.cases = self.run.cases
+        self.case_hashes = []
+        self.questions = {}
+        for place, case in enumerate(self.cases):
+            fields = {n: v for n, v in vars(case).items() if n != "columns" and v not in EMPTY}
+            self.case_hashes.append(digest(fields))
+            self.questions.setdefault(case.id, []).append(place)
+
+    def hash_of(self, places: Iterable[int], column: str | None) -> str:
+        """Of the cases at these places, or of one of their columns."""
+        if column is None:
+            return digest([self.case_hashes[place] for place in places])
+        columns = [unwatched(self.cases[place].columns) for place in places]
+        return digest(
+            columns if column == EVERY else [some.get(column, ABSENT) for some in columns]
+        )
+
+    def now(self, source: Source, above: tuple[str, ...] = ()) -> str:
+        """The hash that a source has now. `above` names the files that are made from it."""
+        if source.kind == kinds.MODEL:
+            return str(self.run.info["commit"])
+        if source.kind == kinds.SCRIPT:
+            return str(self.run.info.get("steps", {}).get(source.name, {}).get("code"))
+        if source.kind in INPUTS:
+            return self.input_hash(source, above)
+        self.hash_cases()
+        column = source.name if source.kind in (kinds.COLUMN, kinds.CASES_COLUMN) else None
+        scope = json.loads(source.scope)
+        if source.kind in (kinds.QUESTION, kinds.COLUMN):
+            return self.hash_of(self.questions.get(scope["id"], []), column)
+        return self.hash_of(range(len(self.cases))[: scope["cases"]], column)
+
+    def input_hash(self, source: Source, above: tuple[str, ...]) -> str:
+        """A file that is out of date makes everything out of date that is made from it."""
+        name, file = source.name, self.run.path / source.name
+        if Path(name).is_absolute():  # Elsewhere, a file may be missing as the run was moved.
+            return self.file_hash(file) if file.is_file() else source.hash
+        if not file.is_file() or (name not in above and not self.is_current(name, above)):
+            return ABSENT
+        if file.suffix != ".parquet":
+            return self.file_hash(file)
+        record, _ = self.record(name.removesuffix(".parquet"))
+        # A neuron file is replaced whole, so it has no editions.
+        is_edition = source.kind == kinds.EDITION and "counted" not in read_about(file)
+        version = record.edition if is_edition else self.file_hash(file)
+        return digest(version, sorted(self.changed(record.of_kind(*OF_CASES))))
+
+    def source(self, kind: str, name: str = "", **scope: Any) -> Source:
+        """A source with its present hash."""
+        return self.pinned(Source(kind, name, UNPINNED, scope_of(scope)))
+
+    def pinned(self, source: Source) -> Source:
+        return source._replace(hash=self.now(source)) if source.hash == UNPINNED else source
+
+    def changed(self, sources: Iterable[Source], above: tuple[str, ...] = ()) -> list[Source]:
+        return [s for s in sources if s.hash != UNPINNED and s.hash != self.now(s, above)]
+
+    def outdated(self, table: str) -> list[Source]:
+        """The changed sources of a table's rows, as far as the folder alone can tell."""
+        record, _ = self.record(table)
+        return self.changed(record.of_kind(*OF_CASES, *INPUTS))
+
+    def sources_of(self, file: str) -> list[Source]:
+        """What a derived file was made from. It is empty for any other file."""
+        for group in self.run.info.get("made_from", []):
+            if file in group["files"]:
+                return [Source(*source) for source in group["sources"]]
+        return []
+
+    def is_current(self, file: str, above: tuple[str, ...] = ()) -> bool:
+        """Whether a derived file, by its name in the folder, may be used."""
+        return not self.changed(self.sources_of(file), (*above, file))
+
+    def outdated_files(self) -> list[str]:
+        groups = self.run.info.get("made_from", [])
+        changed = [group for group in groups if not self.is_current(group["files"][0])]
+        return [file for group in changed for file in group["files"]]

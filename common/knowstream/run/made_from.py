@@ -1,0 +1,196 @@
+"""The sources of a table's rows that only a running script knows: its code and its data."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from knowstream.cases.case import Case
+from knowstream.run import record as kinds
+from knowstream.run.fingerprint import Description, version
+from knowstream.run.folder import Run
+from knowstream.run.ledger import INPUTS, OF_CASES
+from knowstream.run.migrate import OldDescription
+from knowstream.run.reads import EVERY, Reads, Watched
+from knowstream.run.record import ABSENT, Cell, Record, Source, overlap, scope_of
+
+
+class Code:
+    """The functions that measure, the `flags` that they run with, and the spans that they get."""
+
+    def __init__(
+        self, functions: list[Any], flags: list[str], spans: Mapping[str, Callable]
+    ) -> None:
+        self.parts = [*functions, *flags, *spans.items()]
+        description = Description()
+        self.hash = description.hash(*self.parts)
+        self.files = description.files
+        names = [name_in_script(function) for function in functions]
+        self.name = json.dumps([names, flags]) if all(names) else ""
+
+    @classmethod
+    def named(
+        cls, name: str, script: Mapping[str, Any], spans: Mapping[str, Callable]
+    ) -> Code | None:
+        """The code that a script has under this `name` now; None if it has no such functions."""
+        names, flags = json.loads(name)
+        if not all(callable(script.get(name)) for name in names):
+            return None
+        return cls([script[name] for name in names], flags, spans)
+
+    @cached_property
+    def old_hash(self) -> str:
+        return OldDescription().hash(*self.parts)
+
+    def has_measured(self, stored: str) -> bool:
+        """Whether rows with this fingerprint are what this code gives."""
+        return version(stored) == version(self.hash) or version(stored) == version(self.old_hash)
+
+
+def name_in_script(function: Any) -> str:
+    """Empty for a function that does not stand at the top level of its file."""
+    name = getattr(function, "__name__", "")
+    return name if getattr(function, "__globals__", {}).get(name) is function else ""
+
+
+def names_of(cases: Iterable[Case]) -> set[Any]:
+    """What data can be keyed by, if it has an entry for each case, question or data set."""
+    return {name for case in cases for name in (case.key, case.id, case.dataset)}
+
+
+def as_path(*keys: Any) -> str:
+    return json.dumps(keys, default=str)
+
+
+class Data:
+    """One experiment's data, and a hash of each part that the script has read.
+
+    A part is a named value. In a dict with an entry for each case, a part is one entry, so that
+    the dict can grow with --limit.
+    """
+
+    def __init__(
+        self, values: dict[str, Any], cell: Cell, cases: list[Case], in_run: set[Any]
+    ) -> None:
+        self.given, self.cell, self.cases, self.in_run = values, cell, cases, in_run
+        self.values = values | {"cases": cases, "columns": sorted(cell), EVERY: values}
+        self.by_case = {n for n, v in values.items() if type(v) is dict and v.keys() <= in_run}
+        self.hashes: dict[str, str] = {}  # by path
+        self.read: dict[str, None] = {}  # the paths, in the order in which they were first read
+        self.files: set[str] = set()
+        self.note("columns")
+
+    def watched(self) -> Watched:
+        """The values, for the script to read."""
+        dicts = {name: Watched(self.given[name], partial(self.note, name)) for name in self.by_case}
+
+        def note_value(name: str) -> None:
+            if name not in dicts:
+                self.note(name)
+
+        return Watched(self.given | dicts, note_value)
+
+    def note(self, name: str, key: Any = EVERY) -> None:
+        path = as_path(name) if key is EVERY else as_path(name, key)
+        self.hash_of(path)  # now, before the script can change the value
+        self.read[path] = None
+
+    def note_all(self) -> None:
+        for name, value in self.given.items():
+            for key in value if name in self.by_case else [EVERY]:
+                self.note(name, key)
+
+    @cached_property
+    def parts(self) -> dict[str, Any]:
+        parts = {as_path(name): value for name, value in self.values.items()}
+        for name in self.by_case:
+            parts |= {as_path(name, key): entry for key, entry in self.given[name].items()}
+        return parts
+
+    def hash_of(self, path: str) -> str:
+        if path not in self.hashes:
+            description = Description()
+            self.hashes[path] = description.hash(self.parts[path]) if path in self.parts else ABSENT
+            self.files |= description.files
+        return self.hashes[path]
+
+    @cached_property
+    def not_asked_for(self) -> set[str]:
+        return {as_path(name) for name in self.in_run - names_of(self.cases)}
+
+    def has_changed(self, source: Source) -> bool:
+        """A smaller --limit leaves the entries of other cases out, which changes none of them."""
+        now = self.hash_of(source.name)
+        name, *key = json.loads(source.name)
+        if now == ABSENT and name in self.by_case and as_path(*key) in self.not_asked_for:
+            return False
+        return now != source.hash
+
+
+class MadeFrom:
+    """What a command measures one table from."""
+
+    def __init__(
+        self, run: Run, code: Code, data: list[Data], reads: Reads, inputs: Iterable[Source] = ()
+    ) -> None:
+        """`inputs` are the run's files that the script has read before."""
+        self.run, self.code, self.data, self.reads, self.inputs = run, code, data, reads, [*inputs]
+        # Each value of a column `method` may have its own code.
+        self.methods = {scope_of(method_of(some.cell)) for some in data}
+        self.opened: dict[str, str] = {}  # the hash of each file, when it was first read
+
+    def is_of_our_method(self, source: Source) -> bool:
+        return any(overlap(json.loads(source.scope), json.loads(m)) for m in self.methods)
+
+    def data_of(self, source: Source) -> list[Data]:
+        scope = json.loads(source.scope)
+        return [some for some in self.data if overlap(scope, some.cell)]
+
+    def has_changed(self, source: Source) -> bool:
+        if source.kind == kinds.DATA:
+            return any(some.has_changed(source) for some in self.data_of(source))
+        if not self.is_of_our_method(source):
+            return False
+        if source.kind == kinds.CODE:
+            return not self.code.has_measured(source.hash)
+        return source.hash != self.run.ledger.file_hash(Path(source.name))
+
+    def changed(self, record: Record) -> list[Source]:
+        """The record's sources that are not what this command would measure from."""
+        ours = filter(self.has_changed, record.of_kind(kinds.CODE, kinds.OPENED, kinds.DATA))
+        return [*ours, *self.run.ledger.changed(record.of_kind(*OF_CASES))]
+
+    def faults(self, record: Record) -> list[Source]:
+        return list(filter(self.is_of_our_method, record.of_kind(kinds.FAULT)))
+
+    def present(self, ids: Iterable[str]) -> set[Source]:
+        """The sources of this command's rows for these questions, as far as it has read them."""
+        ledger = self.run.ledger
+        sources = {ledger.source(kinds.MODEL)}
+        for name in ids:
+            sources.add(ledger.source(kinds.QUESTION, id=name))
+            sources.update(ledger.source(kinds.COLUMN, c, id=name) for c in self.reads.columns)
+        named = self.code.files.union(*(some.files for some in self.data))
+        for file in self.reads.files | {file for file in named if Path(file).is_file()}:
+            self.opened.setdefault(file, ledger.file_hash(Path(file)))
+        for scope in self.methods:
+            sources.add(Source(kinds.CODE, self.code.name, self.code.hash, scope))
+            sources.update(Source(kinds.OPENED, *file, scope) for file in self.opened.items())
+        for some in self.data:
+            scope = scope_of(some.cell)
+            sources.update(Source(kinds.DATA, path, some.hashes[path], scope) for path in some.read)
+            sources.update(source._replace(scope=scope) for source in self.inputs)
+        return sources
+
+    def renew(self, record: Record) -> None:
+        """Stored rows that have passed `changed` count as made from today's code and inputs."""
+        record.sources -= {s for s in record.of_kind(kinds.CODE) if self.is_of_our_method(s)}
+        record.sources -= {s for s in record.of_kind(*INPUTS) if self.data_of(s)}
+        record.sources |= self.present(())
+
+
+def method_of(cell: Cell) -> Cell:
+    return {"method": str(cell["method"])} if "method" in cell else {}
