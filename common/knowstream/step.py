@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import json
+import os
 import re
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import click
@@ -68,7 +69,7 @@ class Step:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """What a fingerprint covers, if a function that measures takes `step` from `main`."""
-        return int, (self.seed,)
+        return SimpleNamespace, (), {"seed": self.seed, "layers": self.layers}
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -118,7 +119,6 @@ class Step:
     def stored(self) -> StoredRows:
         return StoredRows(self.measurer, self.main.__globals__, self.spans)
 
-    @cached_property
     def code(self) -> str:
         """The fingerprint of the whole script, from which its summaries are made."""
         try:
@@ -132,7 +132,7 @@ class Step:
         draws = options.caller.draws and not options.dry_run
         outputs = Outputs(self.derived, options.key_source, draws, options.split, options.version)
         outputs.redraws = options.redraw
-        outputs.script = kinds.Source(kinds.SCRIPT, self.journal.name, self.code)
+        outputs.script = self.journal.record_script(self.run, self.code(), self.suffix)
         outputs.unfinished = self.stored.unfinished
         outputs.experiments = self.experiments
         return outputs
@@ -495,8 +495,10 @@ class Step:
     def record(self) -> None:
         """Enter the command in run.json."""
         self.derived.close()
-        about = {"code": self.code, **({"script": sys.argv[0]} if self.suffix else {})}
-        gone = self.journal.record(self.run, self.engine.ran(), self.outputs.files, **about)
+        ran = self.engine.ran() | {
+            "directory": os.path.relpath(Path.cwd(), self.options.run.resolve())
+        }
+        gone = self.journal.record(self.run, ran, self.outputs.files)
         if gone := [name for name in gone if name.endswith(".csv")]:
             warn(
                 f"these summaries were out of date, and are gone: {', '.join(gone)}. The command "

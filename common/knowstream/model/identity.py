@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -30,7 +31,8 @@ HUB_WEIGHTS = ["model.safetensors", "pytorch_model.bin"]  # in the order that tr
 HUB_WEIGHTS += ["adapter_model.safetensors", "adapter_model.bin"]
 
 IN_MEMORY = "in-memory"  # begins the commit of a model that its user has changed since loading it
-HASHES: dict[str, str] = {}  # by a checkpoint's version. A run keeps its own in run.json too.
+HASHES: dict[str, str] = {}  # those that this process has found; a run keeps its own in run.json
+ON_HUB = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")  # the name of a commit or of a file's content
 
 
 @dataclass(frozen=True)
@@ -56,12 +58,13 @@ class Identity:
         return Identity(self.model, f"{self.commit}+untrained", model_hash)
 
     def is_same(self, other: Identity) -> bool:
-        """The hashes decide. Only where one is not known do the commits."""
+        """The hashes decide. Where one is not known, or on the Hub, equal commits are enough."""
         commits = zip_longest(self.commit.split("+"), other.commit.split("+"))
         hashes = zip(self.model_hash.split("+"), other.model_hash.split("+"), strict=False)
         for of_commit, of_hash in zip_longest(commits, hashes, fillvalue=("", "")):
             ours, theirs = of_hash if all(of_hash) else of_commit
-            if ours != theirs:
+            is_same_commit = of_commit[0] == of_commit[1] and ON_HUB.fullmatch(of_commit[0])
+            if ours != theirs and not is_same_commit:
                 return False
         return True
 
@@ -131,8 +134,10 @@ class Snapshot:
     def hash_of_weights(self, name: str) -> str:
         """The Hub states a large file's SHA-256, and its cache stores the file under that name."""
         file = self.path / name
+        if file.is_symlink() and ON_HUB.fullmatch(file.readlink().name):
+            return file.readlink().name
         if file.is_file():
-            return file.resolve().name if file.is_symlink() else file_hash(file)
+            return file_hash(file)
         return checkpoint.hash_on_hub(self.name, self.commit(), name)
 
 
@@ -157,13 +162,13 @@ def version_of(name: str, revision: str | None) -> str:
 
 
 def identify(name: str, revision: str | None, known: dict[str, str] | None = None) -> Identity:
-    """`known` has hashes by their checkpoint's version, and gets those of this model."""
+    """`known` has the hashes that were found before, and gets those of this model."""
     known = {} if known is None else known
-    parts = parts_of(name, revision)
+    commits = []
     hashes = []
-    for part in parts:
-        key = digest(name, part.version())
-        found = known.get(part.version()) or HASHES.get(key) or part.hash()
-        known[part.version()] = HASHES[key] = found
-        hashes.append(found)
-    return Identity(name, "+".join(part.commit() for part in parts), "+".join(hashes))
+    for part in parts_of(name, revision):
+        commits.append(part.commit())
+        key = digest(name, part.version(), commits[-1])
+        hashes.append(known.get(key) or HASHES.get(key) or part.hash())
+        known[key] = HASHES[key] = hashes[-1]
+    return Identity(name, "+".join(commits), "+".join(hashes))

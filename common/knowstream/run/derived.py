@@ -36,7 +36,9 @@ class Derived:
         self.inputs[kind, name] = self.run.ledger.source(kind, name)
 
     def inputs_in_run(self) -> list[Source]:
-        return [source for source in self.inputs.values() if not Path(source.name).is_absolute()]
+        """The sources of rows that are measured now. Those stay right if a table only grows."""
+        names = {name for _, name in self.inputs if not Path(name).is_absolute()}
+        return [self.run.ledger.source(kinds.EDITION, name) for name in names]
 
     def renew(self, file: Path) -> None:
         """This command has written a file that it had read before."""

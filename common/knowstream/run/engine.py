@@ -95,8 +95,6 @@ class Engine:
         name = self.setup.get("model")
         if not name:
             raise UserError("No model is chosen. Add --model, such as HuggingFaceTB/SmolLM2-135M.")
-        if self.hosted and Path(name).is_dir():
-            raise UserError(f"NDIF cannot run the folder {name}. Give --model a Hub id.")
         return str(name)
 
     @property
@@ -112,6 +110,8 @@ class Engine:
         from knowstream.model import load
 
         name, revision = self.model_name, self.setup["revision"]
+        if self.hosted and Path(name).is_dir():
+            raise UserError(f"NDIF cannot run the folder {name}. Give --model a Hub id.")
         now = version_of(name, revision)
         if self.hosted:
             return load.load(name, revision, None, None, version=now)
@@ -143,23 +143,28 @@ class Engine:
             )
 
     def open_run(self) -> None:
-        """Check the model, and note where it is now. A finished step asks the Hub nothing, so a
-        model on the Hub waits for `runner`, unless the command names another place for it."""
-        is_moved = any(self.setup.get(name) != self.kept.get(name) for name in WHERE)
-        is_here = Path(self.setup.get("model", "")).is_absolute() and Path(self.model_name).is_dir()
-        was_in_memory = self.kept.get("commit", "").startswith(IN_MEMORY)
-        is_checked = self.lent or is_moved or ("model" in self.given if was_in_memory else is_here)
-        if self.kept and is_checked:
+        """Check the model, and note where it is now."""
+        is_checked = bool(self.kept) and self.is_model_at_hand()
+        if is_checked:
             self.refuse_other_model()
         self.run.open_for_writing()
-        if self.kept and is_checked:
+        if is_checked:
             self.remember_model()
+
+    def is_model_at_hand(self) -> bool:
+        """Whether to check the model even if there is nothing to measure. A finished step asks the
+        Hub nothing, unless the command names another model or revision."""
+        if self.lent or any(self.setup[name] != self.kept.get(name) for name in WHERE):
+            return True
+        if self.kept["commit"].startswith(IN_MEMORY):  # Its rows can be summarised without it.
+            return "model" in self.given
+        return Path(self.model_name).is_dir()
 
     def remember_model(self) -> None:
         with self.run.editing() as info:
             if info["model"] != self.setup["model"]:
                 info.update({name: self.setup[name] for name in WHERE})
-            info["model_hash"] = self.identity.model_hash
+            info["model_hash"] = self.identity.model_hash or info.get("model_hash", "")
             info["known_hashes"] = self.known_hashes
 
     @cached_property

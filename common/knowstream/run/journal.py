@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
@@ -14,6 +15,7 @@ from knowstream.run import derived
 from knowstream.run.engine import versions
 from knowstream.run.folder import Run
 from knowstream.run.parts import Parts
+from knowstream.run.record import SCRIPT, Source
 from knowstream.run.tables import Key, unfinished
 
 ABANDONED_SECONDS = 600
@@ -46,6 +48,15 @@ class Journal:
             if not any(map(self.is_this_command, stopped_commands(entry))):
                 entry.setdefault("commands", []).append({"options": self.options})
 
+    def record_script(self, run: Run, code: str, suffix: str) -> Source:
+        """Enter the fingerprint of the script, before that writes its first summary."""
+        with run.editing() as info:
+            entry = info.setdefault("steps", {}).setdefault(self.name, {})
+            entry["code"] = code
+            if suffix:
+                entry["script"] = sys.argv[0]
+        return Source(SCRIPT, self.name, code)
+
     def is_this_command(self, command: dict[str, Any]) -> bool:
         """Or another shard of it."""
         return command.get("options", {}) | {"shard": ""} == self.options | {"shard": ""}
@@ -77,20 +88,17 @@ class Journal:
             return False
         return all(derived.current(run, name) for name in entry.get("outputs", {}))
 
-    def record(
-        self, run: Run, ran: dict[str, Any], outputs: dict[str, str], **about: str
-    ) -> list[str]:
+    def record(self, run: Run, ran: dict[str, Any], outputs: dict[str, str]) -> list[str]:
         """Enter the finished command and its `outputs`. The step's other summaries and figures go
-        if they are out of date, and their names are returned. `ran` says where the model ran."""
+        if they are out of date, and their names are returned. `ran` says where it ran."""
         seconds = round(time.monotonic() - self.started, 1)
         command = {"options": self.options, **ran, "seconds": seconds, "versions": versions()}
         with run.editing() as info:
             entry = info.setdefault("steps", {}).setdefault(self.name, {})
-            entry.update(about)
             same = list(filter(self.is_this_command, stopped_commands(entry)))
             if self.changed or same:
                 others = [other for other in entry.get("commands", []) if other not in same]
-                entry["commands"] = [*others, {**command, "directory": str(Path.cwd())}]
+                entry["commands"] = [*others, command]
             if not any(unfinished(run, Path(file).stem) for file in entry.get("tables", [])):
                 for stopped in stopped_commands(entry):
                     stopped["seconds"] = None  # Another command has done its work.

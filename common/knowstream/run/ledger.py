@@ -31,6 +31,7 @@ class Ledger:
         self.cases: list[Case] = []
         self.case_hashes: list[str] = []
         self.questions: dict[str, list[int]] = {}  # the places of each id's cases
+        self.of_cases: dict[tuple[str, str | None], str] = {}  # hashes, by scope and column
 
     def remembered(self, what: str, files: list[Path], find: Callable[[], Any]) -> Any:
         """`find()`, as it was when one of these files was last written."""
@@ -73,19 +74,27 @@ class Ledger:
         self.cases = self.run.cases
         self.case_hashes = []
         self.questions = {}
+        self.of_cases = {}
         for place, case in enumerate(self.cases):
             fields = {n: v for n, v in vars(case).items() if n != "columns" and v not in EMPTY}
             self.case_hashes.append(digest(fields))
             self.questions.setdefault(case.id, []).append(place)
 
-    def hash_of(self, places: Iterable[int], column: str | None) -> str:
-        """Of the cases at these places, or of one of their columns."""
+    def hash_of_cases(self, scope: str, column: str | None) -> str:
+        """Of a question's cases or of the first few of the run; or of one of their columns."""
+        self.hash_cases()
+        if (scope, column) not in self.of_cases:
+            named = json.loads(scope)
+            first = range(len(self.cases))[: named.get("cases")]
+            places = self.questions.get(named["id"], []) if "id" in named else first
+            self.of_cases[scope, column] = digest([self.value(at, column) for at in places])
+        return self.of_cases[scope, column]
+
+    def value(self, place: int, column: str | None) -> Any:
         if column is None:
-            return digest([self.case_hashes[place] for place in places])
-        columns = [unwatched(self.cases[place].columns) for place in places]
-        return digest(
-            columns if column == EVERY else [some.get(column, ABSENT) for some in columns]
-        )
+            return self.case_hashes[place]
+        columns = unwatched(self.cases[place].columns)
+        return columns if column == EVERY else columns.get(column, ABSENT)
 
     def now(self, source: Source, above: tuple[str, ...] = ()) -> str:
         """The hash that a source has now. `above` names the files that are made from it."""
@@ -95,12 +104,8 @@ class Ledger:
             return str(self.run.info.get("steps", {}).get(source.name, {}).get("code"))
         if source.kind in INPUTS:
             return self.input_hash(source, above)
-        self.hash_cases()
-        column = source.name if source.kind in (kinds.COLUMN, kinds.CASES_COLUMN) else None
-        scope = json.loads(source.scope)
-        if source.kind in (kinds.QUESTION, kinds.COLUMN):
-            return self.hash_of(self.questions.get(scope["id"], []), column)
-        return self.hash_of(range(len(self.cases))[: scope["cases"]], column)
+        is_column = source.kind in (kinds.COLUMN, kinds.CASES_COLUMN)
+        return self.hash_of_cases(source.scope, source.name if is_column else None)
 
     def input_hash(self, source: Source, above: tuple[str, ...]) -> str:
         """A file that is out of date makes everything out of date that is made from it."""
@@ -109,13 +114,15 @@ class Ledger:
             return self.file_hash(file) if file.is_file() else source.hash
         if not file.is_file() or (name not in above and not self.is_current(name, above)):
             return ABSENT
-        if file.suffix != ".parquet":
+        if file.suffix != ".parquet" or self.sources_of(name):
             return self.file_hash(file)
         record, _ = self.record(name.removesuffix(".parquet"))
         # A neuron file is replaced whole, so it has no editions.
-        is_edition = source.kind == kinds.EDITION and "counted" not in read_about(file)
-        version = record.edition if is_edition else self.file_hash(file)
-        return digest(version, sorted(self.changed(record.of_kind(*OF_CASES))))
+        if source.kind == kinds.EDITION and "counted" not in read_about(file):
+            return digest(record.edition, sorted(self.changed(record.of_kind(*OF_CASES))))
+        inputs = () if name in above else INPUTS
+        changed = self.changed(record.of_kind(*OF_CASES, *inputs), (*above, name))
+        return digest(self.file_hash(file), sorted(changed))
 
     def source(self, kind: str, name: str = "", **scope: Any) -> Source:
         """A source with its present hash."""

@@ -104,7 +104,8 @@ def upgraded_info(info: dict[str, Any]) -> dict[str, Any]:
         return info
     if weights := info.pop("weights", None):
         info["model_hash"] = weights["hash"]
-        info["known_hashes"] = {weights["files"]: weights["hash"]}
+        key = digest(info["model"], weights["files"], info["commit"].partition("+")[0])
+        info["known_hashes"] = {key: weights["hash"]}
     info["has_old_origins"] = True  # If 01 was edited, they hold an old fingerprint.
     info.setdefault("serves_prompts", "whole_tokens" in info)
     if "key" not in info:

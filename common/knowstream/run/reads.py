@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ WATCHING: list[Reads] = []  # the last one is told
 
 @contextmanager
 def watching(reads: Reads) -> Iterator[None]:
+    listen_for_opened_files()
     WATCHING.append(reads)
     try:
         yield
@@ -126,4 +128,7 @@ def is_opened_by_user(files: Iterable[str]) -> bool:
     return False
 
 
-sys.addaudithook(note_opened_file)
+@cache
+def listen_for_opened_files() -> None:
+    """Once is enough, and it cannot be undone."""
+    sys.addaudithook(note_opened_file)

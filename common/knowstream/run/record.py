@@ -8,6 +8,7 @@ This file has the form of that record. `ledger.py` finds the hashes that the fol
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -24,9 +25,10 @@ CODE = "code"
 OPENED = "opened"  # a file that the code has read
 DATA = "data"  # a part of an experiment's data
 FAULT = "fault"  # a known fault of the release that has measured them
-# And these are the kinds that a summary, a figure or another derived file has:
-FILE = "file"  # a file's content
-EDITION = "edition"  # a table's rows, to which others may have been added since
+# Both rows and derived files can be made from another file of the run:
+EDITION = "edition"  # its content, unless it is a table to which rows were only added
+# These are the further kinds that a summary, a figure or another derived file has:
+FILE = "file"  # a file's content, to the last row
 CASES = "cases"  # the run's first cases, so many as it had
 CASES_COLUMN = "column of cases"
 SCRIPT = "script"  # the code with which a step has run last
@@ -99,7 +101,7 @@ class Record:
 
     @classmethod
     def stated_in(cls, about: dict[str, Any]) -> Record:
-        sources = {Source(*source) for source in about.get("made_from", [])}
+        sources = {Source(*map(sys.intern, source)) for source in about.get("made_from", [])}
         return cls(sources, about.get("edition", ""), about.get("begun", []))
 
     def as_about(self) -> dict[str, Any]:
@@ -128,7 +130,7 @@ class Record:
 
 def cause(changed: Iterable[Source]) -> str:
     """In words, how rows differ from those that would be measured now."""
-    order = [FAULT, MODEL, CODE, OPENED, DATA, QUESTION, COLUMN, FILE, EDITION]
+    order = [FAULT, MODEL, CODE, OPENED, DATA, QUESTION, COLUMN, EDITION]
     source = min(changed, key=lambda source: (order.index(source.kind), source))
     question = json.loads(source.scope).get("id")
     if source.kind == DATA:
@@ -143,6 +145,5 @@ def cause(changed: Iterable[Source]) -> str:
         OPENED: f"was measured by code that read {source.name}, which has changed or is gone",
         QUESTION: f"was measured before cases.jsonl was edited or cut short (as at {question})",
         COLUMN: f"was measured by code that read {column}, which has changed (as at {question})",
-        FILE: f"was measured with an earlier {source.name}",
-        EDITION: f"was measured from earlier rows of {source.name}",
+        EDITION: f"was measured from an earlier {source.name}",
     }[source.kind]

@@ -37,9 +37,13 @@ class StoredRows:
 
     def gathered(self, name: str) -> pd.DataFrame:
         """For a script that picks its own rows. What it makes of them stays right if others are
-        added."""
+        added. It gets none of another command's unfinished experiment."""
         self.measurer.derived.note(kinds.EDITION, self.run.path / f"{name}.parquet")
-        return self.run.table(name, Scopes() if name in self.measurer.tables else self.unused(name))
+        if name in self.measurer.tables:
+            return self.run.table(name, Scopes())
+        unused = self.unused(name)
+        unused.cells += [experiment.cell for experiment in unfinished(self.run, name)]
+        return self.run.table(name, unused)
 
     def for_summaries(self, name: str) -> Scopes:
         self.measurer.derived.note(kinds.FILE, self.run.path / f"{name}.parquet")

@@ -20,12 +20,13 @@ import click
 import pandas as pd
 
 from knowstream.cases.inputs import FROM_PYTHON
-from knowstream.errors import UserError
+from knowstream.errors import UserError, warn
 from knowstream.files.storage import write_file
 from knowstream.files.typed_values import shortest, without_midnight
 from knowstream.results import stats
 from knowstream.run.folder import Run
 from knowstream.run.options import Caller
+from knowstream.run.record import EDITION, cause
 from knowstream.shipped import script
 from knowstream.tools import dial
 
@@ -169,8 +170,10 @@ class Results:
         return pd.DataFrame(map(vars, self.run.cases))
 
     def table(self, name: str) -> pd.DataFrame:
-        """A per-case table, such as "knockout"."""
-        self.file("", name, ".parquet")
+        """A per-case table, such as "knockout", without the rows that are out of date."""
+        file = self.file("", name, ".parquet")
+        if earlier := [s for s in self.run.ledger.outdated(name) if s.kind == EDITION]:
+            warn(f"a part of {file} {cause(earlier)}, and is left out. pandas reads all of it.")
         return self.run.table(name)
 
     def rows(self, name: str) -> pd.DataFrame:

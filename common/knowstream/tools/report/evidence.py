@@ -189,6 +189,9 @@ class Evidence:
         self.void = False  # whether the claim cannot be decided, whatever its intervals
         self.edited: set[str] = set()  # the fingerprints of the edited code behind the rows
         self.unfinished = cache(partial(unfinished, run))
+        self.codes = cache(
+            lambda name: run.ledger.record(name)[0].of_kind(record.CODE, record.FAULT)
+        )
 
     @cached_property
     def members(self) -> pd.DataFrame:
@@ -225,9 +228,12 @@ class Evidence:
             if is_part.any():
                 self.notes.append(f"{name} ({experiment.share}) {UNFINISHED}")
                 rows = rows[~is_part]
-        for source in self.run.ledger.record(name)[0].of_kind(record.CODE):
-            if version(source.hash) and record.having(rows, json.loads(source.scope)).any():
-                self.edited.add(source.hash)
+        for source in self.codes(name):
+            if record.having(rows, json.loads(source.scope)).any():
+                if source.kind == record.FAULT:
+                    self.notes.append(f"{name} {cause([source])}")
+                elif version(source.hash):
+                    self.edited.add(source.hash)
         return rows
 
     def rows(self, name: str, group: str = "questions", **where: Any) -> pd.DataFrame:

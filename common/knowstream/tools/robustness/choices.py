@@ -81,12 +81,14 @@ def recorded_options(run: Run, step: str) -> list[dict[str, Any]]:
     return [command.get("options", {}) for command in recorded_commands(run, step)]
 
 
-def with_full_paths(command: dict[str, Any]) -> dict[str, Any]:
+def with_full_paths(run: Run, command: dict[str, Any]) -> dict[str, Any]:
     """A command's options, with its files as they are found from any directory."""
 
     def full(name: str) -> str:
-        path = Path(command.get("directory", ""), name)
-        return str(path) if path.exists() else name
+        path = (
+            (run.path / command["directory"] / name).resolve() if "directory" in command else None
+        )
+        return str(path) if path and path.exists() else name
 
     options = dict(command.get("options", {}))
     options["dataset"] = [full(name) for name in options.get("dataset", [])]
@@ -105,7 +107,8 @@ def recipe_of(run: Run) -> dict[str, Any]:
     """The options with which step 01 has built the run's facts; empty if it has not."""
     names = {case.dataset for case in run.cases if case.kind == "fact"}
     built: dict[str, Any] = {}
-    for options in map(with_full_paths, recorded_commands(run, "build-passages")):
+    for command in recorded_commands(run, "build-passages"):
+        options = with_full_paths(run, command)
         if "cases_from" in options and Path(options["cases_from"]).resolve() != run.path.resolve():
             built = recipe_of(Run(options["cases_from"]))
         named = {d: "sample-facts" if d == "sample" else Input(d).name for d in options["dataset"]}
