@@ -35,7 +35,7 @@ BUILD = ("build-passages", "--dataset", "sample")
         ((*BUILD, "--top-k", 3), "--overwrite"),
         (("attention-flow", "--cases", "gone.jsonl"), "There is no file"),
         (("attention-flow", "--template", "gone.txt"), "There is no file"),
-        (("attention-flow", "--model", "other/model"), "another model"),
+        (("attention-flow", "--model", ROOT / "tests/fixtures/model"), "another model"),
         (("attention-flow", "--dtype", "bfloat16"), "another precision (float32, not bfloat16)"),
         (("attention-flow", "--chat"), "another chat"),
         (("attention-flow", "--device", "cuda:99"), "--device cuda:99 cannot be used"),
@@ -112,7 +112,7 @@ def test_neurons_of_another_model_are_refused(run, model_of, own_cases, tmp_path
     other = ("--run", tmp_path / "other", "--model", model_of("phi-2"), "--cases", own_cases)
     succeed("kape", *other, "--find-share", 1)
     said = refused("deactivate", "--run", run, "--neurons", tmp_path / "other/kape.parquet")
-    assert "Run 06_kape.py on this model" in said
+    assert "Make that file again with this model" in said
 
 
 @pytest.mark.parametrize("name", ["run.json", "cases.jsonl", "logit_lens.parquet"])

@@ -41,6 +41,7 @@ from knowstream.run.options import Options
 from knowstream.run.reads import Reads, watching
 from knowstream.run.selector import Selector
 from knowstream.run.stored_rows import StoredRows
+from knowstream.run.tables import in_lines
 
 SPANS = ("context", "key", "query", "answer_prompt", "subject", "context_subject", "body", "last")
 UNRECORDED = ("run", "remote", "host", "dry_run", "untrained", "redraw", "caller")
@@ -381,7 +382,9 @@ class Step:
         if not self.is_settled:
             self.is_settled = True
             self.journal.held.enter_context(self.run.awaited(f"{self.journal.name}-summaries"))
-            if self.engine.turns.shard.count > 1 and self.journal.is_summarised(self.run):
+            # In `knowstream all`, every shard comes back to each step.
+            is_shard_of_all = self.engine.turns.shard.count > 1 and self.options.caller.in_all
+            if is_shard_of_all and self.journal.is_summarised(self.run):
                 raise Stopped("Everything asked for is measured and summarised already.", True)
 
     def rows(self, name: str, compact: bool = True) -> pd.DataFrame:
@@ -504,9 +507,9 @@ class Step:
                 f"these summaries were out of date, and are gone: {', '.join(gone)}. The command "
                 "that wrote them makes them again."
             )
-        for experiment in self.stored.unfinished:
+        for line in in_lines(self.stored.unfinished):
             warn(
-                f"an experiment is unfinished ({experiment}). Short prompts are measured first, so "
+                f"an experiment is unfinished ({line}). Short prompts are measured first, so "
                 "finish its command before you quote it."
             )
 

@@ -29,6 +29,7 @@ def build(file, columns=None, internal="", **options):
     recipe = Recipe(**choices | {"ner": "none"} | options)
     engine = SimpleNamespace(
         seed=1,
+        kept={},
         default_contexts="on-subject",
         options=SimpleNamespace(conditions=None, columns=columns),
         loaded=SimpleNamespace(encoder=SimpleNamespace(count=lambda text: len(text.split()))),

@@ -246,7 +246,9 @@ def test_sums_are_saved_seldom_and_no_finished_job_is_lost(is_interrupted, empty
 
     options, runner = SimpleNamespace(overwrite=False), SimpleNamespace(map=jobs)
     engine = SimpleNamespace(run=empty_run, options=options, runner=runner, ran=dict)
-    added = sums.Sums(engine, SimpleNamespace(), "fired", {"a": cases})
+    added = sums.Sums(
+        engine, SimpleNamespace(), "fired", {"a": cases}, my_table(empty_run).made_from
+    )
     add, added.parts.add = added.parts.add, slowly
     monkeypatch.setattr(sums, "time", SimpleNamespace(monotonic=lambda: clock[0]))
     try:

@@ -314,7 +314,7 @@ def test_a_useless_column_is_refused_with_the_others_listed():
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """An empty run, in which a figure is only its Vega-Lite text."""
-    monkeypatch.setattr(charts, "render", lambda chart: {"vl.json": chart.to_json()})
+    monkeypatch.setattr(charts, "render_spec", lambda spec: {"vl.json": spec})
     shutil.copy(ROOT / "tests/fixtures/format-1/run.json", tmp_path)
     return Run(tmp_path)
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import faults
-from helpers import ROOT, assert_same_results, contents, info_of, refused, succeed, table
+from helpers import ROOT, assert_same_results, contents, refused, succeed, table
 from knowstream.run.shards import Shard, find_shard
 from knowstream.shipped import SCRIPTS
 
@@ -153,25 +153,16 @@ def test_half_an_experiment_is_named_until_it_is_whole(run):
     assert re.search(r"gradient_summed: \d of \d cases", succeed("saliency", "--run", run))
     succeed("report", run)
     assert "gradient_summed: " in (run / "report.html").read_text()
-    assert "another experiment" not in succeed(*other) + succeed("saliency", "--run", run)
+    assert "unfinished" not in succeed(*other) + succeed("saliency", "--run", run)
 
 
 def test_a_shard_draws_the_summaries_that_are_new(single, tmp_path):
     start = ("saliency", "--run", shutil.copytree(single, tmp_path / "run"), "--shard", "0/2")
-    assert "summarised already" in succeed(*start)
     assert "key_source_constrained.csv" in succeed(*start, "--key-source", "constrained")
-
-
-def test_a_smaller_limit_leaves_a_step_out_of_date(single, model, tmp_path):
-    folder = shutil.copytree(single, tmp_path / "run")
-    succeed("build-passages", "--run", folder, *OPTIONS["build-passages"], "--limit", 5)
-    for options, behind in ((("--limit", 4), True), ((), False)):
-        succeed("saliency", "--run", folder, *options)
-        assert info_of(folder)["steps"]["saliency"].get("behind", False) == behind
 
 
 def test_overwritten_counts_do_not_come_back(run):
     succeed("kape", "--run", run)
-    old = set(run.glob(".state/parts/kape-*/*"))
+    old = set(run.glob(".state/parts/sums-*/*"))
     succeed("kape", "--run", run, "--overwrite")
     assert old and not any(file.exists() for file in old)

@@ -218,7 +218,7 @@ def test_a_split_keeps_the_results_and_a_new_fit_takes_them_away(run, tmp_path, 
         folder / "peers_report_by_right.csv"
     ).exists()
     assert "no gates.json" not in succeed("peers", "--run", folder, "--as", "mine", "--dry-run")
-    assert "`peers` are gone" in succeed("gates", "--run", folder, "--steps", 1)
+    assert "out of date" in succeed("gates", "--run", folder, "--steps", 1)
     assert not [*folder.glob("peers_report*")] and (folder / "peers.parquet").exists()
 
 
@@ -265,7 +265,7 @@ def test_reading_the_reporting_part_again_is_pointed_out(run, tmp_path):
 
 def test_files_of_another_model_or_kind_are_refused(run, tmp_path):
     gates = json.loads((run / "gates.json").read_text())
-    (file := tmp_path / "other.json").write_text(json.dumps(gates | {"commit": "abc"}))
+    (file := tmp_path / "other.json").write_text(json.dumps(gates | {"model_hash": "abc"}))
     assert "Make that file again" in refused("peers", "--run", run, "--dial", file)
     assert "it has no `gates`" in refused("peers", "--run", run, "--dial", run / "run.json")
     assert "have no gold case" in refused("peers", "--run", run, "--conditions", "closed_book,fake")

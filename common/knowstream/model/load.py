@@ -15,11 +15,12 @@ from knowstream.model import checkpoint
 from knowstream.model.checkpoint import eos_tokens, longest_prompt, read_config
 from knowstream.model.encode import Encoder
 from knowstream.model.families import find_parts, layout_of
-from knowstream.model.identity import Identity
+from knowstream.model.identity import Identity, version_of
 from knowstream.model.traced import Model
 
 TASK = "text-generation"
 GENERATION = "generation_config.json"
+VERSIONS: dict[tuple[str, str | None], str] = {}  # of the models that were loaded
 
 
 @dataclass
@@ -54,10 +55,8 @@ def load(
     device: str | None,
     precision: str | None,
     seed: int | None = None,
-    version: str = "",
 ) -> Loaded:
-    """Without a `precision`, no weights are fetched or loaded. With a `seed`, they are random.
-    With another `version` than last time, the model is loaded again."""
+    """Without a `precision`, no weights are fetched or loaded. With a `seed`, they are random."""
     # Even its errors are noise: it logs one for each model of images and text that it then runs.
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     adapter, words = None, (name, revision)
@@ -89,6 +88,14 @@ def load(
     if adapter and seed is None:
         add_adapter(net, str(adapter))
     return wrap(net, "", eos_tokens(generation))
+
+
+def forget_if_changed(name: str, revision: str | None) -> None:
+    """In a long Python process, `load` must not give a model whose files have changed since."""
+    now = version_of(name, revision)
+    if VERSIONS.setdefault((name, revision), now) != now:
+        VERSIONS[name, revision] = now
+        load.cache_clear()
 
 
 def wrap(net: Any, name: str, eos: list[int] | None = None) -> Loaded:

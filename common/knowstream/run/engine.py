@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from knowstream.cases import prompts
 from knowstream.errors import UserError, warn
-from knowstream.model.identity import IN_MEMORY, Identity, identify, model_name, version_of
+from knowstream.model.identity import IN_MEMORY, Identity, identify, model_name
 from knowstream.run.folder import Run
 from knowstream.run.migrate import FORMAT
 from knowstream.run.options import Options
@@ -112,15 +112,15 @@ class Engine:
         name, revision = self.model_name, self.setup["revision"]
         if self.hosted and Path(name).is_dir():
             raise UserError(f"NDIF cannot run the folder {name}. Give --model a Hub id.")
-        now = version_of(name, revision)
+        load.forget_if_changed(name, revision)
         if self.hosted:
-            return load.load(name, revision, None, None, version=now)
+            return load.load(name, revision, None, None)
         device, ranks = self.options.device, launched()
         if ranks and device in (None, "cuda"):
             device = load.device_of_rank(ranks[2], device)
         self.setup["precision"] = self.setup["precision"] or load.default_precision(device)
-        seed = self.setup["seed"] if self.setup.get("untrained") else None
-        return load.load(name, revision, device, self.setup["precision"], seed, version=now)
+        seed = [self.setup["seed"]] if self.setup.get("untrained") else []
+        return load.load(name, revision, device, self.setup["precision"], *seed)
 
     @cached_property
     def identity(self) -> Identity:

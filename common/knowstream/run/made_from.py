@@ -14,7 +14,7 @@ from knowstream.run.fingerprint import Description, version
 from knowstream.run.folder import Run
 from knowstream.run.ledger import INPUTS, OF_CASES
 from knowstream.run.migrate import OldDescription
-from knowstream.run.reads import EVERY, Reads, Watched
+from knowstream.run.reads import ANY, EVERY, Reads, Watched
 from knowstream.run.record import ABSENT, Cell, Record, Source, overlap, scope_of
 
 
@@ -107,6 +107,7 @@ class Data:
     def parts(self) -> dict[str, Any]:
         parts = {as_path(name): value for name, value in self.values.items()}
         for name in self.by_case:
+            parts[as_path(name, ANY)] = bool(self.given[name])
             parts |= {as_path(name, key): entry for key, entry in self.given[name].items()}
         return parts
 

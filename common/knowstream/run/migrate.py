@@ -100,7 +100,7 @@ class OldDescription(Description):
 
 def upgraded_info(info: dict[str, Any]) -> dict[str, Any]:
     """run.json as it would be written today. Its `format` stays, until the tables follow."""
-    if info["format"] == FORMAT or "made_from" in info:
+    if info["format"] == FORMAT:
         return info
     if weights := info.pop("weights", None):
         info["model_hash"] = weights["hash"]
@@ -122,7 +122,8 @@ def upgraded_info(info: dict[str, Any]) -> dict[str, Any]:
             options["contexts"] = "other-subjects"
         if "contexts" in options:
             info.setdefault("contexts", {"kind": options["contexts"]})
-    info["made_from"] = [group for group in derived_files(info) if group["files"]]
+    if "made_from" not in info:  # It is, if a migration has met a damaged table.
+        info["made_from"] = [group for group in derived_files(info) if group["files"]]
     return info
 
 

@@ -19,6 +19,7 @@ from typing import Any
 from knowstream.run.fingerprint import PACKAGE, is_installed
 
 EVERY = "*"  # stands for all keys of a dict, where it was read as a whole
+ANY = "?"  # stands for the question whether it has a key at all
 NOT_DATA = ("/proc/", "/sys/", "/dev/")
 
 
@@ -62,6 +63,10 @@ class Watched(dict):
         self.note(key)
         return super().get(key, default)
 
+    def __bool__(self) -> bool:
+        self.note(ANY)
+        return super().__len__() > 0
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A server gets a plain dict, and may read any of it."""
         return dict, (list(self.items()),)
@@ -88,7 +93,7 @@ def unwatched(entries: dict[Any, Any]) -> dict[Any, Any]:
 
 def note_column(name: Any) -> None:
     if WATCHING:
-        WATCHING[-1].columns.add(str(name))
+        WATCHING[-1].columns.add(EVERY if name is ANY else str(name))
 
 
 def note_opened_file(event: str, arguments: tuple[Any, ...]) -> None:

@@ -172,7 +172,7 @@ class Table:
             self.complete(record)
             if waiting.files() or self.attempt or changed:
                 self.write(earlier, attempted, gone, record)
-            elif record == stored:
+            elif record == stored or not (self.file.exists() or skips):
                 return
             listed = [(*name, why) for name, why in skips.items()]
             rows = pd.DataFrame(listed, columns=[*KEY_COLUMNS, "cell", "reason"])
@@ -293,9 +293,18 @@ class Unfinished(NamedTuple):
     cell: Cell
     share: str  # such as "24 of 80 cases"
 
-    def __str__(self) -> str:
-        named = "".join(f", {name} {value}" for name, value in self.cell.items())
-        return f"{self.table}{named}: {self.share}"
+
+def in_lines(experiments: list[Unfinished]) -> list[str]:
+    """A line for those that have got equally far, with the values that they share."""
+    cells: dict[tuple[str, str], list[Cell]] = {}
+    for experiment in experiments:
+        cells.setdefault((experiment.table, experiment.share), []).append(experiment.cell)
+    lines = []
+    for (table, share), (first, *others) in cells.items():
+        shared = [name for name in first if all(cell.get(name) == first[name] for cell in others)]
+        named = "".join(f", {name} {first[name]}" for name in shared)
+        lines.append(f"{table}{named}: {share}")
+    return lines
 
 
 def unfinished(run: Run, table: str) -> list[Unfinished]:

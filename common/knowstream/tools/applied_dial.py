@@ -56,7 +56,7 @@ def dial_applied(
         raise UserError(f"{file} is for {dial['model']}, which has another shape. Load that model.")
     if not any_model and not is_made_for(model, dial):
         raise UserError(
-            f"{file} is for {Identity.stated_in(dial)}, and this model has other weights or "
+            f"{file} is for {dial['model']}, and this model has other weights or "
             "settings. Load that one, or give any_model=True to try the dial on this one."
         )
     add_hooks = gate_heads if "gates" in dial else scale_neurons
@@ -81,7 +81,7 @@ def read(file: Path) -> dict[str, Any]:
 
 
 def is_sound(dial: dict[str, Any]) -> bool:
-    if not isinstance(dial["model"], str) or not isinstance(dial["commit"], str):
+    if not isinstance(dial["model"], str):
         return False
     if "gates" in dial:  # The files of 14_gates.py have no strength.
         gates = np.array([dial["gates"][end] for end in ENDS], float)
@@ -112,6 +112,8 @@ def indices(dial: dict[str, Any]) -> Iterator[int]:
 def is_made_for(model: Any, dial: dict[str, Any]) -> bool:
     from knowstream.tools import in_memory
 
+    if not isinstance(dial.get("commit"), str):  # as in a file that was written by hand
+        return Path(model.name_or_path).name == Path(dial["model"]).name
     theirs = Identity.stated_in(dial)
     if theirs.commit.startswith(IN_MEMORY):
         return theirs.commit == in_memory.commit_in_memory(in_memory.weight_hashes(model))

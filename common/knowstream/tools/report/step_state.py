@@ -10,7 +10,7 @@ from knowstream.run.fingerprint import version
 from knowstream.run.folder import Run
 from knowstream.run.journal import stopped_commands
 from knowstream.run.record import CASES, CODE
-from knowstream.run.tables import Unfinished, unfinished
+from knowstream.run.tables import in_lines, unfinished
 from knowstream.shipped import FILES
 
 
@@ -20,7 +20,7 @@ class StepState:
     is_outdated: bool  # Some of its files are made from something that has changed.
     is_behind: bool  # Cases were added to the run after it had last run.
     is_edited: bool  # It has a released script's name, but other code has measured its rows.
-    unfinished: list[Unfinished]
+    unfinished: list[str]  # a line on each such experiment
 
     @classmethod
     def of(cls, run: Run, name: str) -> StepState:
@@ -37,7 +37,7 @@ class StepState:
             is_outdated=bool(ledger.changed(sources)),
             is_behind=None not in counts and max(counts, default=len(run.cases)) < len(run.cases),
             is_edited=is_released and any(version(code.hash) for code in codes),
-            unfinished=[experiment for table in tables for experiment in unfinished(run, table)],
+            unfinished=[line for table in tables for line in in_lines(unfinished(run, table))],
         )
 
     @property
