@@ -35,7 +35,6 @@ BUILD = ("build-passages", "--dataset", "sample")
         ((*BUILD, "--top-k", 3), "--overwrite"),
         (("attention-flow", "--cases", "gone.jsonl"), "There is no file"),
         (("attention-flow", "--template", "gone.txt"), "There is no file"),
-        (("attention-flow", "--model", ROOT / "tests/fixtures/model"), "another model"),
         (("attention-flow", "--dtype", "bfloat16"), "another precision (float32, not bfloat16)"),
         (("attention-flow", "--chat"), "another chat"),
         (("attention-flow", "--device", "cuda:99"), "--device cuda:99 cannot be used"),

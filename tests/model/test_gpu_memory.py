@@ -126,7 +126,7 @@ def test_the_models_of_01_take_the_gpu_of_their_process(monkeypatch, gpus, rank,
     if rank is not None:
         for name, value in (("RANK", 4 + rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", 8)):
             monkeypatch.setenv(name, str(value))
-    engine = SimpleNamespace(options=SimpleNamespace(device=asked))
+    engine = SimpleNamespace(options=SimpleNamespace(device=asked), kept={})
     choices = {"retriever": "dense", "rerank": "some", "ner": "some", "passages": 1}
     recipe = SimpleNamespace(**dict.fromkeys(field.name for field in fields(Recipe)) | choices)
     supplier = Supplier(engine, [], recipe, None, None, {})

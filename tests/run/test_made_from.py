@@ -254,13 +254,14 @@ def test_a_dial_is_for_its_models_files_wherever_they_lie(model, run, tmp_path):
         assert module.model.layers[0].self_attn.o_proj._forward_pre_hooks
 
 
-def test_a_moved_model_keeps_its_run(model, own_cases, tmp_path):
+def test_a_moved_model_keeps_its_run(model, model_of, own_cases, tmp_path):
     folder, run = shutil.copytree(model, tmp_path / "model"), tmp_path / "run"
     start = ("logit-lens", "--run", run)
     succeed(*start, "--model", folder, "--cases", own_cases, "--max-new-tokens", 2)
     succeed(*start, "--untrained")
     moved = folder.rename(tmp_path / "elsewhere")
     assert "measured already" in succeed(*start)
+    assert "another model" in refused(*start, "--model", model_of("phi-2"))
     assert "new place" in refused("saliency", "--run", run)
     assert "measured already" in succeed(*start, "--model", moved, "--cases", own_cases)
     succeed("saliency", "--run", run)
