@@ -56,7 +56,7 @@ def work(
     def ours(runner: Runner) -> Iterator[tuple[Any, Numbers]]:
         options = SimpleNamespace(remote=not runner.caches, batch_tokens=runner.batch_tokens)
         engine: Any = SimpleNamespace(loaded=parts, options=options, hosted=False)
-        engine.run = SimpleNamespace(cases=[])
+        engine.run = SimpleNamespace(cases=[], ledger=SimpleNamespace(holds=bool))
         method, by_key = Measurement(engine, *functions, **how), {case.key: case for case in asked}
         requests = {request.table: request for request in method.requests(experiments)}
         for case, possible in asked.items():

@@ -41,7 +41,7 @@ from knowstream.run.options import Options
 from knowstream.run.reads import Reads, watching
 from knowstream.run.selector import Selector
 from knowstream.run.stored_rows import StoredRows
-from knowstream.run.tables import in_lines
+from knowstream.run.unfinished import in_lines
 
 SPANS = ("context", "key", "query", "answer_prompt", "subject", "context_subject", "body", "last")
 UNRECORDED = ("run", "remote", "host", "dry_run", "untrained", "redraw", "caller")
@@ -152,8 +152,7 @@ class Step:
 
         offered = offer(self.engine, [*datasets], conditions, recipe, corpus, index, cases_from)
         self.engine = building.update_cases(offered.engine, self.journal, offered.supply)
-        self.opened = True
-        self.reads.columns.clear()  # Building the cases has read them all.
+        self.hand_over_cases()
         self.settle()
         skipped, _ = self.run.skips("cases")
         self.journal.skipped.update(zip(skipped.condition, skipped.reason, strict=True))
@@ -181,12 +180,17 @@ class Step:
                     "out, or build the cases again: in a new --run folder, or with --overwrite."
                 )
             self.engine.open_run()
-            self.reads.columns.clear()  # Building the cases has read them all.
             self.options.check_conditions(case.condition for case in self.run.cases)
             if self.options.split:
                 groups.check(self.run.cases, self.options.split)
-            self.opened = True
+            self.hand_over_cases()
         return self.run
+
+    def hand_over_cases(self) -> None:
+        """From here on, it is the script that reads or changes the cases."""
+        self.run.ledger.hash_cases()
+        self.reads.columns.clear()
+        self.opened = True
 
     def turn_to_untrained(self) -> None:
         """--untrained: go on in the folder that has this run's cases, but random weights."""
@@ -295,9 +299,14 @@ class Step:
         self.open()
         self.experiments += experiments
         how["new_tokens"] = self.run.info["max_new_tokens"] if generates else 0
-        how |= {"spans": self.spans, "opened": self.files_opened}
-        method = Measurement(self.engine, variants, trace, rows, **how)
+        method = self.measurement(variants, trace, rows=rows, **how)
         self.measurer.fill(method.requests(experiments, self.suffix), method, whole)
+
+    def measurement(self, variants: Callable, trace: Callable, **how: Any) -> Measurement:
+        """A column that `main` has read may have chosen the cases, so it counts as read. So does a
+        file that an earlier measurement has opened, which the script may have kept."""
+        reads = Reads(set(self.reads.columns), self.files_opened)
+        return Measurement(self.engine, variants, trace, spans=self.spans, reads=reads, **how)
 
     def select_neurons(
         self,
@@ -319,7 +328,7 @@ class Step:
         limited = len({case.id for case in self.open().cases}) > len(self.sample())
         options = options | {"limit": self.options.limit if limited else None}
         options |= {"kind": self.options.kind, "key_source": self.options.key_source}
-        method = Measurement(self.engine, variants, trace, additive=True, spans=self.spans, **how)
+        method = self.measurement(variants, trace, additive=True, **how)
         name = "-".join(filter(None, [name, self.options.version]))
         selector = Selector(self.engine, self.journal, method, options)
         chosen = selector.select(experiments, select, name, set_aside)

@@ -106,6 +106,50 @@ def test_a_column_that_becomes_data_is_another_experiment(project):
     assert "`columns` has changed" in project().stderr
 
 
+def test_a_column_by_which_main_chooses_cases_counts_as_read(project):
+    chosen = '[case for case in cases if case.columns["topic"] == "x"], data'
+    text = project.script.read_text().replace("cases, data", chosen)
+    project.script.write_text(text)
+    project()
+    project.write(topic="y")
+    project.script.write_text(text.replace('== "x"', '!= "z"'))
+    assert "the column `topic`" in project().stderr
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["cases = [replace(c, target=WORD) for c in cases]", "for c in cases: c.target = WORD"],
+    ids=["copies", "in place"],
+)
+def test_cases_that_main_has_changed_count_as_data(project, change):
+    text = "from dataclasses import replace" + project.script.read_text()
+
+    def measured(word, *options):
+        line = f"    {change.replace('WORD', repr(word))}\n    of_case ="
+        project.script.write_text(text.replace("    of_case =", line))
+        return project(*options)
+
+    measured("Oslo", "--limit", 1)
+    assert measured("Oslo").exit_code == 0 and len(ks.Results(project.run).table("mine")) == 3
+    assert "list of cases has changed" in measured("Lima").stderr
+    project.write()
+    assert "list of cases has changed" in project().stderr
+
+
+def test_a_file_from_which_01_chooses_passages_counts(edited, model, tmp_path):
+    file = tmp_path / "passage.txt"
+    mine = f"def mine(candidates):\n    return ks.Context(Path('{file}').read_text())\n"
+    copy = edited("build_passages", ("CONDITIONS = [gold,", f"{mine}CONDITIONS = [mine, gold,"))
+    start = ("--run", tmp_path / "run", "--model", model, "--dataset", "sample", "--limit", 1)
+    start += ("--ner", "none", "--max-new-tokens", 2)
+    file.write_text("Oslo is cold.")
+    assert copy(*start).exit_code == 0 and "measured already" in copy(*start).stdout
+    file.write_text("Lima is warm.")
+    assert "another " + str(file) in copy(*start).stderr
+    assert copy(*start, "--overwrite").exit_code == 0
+    assert "Lima is warm." in (tmp_path / "run/cases.jsonl").read_text()
+
+
 def test_a_mistake_that_has_measured_nothing_does_not_stop_its_correction(project):
     project.write(factor="no_such_name")
     with pytest.raises(NameError):

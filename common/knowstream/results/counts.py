@@ -16,9 +16,10 @@ import pandas as pd
 
 from knowstream.cases.case import KEY_COLUMNS, Case
 from knowstream.results import groups, stats
+from knowstream.run.contents import Key
 from knowstream.run.journal import Journal
 from knowstream.run.record import Cell
-from knowstream.run.tables import Key, Request, Table
+from knowstream.run.tables import Request, Table
 
 Mean = dict[str, Any]  # a row of a summary
 Reason = tuple[int, str]  # of a question's several reasons, the one with the lowest number counts

@@ -15,7 +15,7 @@ from knowstream.results import charts, groups, stats
 from knowstream.run.derived import Derived
 from knowstream.run.experiment import Experiment
 from knowstream.run.record import Source, having
-from knowstream.run.tables import Unfinished
+from knowstream.run.unfinished import Unfinished
 
 SELF_EVIDENT = (
     "measure",

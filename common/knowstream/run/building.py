@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -20,6 +21,7 @@ from knowstream.run.engine import SIGNATURE, Engine
 from knowstream.run.folder import Run
 from knowstream.run.journal import Journal
 from knowstream.run.parts import Parts
+from knowstream.run.reads import Reads, watching
 
 
 @dataclass
@@ -51,6 +53,8 @@ def update_cases(engine: Engine, journal: Journal, supply: Supply) -> Engine:
     changed = next((case for case in run.cases if origins.get(case.id) != case.origin), None)
     if changed is not None:
         changes.append(f"other rows, options, code or a seed (first seen at {changed.id})")
+    if file := changed_file(run, run.info.get("opened", {})):
+        changes.append(f"another {file}")
     if not run.info and (run.path / "cases.jsonl").exists():
         changes.append("a cases.jsonl that has no run.json")
     if changes and not options.overwrite:
@@ -76,6 +80,11 @@ def update_cases(engine: Engine, journal: Journal, supply: Supply) -> Engine:
     again = Engine(options, run)
     again.replaces = engine.replaces
     return update_cases(again, journal, supply)
+
+
+def changed_file(run: Run, opened: dict[str, str]) -> str | None:
+    """Of the files that the script has read to choose passages, one that has changed since."""
+    return next((f for f, then in opened.items() if run.ledger.file_hash(Path(f)) != then), None)
 
 
 def staged(engine: Engine, inputs: str) -> Engine:
@@ -134,7 +143,8 @@ def add_cases(engine: Engine, journal: Journal, closed: list[Case], supply: Supp
 
     def built() -> dict[str, dict[str, Any]]:
         usable = (part for part, about in parts.records() if engine.adopts(about["precision"]))
-        return {r["id"]: r for part in usable for r in part if origins.get(r["id"]) == r["origin"]}
+        records = [r for part in usable for r in part if origins.get(r["id"]) == r["origin"]]
+        return {r["id"]: r for r in records if not changed_file(run, r.get("opened", {}))}
 
     def settings() -> dict[str, Any]:
         named = dict(zip(SIGNATURE, engine.signature(), strict=True))
@@ -191,7 +201,11 @@ def build(
         | {"cases": [], "skipped": []}
         for c in closed
     }
-    for case in answering.with_passages(answered, supply.passages(answered, answering)):
+    with watching(reads := Reads()):
+        with_passages = supply.passages(answered, answering)
+    for record in records.values():
+        record["opened"] = {file: engine.run.ledger.file_hash(Path(file)) for file in reads.files}
+    for case in answering.with_passages(answered, with_passages):
         records[case.id]["cases"].append(case.as_row() | {"origin": answered[case.id].origin})
     for key, reason in answering.skipped.items():
         records[key[0]]["skipped"].append([*key, reason])
@@ -235,6 +249,8 @@ def store(
             info.clear()
             info.update(engine.describe(), **same)
             info.update({"contexts": supply.contexts} if supply.contexts else {})
+        for record in records:
+            info.setdefault("opened", {}).update(record.get("opened", {}))
     behind = list(run.info.get("steps", {})) if built else []
     write_json(run.path / "subjects.json", subjects)
     write_parquet(run.skipped_file("cases"), skipped)

@@ -52,7 +52,6 @@ class Derived:
             name = self.run.name_of(file)
             if not Path(name).is_absolute() and name not in ("run.json", "cases.jsonl"):
                 self.note(kinds.FILE, file)
-        self.reads.files.clear()
         columns = [ledger.source(kinds.CASES_COLUMN, c, cases=count) for c in self.reads.columns]
         return [ledger.source(kinds.CASES, cases=count), *columns, *self.inputs.values()]
 
@@ -78,6 +77,7 @@ class Derived:
 
     def close(self) -> None:
         """A command's own later work does not make its earlier files out of date."""
+        self.sources()  # `main` may have written a file that it had opened
         for name, sources in self.written.items():
             renewed = sorted(self.inputs.get(source[:2], source) for source in sources)
             if renewed != sources:

@@ -62,8 +62,9 @@ class Experiment:
 class WatchedExperiment(Experiment):
     """An experiment as `variants` and `rows` get it. It notes what they read."""
 
-    def __init__(self, experiment: Experiment, in_run: set[Any]) -> None:
-        self._data = Data(experiment.data, experiment.columns, experiment.cases, in_run)
+    def __init__(self, experiment: Experiment, in_run: set[Any], has_own_cases: bool) -> None:
+        given = experiment.data, experiment.columns, experiment.cases
+        self._data = Data(*given, in_run, has_own_cases)
         vars(self).update(vars(experiment) | vars(self), data=self._data.watched())
 
     @property
@@ -83,17 +84,15 @@ class Measurement:
         rows: Callable[..., Iterable[dict[str, Any]]] | None = None,
         instead: str = "",
         spans: dict[str, Callable[[Tokens], Iterable[int]]] | None = None,
-        opened: set[str] | None = None,
+        reads: Reads | None = None,
         **how: Any,
     ) -> None:
-        """`opened` gets the files that the functions open. Those may stay in a cache of the
-        script's, so all measurements of a command share the set."""
         self.engine, self.variants, self.make_rows = engine, variants, rows
         self.settings, self.instead = {"trace": trace, **how}, instead
         self.spans = spans or {}
         flags = sorted(name for name in how if how[name] is True)
         self.code = Code([variants, trace, rows], flags, self.spans)
-        self.reads = Reads(files=set() if opened is None else opened)
+        self.reads = reads or Reads()
         self.settings["edited"] = edited = bool(version(self.code.hash))
         if how.get("additive") is True and edited:
             self.settings["additive"] = False  # an edit may have made a sum into something else
@@ -106,6 +105,7 @@ class Measurement:
         """Experiments on the same table and cases make one request, in which a skip counts once."""
         requests: dict[tuple, Request] = {}
         firsts: dict[str, Experiment] = {}
+        is_own: dict[int, bool] = {}  # for each list of cases, whether `main` has changed one
         in_run = names_of(self.engine.run.cases)
         for experiment in experiments:
             table, cases = experiment.table + suffix, experiment.cases
@@ -113,7 +113,9 @@ class Measurement:
             if [*experiment.columns] != [*firsts.setdefault(table, experiment).columns]:
                 raise ValueError(f"Give all Experiments of {table} the same columns, in one order.")
             if name not in self.experiments:
-                self.experiments[name] = WatchedExperiment(experiment, in_run)
+                if id(cases) not in is_own:
+                    is_own[id(cases)] = not all(map(self.engine.run.ledger.holds, cases))
+                self.experiments[name] = WatchedExperiment(experiment, in_run, is_own[id(cases)])
                 self.data.setdefault(table, []).append(self.experiments[name]._data)
                 same = table, tuple(case.key for case in cases)
                 request = requests.setdefault(same, Request(table, cases, []))

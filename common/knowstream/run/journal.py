@@ -12,11 +12,12 @@ from typing import Any
 from knowstream.cases.case import Case
 from knowstream.errors import NothingToDo
 from knowstream.run import derived
+from knowstream.run.contents import Key
 from knowstream.run.engine import versions
 from knowstream.run.folder import Run
 from knowstream.run.parts import Parts
 from knowstream.run.record import SCRIPT, Source
-from knowstream.run.tables import Key, unfinished
+from knowstream.run.unfinished import unfinished
 
 ABANDONED_SECONDS = 600
 

@@ -23,6 +23,11 @@ INPUTS = (kinds.FILE, kinds.EDITION)
 EMPTY: tuple[Any, ...] = (None, "", [], {})
 
 
+def fields_of(case: Case) -> dict[str, Any]:
+    """Empty fields are left out, so that a new field of `Case` changes no hash."""
+    return {name: v for name, v in vars(case).items() if name != "columns" and v not in EMPTY}
+
+
 class Ledger:
     def __init__(self, run: Any) -> None:
         """`run` is the `folder.Run` whose ledger this is."""
@@ -68,7 +73,6 @@ class Ledger:
         return Record(set(record.sources), record.edition, list(record.begun)), has_skips
 
     def hash_cases(self) -> None:
-        """Empty fields are left out, so that a new field of `Case` changes no hash."""
         if self.cases is self.run.cases:
             return
         self.cases = self.run.cases
@@ -76,9 +80,14 @@ class Ledger:
         self.questions = {}
         self.of_cases = {}
         for place, case in enumerate(self.cases):
-            fields = {n: v for n, v in vars(case).items() if n != "columns" and v not in EMPTY}
-            self.case_hashes.append(digest(fields))
+            self.case_hashes.append(digest(fields_of(case)))
             self.questions.setdefault(case.id, []).append(place)
+
+    def holds(self, case: Case) -> bool:
+        """Whether this is a case as cases.jsonl has it."""
+        self.hash_cases()
+        stored = (self.case_hashes[place] for place in self.questions.get(case.id, []))
+        return digest(fields_of(case)) in stored
 
     def hash_of_cases(self, scope: str, column: str | None) -> str:
         """Of a question's cases or of the first few of the run; or of one of their columns."""

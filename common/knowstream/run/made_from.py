@@ -12,10 +12,12 @@ from knowstream.cases.case import Case
 from knowstream.run import record as kinds
 from knowstream.run.fingerprint import Description, version
 from knowstream.run.folder import Run
-from knowstream.run.ledger import INPUTS, OF_CASES
+from knowstream.run.ledger import INPUTS, OF_CASES, fields_of
 from knowstream.run.migrate import OldDescription
 from knowstream.run.reads import ANY, EVERY, Reads, Watched
 from knowstream.run.record import ABSENT, Cell, Record, Source, overlap, scope_of
+
+OWN = "list of cases"  # the name under which a script's own cases count as data
 
 
 class Code:
@@ -73,19 +75,36 @@ class Data:
     """
 
     def __init__(
-        self, values: dict[str, Any], cell: Cell, cases: list[Case], in_run: set[Any]
+        self,
+        given: dict[str, Any],
+        cell: Cell,
+        cases: list[Case],
+        in_run: set[Any],
+        has_own_cases: bool = False,
     ) -> None:
-        self.given, self.cell, self.cases, self.in_run = values, cell, cases, in_run
-        self.values = values | {"cases": cases, "columns": sorted(cell), EVERY: values}
-        self.by_case = {n for n, v in values.items() if type(v) is dict and v.keys() <= in_run}
+        """`in_run` are the `names_of` the run's cases. If the script has changed some of the
+        `cases`, they are its own, and count as data."""
+        self.given, self.cell, self.cases, self.in_run = given, cell, cases, in_run
+        own = {case.key: fields_of(case) for case in cases if has_own_cases}
+        self.values: dict[str, Any] = given | {
+            "cases": cases,
+            "columns": sorted(cell),
+            EVERY: given,
+            OWN: own,
+        }
+        self.by_case = {n for n, v in given.items() if type(v) is dict and v.keys() <= in_run}
+        self.by_case.add(OWN)
         self.hashes: dict[str, str] = {}  # by path
-        self.read: dict[str, None] = {}  # the paths, in the order in which they were first read
+        self.read: set[str] = set()  # the paths of the parts
         self.files: set[str] = set()
         self.note("columns")
+        for key in [ANY, *own]:
+            self.note(OWN, key)
 
     def watched(self) -> Watched:
         """The values, for the script to read."""
-        dicts = {name: Watched(self.given[name], partial(self.note, name)) for name in self.by_case}
+        names = self.by_case & self.given.keys()
+        dicts = {name: Watched(self.given[name], partial(self.note, name)) for name in names}
 
         def note_value(name: str) -> None:
             if name not in dicts:
@@ -96,7 +115,7 @@ class Data:
     def note(self, name: str, key: Any = EVERY) -> None:
         path = as_path(name) if key is EVERY else as_path(name, key)
         self.hash_of(path)  # now, before the script can change the value
-        self.read[path] = None
+        self.read.add(path)
 
     def note_all(self) -> None:
         for name, value in self.given.items():
@@ -107,8 +126,8 @@ class Data:
     def parts(self) -> dict[str, Any]:
         parts = {as_path(name): value for name, value in self.values.items()}
         for name in self.by_case:
-            parts[as_path(name, ANY)] = bool(self.given[name])
-            parts |= {as_path(name, key): entry for key, entry in self.given[name].items()}
+            parts[as_path(name, ANY)] = bool(self.values[name])
+            parts |= {as_path(name, key): entry for key, entry in self.values[name].items()}
         return parts
 
     def hash_of(self, path: str) -> str:

@@ -11,6 +11,7 @@ from knowstream.errors import NothingToDo, UserError
 from knowstream.hashing import digest
 from knowstream.model.tokens import Tokens
 from knowstream.run.answering import warn_of_unsuited_forms
+from knowstream.run.contents import Key
 from knowstream.run.derived import Derived
 from knowstream.run.engine import Engine
 from knowstream.run.experiment import SKIPPED, Measurement, Row
@@ -18,7 +19,7 @@ from knowstream.run.journal import Journal
 from knowstream.run.made_from import Code
 from knowstream.run.reads import watching
 from knowstream.run.record import Cell
-from knowstream.run.tables import Key, Request, Table, outdated
+from knowstream.run.tables import Request, Table, outdated
 
 Item = tuple[Tokens, list[Cell]]  # a case, and the cells to measure on it
 

@@ -135,7 +135,7 @@ def cause(changed: Iterable[Source]) -> str:
     question = json.loads(source.scope).get("id")
     if source.kind == DATA:
         name = json.loads(source.name)[0]
-        part = "data" if name == "*" else f"`{name}`"
+        part = "data" if name == "*" else name if " " in name else f"`{name}`"
         return f"was measured with other data: the experiment's {part} has changed"
     column = "a column" if source.name == "*" else f"the column `{source.name}`"
     return {

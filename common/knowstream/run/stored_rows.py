@@ -16,7 +16,7 @@ from knowstream.run.fingerprint import version
 from knowstream.run.made_from import Code
 from knowstream.run.measuring import Measurer
 from knowstream.run.record import Scopes, Source, cause
-from knowstream.run.tables import Unfinished, unfinished
+from knowstream.run.unfinished import Unfinished, unfinished
 
 
 class StoredRows:

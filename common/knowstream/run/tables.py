@@ -7,13 +7,12 @@ A cell is a dict of the column values that name an experiment, such as
 from __future__ import annotations
 
 import json
-import sys
 import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -24,57 +23,11 @@ from knowstream.files.chunk_files import joint_schema, newest_rows, write_chunks
 from knowstream.files.storage import read_about, read_parquet, write_parquet
 from knowstream.hashing import digest
 from knowstream.run import record as kinds
+from knowstream.run.contents import KEY, Contents, Key, Skips, stored_record_and_skips
 from knowstream.run.folder import Run
 from knowstream.run.made_from import MadeFrom
 from knowstream.run.parts import Parts
-from knowstream.run.record import Cell, Record, Scopes, Source, cause, overlap, scope_of
-
-Key = tuple[str, str, str]
-Skips = dict[tuple, str]  # the reason, by a case's key and a cell's label
-KEY = len(KEY_COLUMNS)
-
-
-class Contents:
-    """Which cases and cells a table has rows for, and which it has skipped.
-
-    A large table has millions, so each case is held once, with one bit for each cell.
-    """
-
-    def __init__(self, columns: list[str]) -> None:
-        """`columns` are those of the cells."""
-        self.columns = [*KEY_COLUMNS, *columns]
-        self.bits: dict[tuple, int] = {}  # by a cell's values
-        self.cases: dict[tuple, int] = {}
-        self.skips: Skips = {}
-
-    def add(self, names: Iterable[tuple]) -> None:
-        """Each name is a case's key, followed by a cell's values."""
-        for name in names:
-            bit = self.bits.setdefault(name[KEY:], 1 << len(self.bits))
-            self.cases[name[:KEY]] = self.cases.get(name[:KEY], 0) | bit
-
-    def names_in(self, rows: pd.DataFrame) -> Iterable[tuple]:
-        distinct = rows.reindex(columns=self.columns).drop_duplicates()
-        return zip(*(distinct[column].tolist() for column in self.columns), strict=True)
-
-    def add_stored(self, run: Run, table: str) -> None:
-        for rows in run.stored(table, self.columns):
-            self.add(self.names_in(rows))
-
-    def has(self, key: Key, cell: Cell) -> bool:
-        return bool(self.cases.get(key, 0) & self.bits.get(tuple(cell.values()), 0))
-
-    def reason(self, key: Key, cell: Cell) -> str | None:
-        return None if self.has(key, cell) else self.skips.get((*key, json.dumps(cell)))
-
-    def count_done(self, keys: Iterable[Key], cell: Cell) -> int:
-        return sum(self.has(key, cell) or bool(self.reason(key, cell)) for key in keys)
-
-    def has_rows_in(self, scopes: Scopes) -> bool:
-        cells = [dict(zip(self.columns[KEY:], values, strict=True)) for values in self.bits]
-        if any(overlap(scope, cell) for scope in scopes.cells for cell in cells):
-            return True
-        return any(key[0] in scopes.ids for key in self.cases)
+from knowstream.run.record import Cell, Record, Scopes, Source, cause, scope_of
 
 
 class Table:
@@ -285,56 +238,11 @@ class Request:
         return not any(self.left(table, case) for case in self.cases)
 
 
-class Unfinished(NamedTuple):
-    """An experiment that a command has begun, and that its table holds only in part. Short prompts
-    are measured first, so that part is no fair sample."""
-
-    table: str
-    cell: Cell
-    share: str  # such as "24 of 80 cases"
-
-
-def in_lines(experiments: list[Unfinished]) -> list[str]:
-    """A line for those that have got equally far, with the values that they share."""
-    cells: dict[tuple[str, str], list[Cell]] = {}
-    for experiment in experiments:
-        cells.setdefault((experiment.table, experiment.share), []).append(experiment.cell)
-    lines = []
-    for (table, share), (first, *others) in cells.items():
-        shared = [name for name in first if all(cell.get(name) == first[name] for cell in others)]
-        named = "".join(f", {name} {first[name]}" for name in shared)
-        lines.append(f"{table}{named}: {share}")
-    return lines
-
-
-def unfinished(run: Run, table: str) -> list[Unfinished]:
-    found = {}
-    for request in run.ledger.record(table)[0].begun:
-        contents = Contents(list(request["cells"][0]))
-        contents.add_stored(run, table)
-        contents.skips = stored_record_and_skips(run, table)[1]
-        keys = {case.key for case in run.cases}.intersection(map(tuple, request["cases"]))
-        for cell in request["cells"]:
-            done = contents.count_done(keys, cell)
-            if 0 < done < len(keys):
-                found[scope_of(cell)] = Unfinished(table, cell, f"{done} of {len(keys)} cases")
-    return list(found.values())
-
-
 def outdated(file: Path, changed: list[Source]) -> UserError:
     return UserError(
         f"{file} {cause(changed)}. Add --overwrite to replace the old rows, or --as NAME to keep "
         "both versions."
     )
-
-
-def stored_record_and_skips(run: Run, table: str) -> tuple[Record, Skips]:
-    record, has_skips = run.ledger.record(table)
-    if not has_skips:
-        return record, {}
-    rows = run.skips(table)[0].reindex(columns=[*KEY_COLUMNS, "cell", "reason"])
-    skips = rows.itertuples(index=False)
-    return record, {tuple(map(sys.intern, name)): sys.intern(why) for *name, why in skips}
 
 
 def merged(parts: Parts, record: Record, skips: Skips) -> list[Path]:

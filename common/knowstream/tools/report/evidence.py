@@ -23,7 +23,7 @@ from knowstream.run.folder import Run
 from knowstream.run.ledger import OF_CASES
 from knowstream.run.neurons import FEW_QUESTIONS
 from knowstream.run.record import cause
-from knowstream.run.tables import unfinished
+from knowstream.run.unfinished import unfinished
 from knowstream.tools.report.columns import SUBJECT_CORRUPTED
 
 ARTICLES = (["a"], ["an"], ["the"])

@@ -10,7 +10,7 @@ from knowstream.run.fingerprint import version
 from knowstream.run.folder import Run
 from knowstream.run.journal import stopped_commands
 from knowstream.run.record import CASES, CODE
-from knowstream.run.tables import in_lines, unfinished
+from knowstream.run.unfinished import in_lines, unfinished
 from knowstream.shipped import FILES
 
 
