@@ -22,7 +22,7 @@ from knowstream.model.measure import add_up
 from knowstream.results import stats
 from knowstream.run import sums
 from knowstream.run.folder import Run
-from knowstream.run.made_from import Code, Data, MadeFrom
+from knowstream.run.made_from import Code, Data, Hashes, MadeFrom
 from knowstream.run.reads import Reads
 from knowstream.run.record import CODE, Record
 from knowstream.run.tables import Table
@@ -130,7 +130,7 @@ def test_resamples_in_blocks_are_those_of_one_draw():
 
 def my_table(run):
     made_from = MadeFrom(
-        run, Code([], ["it's mine"], {}), [Data({}, {"edge": None}, [], set())], Reads()
+        run, Code([], ["it's mine"], {}), [Data({}, {"edge": None}, [], Hashes([]), False)], Reads()
     )
     return Table(run, "mine", made_from)
 

@@ -150,6 +150,15 @@ def test_a_file_from_which_01_chooses_passages_counts(edited, model, tmp_path):
     assert "Lima is warm." in (tmp_path / "run/cases.jsonl").read_text()
 
 
+def test_a_script_cannot_replace_its_own_rows(project):
+    again = """    other = ks.Experiment("mine", cases[1:], data | {"scale": 9}, arm="a")
+    step.measure([other], variants, trace, rows, alone=True)
+    step.report("""
+    project.script.write_text(project.script.read_text().replace("    step.report(", again))
+    assert "apart by a column" in project("--overwrite").stderr
+    assert len(table(project.run, "mine")) == 3
+
+
 def test_a_mistake_that_has_measured_nothing_does_not_stop_its_correction(project):
     project.write(factor="no_such_name")
     with pytest.raises(NameError):

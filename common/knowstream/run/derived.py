@@ -31,9 +31,10 @@ class Derived:
         self.written: dict[str, list[Source]] = {}
 
     def note(self, kind: str, file: Path) -> None:
-        """Everything that is written from now on is made from this file too."""
+        """Everything that is written from now on is made from this file too, as it is now."""
         name = self.run.name_of(file)
-        self.inputs[kind, name] = self.run.ledger.source(kind, name)
+        if (kind, name) not in self.inputs:
+            self.inputs[kind, name] = self.run.ledger.source(kind, name)
 
     def inputs_in_run(self) -> list[Source]:
         """The sources of rows that are measured now. Those stay right if a table only grows."""
@@ -44,7 +45,7 @@ class Derived:
         """This command has written a file that it had read before."""
         for kind, name in list(self.inputs):
             if name == self.run.name_of(file):
-                self.note(kind, file)
+                self.inputs[kind, name] = self.run.ledger.source(kind, name)
 
     def sources(self) -> list[Source]:
         ledger, count = self.run.ledger, len(self.run.cases)
@@ -61,9 +62,7 @@ class Derived:
         sources = sorted(s for s in [*self.sources(), *further] if s.name not in files)
         contents = {n: c.encode() if isinstance(c, str) else c for n, c in files.items()}
         with run.locked():
-            new = [
-                name for name, content in contents.items() if not holds(run.path / name, content)
-            ]
+            new = [name for name in contents if not holds(run.path / name, contents[name])]
             for name in new:
                 run.set_aside(name)
             record(run, files, sources)
@@ -77,7 +76,8 @@ class Derived:
 
     def close(self) -> None:
         """A command's own later work does not make its earlier files out of date."""
-        self.sources()  # `main` may have written a file that it had opened
+        for file in self.reads.files:  # `main` may have written a file that it had opened
+            self.renew(Path(file))
         for name, sources in self.written.items():
             renewed = sorted(self.inputs.get(source[:2], source) for source in sources)
             if renewed != sources:

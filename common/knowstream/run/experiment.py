@@ -16,7 +16,7 @@ from knowstream.model.tokens import Skip, Tokens
 from knowstream.model.variant import Variant
 from knowstream.run.engine import Engine
 from knowstream.run.fingerprint import fingerprint, version
-from knowstream.run.made_from import Code, Data, MadeFrom, names_of
+from knowstream.run.made_from import Code, Data, Hashes, MadeFrom
 from knowstream.run.reads import Reads, unwatched
 from knowstream.run.record import Cell, Source
 from knowstream.run.tables import Request
@@ -62,10 +62,8 @@ class Experiment:
 class WatchedExperiment(Experiment):
     """An experiment as `variants` and `rows` get it. It notes what they read."""
 
-    def __init__(self, experiment: Experiment, in_run: set[Any], has_own_cases: bool) -> None:
-        given = experiment.data, experiment.columns, experiment.cases
-        self._data = Data(*given, in_run, has_own_cases)
-        vars(self).update(vars(experiment) | vars(self), data=self._data.watched())
+    def __init__(self, experiment: Experiment, data: Data) -> None:
+        vars(self).update(vars(experiment), data=data.watched(), _data=data)
 
     @property
     def cases(self) -> list[Case]:  # type: ignore[override]
@@ -106,7 +104,7 @@ class Measurement:
         requests: dict[tuple, Request] = {}
         firsts: dict[str, Experiment] = {}
         is_own: dict[int, bool] = {}  # for each list of cases, whether `main` has changed one
-        in_run = names_of(self.engine.run.cases)
+        hashes = Hashes(self.engine.run.cases)
         for experiment in experiments:
             table, cases = experiment.table + suffix, experiment.cases
             name = json.dumps([table, experiment.columns])
@@ -115,8 +113,9 @@ class Measurement:
             if name not in self.experiments:
                 if id(cases) not in is_own:
                     is_own[id(cases)] = not all(map(self.engine.run.ledger.holds, cases))
-                self.experiments[name] = WatchedExperiment(experiment, in_run, is_own[id(cases)])
-                self.data.setdefault(table, []).append(self.experiments[name]._data)
+                data = Data(experiment.data, experiment.columns, cases, hashes, is_own[id(cases)])
+                self.experiments[name] = WatchedExperiment(experiment, data)
+                self.data.setdefault(table, []).append(data)
                 same = table, tuple(case.key for case in cases)
                 request = requests.setdefault(same, Request(table, cases, []))
                 request.cells.append(experiment.columns)

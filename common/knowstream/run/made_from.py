@@ -67,6 +67,23 @@ def as_path(*keys: Any) -> str:
     return json.dumps(keys, default=str)
 
 
+class Hashes:
+    """Of the data of some experiments, which often share one large value."""
+
+    def __init__(self, cases: Iterable[Case]) -> None:
+        """`cases` are the run's."""
+        self.names = names_of(cases)
+        self.found: dict[int, tuple[Any, str]] = {}  # by a value's id
+        self.files: set[str] = set()
+
+    def of(self, value: Any) -> str:
+        if id(value) not in self.found:
+            description = Description()
+            self.found[id(value)] = value, description.hash(value)
+            self.files |= description.files
+        return self.found[id(value)][1]
+
+
 class Data:
     """One experiment's data, and a hash of each part that the script has read.
 
@@ -75,28 +92,17 @@ class Data:
     """
 
     def __init__(
-        self,
-        given: dict[str, Any],
-        cell: Cell,
-        cases: list[Case],
-        in_run: set[Any],
-        has_own_cases: bool = False,
+        self, given: dict[str, Any], cell: Cell, cases: list[Case], hashes: Hashes, is_own: bool
     ) -> None:
-        """`in_run` are the `names_of` the run's cases. If the script has changed some of the
-        `cases`, they are its own, and count as data."""
-        self.given, self.cell, self.cases, self.in_run = given, cell, cases, in_run
-        own = {case.key: fields_of(case) for case in cases if has_own_cases}
-        self.values: dict[str, Any] = given | {
-            "cases": cases,
-            "columns": sorted(cell),
-            EVERY: given,
-            OWN: own,
-        }
-        self.by_case = {n for n, v in given.items() if type(v) is dict and v.keys() <= in_run}
+        """If the script has changed some of the `cases`, that list `is_own`, and counts as data."""
+        self.given, self.cell, self.cases, self.hashes = given, cell, cases, hashes
+        own = {case.key: fields_of(case) for case in cases if is_own}
+        self.values: dict[str, Any] = {**given, "cases": cases, "columns": sorted(cell)}
+        self.values |= {EVERY: given, OWN: own}
+        dicts = {name: value for name, value in self.values.items() if type(value) is dict}
+        self.by_case = {name for name in dicts.keys() - {EVERY} if hashes.names >= set(dicts[name])}
         self.by_case.add(OWN)
-        self.hashes: dict[str, str] = {}  # by path
-        self.read: set[str] = set()  # the paths of the parts
-        self.files: set[str] = set()
+        self.read: dict[str, str] = {}  # the hash of each part, by its path
         self.note("columns")
         for key in [ANY, *own]:
             self.note(OWN, key)
@@ -114,8 +120,7 @@ class Data:
 
     def note(self, name: str, key: Any = EVERY) -> None:
         path = as_path(name) if key is EVERY else as_path(name, key)
-        self.hash_of(path)  # now, before the script can change the value
-        self.read.add(path)
+        self.read[path] = self.hash_of(path)
 
     def note_all(self) -> None:
         for name, value in self.given.items():
@@ -131,15 +136,11 @@ class Data:
         return parts
 
     def hash_of(self, path: str) -> str:
-        if path not in self.hashes:
-            description = Description()
-            self.hashes[path] = description.hash(self.parts[path]) if path in self.parts else ABSENT
-            self.files |= description.files
-        return self.hashes[path]
+        return self.hashes.of(self.parts[path]) if path in self.parts else ABSENT
 
     @cached_property
     def not_asked_for(self) -> set[str]:
-        return {as_path(name) for name in self.in_run - names_of(self.cases)}
+        return {as_path(name) for name in self.hashes.names - names_of(self.cases)}
 
     def has_changed(self, source: Source) -> bool:
         """A smaller --limit leaves the entries of other cases out, which changes none of them."""
@@ -193,7 +194,7 @@ class MadeFrom:
         for name in ids:
             sources.add(ledger.source(kinds.QUESTION, id=name))
             sources.update(ledger.source(kinds.COLUMN, c, id=name) for c in self.reads.columns)
-        named = self.code.files.union(*(some.files for some in self.data))
+        named = self.code.files.union(*(some.hashes.files for some in self.data))
         for file in self.reads.files | {file for file in named if Path(file).is_file()}:
             self.opened.setdefault(file, ledger.file_hash(Path(file)))
         for scope in self.methods:
@@ -201,7 +202,7 @@ class MadeFrom:
             sources.update(Source(kinds.OPENED, *file, scope) for file in self.opened.items())
         for some in self.data:
             scope = scope_of(some.cell)
-            sources.update(Source(kinds.DATA, path, some.hashes[path], scope) for path in some.read)
+            sources.update(Source(kinds.DATA, *part, scope) for part in some.read.items())
             sources.update(source._replace(scope=scope) for source in self.inputs)
         return sources
 

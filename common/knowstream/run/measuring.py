@@ -16,9 +16,9 @@ from knowstream.run.derived import Derived
 from knowstream.run.engine import Engine
 from knowstream.run.experiment import SKIPPED, Measurement, Row
 from knowstream.run.journal import Journal
-from knowstream.run.made_from import Code
+from knowstream.run.made_from import Code, MadeFrom
 from knowstream.run.reads import watching
-from knowstream.run.record import Cell
+from knowstream.run.record import CODE, DATA, Cell, Record
 from knowstream.run.tables import Request, Table, outdated
 
 Item = tuple[Tokens, list[Cell]]  # a case, and the cells to measure on it
@@ -47,6 +47,7 @@ class Measurer:
             for name in dict.fromkeys(request.table for request in requests):
                 locks.enter_context(turns.claimed(name))
                 made_from = method.made_from(name, self.derived.inputs_in_run())
+                self.refuse_second_version(name, made_from)
                 tables[name] = Table(self.run, name, made_from, attempt)
             self.tables |= tables
             self.journal.attempts += [table.parts for table in tables.values() if attempt]
@@ -77,6 +78,16 @@ class Measurer:
             self.unmerged += asked
             if turns.shard.count == 1 and not options.dry_run:
                 self.merge_all()
+
+    def refuse_second_version(self, name: str, made_from: MadeFrom) -> None:
+        """With --overwrite, a script's second version of some rows would replace its first."""
+        earlier = {table.made_from for _, table in self.asked if table.name == name}
+        sources = {source for some in earlier for source in some.present(())}
+        if any(map(made_from.has_changed, Record(sources).of_kind(CODE, DATA))):
+            raise UserError(
+                f"This script measures {name} twice under the same columns, but with other data or "
+                "code. Tell the experiments apart by a column; for other code, by `method`."
+            )
 
     def plan(
         self, asked: list[tuple[Request, Table]], ids: set[str], method: Measurement

@@ -138,15 +138,12 @@ class Table:
         """Rows that have no record of their data or their cases count as made from today's."""
         recorded = {source.scope for source in record.of_kind(kinds.DATA, kinds.QUESTION)}
         for data in self.made_from.data:
-            if (
-                scope_of(data.cell) not in recorded
-                and tuple(data.cell.values()) in self.contents.bits
-            ):
+            has_rows = tuple(data.cell.values()) in self.contents.bits
+            if has_rows and scope_of(data.cell) not in recorded:
                 data.note_all()
         ids = {key[0] for key in self.contents.cases}
-        record.sources |= self.made_from.present(
-            n for n in ids if scope_of({"id": n}) not in recorded
-        )
+        unrecorded = [name for name in ids if scope_of({"id": name}) not in recorded]
+        record.sources |= self.made_from.present(unrecorded)
         self.made_from.renew(record)
         if not self.attempt:
             record.begun = [request for request in record.begun if not self.is_done(request)]
