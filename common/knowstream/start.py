@@ -90,14 +90,15 @@ def script(name: str, doc: str | None, analysis: bool = True) -> Callable[[Any],
         def start(**given: Any) -> None:
             names = {field.name for field in fields(Options)} & given.keys() - taken
             shared = {option: given.pop(option) for option in sorted(names)}
-            script_text.PINNED.clear()
-            script_text.pin(file, text)
+            script_text.begin_command(file, text)
             with declaring(shared.get("encoding")), calling(shared["dry_run"]) as caller:
                 step = Step(name, Options(**shared, caller=caller), given, function)
                 caller.step = step
                 if analysis and step.options.untrained:
                     step.turn_to_untrained()
-                step.closing.is_released = lambda: shipped.has_released_code(name, main)
+                step.closing.is_released = functools.cache(
+                    lambda: shipped.has_released_code(name, main)
+                )
                 with step.running():
                     main(step, **given)
                 if step.options.untrained and not analysis:

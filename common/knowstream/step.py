@@ -24,6 +24,7 @@ from knowstream.cases.rows import Columns
 from knowstream.errors import NothingToDo, Stopped, UserError, warn
 from knowstream.files.chunks import Chunks
 from knowstream.files.storage import stamp, with_categories
+from knowstream.hashing import digest
 from knowstream.results import groups, selection, stages, stats
 from knowstream.results.closing import Closing
 from knowstream.results.counts import Counts
@@ -66,6 +67,7 @@ class Step:
         self.closing = Closing()
         self.reads = Reads()  # what `main` reads by itself
         self.files_opened: set[str] = set()  # by the functions that measure
+        self.emptied: set[Any] = set()  # the script's cached functions
         self.is_settled = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -120,6 +122,7 @@ class Step:
     def stored(self) -> StoredRows:
         return StoredRows(self.measurer, self.main.__globals__, self.spans)
 
+    @cached_property
     def code(self) -> str:
         """The fingerprint of the whole script, from which its summaries are made."""
         try:
@@ -133,7 +136,7 @@ class Step:
         draws = options.caller.draws and not options.dry_run
         outputs = Outputs(self.derived, options.key_source, draws, options.split, options.version)
         outputs.redraws = options.redraw
-        outputs.script = self.journal.record_script(self.run, self.code(), self.suffix)
+        outputs.script = self.journal.record_script(self.run, self.code, self.suffix)
         outputs.unfinished = self.stored.unfinished
         outputs.experiments = self.experiments
         return outputs
@@ -235,6 +238,7 @@ class Step:
                 self.journal.not_taken[case.key] = f"whose {case.condition} case --conditions omits"
             elif case.kind == "question" and not case.subject and case.condition in subjects:
                 self.journal.not_taken[case.key] = "with no subject"
+        self.stored.offered.append({case.key for case in chosen})
         return chosen
 
     def add_span(self, name: str, positions: Callable) -> None:
@@ -306,7 +310,18 @@ class Step:
         """A column that `main` has read may have chosen the cases, so it counts as read. So does a
         file that an earlier measurement has opened, which the script may have kept."""
         reads = Reads(set(self.reads.columns), self.files_opened)
-        return Measurement(self.engine, variants, trace, spans=self.spans, reads=reads, **how)
+        how |= {"spans": self.spans, "reads": reads, "script": self.own_script()}
+        method = Measurement(self.engine, variants, trace, **how)
+        for cached in method.code.caches - self.emptied:  # so that it opens its files again
+            cached.cache_clear()
+            self.emptied.add(cached)
+        return method
+
+    def own_script(self) -> str:
+        """A hash of the script and of the files that `main` has opened; empty if it is released."""
+        if self.closing.is_released():
+            return ""
+        return digest(self.code, [stamp(Path(file)) for file in sorted(self.reads.files)])
 
     def select_neurons(
         self,
@@ -519,7 +534,7 @@ class Step:
         for line in in_lines(self.stored.unfinished):
             warn(
                 f"an experiment is unfinished ({line}). Short prompts are measured first, so "
-                "finish its command before you quote it."
+                "finish its command before you quote it. `knowstream report` gives that command."
             )
 
     def conclude(

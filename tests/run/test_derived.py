@@ -79,6 +79,9 @@ def test_a_summary_goes_aside_when_its_table_grows_and_is_deleted_once_it_is_mad
         ks.Results(run).summary("logit_lens_summary")
     succeed(*start)
     assert (run / summary).exists() and not [*run.glob(".state/replaced/*.csv")]
+    (run / "logit_lens.parquet").unlink()  # to save room
+    succeed("saliency", "--run", run, "--limit", 1)
+    assert (run / summary).exists()
 
 
 @pytest.mark.usefixtures("no_figures")
@@ -92,6 +95,17 @@ def test_an_edited_scripts_rows_are_named_and_never_subtracted(run, edited, tmp_
     assert "other code" in succeed("compare", other, run, "--out", tmp_path / "both")
     assert not (tmp_path / "both/differences.csv").exists()
     assert "change_mean" not in pd.read_csv(tmp_path / "both/claims.csv")
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_rows_from_an_edited_mains_data_count_as_edited_until_the_released_script_agrees(
+    run, edited
+):
+    edited("attention_flow", ("Attention flow: weights", "My title: weights"))("--run", run)
+    assert "edited" in claims_of(run).note["W1"]
+    assert "edited script" in refused("robustness", "--run", run, "--claims", "W1")
+    assert "measured already" in succeed("attention-flow", "--run", run)
+    assert "edited" not in claims_of(run).note["W1"]
 
 
 @pytest.mark.usefixtures("no_figures")
@@ -228,6 +242,8 @@ def test_other_attributes_in_the_file_of_facts_are_refused(with_a_choice, tmp_pa
     assert "file of facts has changed" in refused(*with_a_choice)
     file.write_text(text)
     assert "other-subjects: undecided" in succeed(*with_a_choice)
+    write_rows(file, [row | {"attribute": f"{row['attribute']}s"} for row in rows])
+    assert "file of facts has changed" in refused(*with_a_choice)
 
 
 def test_overwrite_keeps_a_choice_until_the_new_one_is_whole(with_a_choice, tmp_path, monkeypatch):

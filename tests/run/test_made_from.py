@@ -1,5 +1,6 @@
 """Rows are used only while their code, data, files, columns and model are the same."""
 
+import functools
 import json
 import runpy
 import shutil
@@ -12,10 +13,14 @@ import torch
 from click.testing import CliRunner
 from nnsight.modeling.transformers import TransformersModel
 from safetensors.torch import save_file
+from transformers.models.llama import modeling_llama
 
 import knowstream as ks
-from helpers import ROOT, contents, info_of, refused, succeed, table
+import tiny
+from helpers import ROOT, contents, info_of, quick_only, refused, succeed, table
 from knowstream.model.identity import identify
+from knowstream.run.fingerprint import fingerprint
+from knowstream.tools.in_memory import identity_in_memory
 from own_script import Project
 from released_runs import counting_passes
 
@@ -159,6 +164,88 @@ def test_a_script_cannot_replace_its_own_rows(project):
     assert len(table(project.run, "mine")) == 3
 
 
+def rewritten(project, old, new, before=""):
+    text = project.script.read_text()
+    assert old in text
+    project.script.write_text(before + text.replace(old, new))
+
+
+def summary_n(project):
+    return pd.read_csv(project.run / "mine_summary.csv").n.item()
+
+
+def test_cases_that_main_no_longer_takes_are_in_no_mean(project):
+    project()
+    rewritten(project, "    of_case =", "    cases = cases[1:]\n    of_case =")
+    assert "no longer takes" in project().stderr and summary_n(project) == 2
+    assert len(ks.Results(project.run).table("mine")) == 2 < len(table(project.run, "mine"))
+    project.write()
+    assert "measured already" in project().stdout and summary_n(project) == 3
+    assert project("--limit", 1).exit_code == 0 and summary_n(project) == 3
+    rewritten(project, "    of_case =", "    cases = cases[1:]\n    of_case =")
+    project("--overwrite")
+    assert len(table(project.run, "mine")) == summary_n(project) == 2
+
+
+OFFSET = 'float((HERE / "offset.txt").read_text())'
+
+
+def test_a_file_behind_a_cache_counts_although_main_has_read_it_first(project):
+    rewritten(project, OFFSET, "load()")
+    rewritten(project, "def variants", f"@cache\ndef load(): return {OFFSET}\ndef variants")
+    rewritten(project, "    cases =", "    load()\n    cases =", "from functools import cache")
+    main = runpy.run_path(str(project.script))["main"]
+    for offset, options, code in ((0, (), 0), (1, (), 1), (1, ("--overwrite",), 0), (2, (), 1)):
+        (project.folder / "offset.txt").write_text(str(offset))
+        assert CliRunner().invoke(main, project.arguments(*options)).exit_code == code
+    project.write(offset=1)
+    assert values(project.run) == fresh_values(project)
+
+
+READS = {
+    "memmap": 'float(np.memmap(HERE / "n.bin", "uint8")[0])',
+    "built name": 'float(load_file(HERE / f"{experiment.arm}.safetensors")["n"])',
+    "listing": 'len(list((HERE / "folder").glob("*")))',
+    "environment": 'float(os.environ["MY_OFFSET"])',
+}
+
+
+@pytest.mark.parametrize("way", READS)
+def test_other_ways_to_read_count_too(project, way, monkeypatch):
+    imports = "import os, numpy as np\nfrom safetensors.torch import load_file"
+    rewritten(project, OFFSET, READS[way], imports)
+    (project.folder / "folder").mkdir()
+    for number, code in ((1, 0), (1, 0), (2, 1)):
+        (project.folder / "n.bin").write_bytes(bytes([number]))
+        save_file({"n": torch.tensor(number)}, project.folder / "a.safetensors")
+        (project.folder / f"folder/{number}").touch()
+        monkeypatch.setenv("MY_OFFSET", str(number))
+        assert project().exit_code == code
+
+
+def test_a_file_counts_only_for_the_experiments_that_were_measured_with_it(project):
+    for arm, offset in (("a", 1), ("b", 2), ("b", 3)):
+        project.write(arm=arm)
+        rewritten(project, '"offset.txt"', 'f"{experiment.arm}.txt"')
+        (project.folder / f"{arm}.txt").write_text(str(offset))
+        assert project("--overwrite").exit_code == 0
+    assert {*table(project.run, "mine").arm} == {"a", "b"}
+    (project.folder / "a.txt").write_text("9")
+    assert "a.txt, which has changed" in project().stderr
+    assert {*pd.read_csv(project.run / "mine_summary.csv").arm} == {"b"}
+
+
+def test_data_that_a_command_cannot_check_is_named(project):
+    project()
+    project.write(arm="b", scale=3)
+    assert '{"arm": "a"}, whose data came from another version' in project().stderr
+
+
+def test_an_object_that_data_holds_twice_is_told_from_another():
+    first, second = torch.zeros(2), torch.ones(2)
+    assert fingerprint([first, second, first]) != fingerprint([first, second, second])
+
+
 def test_a_mistake_that_has_measured_nothing_does_not_stop_its_correction(project):
     project.write(factor="no_such_name")
     with pytest.raises(NameError):
@@ -177,15 +264,16 @@ def test_an_edit_between_two_runs_in_ipython(project):
     assert values(project.run, "mine-raw") == fresh_values(project) != values(project.run)
 
 
-def test_a_module_that_was_edited_and_not_reloaded_is_refused(project, monkeypatch):
+@pytest.mark.parametrize("edit", [("1", "22"), ("+ ", "* 3 + ")], ids=["constant", "function"])
+def test_a_module_that_was_edited_and_not_reloaded_is_refused(project, monkeypatch, edit):
     helper = project.folder / "my_helper.py"
-    helper.write_text("def factor():\n    return 1\n")
+    helper.write_text("K = 1\ndef factor():\n    return K + K\n")
     monkeypatch.syspath_prepend(project.folder)
     monkeypatch.delitem(sys.modules, "my_helper", raising=False)
     project.write(factor="my_helper.factor()")
     project.script.write_text("import my_helper" + project.script.read_text())
     assert project().exit_code == 0
-    helper.write_text("def factor():\n    return 22\n")
+    helper.write_text(helper.read_text().replace(*edit))
     assert "has changed since Python loaded it" in project("--as", "new").stderr
     del sys.modules["my_helper"]
     assert "other code" in project().stderr
@@ -268,6 +356,35 @@ def test_a_model_that_was_changed_in_memory_gets_no_old_rows(model, run, change)
     CHANGES[change](net)
     with pytest.raises(ks.UserError, match="has changed since"):
         ks.analyse("logit_lens", net, run=run, limit=1)
+
+
+def test_a_patched_library_is_another_model(model, run, monkeypatch):
+    forward = modeling_llama.LlamaMLP.forward
+    halved = functools.wraps(forward)(lambda self, states: forward(self, states) / 2)
+    for patch in (
+        (modeling_llama, "apply_rotary_pos_emb", lambda q, k, *_, **__: (q, k)),
+        (modeling_llama.LlamaMLP, "forward", halved),
+    ):
+        with monkeypatch.context() as patched, pytest.raises(ks.UserError, match="has changed"):
+            patched.setattr(*patch)
+            ks.analyse("logit_lens", loaded(model), run=run, limit=1)
+
+
+def test_a_tensor_that_a_hook_reads_is_part_of_the_model(model, own_cases, tmp_path):
+    net = loaded(model)
+    mlp = net._module.model.layers[0].mlp
+    mlp.mask = torch.ones(1)
+    mlp.register_forward_hook(lambda module, _, output: output * module.mask)
+    ks.analyse("logit_lens", net, own_cases, tmp_path, max_new_tokens=2)
+    mlp.mask.zero_()
+    with pytest.raises(ks.UserError, match="has changed"):
+        ks.analyse("logit_lens", net, run=tmp_path)
+
+
+@pytest.mark.parametrize("family", quick_only(["gemma-3"], tiny.DENSE, ["gemma-3", "gpt-2"]))
+def test_an_unchanged_model_in_memory_is_its_checkpoint(model_of, family):
+    folder = model_of(family)
+    assert identity_in_memory(loaded(folder), str(folder), False) == identify(str(folder), None)
 
 
 def gates_file(run, folder):

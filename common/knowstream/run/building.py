@@ -23,6 +23,8 @@ from knowstream.run.journal import Journal
 from knowstream.run.parts import Parts
 from knowstream.run.reads import Reads, watching
 
+OTHER_INPUT = "other rows, options, code or a seed"
+
 
 @dataclass
 class Supply:
@@ -52,7 +54,7 @@ def update_cases(engine: Engine, journal: Journal, supply: Supply) -> Engine:
     changes = engine.differences()
     changed = next((case for case in run.cases if origins.get(case.id) != case.origin), None)
     if changed is not None:
-        changes.append(f"other rows, options, code or a seed (first seen at {changed.id})")
+        changes.append(f"{OTHER_INPUT} (first seen at {changed.id})")
     if file := changed_file(run, run.info.get("opened", {})):
         changes.append(f"another {file}")
     if not run.info and (run.path / "cases.jsonl").exists():

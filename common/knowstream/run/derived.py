@@ -51,7 +51,11 @@ class Derived:
         ledger, count = self.run.ledger, len(self.run.cases)
         for file in map(Path, self.reads.files):
             name = self.run.name_of(file)
-            if not Path(name).is_absolute() and name not in ("run.json", "cases.jsonl"):
+            if (
+                not Path(name).is_absolute()
+                and name not in ("run.json", "cases.jsonl")
+                and file.is_file()
+            ):
                 self.note(kinds.FILE, file)
         columns = [ledger.source(kinds.CASES_COLUMN, c, cases=count) for c in self.reads.columns]
         return [ledger.source(kinds.CASES, cases=count), *columns, *self.inputs.values()]

@@ -83,6 +83,7 @@ class Measurement:
         instead: str = "",
         spans: dict[str, Callable[[Tokens], Iterable[int]]] | None = None,
         reads: Reads | None = None,
+        script: str = "",
         **how: Any,
     ) -> None:
         self.engine, self.variants, self.make_rows = engine, variants, rows
@@ -91,6 +92,7 @@ class Measurement:
         flags = sorted(name for name in how if how[name] is True)
         self.code = Code([variants, trace, rows], flags, self.spans)
         self.reads = reads or Reads()
+        self.script = script  # a hash of the script, unless it is a released one
         self.settings["edited"] = edited = bool(version(self.code.hash))
         if how.get("additive") is True and edited:
             self.settings["additive"] = False  # an edit may have made a sum into something else
@@ -127,7 +129,9 @@ class Measurement:
 
     def made_from(self, table: str, inputs: Iterable[Source] = ()) -> MadeFrom:
         others = [source for source in inputs if source.name != f"{table}.parquet"]
-        return MadeFrom(self.engine.run, self.code, self.data[table], self.reads, others)
+        return MadeFrom(
+            self.engine.run, self.code, self.data[table], self.reads, others, self.script
+        )
 
     def job_name(self) -> str:
         """All that a remote job's results depend on, beside its cases."""

@@ -12,6 +12,7 @@ import dis
 import hashlib
 import importlib.util
 import inspect
+import os
 import re
 import sys
 import sysconfig
@@ -25,8 +26,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from knowstream.errors import UserError
 from knowstream.hashing import digest
-from knowstream.run.script_text import codes_in, text_of
+from knowstream.run.script_text import codes_in, refuse_edited_module, text_of
 
 PACKAGE = Path(__file__).resolve().parent.parent
 LIBRARIES = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")]
@@ -69,15 +71,18 @@ class Description:
     """Turns code and data into plain values that change if what they do or hold changes."""
 
     def __init__(self) -> None:
-        self.seen: dict[int, Any] = {}
-        self.files: set[str] = set()  # those of `READ_NATIVELY` whose names it has come across
+        self.seen: dict[int, tuple[int, Any]] = {}  # by id, each object with its number
+        self.names: set[str] = set()  # the texts that it has come across and that may be paths
+        self.caches: set[Any] = set()  # the user's functions that have a `functools.cache`
 
     def hash(self, *things: Any) -> str:
         return digest(self.of(things))
 
     def of(self, thing: Any) -> Any:
-        if isinstance(thing, str | Path):
-            self.note_file(str(thing))
+        if isinstance(thing, Path):
+            self.names.add(str(thing))
+        if isinstance(thing, str):
+            self.note_file(thing)
         if isinstance(thing, bool | int | float | str | bytes | range | re.Pattern | None):
             return repr(thing)
         if isinstance(thing, list | tuple | dict):
@@ -85,8 +90,10 @@ class Description:
         if isinstance(thing, set | frozenset):
             return [self.of(part) for part in sorted(thing, key=repr)]
         if id(thing) in self.seen:
-            return "seen"
-        self.seen[id(thing)] = thing
+            return self.of_seen(self.seen[id(thing)][0])
+        self.seen[id(thing)] = len(self.seen), thing
+        if hasattr(type(thing), "cache_clear") and not is_library(inspect.unwrap(thing)):
+            self.caches.add(thing)
         if isinstance(thing, partial):
             return self.of((thing.func, thing.args, thing.keywords))
         if isinstance(thing, ModuleType):
@@ -100,9 +107,23 @@ class Description:
             return thing.__name__ if is_library(thing) else self.of([thing.__bases__, members])
         return self.of_object(thing)
 
+    def of_seen(self, number: int) -> Any:
+        return ["seen", number]
+
     def note_file(self, name: str) -> None:
-        if name.endswith(READ_NATIVELY):
-            self.files.add(name)
+        if "/" in name or name.endswith(READ_NATIVELY):
+            self.names.add(name)
+
+    def files(self) -> set[str]:
+        """The files of `READ_NATIVELY` that the code names. If it builds their names, then all such
+        files in the folders that it names."""
+        named = {name for name in self.names if name.endswith(READ_NATIVELY)}
+        files = set(filter(os.path.isfile, named))
+        suffixes = {name.rpartition(".")[2] for name in named - files} - {"parquet"}
+        for folder in {".", *self.names, *map(os.path.dirname, self.names)} if suffixes else ():
+            if os.path.isdir(folder):  # noqa: PTH112  # A text can be too long for `Path`.
+                files.update(str(f) for s in suffixes for f in Path(folder).glob(f"*.{s}"))
+        return files
 
     def of_object(self, thing: Any) -> Any:
         torch = sys.modules.get("torch")
@@ -111,6 +132,13 @@ class Description:
             return [list(thing.shape), str(thing.dtype), bytes_hash(thing)]
         if isinstance(thing, pd.Series | pd.DataFrame):
             return self.of(pd.DataFrame(thing).to_dict("split"))
+        if type(thing).__name__ == "safe_open":
+            raise UserError(
+                "knowstream cannot tell when the file of a `safe_open` has changed. Give your "
+                "functions its tensors instead, from `load_file`."
+            )
+        if isinstance(file := getattr(thing, "filename", None), str):  # as of an open HDF5 file
+            self.note_file(file)
         return self.of_any_object(thing)
 
     def of_any_object(self, thing: Any) -> Any:
@@ -152,7 +180,14 @@ class Description:
         reached = named_in(used, names_in(code) | imported.keys())
         enclosed = inspect.getclosurevars(function).nonlocals
         parts = [reached, function.__defaults__, function.__kwdefaults__, enclosed]
-        return [syntax(definitions) or code.co_code.hex(), self.of(parts)]
+        return [syntax(definitions) or code.co_code.hex(), self.of(parts), *self.environment(code)]
+
+    def environment(self, code: CodeType) -> list[Any]:
+        """The environment variables that the code names, if it reads any."""
+        if not names_in(code) & {"environ", "getenv"}:
+            return []
+        texts = {str(constant) for inner in codes_in(code) for constant in inner.co_consts}
+        return [[name, os.environ[name]] for name in sorted(texts & set(os.environ))]
 
     def globals_in(self, code: CodeType) -> set[str]:
         """`model.trace` names an attribute, and not the script's function `trace`."""
@@ -193,6 +228,7 @@ def named_in(scope: dict[str, Any], names: set[str], above: tuple = ()) -> dict[
     reached = {name: scope[name] for name in sorted(names) if name in scope}
     for name, thing in reached.items():
         if isinstance(thing, ModuleType) and not is_library(thing) and thing not in above:
+            refuse_edited_module(vars(thing))
             reached[name] = named_in(vars(thing), names, (*above, thing))
     return reached
 

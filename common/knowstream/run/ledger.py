@@ -20,6 +20,7 @@ from knowstream.run.record import ABSENT, UNPINNED, Record, Source, scope_of
 
 OF_CASES = (kinds.MODEL, kinds.QUESTION, kinds.COLUMN)
 INPUTS = (kinds.FILE, kinds.EDITION)
+OUTDATED = "outdated"  # the hash of a file whose own sources have changed
 EMPTY: tuple[Any, ...] = (None, "", [], {})
 
 
@@ -46,6 +47,9 @@ class Ledger:
         return self.of_files[what, files[0]][1]
 
     def file_hash(self, file: Path) -> str:
+        """Of a file's content, or of the names in a folder."""
+        if file.is_dir():
+            return digest(sorted(entry.name for entry in file.iterdir()))
         if not file.is_file():
             return ABSENT
         return str(self.remembered("hash", [file], lambda: file_hash(file)[:16]))
@@ -117,12 +121,15 @@ class Ledger:
         return self.hash_of_cases(source.scope, source.name if is_column else None)
 
     def input_hash(self, source: Source, above: tuple[str, ...]) -> str:
-        """A file that is out of date makes everything out of date that is made from it."""
+        """A file that is out of date makes everything out of date that is made from it. One that is
+        merely missing does not: it may have been deleted to save room."""
         name, file = source.name, self.run.path / source.name
-        if Path(name).is_absolute():  # Elsewhere, a file may be missing as the run was moved.
-            return self.file_hash(file) if file.is_file() else source.hash
-        if not file.is_file() or (name not in above and not self.is_current(name, above)):
-            return ABSENT
+        if name not in above and not self.is_current(name, above):
+            return OUTDATED
+        if not file.is_file():
+            return source.hash or ABSENT
+        if Path(name).is_absolute():
+            return self.file_hash(file)
         if file.suffix != ".parquet" or self.sources_of(name):
             return self.file_hash(file)
         record, _ = self.record(name.removesuffix(".parquet"))
@@ -131,7 +138,7 @@ class Ledger:
             return digest(record.edition, sorted(self.changed(record.of_kind(*OF_CASES))))
         inputs = () if name in above else INPUTS
         changed = self.changed(record.of_kind(*OF_CASES, *inputs), (*above, name))
-        return digest(self.file_hash(file), sorted(changed))
+        return digest(self.file_hash(file), sorted(changed + record.of_kind(kinds.DROPPED)))
 
     def source(self, kind: str, name: str = "", **scope: Any) -> Source:
         """A source with its present hash."""
@@ -146,7 +153,7 @@ class Ledger:
     def outdated(self, table: str) -> list[Source]:
         """The changed sources of a table's rows, as far as the folder alone can tell."""
         record, _ = self.record(table)
-        return self.changed(record.of_kind(*OF_CASES, *INPUTS))
+        return self.changed(record.of_kind(*OF_CASES, *INPUTS)) + record.of_kind(kinds.DROPPED)
 
     def sources_of(self, file: str) -> list[Source]:
         """What a derived file was made from. It is empty for any other file."""

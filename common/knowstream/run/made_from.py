@@ -15,7 +15,7 @@ from knowstream.run.folder import Run
 from knowstream.run.ledger import INPUTS, OF_CASES, fields_of
 from knowstream.run.migrate import OldDescription
 from knowstream.run.reads import ANY, EVERY, Reads, Watched
-from knowstream.run.record import ABSENT, Cell, Record, Source, overlap, scope_of
+from knowstream.run.record import ABSENT, Cell, Record, Source, overlap, scope_of, scope_of_case
 
 OWN = "list of cases"  # the name under which a script's own cases count as data
 
@@ -29,7 +29,8 @@ class Code:
         self.parts = [*functions, *flags, *spans.items()]
         description = Description()
         self.hash = description.hash(*self.parts)
-        self.files = description.files
+        self.files = description.files()
+        self.caches = description.caches
         names = [name_in_script(function) for function in functions]
         self.name = json.dumps([names, flags]) if all(names) else ""
 
@@ -80,7 +81,7 @@ class Hashes:
         if id(value) not in self.found:
             description = Description()
             self.found[id(value)] = value, description.hash(value)
-            self.files |= description.files
+            self.files |= description.files()
         return self.found[id(value)][1]
 
 
@@ -155,9 +156,17 @@ class MadeFrom:
     """What a command measures one table from."""
 
     def __init__(
-        self, run: Run, code: Code, data: list[Data], reads: Reads, inputs: Iterable[Source] = ()
+        self,
+        run: Run,
+        code: Code,
+        data: list[Data],
+        reads: Reads,
+        inputs: Iterable[Source] = (),
+        script: str = "",
     ) -> None:
-        """`inputs` are the run's files that the script has read before."""
+        """`inputs` are the run's files that the script has read before. `script` is a hash of the
+        script, or empty for a released one."""
+        self.script = script
         self.run, self.code, self.data, self.reads, self.inputs = run, code, data, reads, [*inputs]
         # Each value of a column `method` may have its own code.
         self.methods = {scope_of(method_of(some.cell)) for some in data}
@@ -173,11 +182,10 @@ class MadeFrom:
     def has_changed(self, source: Source) -> bool:
         if source.kind == kinds.DATA:
             return any(some.has_changed(source) for some in self.data_of(source))
-        if not self.is_of_our_method(source):
-            return False
         if source.kind == kinds.CODE:
-            return not self.code.has_measured(source.hash)
-        return source.hash != self.run.ledger.file_hash(Path(source.name))
+            return self.is_of_our_method(source) and not self.code.has_measured(source.hash)
+        now = self.run.ledger.file_hash(Path(source.name))
+        return source.hash != now and bool(self.data_of(source))
 
     def changed(self, record: Record) -> list[Source]:
         """The record's sources that are not what this command would measure from."""
@@ -195,22 +203,34 @@ class MadeFrom:
             sources.add(ledger.source(kinds.QUESTION, id=name))
             sources.update(ledger.source(kinds.COLUMN, c, id=name) for c in self.reads.columns)
         named = self.code.files.union(*(some.hashes.files for some in self.data))
-        for file in self.reads.files | {file for file in named if Path(file).is_file()}:
+        for file in self.reads.files | named:
             self.opened.setdefault(file, ledger.file_hash(Path(file)))
         for scope in self.methods:
             sources.add(Source(kinds.CODE, self.code.name, self.code.hash, scope))
-            sources.update(Source(kinds.OPENED, *file, scope) for file in self.opened.items())
         for some in self.data:
             scope = scope_of(some.cell)
             sources.update(Source(kinds.DATA, *part, scope) for part in some.read.items())
+            sources.update(Source(kinds.OPENED, *file, scope) for file in self.opened.items())
             sources.update(source._replace(scope=scope) for source in self.inputs)
         return sources
+
+    def own_data(self) -> set[Source]:
+        """For new rows: the experiments whose data may not be what a released script gives."""
+        given = [some for some in self.data if self.script and (some.given or some.values[OWN])]
+        return {Source(kinds.OWN_DATA, "", self.script, scope_of(some.cell)) for some in given}
 
     def renew(self, record: Record) -> None:
         """Stored rows that have passed `changed` count as made from today's code and inputs."""
         record.sources -= {s for s in record.of_kind(kinds.CODE) if self.is_of_our_method(s)}
         record.sources -= {s for s in record.of_kind(*INPUTS) if self.data_of(s)}
         record.sources |= self.present(())
+        for source in filter(self.data_of, record.of_kind(kinds.OWN_DATA)):
+            record.sources.remove(source)
+            if self.script:
+                record.sources.add(source._replace(hash=self.script))
+        if dropped := record.of_kind(kinds.DROPPED):
+            taken = {scope_of_case(c.key, some.cell) for some in self.data for c in some.cases}
+            record.sources -= {source for source in dropped if source.scope in taken}
 
 
 def method_of(cell: Cell) -> Cell:

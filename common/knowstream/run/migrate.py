@@ -94,6 +94,12 @@ class OldDescription(Description):
     def of_object(self, thing: Any) -> Any:
         return self.of_any_object(thing)
 
+    def of_seen(self, number: int) -> Any:
+        return "seen"
+
+    def environment(self, code: CodeType) -> list[Any]:
+        return []
+
     def of_contents(self, thing: Any) -> Any:
         return ""
 

@@ -97,11 +97,12 @@ def note_column(name: Any) -> None:
 
 
 def note_opened_file(event: str, arguments: tuple[Any, ...]) -> None:
-    """Python calls this for every file that is opened, and for much else."""
-    if event != "open" or not WATCHING:
+    """Python calls this for every file that is opened or folder that is listed, and for more."""
+    if event not in ("open", "os.listdir", "os.scandir") or not WATCHING:
         return
-    path, _, flags = arguments
-    if isinstance(path, int) or flags & (os.O_WRONLY | os.O_RDWR):
+    path = arguments[0] or "."
+    is_written = event == "open" and arguments[2] & (os.O_WRONLY | os.O_CREAT)
+    if isinstance(path, int) or is_written:
         return
     name = os.fsdecode(path)
     is_data = not name.endswith((".py", ".pyc")) and not name.startswith(NOT_DATA)

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from knowstream.cases.case import KEY_COLUMNS
+
 Cell = dict[str, Any]  # the values of the columns that name an experiment
 
 # The kinds of sources that a table's rows have. For a change in these, they are measured again:
@@ -25,6 +27,9 @@ CODE = "code"
 OPENED = "opened"  # a file that the code has read
 DATA = "data"  # a part of an experiment's data
 FAULT = "fault"  # a known fault of the release that has measured them
+# These two stop nothing. They say what a reader of the rows has to know:
+DROPPED = "dropped"  # The script no longer takes this case, so its rows are not used.
+OWN_DATA = "own data"  # The data was given by another script than a released one.
 # Both rows and derived files can be made from another file of the run:
 EDITION = "edition"  # its content, unless it is a table to which rows were only added
 # These are the further kinds that a summary, a figure or another derived file has:
@@ -53,6 +58,10 @@ def scope_of(values: Cell) -> str:
     return json.dumps(same, sort_keys=True)
 
 
+def scope_of_case(key: tuple[str, ...], cell: Cell) -> str:
+    return scope_of(cell | dict(zip(KEY_COLUMNS, key, strict=True)))
+
+
 def overlap(first: Cell, second: Cell) -> bool:
     """Whether a row can have the values of both."""
     return all(first[name] == second[name] for name in first.keys() & second.keys())
@@ -70,23 +79,34 @@ class Scopes:
     """The rows that some sources have gone into."""
 
     def __init__(self, sources: Iterable[Source] = ()) -> None:
-        scopes = [json.loads(scope) for scope in {source.scope for source in sources}]
-        self.ids = {scope["id"] for scope in scopes if "id" in scope}
-        self.cells = [scope for scope in scopes if "id" not in scope]
+        self.ids: set[str] = set()  # all rows of these questions
+        self.cells: list[Cell] = []  # all rows of these experiments
+        self.cases: dict[str, set[tuple]] = {}  # by an experiment's scope, its rows of these cases
+        for scope in map(json.loads, {source.scope for source in sources}):
+            if "id" not in scope:
+                self.cells.append(scope)
+            elif len(scope) == 1:
+                self.ids.add(scope["id"])
+            else:
+                key = tuple(scope.pop(column) for column in KEY_COLUMNS)
+                self.cases.setdefault(scope_of(scope), set()).add(key)
 
     def __bool__(self) -> bool:
-        return bool(self.ids or self.cells)
+        return bool(self.ids or self.cells or self.cases)
 
     def cover(self, name: str, cell: Cell) -> bool:
-        """Whether they cover this question's rows of this experiment."""
+        """Whether they cover all of this question's rows of this experiment."""
         return name in self.ids or any(overlap(scope, cell) for scope in self.cells)
 
     def removed_from(self, rows: pd.DataFrame) -> pd.DataFrame:
         if not self or rows.empty:
             return rows
         covered = rows["id"].isin(self.ids) if "id" in rows else having(rows, {})
-        for scope in self.cells:
-            covered |= having(rows, scope)
+        for cell in self.cells:
+            covered |= having(rows, cell)
+        for scope, keys in self.cases.items():
+            is_of_case = pd.MultiIndex.from_frame(rows[KEY_COLUMNS]).isin(keys)
+            covered |= having(rows, json.loads(scope)) & is_of_case
         return rows[~covered]
 
 
@@ -130,8 +150,11 @@ class Record:
 
 def cause(changed: Iterable[Source]) -> str:
     """In words, how rows differ from those that would be measured now."""
-    order = [FAULT, MODEL, CODE, OPENED, DATA, QUESTION, COLUMN, EDITION]
-    source = min(changed, key=lambda source: (order.index(source.kind), source))
+    order = [FAULT, MODEL, CODE, OPENED, DATA, QUESTION, COLUMN, EDITION, DROPPED]
+    source = min(
+        (s for s in changed if s.kind in order),
+        key=lambda source: (order.index(source.kind), source),
+    )
     question = json.loads(source.scope).get("id")
     if source.kind == DATA:
         name = json.loads(source.name)[0]
@@ -145,5 +168,6 @@ def cause(changed: Iterable[Source]) -> str:
         OPENED: f"was measured by code that read {source.name}, which has changed or is gone",
         QUESTION: f"was measured before cases.jsonl was edited or cut short (as at {question})",
         COLUMN: f"was measured by code that read {column}, which has changed (as at {question})",
+        DROPPED: "has rows of cases that its script no longer takes",
         EDITION: f"was measured from an earlier {source.name}",
     }[source.kind]

@@ -7,6 +7,7 @@ is edited while a command runs, or between two commands in one IPython process.
 
 from __future__ import annotations
 
+import ast
 import inspect
 import linecache
 import sys
@@ -21,6 +22,8 @@ import psutil
 from knowstream.errors import UserError
 
 PINNED: dict[str, str] = {}  # by file
+IMPORTED: dict[str, tuple[Any, str]] = {}  # by file, a module's `__spec__` and its syntax then
+CHECKED: set[str] = set()  # the modules that this command has found unchanged
 
 
 def pin(file: str, text: str) -> None:
@@ -42,6 +45,7 @@ def text_of(function: Any) -> str:
     """The text of the file or notebook cell in which a function stands."""
     code = function.__code__
     file = code.co_filename
+    refuse_edited_module(function.__globals__)
     text = PINNED.get(file)
     if text is None or code not in compiled(text):
         if "__file__" not in function.__globals__ or not Path(file).is_file():  # it is a cell
@@ -49,12 +53,40 @@ def text_of(function: Any) -> str:
         text = text_on_disk(file)
         is_newer = Path(file).stat().st_mtime > psutil.Process().create_time()
         if is_newer and code not in compiled(text):
-            raise UserError(
-                f"{file} has changed since Python loaded it, so its old code would run. Run or "
-                "reload that file again, or restart Python."
-            )
+            raise not_reloaded(file)
     pin(file, text)
     return text
+
+
+def refuse_edited_module(names: dict[str, Any]) -> None:
+    """`names` are a module's globals. Its constants, too, stay as they were until it is reloaded,
+    which gives it a new `__spec__`."""
+    spec, file = names.get("__spec__"), names.get("__file__")
+    if not spec or not file or file in CHECKED or not file.endswith(".py"):
+        return
+    try:
+        syntax = ast.dump(ast.parse(Path(file).read_bytes()))
+    except (OSError, SyntaxError):
+        return
+    if file in IMPORTED and IMPORTED[file][0] is spec and IMPORTED[file][1] != syntax:
+        raise not_reloaded(file)
+    IMPORTED[file] = spec, syntax
+    CHECKED.add(file)
+
+
+def not_reloaded(file: str) -> UserError:
+    return UserError(
+        f"{file} has changed since Python loaded it, so its old code would run. Run or reload that "
+        "file again, or restart Python."
+    )
+
+
+def begin_command(file: str, text: str) -> None:
+    """The script keeps the text with which it was loaded. Its modules are read anew."""
+    PINNED.clear()
+    CHECKED.clear()
+    CHECKED.add(file)
+    pin(file, text)
 
 
 @lru_cache(maxsize=32)

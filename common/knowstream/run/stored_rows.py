@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ import pandas as pd
 from knowstream.errors import warn
 from knowstream.files.chunks import Chunks
 from knowstream.run import record as kinds
+from knowstream.run.contents import Contents, Key
 from knowstream.run.experiment import Experiment
 from knowstream.run.fingerprint import version
 from knowstream.run.made_from import Code
 from knowstream.run.measuring import Measurer
-from knowstream.run.record import Scopes, Source, cause
+from knowstream.run.record import Record, Scopes, Source, cause, scope_of, scope_of_case
 from knowstream.run.unfinished import Unfinished, unfinished
 
 
@@ -28,6 +30,7 @@ class StoredRows:
         self.run = measurer.run
         self.unfinished: list[Unfinished] = []  # in the tables that were read for summaries
         self.warned: set[str] = set()
+        self.offered: list[set[Key]] = []  # the cases that the script was given, each time it asked
 
     def table(self, name: str) -> pd.DataFrame:
         return self.run.table(name, self.for_summaries(name))
@@ -46,28 +49,82 @@ class StoredRows:
         return self.run.table(name, unused)
 
     def for_summaries(self, name: str) -> Scopes:
+        if name in self.measurer.tables:
+            self.mark_dropped(name)
         self.measurer.derived.note(kinds.FILE, self.run.path / f"{name}.parquet")
         others = [experiment for experiment in self.unfinished if experiment.table != name]
         self.unfinished[:] = others + unfinished(self.run, name)
         return self.unused(name)
 
+    def mark_dropped(self, name: str) -> None:
+        """An experiment's rows are those of its cases. Rows of further cases stay in use only if
+        it is the command's options, such as --limit, that have left those cases out."""
+        table = self.measurer.tables[name]
+        taken: dict[str, set[Key]] = {}  # by experiment
+        for request, _ in self.measurer.asked:
+            keys = {case.key for case in request.cases}
+            for cell in request.cells if request.table == name else ():
+                scope = json.dumps(cell)
+                taken[scope] = taken[scope] | keys if scope in taken else keys
+        passed_over = {scope: self.offered_with(keys) - keys for scope, keys in taken.items()}
+        if not any(passed_over.values()):
+            return
+        contents = Contents(table.cell_columns)
+        contents.add_stored(self.run, name)
+        marks = set()
+        for scope, keys in passed_over.items():
+            cell = json.loads(scope)
+            for key in (key for key in keys if contents.has(key, cell)):
+                marks.add(Source(kinds.DROPPED, "", "", scope_of_case(key, cell)))
+                if script := table.made_from.script:
+                    marks.add(Source(kinds.OWN_DATA, "", script, scope_of(cell)))
+        if marks - self.run.ledger.record(name)[0].sources:
+            if not table.attempt:
+                warn(f"{name}.parquet {cause(marks)}. They are not used; --overwrite removes them.")
+            table.save(marks)
+            self.measurer.derived.renew(table.file)
+
+    def offered_with(self, keys: set[Key]) -> set[Key]:
+        """The cases among which the script has chosen these."""
+        lists = [offered for offered in self.offered if keys <= offered]
+        if lists:
+            return set.intersection(*lists)
+        options = self.measurer.engine.options
+        is_narrowed = options.limit or options.conditions or options.kind
+        return set() if is_narrowed else {case.key for case in self.run.cases}
+
     def unused(self, name: str) -> Scopes:
-        """A table that this command measures has been checked already. Another one of the same step
-        may be left from before an edit."""
-        changed = self.run.ledger.outdated(name)
+        """The experiments that this command asks for have been checked already. The step's other
+        experiments and tables may be left from before a change."""
+        record, _ = self.run.ledger.record(name)
+        outdated = self.run.ledger.outdated(name)
         if name in self.measurer.tables:
-            return Scopes(changed)
-        step = self.run.info.get("steps", {}).get(self.measurer.journal.name, {})
-        if f"{name}.parquet" in step.get("tables", []):
-            record, _ = self.run.ledger.record(name)
-            changed += filter(self.is_edited, record.of_kind(kinds.CODE, kinds.OPENED))
+            changed = list(filter(self.is_edited, record.of_kind(kinds.OPENED)))
+            self.warn_of_unchecked(name, record)
+        else:
+            changed = [source for source in outdated if source.kind != kinds.DROPPED]
+            step = self.run.info.get("steps", {}).get(self.measurer.journal.name, {})
+            if f"{name}.parquet" in step.get("tables", []):
+                changed += filter(self.is_edited, record.of_kind(kinds.CODE, kinds.OPENED))
         if changed and name not in self.warned and (self.run.path / f"{name}.parquet").exists():
             self.warned.add(name)
             warn(
                 f"{name}.parquet {cause(changed)}. Those rows are not used, until you give the "
                 "command that measures them again."
             )
-        return Scopes(changed)
+        return Scopes(outdated + changed)
+
+    def warn_of_unchecked(self, name: str, record: Record) -> None:
+        """Only a command that asks for an experiment makes its data, and so can check it."""
+        script = self.measurer.tables[name].made_from.script
+        scopes = sorted(s.scope for s in record.of_kind(kinds.OWN_DATA) if s.hash != script)
+        if scopes and f"{name}, unchecked" not in self.warned:
+            self.warned.add(f"{name}, unchecked")
+            warn(
+                f"{name}.parquet also holds experiments such as {scopes[0]}, whose data came from "
+                "another version of the script or of its files. Give their commands again, to see "
+                "whether that data is still the same."
+            )
 
     def is_edited(self, source: Source) -> bool:
         if source.kind == kinds.OPENED:

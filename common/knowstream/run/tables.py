@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -95,31 +95,35 @@ class Table:
         # A measure that no row has, such as F1 without answers, is still a column of numbers.
         rows = rows.astype({name: float for name in rows if rows[name].isna().all()})
         ids = {row["id"] for row in self.new} | {name[0] for name in self.new_skips}
-        record = Record(self.made_from.present(ids) - self.flushed, begun=requests)
+        sources = self.made_from.present(ids) | (self.made_from.own_data() if self.new else set())
+        record = Record(sources - self.flushed, begun=requests)
         skips = [[*name, why] for name, why in self.new_skips.items()]
         self.parts.add(rows, record.as_about() | {"skips": skips})
         self.flushed |= record.sources
         self.new = []
         self.new_skips = {}
 
-    def save(self) -> None:
+    def save(self, marks: Collection[Source] = ()) -> None:
         """Merge the parts into the table. Of rows with the same case and cell, the newest stay.
-        The table is written before its skips, which name the table that they belong to."""
+        `marks` are added to its record. The table is written before its skips, which name the
+        table that they belong to."""
         self.flush()
         if self.run.is_dry:
             return
         with self.run.locked():
             stored, skips = stored_record_and_skips(self.run, self.name)
             waiting = Parts(self.run, self.name)
-            record = Record(set(stored.sources), stored.edition, list(stored.begun))
+            record = Record(stored.sources.union(marks), stored.edition, list(stored.begun))
             earlier = merged(waiting, record, skips)
             changed = self.made_from.changed(record)
             if self.attempt:
                 changed += self.made_from.faults(record)
+                changed += [source for source in marks if source.kind == kinds.DROPPED]
             else:
                 self.refuse(changed)
             gone = Scopes(changed)
             record.remove(gone)
+            record.sources -= set(changed)
             skips = skips_outside(skips, gone)
             attempted = merged(self.parts, record, skips) if self.attempt else []
             self.complete(record)
@@ -141,6 +145,11 @@ class Table:
             has_rows = tuple(data.cell.values()) in self.contents.bits
             if has_rows and scope_of(data.cell) not in recorded:
                 data.note_all()
+                if data.given and self.made_from.script:
+                    warn(
+                        f"{self.file.name} has no record of the data from which {data.cell} was "
+                        "measured. If you have changed that since, add --overwrite."
+                    )
         ids = {key[0] for key in self.contents.cases}
         unrecorded = [name for name in ids if scope_of({"id": name}) not in recorded]
         record.sources |= self.made_from.present(unrecorded)
@@ -236,10 +245,10 @@ class Request:
 
 
 def outdated(file: Path, changed: list[Source]) -> UserError:
-    return UserError(
-        f"{file} {cause(changed)}. Add --overwrite to replace the old rows, or --as NAME to keep "
-        "both versions."
-    )
+    advice = "Add --overwrite to replace the old rows, or --as NAME to keep both versions."
+    if all(source.kind == kinds.DATA for source in changed):
+        advice += " If it has only grown with --limit, give it as a dict by `case.key`."
+    return UserError(f"{file} {cause(changed)}. {advice}")
 
 
 def merged(parts: Parts, record: Record, skips: Skips) -> list[Path]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from knowstream.hashing import digest
 from knowstream.model import checkpoint
 from knowstream.model.identity import IN_MEMORY, Identity, identify, model_name, parts_of
 from knowstream.model.load import GENERATION, auto_class
-from knowstream.run.fingerprint import bytes_hash, fingerprint
+from knowstream.run.fingerprint import bytes_hash, fingerprint, is_installed, is_library
 
 # Settings that change no result, or that knowstream sets by itself while it measures.
 IGNORED = {"training", "gradient_checkpointing", "name_or_path", "architectures", "dtype"}
@@ -34,7 +36,8 @@ def checkpoint_of(module: Any) -> Identity:
 def identity_in_memory(net: Any, name: str, hosted: bool) -> Identity:
     """`net` is an nnsight model. If it is `hosted`, its weights are the server's."""
     module = net._module
-    added = fingerprint(additions(module), net._edits) if additions(module) or net._edits else ""
+    changes = additions(module) + net._edits
+    added = fingerprint(changes) if changes else ""
     weights = {} if hosted else weight_hashes(module)
     try:
         stored = checkpoint_of(module)
@@ -43,6 +46,9 @@ def identity_in_memory(net: Any, name: str, hosted: bool) -> Identity:
     except (UserError, OSError, ValueError):  # It has no checkpoint, or that is gone.
         stored = Identity(name, "")
     buffers = {name: bytes_hash(b) for name, b in module.named_buffers() if not b.is_meta}
+    for place, part in module.named_modules():  # tensors that a hook may read
+        held = {n: value for n, value in vars(part).items() if isinstance(value, torch.Tensor)}
+        buffers |= {f"{place}.{n}": bytes_hash(value) for n, value in held.items()}
     settings = [settings_of(module), public(module.config.to_dict()), words_of(net.tokenizer)]
     ends = checkpoint.eos_tokens(module.generation_config)
     whole = digest(weights or stored.model_hash, buffers, settings, ends, added)
@@ -72,11 +78,34 @@ def additions(module: Any) -> list[tuple[str, Any]]:
         forward = vars(part).get("forward")
         if type(forward).__module__.startswith("nnsight."):
             forward = part.__nnsight__.body  # nnsight wraps every module's
-        if hasattr(part, "_hf_hook") or forward is None:  # accelerate moves tensors there
-            forward = type(part).forward
-        if not getattr(forward, "__module__", "").startswith(("torch.", "transformers.")):
+            if forward.__name__ == "<lambda>":  # around a `forward` that the module had itself
+                forward = inspect.getclosurevars(forward).nonlocals.get("forward")
+        if forward and is_users(forward) and not hasattr(part, "_hf_hook"):  # or accelerate's
             found.append((name, forward))
-    return found
+    return found + patches(module)
+
+
+def patches(module: Any) -> list[tuple[str, Any]]:
+    """The user's functions in the classes of the model, and in the files that define those."""
+    classes = {base for part in module.modules() for base in type(part).__mro__}
+    holders = {*classes, torch.nn.functional, *(sys.modules.get(c.__module__) for c in classes)}
+    found = []
+    for holder in filter(None, holders):
+        if inspect.isclass(holder) or is_library(holder):
+            for name, value in vars(holder).items():
+                if inspect.isfunction(value) and is_users(value):
+                    found.append((f"{holder.__name__}.{name}", value))
+    return sorted(found, key=lambda pair: pair[0])
+
+
+def is_users(function: Any) -> bool:
+    """This goes by where the code stands, since `functools.wraps` copies a function's names."""
+    inner = getattr(function, "func", getattr(function, "__func__", function))
+    if not inspect.isfunction(inner):
+        return not type(inner).__module__.startswith(("torch.", "nnsight.", "builtins"))
+    file = inner.__code__.co_filename
+    is_generated = file.startswith("<") and is_installed(inner.__globals__.get("__file__", "."))
+    return not (is_generated or is_installed(file))
 
 
 def public(settings: dict[str, Any]) -> dict[str, Any]:

@@ -190,7 +190,9 @@ class Evidence:
         self.edited: set[str] = set()  # the fingerprints of the edited code behind the rows
         self.unfinished = cache(partial(unfinished, run))
         self.codes = cache(
-            lambda name: run.ledger.record(name)[0].of_kind(record.CODE, record.FAULT)
+            lambda name: run.ledger.record(name)[0].of_kind(
+                record.CODE, record.OWN_DATA, record.FAULT
+            )
         )
 
     @cached_property

@@ -9,7 +9,7 @@ from pathlib import Path
 from knowstream.run.fingerprint import version
 from knowstream.run.folder import Run
 from knowstream.run.journal import stopped_commands
-from knowstream.run.record import CASES, CODE
+from knowstream.run.record import CASES, CODE, OWN_DATA
 from knowstream.run.unfinished import in_lines, unfinished
 from knowstream.shipped import FILES
 
@@ -30,7 +30,9 @@ class StepState:
         tables = [Path(file).stem for file in entry.get("tables", []) if file.endswith(".parquet")]
         sources = {source for file in outputs for source in ledger.sources_of(file)}
         counts = [json.loads(source.scope)["cases"] for source in sources if source.kind == CASES]
-        codes = [code for table in tables for code in ledger.record(table)[0].of_kind(CODE)]
+        codes = [
+            code for table in tables for code in ledger.record(table)[0].of_kind(CODE, OWN_DATA)
+        ]
         is_released = "-" not in name and name.replace("_", "-") in FILES
         return cls(
             has_stopped=bool(stopped_commands(entry)),

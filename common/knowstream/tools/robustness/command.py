@@ -90,7 +90,8 @@ def command(claims: tuple[str, ...], asked: tuple[str, ...], **shared: Any) -> N
     if edited:
         message = (
             f"{', '.join(edited)}: an edited script has measured these, and robustness repeats "
-            "only the released scripts. Run those with --overwrite, and your copy with --as NAME."
+            "only the released scripts. Run those on this folder first; they keep any rows "
+            "that they would measure alike. Give your copy --as NAME."
         )
         if not set(claims) & set(measured):
             raise UserError(message)

@@ -53,7 +53,12 @@ class Sweep:
         options = choices.building(choice, self.run, self.scratch)
         options["dtype"] = None if self.passed_on["remote"] else self.run.info["precision"]
         words, was_built = options.pop("words", []), bool(run_at(folder).cases)
-        self.start("build-passages", folder, [*words, *as_arguments(options)])
+        try:
+            self.start("build-passages", folder, [*words, *as_arguments(options)])
+        except UserError as error:
+            if choice.recipe and building.OTHER_INPUT in error.message:
+                raise self.other_facts() from None
+            raise
         built = run_at(folder)
         if not built.identity.is_same(self.run.identity):
             raise UserError(
@@ -74,7 +79,10 @@ class Sweep:
             return
         if not (self.is_dry or was_built):
             shutil.rmtree(built.path)
-        raise UserError(
+        raise self.other_facts()
+
+    def other_facts(self) -> UserError:
+        return UserError(
             f"The file of facts has changed since {self.run.path} was built. Restore it, or name "
             "other --choices."
         )
