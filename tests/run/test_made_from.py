@@ -344,6 +344,9 @@ CHANGES = {
 }
 
 
+LOADABLE = [name for name in tiny.DENSE if name != "mistral-3"]  # nnsight cannot load that alone
+
+
 def loaded(model):
     return TransformersModel(str(model), task="text-generation", dispatch=True)
 
@@ -381,7 +384,7 @@ def test_a_tensor_that_a_hook_reads_is_part_of_the_model(model, own_cases, tmp_p
         ks.analyse("logit_lens", net, run=tmp_path)
 
 
-@pytest.mark.parametrize("family", quick_only(["gemma-3"], tiny.DENSE, ["gemma-3", "gpt-2"]))
+@pytest.mark.parametrize("family", quick_only(["gemma-3"], LOADABLE, ["gemma-3", "gpt-2"]))
 def test_an_unchanged_model_in_memory_is_its_checkpoint(model_of, family):
     folder = model_of(family)
     assert identity_in_memory(loaded(folder), str(folder), False) == identify(str(folder), None)
