@@ -525,12 +525,7 @@ class Step:
         ran = self.engine.ran() | {
             "directory": os.path.relpath(Path.cwd(), self.options.run.resolve())
         }
-        gone = self.journal.record(self.run, ran, self.outputs.files)
-        if gone := [name for name in gone if name.endswith(".csv")]:
-            warn(
-                f"these summaries were out of date, and are gone: {', '.join(gone)}. The command "
-                "that wrote them makes them again."
-            )
+        self.journal.record(self.run, ran, self.outputs.files)
         for line in in_lines(self.stored.unfinished):
             warn(
                 f"an experiment is unfinished ({line}). Short prompts are measured first, so "

@@ -11,8 +11,10 @@ import pytest
 import faults
 import knowstream as ks
 from helpers import (
+    OWN_CASES,
     conflicting_facts,
     contents,
+    info_of,
     invoke,
     known_facts,
     refused,
@@ -132,6 +134,28 @@ def test_rows_of_an_earlier_selection_are_in_no_summary_and_no_verdict(run):
     assert summarised == {*table(run, "deactivate").neurons} - first != set()
 
 
+@pytest.mark.usefixtures("no_figures")
+def test_so_are_those_of_another_runs_earlier_selection(run, tmp_path):
+    other = shutil.copytree(run, tmp_path / "other")
+    for lowest in (0.2, 0.3):
+        (other / "kape.parquet").unlink(missing_ok=True)
+        succeed("kape", "--run", other, "--lowest", lowest, "--order", "lape")
+        succeed("deactivate", "--run", run, "--neurons", other / "kape.parquet")
+    summarised = pd.read_csv(run / "deactivate_summary.csv").neurons
+    assert summarised.nunique() == 1 < table(run, "deactivate").neurons.nunique()
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_the_noise_of_questions_without_subjects_does_not_depend_on_the_limit(model, tmp_path):
+    rows = [{**OWN_CASES[2], "id": n, "question": "Who? " * n + "Why?"} for n in range(3)]
+    start = ("causal-tracing", "--model", model, "--cases", write_rows(tmp_path / "in.jsonl", rows))
+    start += ("--max-new-tokens", 2, "--corrupt", "key", "--samples", 1, "--roles", "last")
+    for name, limit in (("small", 1), ("large", 3)):
+        succeed(*start, "--run", tmp_path / name, "--limit", limit)
+    small, large = (table(tmp_path / name, "causal_tracing") for name in ("small", "large"))
+    assert {*small.noise_std} == {*large.noise_std}
+
+
 @pytest.fixture(scope="module")
 def with_dials(model, tmp_path_factory):
     """A run in which 15 has exported a dial of gates, with its texts in a folder."""
@@ -163,7 +187,8 @@ def test_what_15_wrote_goes_with_its_gates_or_neurons(with_dials, tmp_path, agai
     run = shutil.copytree(with_dials / "run", tmp_path / "run")
     made = [run / "peers_chosen.json", run / "peers_report.csv", *run.glob("dial_*.json")]
     assert len(made) > 2
-    succeed("gates", "--run", run, "--steps", 1)
+    moved = shutil.copytree(info_of(run)["model"], tmp_path / "moved")
+    succeed("gates", "--run", run, "--steps", 1, "--model", moved)
     assert all(file.exists() for file in made)
     if again[0] == "dial":
         (run / "effect.parquet").unlink()

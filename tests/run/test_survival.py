@@ -126,9 +126,10 @@ def test_a_larger_limit_computes_only_the_new_cases(unbroken, model, tmp_path):
 
 
 def test_new_cases_name_the_steps_that_are_out_of_date(run):
-    succeed("logit-lens", "--run", run)
+    succeed("logit-lens", "--run", run, "--limit", 4)
     said = succeed("build-passages", "--run", run, "--dataset", "sample", "--limit", 5)
-    assert "out of date: logit-lens." in said
+    assert "new cases yet: logit-lens." in said
+    assert f"Measure them: knowstream logit-lens --run {run}\n" in succeed("report", run)
 
 
 @pytest.mark.slow

@@ -116,6 +116,10 @@ class Supplier:
         }
         columns = {case.id: case.columns for case in closed}
         supply = Supply(closed, self.passages, subjects, self.prepare, lambda c: columns[c.id])
+        for source in self.sources:
+            supply.questions[source.name] = [
+                r.question for r in source.pool if isinstance(r, Question)
+            ]
         if ways := sorted({self.way(source) for source in self.sources if source.facts}):
             supply.contexts = {"kind": " and ".join(ways)}
             if {*ways}.isdisjoint(("file", "retrieve")):

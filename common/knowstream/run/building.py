@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,8 @@ class Supply:
     subjects: dict[str, list[str]]  # each data set's subjects, for 05's noise level
     prepare: Callable[[list[Case]], None] = lambda cases: None  # before they are answered
     columns: Callable[[Case], dict[str, Any]] = lambda case: case.columns  # of a stored case, now
+    # Each data set's questions, which stand in if it has no subject. They do not depend on --limit.
+    questions: dict[str, list[str]] = field(default_factory=dict)
     contexts: dict[str, str] | None = None  # the `kind` that its facts get, and their `length`
 
 
@@ -99,7 +101,7 @@ def staged(engine: Engine, inputs: str) -> Engine:
             "once without --shard or a launcher."
         )
     name = digest(inputs, anew.signature(), anew.setup["precision"], anew.hosted)
-    named = {field: anew.setup[field] for field in ("model", "revision")}
+    named = {name: anew.setup[name] for name in ("model", "revision")}
     folder = engine.options.caller.run_at(run.state / "next" / name)
     staging = Engine(replace(engine.options, overwrite=False, **named), folder)
     staging.replaces = run
@@ -237,10 +239,10 @@ def store(
     run = engine.run
     built, skipped = cases_and_skips(records, has_others=bool(kept))
     # Where only a search finds subjects, the first that were found stand for their data set.
-    subjects = {
-        name: names or [r["subject"] for r in records if r["dataset"] == name and r["subject"]]
-        for name, names in supply.subjects.items()
-    }
+    subjects = {}
+    for name, names in supply.subjects.items():
+        found = [r["subject"] for r in records if r["dataset"] == name and r["subject"]]
+        subjects[name] = names or found or list(dict.fromkeys(supply.questions.get(name, [])))
     # cases.jsonl comes last: until it is there, the same command does all of this again.
     with run.editing() as info:
         if kept:
@@ -269,8 +271,9 @@ def store(
             f"in {opening} cases the key opens the prompt. Without a BOS token, heads park their "
             "attention there, which inflates the key's flows and knockouts. Put a word before it."
         )
-    if others := [name.replace("_", "-") for name in behind if name != journal.name]:
-        warn(f"these steps lack the new cases and are out of date: {', '.join(others)}.")
+    others = [name.replace("_", "-") for name in behind if name != journal.name]
+    if others and not engine.options.caller.in_all:
+        warn(f"these steps have not measured the new cases yet: {', '.join(others)}.")
 
 
 def subjects_of(cases: list[Case]) -> dict[str, list[str]]:
@@ -299,6 +302,8 @@ def use_cases_file(engine: Engine, journal: Journal) -> Engine:
         return [case for name in answered for case in by_id[name][1:]]
 
     supply = Supply(closed, passages, subjects_of(closed), columns=lambda c: columns.get(c.key, {}))
+    for case in closed:
+        supply.questions.setdefault(case.dataset, []).append(case.question)
     engine = update_cases(engine, journal, supply)
     skipped, _ = engine.run.skips("cases")
     journal.skipped.update((row.condition, row.reason) for row in skipped.itertuples())

@@ -36,9 +36,9 @@ class Derived:
         if (kind, name) not in self.inputs:
             self.inputs[kind, name] = self.run.ledger.source(kind, name)
 
-    def inputs_in_run(self) -> list[Source]:
+    def inputs_of_rows(self) -> list[Source]:
         """The sources of rows that are measured now. Those stay right if a table only grows."""
-        names = {name for _, name in self.inputs if not Path(name).is_absolute()}
+        names = {name for _, name in self.inputs}
         return [self.run.ledger.source(kinds.EDITION, name) for name in names]
 
     def renew(self, file: Path) -> None:
@@ -142,6 +142,11 @@ def sweep(run: Run) -> None:
     with run.locked():
         run.reload()
         moved = [name for name in run.ledger.outdated_files() if run.set_aside(name)]
+    tell_of_moved(run, moved)
+
+
+def tell_of_moved(run: Run, moved: list[str]) -> None:
+    moved = [name for name in moved if "_skipped" not in name]  # A list of skips is no result.
     shown = [name for name in moved if not name.startswith("figures/")] or moved
     if shown:
         more = f" and {len(moved) - len(shown[:5])} more" if len(moved) > len(shown[:5]) else ""

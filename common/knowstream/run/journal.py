@@ -89,9 +89,9 @@ class Journal:
             return False
         return all(derived.current(run, name) for name in entry.get("outputs", {}))
 
-    def record(self, run: Run, ran: dict[str, Any], outputs: dict[str, str]) -> list[str]:
+    def record(self, run: Run, ran: dict[str, Any], outputs: dict[str, str]) -> None:
         """Enter the finished command and its `outputs`. The step's other summaries and figures go
-        if they are out of date, and their names are returned. `ran` says where it ran."""
+        aside if they are out of date. `ran` says where it ran."""
         seconds = round(time.monotonic() - self.started, 1)
         command = {"options": self.options, **ran, "seconds": seconds, "versions": versions()}
         with run.editing() as info:
@@ -108,13 +108,12 @@ class Journal:
                     del other["outputs"][name]
             earlier = entry.get("outputs", {})
             gone = [name for name in earlier if not run.ledger.is_current(name)]
-            for name in gone:
-                run.discard(name)
-                (run.replaced / name).unlink(missing_ok=True)
-                del earlier[name]
+            moved = [name for name in gone if run.set_aside(name)]
             derived.forget(info, gone)
-            entry["outputs"] = earlier | outputs
-        return gone
+            entry["outputs"] = {
+                name: earlier[name] for name in earlier if name not in gone
+            } | outputs
+        derived.tell_of_moved(run, moved)
 
 
 def stopped_commands(entry: dict[str, Any]) -> list[dict[str, Any]]:

@@ -29,6 +29,16 @@ def fields_of(case: Case) -> dict[str, Any]:
     return {name: v for name, v in vars(case).items() if name != "columns" and v not in EMPTY}
 
 
+def export_hash(file: Path) -> str:
+    """Of a JSON file, without the fields that name its model. Those are checked when it is read."""
+    try:
+        fields = json.loads(file.read_bytes())
+        kept = {name: fields[name] for name in fields.keys() - {"model", "commit", "model_hash"}}
+    except (ValueError, AttributeError):
+        return file_hash(file)
+    return digest(kept if "commit" in fields else fields)
+
+
 class Ledger:
     def __init__(self, run: Any) -> None:
         """`run` is the `folder.Run` whose ledger this is."""
@@ -128,9 +138,9 @@ class Ledger:
             return OUTDATED
         if not file.is_file():
             return source.hash or ABSENT
-        if Path(name).is_absolute():
-            return self.file_hash(file)
-        if file.suffix != ".parquet" or self.sources_of(name):
+        if file.suffix == ".json":
+            return str(self.remembered("fields", [file], lambda: export_hash(file)))
+        if file.suffix != ".parquet" or Path(name).is_absolute() or self.sources_of(name):
             return self.file_hash(file)
         record, _ = self.record(name.removesuffix(".parquet"))
         # A neuron file is replaced whole, so it has no editions.

@@ -46,7 +46,7 @@ class Measurer:
             tables = {}
             for name in dict.fromkeys(request.table for request in requests):
                 locks.enter_context(turns.claimed(name))
-                made_from = method.made_from(name, self.derived.inputs_in_run())
+                made_from = method.made_from(name, self.derived.inputs_of_rows())
                 self.refuse_second_version(name, made_from)
                 tables[name] = Table(self.run, name, made_from, attempt)
             self.tables |= tables

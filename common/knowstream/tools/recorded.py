@@ -17,7 +17,7 @@ OF_CASES = ("cases", "columns", "encoding")  # the run holds the cases that thes
 OF_SUMMARIES = ("split", "key_source")  # the report needs whole summaries; 06 selects by the second
 
 
-def command_line(run: Run, name: str, with_options: bool = True) -> str:
+def command_line(run: Run, name: str, with_options: bool = True, on_all_cases: bool = False) -> str:
     """The command that runs a step. A name such as logit_lens-NAME was written by --as NAME."""
     step = run.info.get("steps", {}).get(name, {})
     start = ["knowstream", name.replace("_", "-")]
@@ -26,11 +26,11 @@ def command_line(run: Run, name: str, with_options: bool = True) -> str:
     end = ["--run", str(run.path)]
     if "-" in name:
         end += ["--as", name.partition("-")[2]]
-    each = repeats(name, step) if with_options else [[]]
+    each = repeats(name, step, on_all_cases) if with_options else [[]]
     return " && ".join(shlex.join([*start, *options, *end]) for options in each)
 
 
-def repeats(name: str, entry: dict[str, Any]) -> list[list[str]]:
+def repeats(name: str, entry: dict[str, Any], on_all_cases: bool = False) -> list[list[str]]:
     """The options of the commands that stopped early, or else of each one that has measured
     something. `entry` is what run.json has under the step's name."""
     commands = stopped_commands(entry) or entry.get("commands", [])
@@ -44,7 +44,11 @@ def repeats(name: str, entry: dict[str, Any]) -> list[list[str]]:
     for options in recorded:
         if "-" not in name and step in shipped.FILES and options.keys() - params.keys():
             continue  # it has options that this script does not take
-        dropped = NOT_REPEATED + OF_CASES * ("cases" in options) + OF_SUMMARIES * (step != "kape")
+        dropped: tuple[str, ...] = (
+            NOT_REPEATED + OF_CASES * ("cases" in options) + OF_SUMMARIES * (step != "kape")
+        )
+        if on_all_cases:
+            dropped += ("limit",)
         chosen = {n: v for n, v in options.items() if n not in dropped and v != defaults.get(n)}
         each.append(tuple(a for n, v in chosen.items() for a in arguments(n, v, params.get(n))))
     return [[*given] for given in dict.fromkeys(each)] or [[]]

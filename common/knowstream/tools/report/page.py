@@ -84,7 +84,8 @@ def step_files(run: Run, name: str, quotes: bool) -> dict[str, Any]:
             rows = table.to_numpy().tolist()
             tables.append({"file": file, "caption": caption, "header": [*table], "rows": rows})
     state = StepState.of(run, name)
-    command = recorded.command_line(run, name, with_options=state.needs_running)
+    lacks_cases = state.is_behind and not (state.has_stopped or state.is_outdated)
+    command = recorded.command_line(run, name, state.needs_running, on_all_cases=lacks_cases)
     if state.has_stopped:
         warn(f"{name} stopped early. Finish it: {command}")
     elif state.is_outdated:
