@@ -238,7 +238,7 @@ class Step:
                 self.journal.not_taken[case.key] = f"whose {case.condition} case --conditions omits"
             elif case.kind == "question" and not case.subject and case.condition in subjects:
                 self.journal.not_taken[case.key] = "with no subject"
-        self.stored.offered.append({case.key for case in chosen})
+        self.stored.offered.append(list(chosen))
         return chosen
 
     def add_span(self, name: str, positions: Callable) -> None:

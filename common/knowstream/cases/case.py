@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 CONDITIONS = ("closed_book", "gold", "fake", "hard", "hard_minus", "random", "retrieved")
 KEY_COLUMNS = ["id", "condition", "variant"]
-# The fields of a case that have the same few values all over a run.
-LABELS = ("dataset", "condition", "kind", "answer_type", "key_source", "target_source")
+# The fields whose values recur, all over a run or in the cases of one question.
+RECURRING = ["dataset", "condition", "kind", "answer_type", "key_source", "target_source"]
+RECURRING += ["id", "question", "subject", "origin", "internal_answer", "target", "planted"]
 # The fields that a case gets from a model and a template, and not from the input.
 ANSWERED = ["prompt", "chat", "spans", "response", "em", "cem", "f1", "known", "origin", "gap"]
 ANSWERED += ["internal_answer", "internal_key", "external_answer", "key_source", "lead"]
@@ -76,10 +77,11 @@ class Case:
 
     @classmethod
     def from_row(cls, row: dict[str, Any]) -> Case:
-        """The reverse of `as_row`. To save memory, all cases share their labels and span names."""
+        """The reverse of `as_row`. To save memory, cases share the texts that recur."""
         case = cls(**{name: row[name] for name in cls.__dataclass_fields__ if name in row})
-        case.spans = {sys.intern(name): ranges for name, ranges in case.spans.items()}
-        for name in LABELS:
+        spans = case.spans.items()
+        case.spans = {sys.intern(name): [(a, b) for a, b in ranges] for name, ranges in spans}
+        for name in RECURRING:
             if isinstance(label := getattr(case, name), str):
                 setattr(case, name, sys.intern(label))
         return case

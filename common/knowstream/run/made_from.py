@@ -73,9 +73,16 @@ class Hashes:
 
     def __init__(self, cases: Iterable[Case]) -> None:
         """`cases` are the run's."""
-        self.names = names_of(cases)
+        self.cases = cases
         self.found: dict[int, tuple[Any, str]] = {}  # by a value's id
         self.files: set[str] = set()
+
+    @cached_property
+    def names(self) -> set[Any]:
+        return names_of(self.cases)
+
+    def is_by_case(self, value: Any) -> bool:
+        return type(value) is dict and all(key in self.names for key in value)
 
     def of(self, value: Any) -> str:
         if id(value) not in self.found:
@@ -100,9 +107,7 @@ class Data:
         own = {case.key: fields_of(case) for case in cases if is_own}
         self.values: dict[str, Any] = {**given, "cases": cases, "columns": sorted(cell)}
         self.values |= {EVERY: given, OWN: own}
-        dicts = {name: value for name, value in self.values.items() if type(value) is dict}
-        self.by_case = {name for name in dicts.keys() - {EVERY} if hashes.names >= set(dicts[name])}
-        self.by_case.add(OWN)
+        self.by_case = {OWN, *(name for name in given if hashes.is_by_case(given[name]))}
         self.read: dict[str, str] = {}  # the hash of each part, by its path
         self.note("columns")
         for key in [ANY, *own]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from knowstream.cases.case import Case
 from knowstream.errors import warn
 from knowstream.files.chunks import Chunks
 from knowstream.run import record as kinds
@@ -30,7 +31,7 @@ class StoredRows:
         self.run = measurer.run
         self.unfinished: list[Unfinished] = []  # in the tables that were read for summaries
         self.warned: set[str] = set()
-        self.offered: list[set[Key]] = []  # the cases that the script was given, each time it asked
+        self.offered: list[list[Case]] = []  # what `step.cases` has given, each time
 
     def table(self, name: str) -> pd.DataFrame:
         return self.run.table(name, self.for_summaries(name))
@@ -86,7 +87,8 @@ class StoredRows:
 
     def offered_with(self, keys: set[Key]) -> set[Key]:
         """The cases among which the script has chosen these."""
-        lists = [offered for offered in self.offered if keys <= offered]
+        offers = ({case.key for case in cases} for cases in self.offered)
+        lists = [offered for offered in offers if keys <= offered]
         if lists:
             return set.intersection(*lists)
         options = self.measurer.engine.options
@@ -137,5 +139,5 @@ class StoredRows:
         return not version(source.hash) and bool(codes) and all(version(c.hash) for c in codes)
 
     def has_unfinished(self, experiments: list[Experiment], suffix: str) -> bool:
-        asked = [(experiment.table + suffix, experiment.columns) for experiment in experiments]
+        asked = [(e.table + suffix, e.columns) for e in experiments if e.cases]
         return any((some.table, some.cell) in asked for some in self.unfinished)
