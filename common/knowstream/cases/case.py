@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 CONDITIONS = ("closed_book", "gold", "fake", "hard", "hard_minus", "random", "retrieved")
@@ -17,6 +18,12 @@ ANSWERED += ["internal_answer", "internal_key", "external_answer", "key_source",
 ANSWERED += ["target", "target_source", "rival", "control"]
 OPTIONAL = ["columns", "passage_spans", "question_spans", "answer_parts"]
 OPTIONAL += ["lead", "internal_key", "rival", "control", "served"]
+
+
+@cache
+def shared(number: int) -> int:
+    """One object for all equal numbers, as `sys.intern` gives for texts."""
+    return number
 
 
 class Context(NamedTuple):
@@ -77,10 +84,12 @@ class Case:
 
     @classmethod
     def from_row(cls, row: dict[str, Any]) -> Case:
-        """The reverse of `as_row`. To save memory, cases share the texts that recur."""
+        """The reverse of `as_row`. To save memory, cases share the values that recur."""
         case = cls(**{name: row[name] for name in cls.__dataclass_fields__ if name in row})
         spans = case.spans.items()
-        case.spans = {sys.intern(name): [(a, b) for a, b in ranges] for name, ranges in spans}
+        case.spans = {
+            sys.intern(name): [(shared(a), shared(b)) for a, b in ranges] for name, ranges in spans
+        }
         for name in RECURRING:
             if isinstance(label := getattr(case, name), str):
                 setattr(case, name, sys.intern(label))

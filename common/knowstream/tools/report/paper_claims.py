@@ -77,10 +77,12 @@ def fake_like_gold(evidence: Evidence) -> list[Test]:
 
 
 def saliency_order(evidence: Evidence) -> list[Test]:
-    rows = evidence.rows("saliency", condition="gold", method="gradient")
-    if len(rows):
-        rows = rows.assign(moment=rows.value * (rows.layer + 0.5) / evidence.layers)
-    centres = {f: (arm(rows, "moment", flow=f) / arm(rows, flow=f)).dropna() for f in FLOWS}
+    centres = {}
+    for flow in FLOWS:  # one at a time, since their rows take much memory
+        rows = evidence.rows("saliency", condition="gold", method="gradient", flow=flow)
+        if len(rows):
+            rows = rows.assign(moment=rows.value * (rows.layer + 0.5) / evidence.layers)
+        centres[flow] = (arm(rows, "moment") / arm(rows)).dropna()
     return ordered("centre of saliency in relative depth", centres, ("kq", "ck"), ("ka", "kq"))
 
 
