@@ -223,6 +223,14 @@ def test_other_ways_to_read_count_too(project, way, monkeypatch):
         assert project().exit_code == code
 
 
+def test_what_a_library_opens_for_itself_does_not_count(project, monkeypatch):
+    monkeypatch.syspath_prepend(project.folder)
+    rewritten(project, OFFSET, 'len(version("torch"))', "from importlib.metadata import version")
+    project()
+    (project.folder / "notes.txt").touch()
+    assert "measured already" in project().stdout
+
+
 def test_a_file_counts_only_for_the_experiments_that_were_measured_with_it(project):
     for arm, offset in (("a", 1), ("b", 2), ("b", 3)):
         project.write(arm=arm)

@@ -20,7 +20,9 @@ from knowstream.run.fingerprint import PACKAGE, is_installed
 
 EVERY = "*"  # stands for all keys of a dict, where it was read as a whole
 ANY = "?"  # stands for the question whether it has a key at all
-NOT_DATA = ("/proc/", "/sys/", "/dev/")
+NOT_DATA = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib/", "/usr/share/")
+# What these parts of libraries open is their own: packages, and kernels that they have compiled.
+MACHINERY = {"importlib", "importlib_metadata", "nnsight", "triton", "_inductor", "_dynamo"}
 
 
 @dataclass
@@ -120,8 +122,8 @@ def callers() -> Iterator[str]:
 
 
 def is_opened_by_user(files: Iterable[str]) -> bool:
-    """Whether the user's code opens it, perhaps through libraries, but not through knowstream or
-    an import."""
+    """Whether the user's code opens it, perhaps through a library such as numpy, but not through
+    knowstream, an import or a pass of the model."""
     for file in files:
         if file.startswith("<frozen importlib"):
             return False
@@ -129,7 +131,7 @@ def is_opened_by_user(files: Iterable[str]) -> bool:
             continue
         if not is_installed(file):
             return True
-        if Path(file).resolve().is_relative_to(PACKAGE):
+        if MACHINERY & set(Path(file).parts) or Path(file).resolve().is_relative_to(PACKAGE):
             return False
     return False
 
