@@ -42,7 +42,10 @@ def test_three_shards_in_any_order(single, model, tmp_path):
                 said.append(succeed(*start, "--shard", f"{index}/3"))
         measured = [case for share in shares for case in share if case[0] != "sigma"]
         assert len(measured) == len(set(measured)) > max(map(len, shares)) - 1, step
-        assert sum("Wrote in" in output for output in said) == 1, step
+        # Only a shard that finds every case measured summarises, even if it had none itself.
+        for turn, output in enumerate(said):
+            assert "Wrote in" not in output or not any(shares[turn + 1 :]), step
+        assert "Wrote in" in said[-1], step
         assert step in ("kape", "deactivate") or "Shard 2/3 is done" in said[0]
     assert_same_results(tmp_path, single)
     assert (tmp_path / "cases.jsonl").read_text() == (single / "cases.jsonl").read_text()
