@@ -295,9 +295,9 @@ def test_a_named_version_as_a_job(run, tmp_path):
     find = ("--run", folder, "--lowest", 0.2, "--kind", "fact", "--select", "effect")
     succeed("dial", *find, "--as", "job", "--overwrite", *job)
     succeed(*dial(folder), "--max-f1-drop", 100, "--as", "job", *job)
-    for name in ("effect", "peers"):
+    for name in ("peers", "effect"):  # in this order, since 15's rows are made from the neurons
         (folder / f"{name}-job.parquet").replace(folder / f"{name}.parquet")
-    assert_same_results(folder, run, ["effect", "peers"])
+        assert_same_results(folder, run, [name])
 
 
 @pytest.mark.slow
