@@ -15,6 +15,7 @@ from knowstream.files.storage import write_csv
 from knowstream.results import stats
 from knowstream.run.folder import REQUIRED, Run
 from knowstream.run.migrate import FORMAT
+from knowstream.run.record import CASES, UNPINNED, Source, scope_of
 from knowstream.tools.report.columns import FLOWS
 
 HOSTILE = '=1+1 </script><img src="x" onerror="alert(1)"> 5% & a_b | \\x \U0001f600 \']}'
@@ -63,7 +64,10 @@ def every(**levels):
 def run(folder):
     folder.mkdir(exist_ok=True)
     info = {"format": FORMAT, "model": "made-up", "layers": LAYERS, "seed": 1, "versions": {}}
-    steps = {"logit_lens": {"stale": True}, "attention_flow": {"behind": True}}
+    # 08 has stopped early, and 02 wrote a file when the run had no case yet.
+    steps = {"logit_lens": {"commands": [{}]}, "attention_flow": {"outputs": {"early.csv": ""}}}
+    early = Source(CASES, "", UNPINNED, scope_of({"cases": 0}))
+    info["made_from"] = [{"files": ["early.csv"], "sources": [early]}]
     (folder / "run.json").write_text(json.dumps(dict.fromkeys(REQUIRED) | info | {"steps": steps}))
     cases = [case(n, name) for n in range(24) for name in ("closed_book", *KEY_TOKENS)]
     Run(folder).write_cases(cases)
