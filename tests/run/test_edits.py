@@ -18,6 +18,7 @@ from helpers import (
     info_of,
     invoke,
     per_case,
+    quick_only,
     refused,
     succeed,
     table,
@@ -316,8 +317,12 @@ def test_cases_that_were_cut_short_are_noticed(run):
     assert {*table(run, "logit_lens").id} == {name for name, *_ in cases_of(run)}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("damage", [b"", b"[1]", b"\xff\x00{"], ids=["empty", "list", "bytes"])
+DAMAGES = [b"", b"[1]", b"\xff\x00{"]
+
+
+@pytest.mark.parametrize(
+    "damage", quick_only([], DAMAGES, [b"[1]"]), ids=["empty", "list", "bytes"]
+)
 def test_a_damaged_file_gets_advice_that_works(run, damage, tmp_path):
     steps = [
         ("causal-tracing", "--samples", 1, "--limit", 1, "--roles", "last", "--kind", "fact"),

@@ -137,6 +137,6 @@ class History:
             return ks.Results(self.project.run).info["id"]
 
 
-@pytest.mark.parametrize("seed", quick_only([0], range(60), range(4)))
+@pytest.mark.parametrize("seed", quick_only([0], range(60), [1]))
 def test_a_history_ends_in_advice_that_works_or_in_a_new_folders_numbers(model, tmp_path, seed):
     History(tmp_path, model, seed).play()

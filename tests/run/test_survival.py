@@ -76,7 +76,7 @@ def summaries(folder):
 FAULTS = [*[signal.SIGKILL] * 24, *[signal.SIGINT] * 8, *["full"] * 8]
 
 
-@pytest.mark.parametrize("number", quick_only([0, 1, 5, 27, 39], range(len(FAULTS)), range(8)))
+@pytest.mark.parametrize("number", quick_only([0, 1, 5, 27, 39], range(len(FAULTS)), [6]))
 def test_the_same_command_goes_on_where_it_stopped(unbroken, model, tmp_path, number):
     (whole, steps), fault, step = unbroken, FAULTS[number], [*STEPS][number % 8]
     (before, events, cases), draws = steps[step], random.Random(number)
