@@ -134,19 +134,20 @@ class Engine:
         return bool(self.kept) and not self.identity.is_same_as_stored(self.run.identity)
 
     def refuse_other_model(self) -> None:
-        if self.has_other_model() and self.lent:
+        if not self.has_other_model():
+            return
+        if self.lent:
             raise UserError(
                 f"The model in memory has changed since {self.run.path} was made: in its weights, "
                 "settings or tokenizer, or in a hook or what that hook holds. Give it a `run` of "
                 "its own, or replace this whole run with `cases` and overwrite=True."
             )
-        if self.has_other_model():
-            raise UserError(
-                f"{self.setup['model']} has changed since {self.run.path} was made from version "
-                f"{self.kept['commit']}: in its weights, configuration or tokenizer. Get "
-                "that version back (--revision, for a Hub model), use a new run folder, or build "
-                "the cases again with --overwrite."
-            )
+        raise UserError(
+            f"{self.setup['model']} has changed since {self.run.path} was made from version "
+            f"{self.kept['commit']}: in its weights, configuration or tokenizer. Get "
+            "that version back (--revision, for a Hub model), use a new run folder, or build "
+            "the cases again with --overwrite."
+        )
 
     def open_run(self) -> None:
         """Check the model, and note where it is now."""

@@ -23,7 +23,7 @@ from knowstream.files.storage import read_parquet, stamp, write_file, write_json
 from knowstream.model.identity import Identity
 from knowstream.run.ledger import OF_CASES, Ledger
 from knowstream.run.migrate import FORMAT, migrate, upgraded_info, upgraded_rows
-from knowstream.run.reads import Watched, note_column
+from knowstream.run.reads import Watched, note_column, unwatched
 from knowstream.run.record import Scopes, cause
 
 REQUIRED = ("model", "commit", "precision", "template", "chat", "max_new_tokens", "seed", "layers")
@@ -316,7 +316,7 @@ class Run:
 
 def watched(cases: list[Case]) -> list[Case]:
     for case in cases:
-        case.columns = Watched(dict.items(case.columns), note_column)
+        case.columns = Watched(unwatched(case.columns), note_column)
     return cases
 
 

@@ -16,7 +16,7 @@ from knowstream.run.derived import Derived
 from knowstream.run.engine import Engine
 from knowstream.run.experiment import SKIPPED, Measurement, Row
 from knowstream.run.journal import Journal
-from knowstream.run.made_from import Code, MadeFrom
+from knowstream.run.made_from import MadeFrom
 from knowstream.run.reads import watching
 from knowstream.run.record import CODE, DATA, Cell, Record
 from knowstream.run.tables import Request, Table, outdated
@@ -27,7 +27,6 @@ Item = tuple[Tokens, list[Cell]]  # a case, and the cells to measure on it
 class Measurer:
     def __init__(self, engine: Engine, journal: Journal, derived: Derived) -> None:
         self.engine, self.run, self.journal, self.derived = engine, engine.run, journal, derived
-        self.codes: list[Code] = []  # those that this command has measured with
         self.tables: dict[str, Table] = {}
         self.asked: list[tuple[Request, Table]] = []  # all that this command has asked for
         self.unmerged: list[tuple[Request, Table]] = []
@@ -41,7 +40,6 @@ class Measurer:
         options, turns = self.engine.options, self.engine.turns
         listed = [(r.table, [case.key for case in r.cases], r.cells) for r in requests]
         attempt = digest(listed, method.code.hash) if options.overwrite else ""
-        self.codes.append(method.code)
         with ExitStack() as locks, watching(method.reads):
             tables = {}
             for name in dict.fromkeys(request.table for request in requests):

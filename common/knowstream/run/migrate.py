@@ -201,17 +201,22 @@ def old_record(run: Any, table: str) -> Record:
     codes = read_about(run.skipped_file(table)).get("code", {}) | about.get("code", {})
     record = Record(begun=list(begun_requests(run, table)))
     for method in methods_in(run, table, codes):
-        scope = scope_of({"method": method} if method else {})
         code = codes.get(method, UNMARKED)
-        record.sources.add(Source(kinds.CODE, "", code, scope))
-        if run.info["format"] < FORMAT and (fault := fault_of(run, table, code)):
-            record.sources.add(Source(kinds.FAULT, fault, CHANGED, scope))
+        fault = fault_of(run, table, code) if run.info["format"] < FORMAT else None
+        record.sources.update(sources_of_method(method, code, fault))
     if record.sources and table in TABLE_INPUTS:
         record.sources.add(Source(kinds.EDITION, f"{TABLE_INPUTS[table]}.parquet", UNPINNED))
     if record.sources and run.info["format"] < FORMAT:
         for name in altered(run):
             record.sources.add(Source(kinds.QUESTION, "", CHANGED, scope_of({"id": name})))
     return record
+
+
+def sources_of_method(method: str, code: str, fault: str | None) -> Iterator[Source]:
+    scope = scope_of({"method": method} if method else {})
+    yield Source(kinds.CODE, "", code, scope)
+    if fault:
+        yield Source(kinds.FAULT, fault, CHANGED, scope)
 
 
 def methods_in(run: Any, table: str, codes: dict[str, str]) -> set[str]:
@@ -381,8 +386,6 @@ def upgrade_part(run: Any, file: Path) -> None:
 def old_part_record(run: Any, table: str, about: dict[str, Any]) -> Record:
     record = Record(begun=list(begun_requests(run, table)))
     for method, code in (about.get("code") or {"": UNMARKED}).items():
-        scope = scope_of({"method": method} if method else {})
-        record.sources.add(Source(kinds.CODE, "", code, scope))
-        if code == UNMARKED and (fault := fault_of(run, table, code)):
-            record.sources.add(Source(kinds.FAULT, fault, CHANGED, scope))
+        fault = fault_of(run, table, code) if code == UNMARKED else None
+        record.sources.update(sources_of_method(method, code, fault))
     return record

@@ -135,7 +135,7 @@ class StoredRows:
         if code:
             return not code.has_measured(source.hash)
         # The functions are not known, so only released code can be told from an edited one.
-        codes = self.measurer.codes
+        codes = {table.made_from.code for _, table in self.measurer.asked}
         return not version(source.hash) and bool(codes) and all(version(c.hash) for c in codes)
 
     def has_unfinished(self, experiments: list[Experiment], suffix: str) -> bool:
