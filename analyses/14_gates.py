@@ -46,9 +46,10 @@ Gates = dict[str, np.ndarray]  # for each direction, (layer, head)
 def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
     condition = case.text.condition
     scored = {"fake": WANTED[experiment.towards], "gold": "planted", "closed_book": "internal"}
-    case = case.without_lead() if condition == "closed_book" else case
+    is_closed_book = condition == "closed_book"
+    case = case.without_lead() if is_closed_book else case
     answer = case.answer(scored[condition])
-    return [ks.Variant(case, answer=answer, gates=experiment.gates, term=condition)]
+    return [ks.Variant(case, answer=answer, gates=experiment.gates, is_closed_book=is_closed_book)]
 
 
 def trace(model: ks.Model, batch: ks.Batch) -> Any:
@@ -57,7 +58,7 @@ def trace(model: ks.Model, batch: ks.Batch) -> Any:
     import torch
 
     first = batch.variants[0]  # A batch has one set of gates, and passages in all cases or in none.
-    gates, is_closed_book = torch.tensor(first.gates), first.term == "closed_book"
+    gates, is_closed_book = torch.tensor(first.gates), first.is_closed_book
     if is_closed_book:
         with model.trace(batch):
             list(batch.layers)

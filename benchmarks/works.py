@@ -19,7 +19,7 @@ import knowstream as ks
 from knowstream.model.jobs import Row, Runner, answering_task
 from knowstream.model.load import Loaded
 from knowstream.model.tokens import Tokens
-from knowstream.run.experiment import Measurement
+from knowstream.run.by_variants import Measurement
 from knowstream.shipped import script
 
 LONGEST = 16

@@ -1,6 +1,8 @@
 """How a language model uses retrieved text. docs/api.md explains each of these names."""
 
 import importlib
+import sys
+import types
 from typing import TYPE_CHECKING, Any
 
 # numpy comes first. In a conda environment, pyarrow would load the system's C++ library in place of
@@ -73,3 +75,12 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+class Package(types.ModuleType):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """What a server gets as `ks`. The other names need libraries that it may lack."""
+        return types.SimpleNamespace, (), {"Skip": Skip}
+
+
+sys.modules[__name__].__class__ = Package

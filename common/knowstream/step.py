@@ -15,6 +15,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import click
+import numpy as np
 import pandas as pd
 
 from knowstream.cases.case import CONDITIONS, KEY_COLUMNS, Case
@@ -32,8 +33,10 @@ from knowstream.results.outputs import Outputs
 from knowstream.results.reporting import Reporter
 from knowstream.run import building, copies, derived, embeddings, exports, neurons
 from knowstream.run import record as kinds
+from knowstream.run.by_case import EachCase, as_array
+from knowstream.run.by_variants import Measurement
 from knowstream.run.engine import Engine
-from knowstream.run.experiment import Experiment, Measurement
+from knowstream.run.experiment import Experiment, Method
 from knowstream.run.fingerprint import fingerprint
 from knowstream.run.folder import Run
 from knowstream.run.journal import Journal, delete_abandoned_files
@@ -69,6 +72,7 @@ class Step:
         self.files_opened: set[str] = set()  # by the functions that measure
         self.emptied: set[Any] = set()  # the script's cached functions
         self.is_settled = False
+        self.has_gathered = False  # If so, only the last shard is still running.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """What a fingerprint covers, if a function that measures takes `step` from `main`."""
@@ -288,6 +292,24 @@ class Step:
         self.open()
         return embeddings.spread(self.engine, {case.dataset for case in cases})
 
+    def each(
+        self,
+        name: str,
+        cases: list[Case],
+        measure: Callable,
+        data: dict[str, Any] | None = None,
+        *,
+        attention_weights: bool = False,
+        **columns: Any,
+    ) -> None:
+        """Add to the table `name` the rows `measure(net, case, **data, **columns)` of each case."""
+        self.open()
+        experiment = Experiment(name, cases, data, **columns)
+        self.experiments.append(experiment)
+        method = EachCase(self.engine, measure, attention_weights, **self.sources())
+        self.empty_caches(method)
+        self.measurer.fill(method.requests([experiment], self.suffix), method, self.has_gathered)
+
     def measure(
         self,
         experiments: list[Experiment],
@@ -307,15 +329,21 @@ class Step:
         self.measurer.fill(method.requests(experiments, self.suffix), method, whole)
 
     def measurement(self, variants: Callable, trace: Callable, **how: Any) -> Measurement:
+        method = Measurement(self.engine, variants, trace, **how, **self.sources())
+        self.empty_caches(method)
+        return method
+
+    def sources(self) -> dict[str, Any]:
         """A column that `main` has read may have chosen the cases, so it counts as read. So does a
         file that an earlier measurement has opened, which the script may have kept."""
         reads = Reads(set(self.reads.columns), self.files_opened)
-        how |= {"spans": self.spans, "reads": reads, "script": self.own_script()}
-        method = Measurement(self.engine, variants, trace, **how)
-        for cached in method.code.caches - self.emptied:  # so that it opens its files again
+        return {"spans": self.spans, "reads": reads, "script": self.own_script()}
+
+    def empty_caches(self, method: Method) -> None:
+        """So that the script's cached functions open their files again."""
+        for cached in method.code.caches - self.emptied:
             cached.cache_clear()
             self.emptied.add(cached)
-        return method
 
     def own_script(self) -> str:
         """A hash of the script and of the files that `main` has opened; empty if it is released."""
@@ -449,6 +477,7 @@ class Step:
         the last shard gets past here. A dry run does, with the rows there are."""
         if not self.options.dry_run:
             self.measurer.merge_all()
+        self.has_gathered = True
         keys = pd.DataFrame([case.key for case in cases], columns=KEY_COLUMNS, dtype=str)
         table = self.stored.gathered(name + self.suffix).merge(keys)
         if table.empty:
@@ -456,6 +485,15 @@ class Step:
         for column, value in columns.items():
             table = table[table[column] == value]
         return table
+
+    def array(self, name: str, cases: list[Case], column: str, /, **columns: Any) -> np.ndarray:
+        """One column of the rows that `gathered` gives, as an array (row, ...)."""
+        rows = self.gathered(name, cases, **columns)
+        if rows.empty:
+            self.settle()  # A dry run cannot go on without the numbers.
+            self.journal.require_results(self.run)
+            raise NothingToDo(f"{name}.parquet has no row of these cases. Measure them first.")
+        return as_array(rows, column)
 
     @property
     def reporter(self) -> Reporter:

@@ -181,7 +181,8 @@ def check_generation(model: Model) -> str | None:
     try:
         lines = [row["tokens"] for row in respond(model, cases, [], CHECKED_TOKENS)]
         if not model.caches:  # there, lines that are steered take another way than free ones
-            lines += generate_whole(model, cases, CHECKED_TOKENS, lambda: None)
+            steered = generate_whole(model, cases, CHECKED_TOKENS, lambda: None)
+            lines += [line.response for line in steered]
     finally:
         model.line_ends = ends
     written = {(*case.prompt, *line): line for case, line in zip(cycle(cases), lines) if line}

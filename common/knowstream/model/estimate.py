@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -43,19 +43,17 @@ class DryRunner(Runner):
     def map(self, task: Task, items: list[Item]) -> Iterator[tuple[list[Any], list[Row]]]:
         if not items:
             return iter(())
-        costs = [
-            [task.cost(case, cells) for case in cases]
-            for cases, cells in self.batches(replace(task, rounds=1), in_order(items, task))
-        ]
-        passes = sum(max(passes for passes, _ in batch) for batch in costs)
-        tokens = sum(tokens for batch in costs for _, tokens in batch)
+        if task.slowly and task.proof and task.proof.why_slow:
+            task = task.slowly
+        passes, tokens = self.work_of(task, items)
         seconds = passes * self.rates[0] + tokens * self.rates[1]
         jobs, basis = 0, "from a few short passes that were timed here"
         if self.server:
             jobs = math.ceil(max(len(items) / CASES_PER_JOB, seconds / self.server.job_seconds))
+            jobs = min(jobs, len(self.batches(task, in_order(items, task))))
             basis = f"for an assumed {SERVER_FLOPS / 1e12:.0f} TFLOP/s, without queue or sandbox"
         self.estimates.append(
             {"work": task.name, "cases": len(items), "passes": passes, "tokens": round(tokens)}
-            | {"remote jobs": min(jobs, len(costs)), "seconds": seconds, "basis": basis}
+            | {"remote jobs": jobs, "seconds": seconds, "basis": basis}
         )
         return iter(())

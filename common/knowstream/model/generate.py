@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from knowstream.model.fork import Fork, branch, in_rows
 from knowstream.model.generate_whole import generate_whole
 from knowstream.model.line import GREEDY, Line, Mix, likeliest, steer
-from knowstream.model.tree import ROOM, Tree, in_trees
+from knowstream.model.tree import ROOM, Strand, Tree, in_trees
 
 if TYPE_CHECKING:
     from knowstream.model.past import Continuation, Past
@@ -25,8 +25,8 @@ def generate(
     max_new_tokens: int,
     during: Callable[[], None] | None = None,
     mix: Mix | None = None,
-) -> list[list[int] | None]:
-    """Each case's response, or None where its logits were not finite.
+) -> list[Line]:
+    """Each case's finished line.
 
     `past` holds all of each prompt but its last token. `during` is called at every step,
     and `mix` changes the logits of the unfinished lines.
@@ -35,37 +35,48 @@ def generate(
     lines.begin(past)
     while lines.going:
         lines.advance(during, mix)
-    return lines.responses()
+    return lines.lines
 
 
 class Prompts:
     """What a script's trace is given if it generates: one experiment's variants."""
 
     def __init__(self, model: Model, variants: list[Any], max_new_tokens: int) -> None:
-        self.model, self.variants, self.longest = model, variants, max_new_tokens
+        self.model, self.members, self.longest = model, variants, max_new_tokens
+        self.variants = variants  # as the trace sees them: see variant_views.py
+        self.choices: list[list[Any]] = [[] for _ in variants]  # those of each variant's lines
+
+    def traits(self) -> list[set[str]]:
+        """For each variant, how its response was written otherwise than it is alone."""
+        longest_prompt = max(len(variant.case.prompt) for variant in self.members)
+        fewest_tokens = min(map(len, self.choices))
+        traits = []
+        for row, variant in enumerate(self.members):
+            has = {
+                "after another row": row > 0,
+                "before another row": row < len(self.members) - 1,
+                "with its tokens moved": len(variant.case.prompt) < longest_prompt,
+                "after another response has ended": len(self.choices[row]) > fewest_tokens,
+                "in pieces": len(variant.case.prompt) > self.model.piece,
+            }
+            traits.append({trait for trait in has if has[trait]})
+        return traits
 
     def respond(self, change: Callable[[int], None], scored: tuple[str, ...] = ()) -> list[Any]:
         """Each variant's `response`, and the log-probability of each `scored` answer that its case
         has. `change(layer)` runs in every trace, at every token of the prompt and the response."""
-        model, cases = self.model, [variant.case for variant in self.variants]
+        model, cases = self.model, [variant.case for variant in self.members]
 
         def during() -> None:
             for layer in model.walk():
                 change(layer)
 
         past, lines = self.write(cases, during)
-        results: list[dict[str, Any]] = [{"response": line} for line in lines]
+        results = self.responses(lines)
         asked = [(row, a) for row, case in enumerate(cases) for a in scored if a in case.answers]
         # A case's answers are branches off its prompt, and one pass scores many of them.
         strands = [(cases[row].forced(a), len(cases[row].prompt) - 1) for row, a in asked]
-        passes = [range(len(asked))] if model.caches else in_trees(strands, ROOM)
-        for some in passes if asked else ():
-            batch: Fork | Tree
-            if past is not None:
-                branches = [branch(past, asked[n][0], *strands[n]) for n in some]
-                batch = Fork(model, past, in_rows(branches))
-            else:
-                batch = Tree(model, [strands[n] for n in some])
+        for some, batch in self.scoring(past, [row for row, _ in asked], strands) if asked else ():
             these = [asked[n] for n in some]
             with model.trace(batch):
                 during()
@@ -74,27 +85,45 @@ class Prompts:
                     results[row][answer] = logprob
         return results
 
+    def scoring(self, past: Past | None, rows: list[int], strands: list[Strand]) -> Iterator[Any]:
+        """The passes that score these sequences, each with the numbers of those that it holds."""
+        if past is None:
+            for some in in_trees(strands, ROOM):
+                yield some, Tree(self.model, [strands[n] for n in some])
+            return
+        branches = [branch(past, row, *strand) for row, strand in zip(rows, strands, strict=True)]
+        yield range(len(strands)), Fork(self.model, past, in_rows(branches))
+
+    def responses(self, lines: list[Line]) -> list[dict[str, Any]]:
+        for choices, line in zip(self.choices, lines, strict=True):
+            choices += line.choices
+        return [{"response": line.response} for line in lines]
+
     def contrast(self, combine: Callable[[Any, Any], Any]) -> list[Any]:
         """Each variant's `response`, written after its case and after its `contrast` at once.
         `combine` turns the log-probabilities after the two, (line, vocabulary), into the scores
         by which the next token is chosen."""
         # A pair's lines get the same tokens, so they end together and stay neighbours.
-        cases = [case for variant in self.variants for case in (variant.case, variant.contrast)]
+        cases = [case for variant in self.members for case in (variant.case, variant.contrast)]
 
         def mix(logits: Any) -> Any:
             logprobs = self.model.scaled(logits.float()).log_softmax(1)
             return combine(logprobs[::2], logprobs[1::2]).repeat_interleave(2, dim=0)
 
-        return [{"response": line} for line in self.write(cases, None, mix)[1][::2]]
+        def during() -> None:
+            list(self.model.walk())
+
+        _, lines = self.write(cases, during, mix)
+        return self.responses(lines[::2])
 
     def write(
-        self, cases: list[Tokens], during: Callable[[], None] | None, mix: Mix | None = None
-    ) -> tuple[Past | None, list[list[int] | None]]:
+        self, cases: list[Tokens], during: Callable[[], None], mix: Mix | None = None
+    ) -> tuple[Past | None, list[Line]]:
         """The cache of the prompts, if this job may hold one, and the responses."""
         model = self.model
         if not model.caches:
             return None, generate_whole(model, cases, self.longest, during, mix)
-        past = model.read([case.prompt[:-1] for case in cases], during, self.variants[0].experiment)
+        past = model.read([case.prompt[:-1] for case in cases], during)
         return past, generate(model, past, cases, self.longest, during, mix)
 
 
@@ -140,9 +169,6 @@ class Lines:
             return waiting[: max(fitting, 1)]
         # Joining copies the cache, so it waits for as many new cases as there are old ones.
         return waiting[:fitting] if fitting >= min(len(waiting), len(self.going)) else []
-
-    def responses(self) -> list[list[int] | None]:
-        return [line.tokens if line.finite else None for line in self.lines]
 
 
 def write(
@@ -208,8 +234,8 @@ def respond(
             if new := lines.next_cases(model.batch_tokens):
                 lines.begin(model.read([case.prompt[:-1] for case in new]))
             lines.advance()
-        responses = lines.responses()
+        written = lines.lines
     else:
-        responses = generate_whole(model, cases, max_new_tokens)
-    pairs = zip(cases, responses, strict=True)
-    return [{"case": case.key, "tokens": line} for case, line in pairs]
+        written = generate_whole(model, cases, max_new_tokens)
+    pairs = zip(cases, written, strict=True)
+    return [{"case": case.key, "tokens": line.response} for case, line in pairs]

@@ -27,9 +27,9 @@ def generate_whole(
     max_new_tokens: int,
     during: Callable[[], None] | None = None,
     mix: Mix | None = None,
-) -> list[list[int] | None]:
-    """Each case's response, or None where its logits were not finite. `during` is called at every
-    step, the first of which reads the whole prompts. `mix` changes the unfinished lines' logits."""
+) -> list[Line]:
+    """Each case's finished line. `during` is called at every step, the first of which reads the
+    whole prompts. `mix` changes the unfinished lines' logits."""
     lines = [model.line(case, max_new_tokens) for case in cases]
     model.beyond, model.in_tree = {}, False
     free = [row for row, case in enumerate(cases) if case.runs is None and not (during or mix)]
@@ -50,7 +50,7 @@ def generate_whole(
     if rows := [row for row, line in enumerate(lines) if not line.ended]:
         arguments = whole_prompts(model, [cases[row] for row in rows], max_new_tokens)
         write_whole(model, arguments, [lines[row] for row in rows], during, mix)
-    return [line.tokens if line.finite else None for line in lines]
+    return lines
 
 
 def write_whole(

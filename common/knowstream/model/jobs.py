@@ -6,23 +6,26 @@ that works through batches until its time is nearly up, and returns the rows so 
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import nnsight
 
-from knowstream.errors import NoGradients, NoNeurons, UserError, progress, warn
+from knowstream.errors import NoGradients, NoNeurons, UserError, gist, progress, warn
 from knowstream.hashing import digest
-from knowstream.model.check import BEYOND_WINDOW, further_checks, has_gradients, reach, self_check
+from knowstream.model.check import BEYOND_WINDOW, reach
 from knowstream.model.check_advice import explained
 from knowstream.model.checkpoint import longest_prompt
 from knowstream.model.generate import generation_cost, generation_size, respond
 from knowstream.model.hardware import batch_tokens_for, release_memory
+from knowstream.model.job_body import work
+from knowstream.model.load import eager_attention
 from knowstream.model.memory import is_out_of_memory
 from knowstream.model.portions import Portions
-from knowstream.model.remote import JobTimedOut, Server
+from knowstream.model.proof import Proof
+from knowstream.model.remote import JobFailed, JobTimedOut, Server
 from knowstream.model.tokens import Tokens
 from knowstream.model.traced import NO_NEURONS, PADDING_PER_PASS, PIECE, Model
 
@@ -55,7 +58,7 @@ class Task:
     name: str
     measure: Callable[..., list[Row]]
     settings: dict[str, Any] = field(default_factory=dict)
-    alone: bool = False  # one case per batch: the measurement batches within it
+    alone: bool = False  # one case per batch, and one prompt per pass
     gradients: bool = False
     reduce: Callable[[list[Row]], list[Row]] | None = None  # merges rows before they are sent back
     instead: str = "--method ablation"  # what needs no gradients
@@ -66,6 +69,10 @@ class Task:
     code: str = ""  # a hash of the script's code and data, by which a stored remote job is known
     in_portions: bool = False  # whether a case's variants may be divided between batches
     generates: bool = False
+    eager: bool = False  # whether the model has to make its attention weights
+    # For a script's trace in the fast way: what is known of that way, and the same task without it.
+    proof: Proof | None = None
+    slowly: Task | None = None
 
 
 def answering_task(name: str, max_new_tokens: int) -> Task:
@@ -78,42 +85,6 @@ def answering_task(name: str, max_new_tokens: int) -> Task:
         rounds=ANSWERING_ROUNDS,
         generates=True,
     )
-
-
-def work(model: Model, job: dict[str, Any]) -> dict[str, Any]:
-    """The body of a job. Travels to the server."""
-    model.caches = job.get("caches", True)
-    if not model.precision and (fault := self_check(model)):
-        return {"fault": fault}
-    result: dict[str, Any] = {"precision": model.precision, "done": []}
-    result["rows"] = [*job.get("rows", [])]
-    if job["precision"] not in (None, model.precision):
-        return result
-    model.batch_tokens = 0
-    if fault := further_checks(model, job.get("checks", {})):
-        return {"fault": fault}
-    result["checked"] = [*job.get("checks", {})]
-    if job["gradients"] and not has_gradients(model):
-        return {**result, "no_gradients": True}
-    model.batch_tokens, model.openings = job["batch_tokens"], job.get("openings", {})
-    started, slowest = time.monotonic(), 0.0
-    try:
-        for cases, cells in job["batches"]:
-            before = time.monotonic()
-            result["rows"] += job["measure"](model, cases, cells, **job["settings"])
-            result["done"] += [case.key for case in cases]
-            if job["reduce"] is not None:
-                result["rows"] = job["reduce"](result["rows"])
-            now = time.monotonic()
-            slowest = max(slowest, now - before)
-            if now - started + slowest > job["seconds"]:
-                break
-    except Exception:
-        if not result["done"]:  # or else those are kept, and the next job meets the error first
-            raise
-    finally:
-        model.openings = None
-    return result
 
 
 def launch(model: Model, job: dict[str, Any], remote: bool | str) -> Any:
@@ -171,6 +142,15 @@ def in_order(items: list[Item], task: Task) -> list[Item]:
     )
 
 
+def failure_in_trace(error: Exception) -> str | None:
+    """What a trace has raised. None for a failure that lies elsewhere, such as a bad key."""
+    if isinstance(error, JobFailed):
+        return error.cause
+    if isinstance(error, UserError | OSError):
+        return None
+    return f"{type(error).__name__}: {gist(error)}"
+
+
 @dataclass
 class Runner:
     model: Model
@@ -178,7 +158,7 @@ class Runner:
     precision: str | None  # the run's; a new remote run adopts the server's
     server: Server | None = None
     simulate: bool = False  # nnsight's remote="local"
-    openings: dict[Any, Any] = field(default_factory=dict)  # cached prefixes, for the next job
+    opening: list[Any] = field(default_factory=list)  # a cached prefix, for the next job
     gives_gradients: bool = False  # once a job has had gradients, later ones skip the check
     caches: bool = True  # whether passes may use a key-value cache; never with --remote
     portions: Portions = field(default_factory=Portions)
@@ -199,15 +179,24 @@ class Runner:
         """The keys of the cases that each job finished, and their rows."""
         left = in_order(items, task)
         too_large: list[TooLarge] = []
+        proof = task.proof or Proof()
+        why_slow = proof.why_slow
         try:
             with progress(None, task.name, "case", len(left)) as bar:
                 while left and len(too_large) < TOO_LARGE_CASES:
+                    if why_slow and task.slowly:
+                        self.tell_of_slow_way(task, left, why_slow)
+                        task = task.slowly
                     batch_tokens, some = self.batch_tokens, self.next_job(task, left)
                     try:
                         result = self.attempt(task, some)
                     except TooLarge as error:  # the other cases go on
                         too_large.append(error)
                         self.batch_tokens, left = batch_tokens, left[1:]
+                        continue
+                    proof.why_slow = why_slow  # only now, so that a broken trace leaves no mark
+                    why_slow = result.get("unproven", why_slow)
+                    if not result["done"]:
                         continue
                     if task.in_portions:
                         rows = self.portions.finished(result["rows"], [case for case, _ in some])
@@ -219,10 +208,34 @@ class Runner:
                     bar.update(len(done))
                     yield result["done"], result["rows"]
         finally:
-            self.openings.clear()
+            self.opening.clear()
             self.portions.results.clear()
         if too_large:
             raise too_large[0]
+        if proof.too_long:
+            warn(
+                f"{task.name} was not compared with the slow way on prompts of {proof.too_long} "
+                "tokens or more, for which that way has too little memory. If you have changed "
+                "the trace, try it on shorter prompts with --batch-tokens 64."
+            )
+
+    def tell_of_slow_way(self, task: Task, items: list[Item], reason: str) -> None:
+        assert task.slowly is not None
+        passes, tokens = self.work_of(task, items)
+        slow_passes, slow_tokens = self.work_of(task.slowly, items)
+        warn(
+            f"{task.name} is measured the slow way: about {slow_passes:,} passes in place of "
+            f"{passes:,}, with {slow_tokens / max(tokens, 1):.1f} times the tokens. {reason}"
+        )
+
+    def work_of(self, task: Task, items: list[Item]) -> tuple[int, float]:
+        """The passes and the tokens that these items send through the model."""
+        passes, tokens = 0, 0.0
+        for cases, cells in self.batches(replace(task, rounds=1), in_order(items, task)):
+            costs = [task.cost(case, cells) for case in cases]
+            passes += max(of_case for of_case, _ in costs)
+            tokens += sum(of_case for _, of_case in costs)
+        return passes, tokens
 
     def next_job(self, task: Task, items: list[Item]) -> list[Item]:
         """The first items, as many as one request may hold."""
@@ -235,7 +248,9 @@ class Runner:
     def batches(self, task: Task, items: list[Item]) -> list[tuple[list[Tokens], list[Row]]]:
         if task.in_portions:
             left_of, limit = self.portions.left_of, self.work_per_batch
-            items = [(part, cells) for case, cells in items for part in left_of(case, limit)]
+            items = [
+                (part, cells) for case, cells in items for part in left_of(case, limit, task.alone)
+            ]
         if not self.caches and task.rounds > 1:  # new lines could join old ones only in a cache
             task = replace(task, rounds=1)
         budget = 0 if task.alone else self.budget(task)
@@ -256,15 +271,17 @@ class Runner:
                 if NO_NEURONS in str(error):
                     raise NoNeurons from None
                 if not is_out_of_memory(error):
+                    if task.slowly and (cause := failure_in_trace(error)):
+                        return {"done": [], "unproven": f"The fast way fails with {cause}."}
                     raise
                 lack, fix = "memory", "Use shorter passages, a smaller --dtype or a larger device"
-            if self.batch_tokens <= SMALLEST_BATCH_TOKENS:
+            if self.batch_tokens <= SMALLEST_BATCH_TOKENS or (task.alone and lack == "memory"):
                 case = " ".join(items[0][0].key).strip()
                 raise (TooLarge if lack == "memory" else UserError)(
                     f"{task.name} runs out of {lack} even on one case ({case}). {fix}. What was "
                     "finished is kept."
                 )
-            self.openings.clear()
+            self.opening.clear()
             release_memory()
             self.batch_tokens //= 2
             warn(f"out of {lack}; going on with --batch-tokens {self.batch_tokens}.")
@@ -280,7 +297,7 @@ class Runner:
     def run(self, task: Task, items: list[Item]) -> dict[str, Any]:
         job = {
             "measure": task.measure,
-            "settings": task.settings,
+            "settings": task.settings | ({"proof": task.proof} if task.proof else {}),
             "reduce": task.reduce,
             "gradients": task.gradients and not self.gives_gradients,
             "checks": self.checks(task, items),
@@ -288,10 +305,14 @@ class Runner:
             "batch_tokens": self.budget(task),
             "caches": self.caches,
             "rows": self.portions.rows(),
-            "openings": {} if self.server or self.simulate else self.openings,
+            "opening": [] if self.server or self.simulate else self.opening,
             "precision": self.precision,
             "seconds": self.server.job_seconds if self.server else LOCAL_JOB_SECONDS,
         }
+        with eager_attention(self.model) if task.eager else nullcontext():
+            return self.result_of(job, task, items)
+
+    def result_of(self, job: dict[str, Any], task: Task, items: list[Item]) -> dict[str, Any]:
         if self.server is None:
             return launch(self.model, job, "local" if self.simulate else False)
         # A stored job is this job if it asks the same, however it was cut into batches.
@@ -304,11 +325,17 @@ class Runner:
     def accept(self, task: Task, result: dict[str, Any]) -> dict[str, Any]:
         self.precision = self.precision or result.get("precision")
         self.model.checked.update(result.get("checked", ()))
+        if task.proof and "findings" in result:
+            task.proof.take_in(result["findings"])
         if result.get("done"):
             self.gives_gradients |= task.gradients
             return result
         if self.server:
             self.server.forget(task.name)
+        if "unproven" in result:
+            return result
+        if "mistake" in result:
+            raise UserError(result["mistake"])
         if "fault" in result:
             raise UserError(
                 explained(result["fault"][:300], self.server.host if self.server else None)

@@ -39,6 +39,12 @@ class Line:
         self.tokens: list[int] = []
         self.ended = False
         self.finite = True
+        self.choices: list[tuple[int, float]] = []  # each token, and its lead over the mean logit
+
+    @property
+    def response(self) -> list[int] | None:
+        """Its tokens; or None if the logits were not finite."""
+        return self.tokens if self.finite else None
 
     def allowed(self) -> list[int] | None:
         """The tokens that may come next; None if any may."""
@@ -68,13 +74,20 @@ def likeliest(lines: list[Line], logits: Tensor, mix: Mix | None = None) -> list
     """Each line's likeliest allowed token, or -1, from logits (line, vocabulary) in one fetch."""
     logits = mix(logits) if mix else logits
     finite = logits.abs().amax(1).isfinite()
+    means = logits.mean(1, dtype=torch.float32)
     allowed = [line.allowed() for line in lines]
     if pairs := [(row, token) for row, tokens in enumerate(allowed) for token in tokens or ()]:
         rows, tokens = torch.tensor(pairs, device=logits.device).T
         kept = logits[rows, tokens]
         held = torch.tensor([*{row for row, _ in pairs}]).to(rows.device)
         logits = logits.index_fill(0, held, -torch.inf).index_put_((rows, tokens), kept)
-    return torch.where(finite, logits.argmax(1), -1).tolist()
+    best = logits.max(1)
+    chosen = torch.where(finite, best.indices, -1)
+    fetched = torch.stack([chosen.float(), best.values - means], 1).tolist()
+    for line, (token, lead) in zip(lines, fetched, strict=True):
+        if not line.ended:
+            line.choices.append((int(token), lead))
+    return [int(token) for token, _ in fetched]
 
 
 def steer(logits: Tensor, tokens: list[int]) -> None:

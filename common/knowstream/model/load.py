@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -143,6 +145,20 @@ def needs_eager(module: Any) -> bool:
     """sdpa can apply neither a soft cap nor gpt-oss's sinks, and GPT-J has no code for it."""
     capped = getattr(module.config.get_text_config(), "attn_logit_softcapping", None)
     return bool(capped) or not module._supports_sdpa or any(map(has_odd_scale, module.modules()))
+
+
+@contextmanager
+def eager_attention(model: Model) -> Iterator[None]:
+    """Inside this, every attention module returns its weights. nnsight tells a server so too."""
+    usual = model.net.attn_implementation
+    model.net._module.set_attn_implementation("eager")
+    model.eager = True
+    try:
+        yield
+    finally:
+        model.net._module.set_attn_implementation(usual)
+        model.eager = usual == "eager"
+        model.precision = ""  # so that the self-check runs again, on the usual attention
 
 
 def has_odd_scale(part: Any) -> bool:

@@ -5,75 +5,40 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from knowstream.model.comparison import compare
 from knowstream.model.passes import Passes, grouped
+from knowstream.model.proof import Proof
+from knowstream.model.slow_passes import SlowPasses
 from knowstream.model.sweep import BASELINE
 from knowstream.model.tokens import Tokens
-from knowstream.model.trace_results import TraceResults
+from knowstream.model.trace_results import DONOR, TraceResults, plain
 from knowstream.model.traced import Model
 from knowstream.model.tree_passes import TreePasses
 from knowstream.model.variant import Variant
 
-TOGETHER = (
-    "A variant's result changes with the other variants in its batch. Find its tokens through "
-    "batch.positions, and give `windows` to a variant that changes anything. Or give step.measure "
-    "the argument alone=True, which traces one variant at a time."
-)
 
-
-def run(model: Model, cases: list[Tokens], alone: bool = False, **method: Any) -> TraceResults:
-    """With `alone`, no two variants or windows share a pass."""
+def run(
+    model: Model,
+    cases: list[Tokens],
+    proof: Proof | None = None,
+    alone: bool = False,
+    **method: Any,
+) -> TraceResults:
+    """The fast way's results, of which those are compared that the `proof` does not cover yet.
+    With `alone`, the slow way's."""
     variants = [variant for case in cases for variant in case.variants]
-    kind = Passes if model.caches else TreePasses
-
-    def apart(some: list[Variant]) -> TraceResults:
-        results = TraceResults()
-        plainly: dict[str, Any] = method | {"edited": True, "windows_together": False}
-        for variant in some:
-            results.entries += kind(model, [variant], **plainly).run().entries
-        return results
-
     if alone:
-        return apart(variants)
+        results = TraceResults()
+        for variant in variants:
+            results.entries += SlowPasses(model, variant, **method).run().entries
+        return results
+    kind = Passes if model.caches else TreePasses
     passes = kind(model, variants, **method)
-    results = passes.run()
-    if passes.losses_differ:
-        raise RuntimeError(TOGETHER)
-    # An edited trace is tried once on a variant alone. In 16 bits, rounding would hide a fault.
-    tried = id(passes.trace) in model.tried_alone or len(variants) < 2
-    if passes.edited and model.precision == "float32" and not (tried or passes.new_tokens):
-        first, again = (plain(apart(variants[:1]).by_variant()[variants[0]]) for _ in range(2))
-        is_random = differ(first, again)
-        if not is_random and differ(first, plain(results.by_variant()[variants[0]])):
-            raise RuntimeError(TOGETHER)
-        model.tried_alone.add(id(passes.trace))
-    return results
-
-
-def numbers_in(value: Any) -> list[float]:
-    if isinstance(value, dict):
-        value = [value[name] for name in sorted(value, key=str)]
-    if isinstance(value, list):
-        return [number for part in value for number in numbers_in(part)]
-    return [value] if isinstance(value, int | float) else []
-
-
-def differ(ours: Any, theirs: Any) -> bool:
-    """Whether over a tenth of the numbers do. A few ranks or counts can differ through a tie, and
-    in a batch, zeros can fill a result up to the longest one's length."""
-    a, b = (torch.tensor(numbers_in(side), dtype=torch.float64) for side in (ours, theirs))
-    b = b if b[len(a) :].any() else b[: len(a)]
-    return a.shape != b.shape or bool((~a.isclose(b, 2e-4, 1e-3, True)).sum() > len(a) / 10)
-
-
-def plain(value: Any) -> Any:
-    """Tensors as numbers and lists."""
-    if isinstance(value, dict):
-        return {name: plain(part) for name, part in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(part) for part in value]
-    return value.tolist() if isinstance(value, Tensor) else value
+    passes.run()
+    if proof:
+        compare(passes, proof, method)
+    return passes.results
 
 
 def measure(model: Model, cases: list[Tokens], cells: Any, **method: Any) -> list[dict[str, Any]]:
@@ -87,7 +52,7 @@ def measure(model: Model, cases: list[Tokens], cells: Any, **method: Any) -> lis
 
 def packed(variant: Variant, results: dict[Any, Any]) -> list[Any]:
     changed = [results[window] for window in variant.windows]
-    return plain([results.get(BASELINE), changed, results.get("donor")])
+    return plain([results.get(BASELINE), changed, results.get(DONOR)])
 
 
 def measure_sums(

@@ -1,14 +1,14 @@
 """Turn a script's variants into as few passes as possible. Travels to the server.
 
 The tokens before a variant's `start` are read once for its case, into a key-value cache.
-tree_passes.py does without one. What is left runs in one of two
-layouts. Variants with windows are branches of a `Fork`, which is traced once for each window.
-Variants without windows only read, so those with the same tokens share a row.
+tree_passes.py does without one. What is left runs in one of two layouts. Variants with windows are
+branches of a `Fork`, which is traced once for each window. Variants without windows only read, so
+those with the same tokens share a row. slow_passes.py says what the results have to be.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -18,13 +18,15 @@ from torch import Tensor
 from knowstream.model.backward import Backward
 from knowstream.model.fork import Branch, Fork, branch, in_rows, within
 from knowstream.model.generate import Prompts
+from knowstream.model.mistakes import Mistake, Unproven
 from knowstream.model.past import Continuation, Past
 from knowstream.model.sweep import BASELINE, Sweep, longest_first
 from knowstream.model.tokens import Tokens
 from knowstream.model.trace_batch import Batch, Place
-from knowstream.model.trace_results import TraceResults
+from knowstream.model.trace_results import DONOR, WRITTEN, TraceResults
 from knowstream.model.traced import PIECE, Model
 from knowstream.model.variant import Variant
+from knowstream.model.variant_views import VariantView, refuse_partial_reads
 
 
 def grouped(items: Iterable[Any], name_of: Callable[[Any], Any]) -> list[list[Any]]:
@@ -47,14 +49,18 @@ def same_layout(variants: list[Variant]) -> list[list[list[Variant]]]:
 
 
 def one_each(values: Any, variants: list[Variant]) -> Any:
-    if values is None or len(values) != len(variants):
-        raise RuntimeError("The trace has to return one result for each of batch.variants.")
-    return values
+    is_listed = isinstance(values, list | tuple) or getattr(values, "ndim", 0) > 0
+    if is_listed and len(values) == len(variants):
+        return values
+    if is_listed and len(variants) > 1:
+        raise Unproven(f"The trace returns {len(values)} results for {len(variants)} variants.")
+    raise Mistake("The trace has to return a tensor or a list with one result for each variant.")
 
 
 class Passes:
-    """docs/api.md explains the arguments after `trace`, under `step.measure`. `edited` says
-    that `trace` is no released script's."""
+    """docs/api.md explains the arguments after `trace`, under `step.measure`."""
+
+    prompts_class = Prompts
 
     def __init__(
         self,
@@ -65,34 +71,34 @@ class Passes:
         gradients: bool = False,
         new_tokens: int = 0,
         first_order: bool = False,
-        edited: bool = False,
-        windows_together: bool = False,
+        windows_together: bool = True,
         unchanged: bool = True,
     ) -> None:
         self.model, self.trace, self.new_tokens = model, trace, new_tokens
         self.additive, self.gradients, self.first_order = additive, gradients, first_order
-        self.edited, self.windows_together = edited, windows_together or not edited
+        self.windows_together = windows_together
         self.variants, self.unchanged = variants, unchanged
-        self.losses_differ = False  # among variants that share a row, which has only one gradient
         self.results = TraceResults()
         self.budget = model.batch_tokens or PIECE
-        self.prompts: dict[Tokens, list[int]] = {}
+        self.prompts: dict[Tokens, list[int]] = {}  # with their corruptions: see `with_corruptions`
 
     def run(self) -> TraceResults:
         if self.new_tokens:
             if any(variant.case.corruption for variant in self.variants):
-                raise RuntimeError("A corrupted case can be scored, but it cannot generate.")
+                raise Mistake("A corrupted case can be scored, but it cannot generate.")
             for same in grouped(self.variants, lambda variant: variant.experiment):
-                prompts = Prompts(self.model, same, self.new_tokens)
-                self.results.add(same, BASELINE, one_each(self.trace(self.model, prompts), same))
+                prompts = self.prompts_class(self.model, same, self.new_tokens)
+                values = one_each(self.call_trace(prompts), same)
+                self.results.add(same, BASELINE, values, prompts.traits())
+                self.results.add(same, WRITTEN, prompts.choices)
             return self.results
         if self.gradients and any(variant.windows for variant in self.variants):
-            raise RuntimeError("With gradients=True, give the variants no `windows`.")
+            raise Mistake("With gradients=True, give the variants no `windows`.")
         of_residual = (w for v in self.variants if v.component == "residual" for w in v.windows)
         if self.first_order and any(len(window) > 1 for window in of_residual):
-            raise RuntimeError("With first_order=True, a window of the residual has one layer.")
+            raise Mistake("With first_order=True, a window of the residual has one layer.")
         inputs = [case for v in self.variants for case in (v.case, v.donor) if case]
-        self.prompts = self.model.with_corruptions([*dict.fromkeys(inputs)])
+        self.prompts = self.prompts or self.model.with_corruptions([*dict.fromkeys(inputs)])
         # A batch has one component. `sweep` splits variants with windows by theirs.
         for same in grouped(self.variants, lambda v: (bool(v.windows) or v.component, not v.donor)):
             for some in self.within_budget(same):
@@ -133,13 +139,21 @@ class Passes:
         rows = {same[0].case: row for row, same in enumerate(by_case)}
         return self.model.extend_by_pieces(past, sequences), rows
 
+    def call_trace(self, batch: Any) -> Any:
+        batch.variants = views = [VariantView(variant) for variant in batch.members]
+        values = self.trace(self.model, batch)
+        refuse_partial_reads(views)
+        return values
+
     def traced(self, batch: Batch) -> Any:
         batch.walked = False
-        values = self.trace(self.model, batch)
+        values = self.call_trace(batch)
         if not batch.walked:
-            raise RuntimeError("The trace has to go through `for layer in batch.layers`, whole.")
-        self.losses_differ |= self.edited and batch.has_several_losses_in_a_row()
-        return one_each(values, batch.variants)
+            raise Mistake(
+                "The trace has to run the loop `for layer in batch.layers:` to its end, inside "
+                "`with model.trace(batch):`."
+            )
+        return one_each(values, batch.members)
 
     def rows_of(self, variants: list[Variant]) -> list[list[Variant]]:
         """Group the variants that can share a row. A row has only one gradient, so with gradients
@@ -174,14 +188,18 @@ class Passes:
                 batch.backward = backward
                 if piece.followed or (backward and not backward.at_end):
                     batch.answers = None  # only the last piece holds them
-                self.results.add(batch.variants, BASELINE, self.traced(batch))
+                self.results.add(batch.members, BASELINE, self.traced(batch), batch.traits)
 
-    def record(self, batch: Batch, components: set[str], keep: Callable) -> dict[Any, Tensor]:
+    def record(
+        self, batch: Batch, components: set[str], keep: Callable, layers: Container | None = None
+    ) -> dict[Any, Tensor]:
         """Make the next pass change nothing. The dict is filled with what `keep` takes of each
-        component's output in each layer."""
+        component's output, in each layer or in these `layers`."""
         states: dict[Any, Tensor] = {}
 
         def after_layer(layer: int) -> None:
+            if layers is not None and layer not in layers:
+                return
             for name in (name for name in self.model.components if name in components):
                 states[name, layer] = keep(self.model.output(name, layer))
 
@@ -229,7 +247,7 @@ class Passes:
             batch = self.in_fork(fork, [donors[variant] for variant in group])
             states = self.record(batch, components, lambda output, at=batch.positions: output[at])
             batch.walk = lambda: sweep.layers(BASELINE)
-            self.results.add(group, "donor", self.traced(batch))
+            self.results.add(group, DONOR, self.traced(batch), batch.traits)
             donated |= states
         return donated
 
@@ -239,10 +257,8 @@ class Passes:
             batch = self.in_fork(fork, group)
             batch.donated_states = donated
             for batch.window in longest_first(group[0].windows)[not self.needs_baseline(group) :]:
-                # An edited trace may read in its window too, so none of those layers is skipped.
-                change = (index, batch.window) if self.edited else index
-                batch.walk = partial(sweep.layers, batch.window, change)
-                self.results.add(group, batch.window, self.traced(batch))
+                batch.walk = partial(sweep.layers, batch.window, index)
+                self.results.add(group, batch.window, self.traced(batch), batch.traits)
 
     def estimate(self, variants: list[Variant]) -> None:
         """What patching each window would give, to first order: the unchanged result, plus the
@@ -259,15 +275,15 @@ class Passes:
                 batch.backward = Backward(self.model, past, sequences, len(sequences[0]))
                 batch.patched_states = states
             values = self.traced(batch)
-            self.results.add(order, BASELINE if some is rows else "donor", values)
+            self.results.add(order, BASELINE if some is rows else DONOR, values, batch.traits)
             sides.append([state.detach()[batch.positions].float() for state in states.values()])
         if not (gradients := batch.slopes):
-            raise RuntimeError("With first_order=True, end the trace with batch.estimate(result).")
+            raise Mistake("With first_order=True, end the trace with batch.estimate(result).")
         terms = zip(*sides, (g[batch.positions].float() for g in gradients), strict=True)
         changes = self.model.stack([((theirs - ours) * g).sum(-1) for theirs, ours, g in terms], 1)
         table = self.model.stack([values.detach(), *batch.total(changes).T], 1).tolist()
-        for variant, (unchanged, *sums) in zip(order, table, strict=True):
+        for variant, traits, (unchanged, *sums) in zip(order, batch.traits, table, strict=True):
             change = dict(zip(states, sums, strict=True))
             for window in {*variant.windows} - {BASELINE}:
                 added = sum(change[variant.component, layer] for layer in window)
-                self.results.add([variant], window, [unchanged + added])
+                self.results.add([variant], window, [unchanged + added], [traits])

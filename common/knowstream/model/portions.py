@@ -12,13 +12,14 @@ class Portions:
     def __init__(self) -> None:
         self.results: dict[Any, list[Any]] = {}  # by key, those of an unfinished case's variants
 
-    def left_of(self, case: Tokens, limit: int) -> list[Tokens]:
+    def left_of(self, case: Tokens, limit: int, is_slow: bool = False) -> list[Tokens]:
         """Copies of the case that divide the variants which have no result yet. Each sends about
         `limit` tokens through its windows' passes, or has only one variant."""
         portions: list[list[Any]] = [[]]
         tokens = 0
         for variant in case.variants[len(self.results.get(case.key, [])) :]:
-            more = (variant.length - variant.start) * len(variant.windows)
+            traced = variant.length if is_slow else variant.length - variant.start
+            more = traced * len(variant.windows)
             if tokens and more and tokens + more > limit:
                 portions.append([])
                 tokens = 0

@@ -55,6 +55,16 @@ class JobTimedOut(Exception):
     """The server ended the job at its time limit."""
 
 
+class JobFailed(UserError):
+    """The job's own code has raised an error."""
+
+    def __init__(self, host: str, cause: str) -> None:
+        super().__init__(
+            f"The job failed on {host}: {cause}. `knowstream doctor --remote` checks the set-up."
+        )
+        self.cause = cause
+
+
 class JobLost(Exception):
     """The server does not know the job with this id, or no longer has its result."""
 
@@ -314,10 +324,7 @@ class Server:
                 f"The job keeps failing on {self.host} ({cause}). Run the same command again "
                 "later: it goes on where it stopped."
             )
-        return UserError(
-            f"The job failed on {self.host}: {cause}. `knowstream doctor --remote` checks the "
-            "set-up."
-        )
+        return JobFailed(self.host, cause)
 
 
 def poll(backend: Any) -> dict[str, Any] | None:

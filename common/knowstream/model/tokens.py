@@ -12,6 +12,25 @@ class Skip(Exception):
     """An experiment is not possible on a case. The message is the reason, which is counted."""
 
 
+class Answered:
+    """Stands on a server for a function that stays with the client. It knows some of its results,
+    and the reasons for which others are skipped."""
+
+    def __init__(self, function: Callable, calls: list[dict[str, Any]]) -> None:
+        self.results: dict[str, Any] = {}
+        for arguments in calls:
+            try:
+                self.results[repr(arguments)] = function(**arguments)
+            except Skip as reason:
+                self.results[repr(arguments)] = str(reason)
+
+    def __call__(self, **arguments: Any) -> Any:
+        result = self.results.get(repr(arguments))
+        if isinstance(result, str):
+            raise Skip(result)
+        return result
+
+
 class Tokens:
     """The token ids of one case's prompt and answers, and the positions of its spans.
 
@@ -39,11 +58,13 @@ class Tokens:
         self.text: Any = None  # the `Case`
         self.tokenizer: Any = None
         self.encoder: Any = None
-        self.twins: Callable[[str], Tokens | None] | None = None
+        self.twins: Callable[..., Tokens | None] | None = None
         self.changed: Callable[..., Tokens] | None = None  # with other values of the case's fields
+        self.stand_ins: dict[str, Any] = {}  # for some of those five, what is sent in their place
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(("text", "tokenizer", "encoder", "twins", "changed"))
+        staying = dict.fromkeys(("text", "tokenizer", "encoder", "twins", "changed"))
+        return vars(self) | staying | self.stand_ins
 
     def word(self, position: int) -> str:
         """The text of one token of the prompt."""
@@ -65,7 +86,7 @@ class Tokens:
 
     def twin(self, condition: str) -> Tokens:
         """The same question under another condition. Skips a case that has none."""
-        twin = self.twins and self.twins(condition)
+        twin = self.twins and self.twins(condition=condition)
         if not twin:
             raise Skip(f"no {condition} twin")
         return twin

@@ -1,7 +1,7 @@
 """What a script's trace is given: some variants, laid out for one pass. Travels to the server.
 
-Tensors in a trace are (row, query, ...). Variants can share a row, and a row holds only the tokens
-that have to be computed again. So a script finds its tokens through the batch, never by number.
+Tensors in a trace are (row, query, ...). In the fast way, variants can share a row, and a row holds
+only the tokens that have to be computed again. So a fast trace finds its tokens through the batch.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from knowstream.model.attention import Attention, upload
 from knowstream.model.backward import Backward
 from knowstream.model.edges import EdgeList, EdgeWeights, totals
 from knowstream.model.fork import Fork
+from knowstream.model.mistakes import Mistake
 from knowstream.model.past import Continuation
 from knowstream.model.traced import Model
 from knowstream.model.tree import Tree
@@ -28,10 +29,12 @@ class Batch:
     def __init__(
         self, model: Model, tokens: Fork | Tree | Continuation, places: dict[Variant, Place]
     ) -> None:
-        self.model, self.tokens, self.places, self.variants = model, tokens, places, [*places]
-        self.component = self.variants[0].component
+        self.model, self.tokens, self.places, self.members = model, tokens, places, [*places]
+        self.variants: list[Any] = self.members  # as the trace sees them: see variant_views.py
+        self.component = self.members[0].component
         # For `Model.trace` and `Model.score`:
         self.ids, self.inputs, self.beyond = tokens.ids, tokens.inputs, tokens.beyond
+        self.logits_to_keep: slice | int = slice(0)
         self.answers: list[list[int]] | None = [variant.answer for variant in places]
         self.ends = [(row, keys[-1] - tokens.past.width + 1) for row, keys in places.values()]
         # Each position's variant, row and column. A variant that names no token has them all.
@@ -50,11 +53,34 @@ class Batch:
         self.donated_states: dict[tuple[str, int], Tensor] = {}
         self.patched_states: dict[Any, Tensor] = {}  # with first_order, `estimate` gives their:
         self.slopes: tuple[Tensor, ...] = ()
-        self.losses: Tensor | None = None  # those that `gradients` was given
         self.changed: Tensor | None = None  # booleans (layer, variant): see `change_in`
         self.by_layer: tuple[Tensor, ...] = ()  # and which of the listed positions that leaves
         self.layer, self.walked = 0, False
         self.made: dict[Any, Any] = {}  # indices and masks, which all layers and passes share
+
+    @property
+    def traits(self) -> list[set[str]]:
+        """For each variant, how its place in this pass differs from that of a variant alone."""
+        if "traits" in self.made:
+            return self.made["traits"]
+        rows = [row for row, _ in self.ends]
+        lasts = {row: index for index, row in enumerate(rows)}
+        firsts = {row: rows.index(row) for row in lasts}
+        longest_answer = max(len(variant.answer) for variant in self.members)
+        self.made["traits"] = traits = []
+        for index, variant in enumerate(self.members):
+            row, end = self.ends[index]
+            has = {
+                "after another row": row > 0,
+                "before another row": row < rows[-1],
+                "after another variant in its row": index > firsts[row],
+                "before another variant in its row": index < lasts[row],
+                "with its tokens moved": end != variant.length,
+                "before the end of its row": end < self.ids.shape[1],
+                "beside a longer answer": len(variant.answer) < longest_answer,
+            }
+            traits.append({trait for trait in has if has[trait]})
+        return traits
 
     def columns(self, variant: Variant, positions: Iterable[int]) -> list[int]:
         """Where positions lie among the row's queries. Those outside this pass are left out."""
@@ -106,7 +132,7 @@ class Batch:
 
     def total(self, values: Tensor) -> Tensor:
         """From a value for each of `positions`, each variant's sum: (variant, ...)."""
-        return totals(values, self.listed[0, self.current], len(self.variants))
+        return totals(values, self.listed[0, self.current], len(self.members))
 
     @property
     def scored_places(self) -> Tensor:
@@ -123,10 +149,10 @@ class Batch:
 
     def heads(self) -> Tensor | None:
         """Booleans (layer, variant, head), unless all variants have all heads."""
-        if all(variant.heads is None for variant in self.variants):
+        if all(variant.heads is None for variant in self.members):
             return None
-        heads = torch.zeros(self.model.layers, len(self.variants), self.model.heads).bool()
-        for index, variant in enumerate(self.variants):
+        heads = torch.zeros(self.model.layers, len(self.members), self.model.heads).bool()
+        for index, variant in enumerate(self.members):
             if variant.heads is None:
                 heads[:, index] = True
             elif variant.heads:
@@ -142,7 +168,7 @@ class Batch:
             (rows, width), before = self.ids.shape, self.tokens.past.width
             edges = torch.zeros(rows, 1, width, before + width, dtype=torch.bool)
             owners = torch.zeros(rows, width, dtype=torch.long)  # each destination's variant
-            for index, variant in enumerate(self.variants):
+            for index, variant in enumerate(self.members):
                 row, queries, keys = self.ends_of(variant)
                 edges[row, 0, queries[:, None], keys] |= keys < queries[:, None] + before
                 owners[row, queries] = index
@@ -157,7 +183,7 @@ class Batch:
         """A layer's attention on the edges of all variants, or of those with these labels."""
         if (name := ("on_edges", *labels.items())) not in self.made:
             ends = []
-            for variant in self.variants:
+            for variant in self.members:
                 row, queries, keys = self.ends_of(variant)
                 wanted = all(getattr(variant, label) == value for label, value in labels.items())
                 ends.append((row, queries if wanted else queries[:0], keys))
@@ -173,20 +199,11 @@ class Batch:
         """At the end of a trace: the gradient of each variant's loss at these states, which are
         in the order in which the model computed them."""
         if self.backward is None:
-            raise RuntimeError("Give step.measure the argument gradients=True.")
+            raise Mistake("Give step.measure the argument gradients=True.")
         if self.backward.at_end:  # variants that share a row have one loss, which counts once
             once = {row: index for index, (row, _) in enumerate(self.ends)}
-            self.losses = losses.detach()
             self.backward.loss(losses[self.model.index([*once.values()])].sum())
         return self.backward.in_trace(states)
-
-    def has_several_losses_in_a_row(self) -> bool:
-        """If so, `gradients` has given some variants the gradient of another's loss."""
-        if self.losses is None:
-            return False
-        rows, losses = [row for row, _ in self.ends], self.losses.cpu()
-        first = losses[[rows.index(row) for row in rows]]
-        return not torch.allclose(losses, first, 1e-4, 1e-4, equal_nan=True)
 
     def estimate(self, results: Tensor) -> None:
         """At the end of a trace: with first_order, take the gradient of its results."""

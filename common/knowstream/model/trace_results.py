@@ -6,6 +6,7 @@ device while the batch runs, and are fetched together.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,16 +14,26 @@ from torch import Tensor
 
 from knowstream.model.variant import Variant
 
+# A result is named by its window, or else by one of these:
+DONOR = "donor"
+WRITTEN = "written"  # the tokens of a generated response, each with its score
+
 
 class TraceResults:
     def __init__(self) -> None:
         self.entries: list[tuple[list[Variant], Any, Any]] = []
+        self.traits: dict[tuple[Variant, Any], set[str]] = {}  # see sampling.py
 
-    def add(self, variants: list[Variant], name: Any, values: Any) -> None:
-        """A value for each variant. `name` is a window, or "donor"."""
+    def add(
+        self, variants: list[Variant], name: Any, values: Any, traits: Iterable[set[str]] = ()
+    ) -> None:
+        """A value for each variant, and the traits of the way in which it was made."""
         if isinstance(values, Tensor):  # a copy, since a view would keep a whole activation alive
             values = values.detach().clone()
         self.entries.append((variants, name, values))
+        for variant, of_variant in zip(variants, traits, strict=False):
+            is_further_piece = (variant, name) in self.traits
+            self.traits[variant, name] = {"in pieces"} if is_further_piece else of_variant
 
     def fetched(self) -> TraceResults:
         kinds: dict[Any, list[int]] = {}
@@ -45,3 +56,28 @@ class TraceResults:
                 named = results.setdefault(variant, {})
                 named[name] = named[name] + value if name in named else value
         return results
+
+
+def plain(value: Any) -> Any:
+    """Tensors and arrays as numbers and lists."""
+    if isinstance(value, dict):
+        return {name: plain(part) for name, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(part) for part in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def numbers_in(value: Any) -> Tensor:
+    """All numbers of a result in a row, on the CPU. A text counts by its characters. A generated
+    `response` is left out, since WRITTEN stands for it."""
+    if isinstance(value, dict):
+        value = [value[name] for name in sorted(value, key=str) if name != "response"]
+    if isinstance(value, str):
+        value = [ord(character) for character in value]
+    if value is None:
+        value = []
+    if isinstance(value, list | tuple) and not all(isinstance(n, int | float) for n in value):
+        return torch.cat([numbers_in(part) for part in value])
+    if isinstance(value, Tensor):
+        return value.detach().cpu().double().flatten()
+    return torch.tensor(value, dtype=torch.float64).flatten()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from knowstream.model.attention import Attention, cut, cut_in_mask, scale_scores, share_keys, upload
 from knowstream.model.line import Line
+from knowstream.model.mistakes import PLAIN_WAY, Mistake
 from knowstream.model.past import Continuation, NoPast, Past, joined
 from knowstream.model.tokens import Tokens
 from knowstream.model.unembedding import Unembedding
@@ -22,6 +23,7 @@ SCORED_ROWS = 128  # states that are unembedded at a time
 # A GPU computes about 1,000 tokens of an 8B model while Python starts one pass. So there the three
 # numbers above are larger by these factors. They are estimates; benchmarks/gpu.py tests them.
 GPU_PADDING, GPU_ROWS = 16, 4
+SMALLEST_JITTER = 1e-5  # float32 rounds far more finely, which one jitter might not stir
 NO_NEURONS = "This model has no MLP neurons"
 
 
@@ -41,6 +43,13 @@ def alike_in_length(
         start = costs.index(min(costs))
         best.append((costs[start], [*best[start][1], sorted(order[start:end])]))
     return best[-1][1]
+
+
+def jittered(states: Tensor, seed: int) -> Tensor:
+    """Each number moves at random, by about the smallest step that its precision has."""
+    size = max(torch.finfo(states.dtype).eps / 2, SMALLEST_JITTER)
+    noise = torch.randn(states.shape, generator=torch.Generator().manual_seed(seed))
+    return (states * (1 + size * noise.to(states.device))).to(states.dtype)
 
 
 class Model:
@@ -76,13 +85,13 @@ class Model:
         self.line_ends = line_ends  # the tokens that end a response
         self.blanks = {*blanks}  # and those of white space
         self.batch_tokens = 0  # set by each job, for measurements that batch within a case
-        self.openings: dict[Any, tuple[list[int], Past]] | None = None  # cached prefixes
+        self.opening: list[tuple[list[int], Past]] | None = None  # a job's one cached prefix
         self.beyond: dict[Any, Tensor] = {}  # the edges outside a sliding window: see `Fork`
         self.corrupted: Tensor | None = None  # embeddings: see `with_corruptions`
         self.caches = True  # whether passes may use a key-value cache; remote jobs do not
         self.in_tree = False  # whether the running trace is of a `Tree`
         self.entered = -1  # the last layer whose attention function that trace has entered
-        self.tried_alone: set[int] = set()  # the ids of edited traces that measure.py has tried
+        self.jitter: int | None = None  # a seed, while comparison.py measures the rounding
         self.unembedding: Unembedding | None = None
         on_gpu = next(net.parameters()).device.type not in ("cpu", "meta")
         self.padding_per_pass = PADDING_PER_PASS * (GPU_PADDING if on_gpu else 1)
@@ -108,8 +117,11 @@ class Model:
         """A response that is yet to be written."""
         return Line(case.runs, case.ends or self.line_ends, max_new_tokens, self.blanks)
 
-    def trace(self, batch: Any) -> Any:
-        """An nnsight trace of one forward pass. It makes no logits: `score` unembeds its rows."""
+    def trace(self, batch: Any = None, **others: Any) -> Any:
+        """An nnsight trace of one forward pass. In the fast way it makes no logits, since `score`
+        unembeds only the rows that it needs."""
+        if others or not hasattr(batch, "inputs"):
+            raise Mistake(f"Write `with model.trace(batch):`, which holds the prompts. {PLAIN_WAY}")
         beyond = getattr(batch, "beyond", {})
         self.beyond = {window: upload(edges, self.home) for window, edges in beyond.items()}
         inputs, self.entered = batch.inputs(), -1
@@ -117,27 +129,23 @@ class Model:
         inputs["input_ids"] = inputs["input_ids"].clamp(min=0)
         inputs |= {name: upload(t, self.home) for name, t in inputs.items() if torch.is_tensor(t)}
         # An empty tensor would be put on the first GPU, and could not index a state on the last.
-        return self.net.trace(**inputs, logits_to_keep=slice(0))
+        kept = getattr(batch, "logits_to_keep", slice(0))
+        return self.net.trace(**inputs, logits_to_keep=kept)
 
-    def read(
-        self,
-        sequences: list[list[int]],
-        during: Callable[[], None] | None = None,
-        name: str | None = None,
-    ) -> Past:
+    def read(self, sequences: list[list[int]], during: Callable[[], None] | None = None) -> Past:
         """Run the tokens that come before a measurement. Their common beginning runs only once,
         and within a job the next batch takes what it can of that.
 
-        `during` is called inside each trace, to intervene. It must treat all positions alike, and
-        needs a `name` for the next batch to know it by.
+        `during` is called inside each trace, to intervene. The next batch may intervene otherwise,
+        so then nothing is kept for it.
         """
         opening, past = sequences[0][: common_length(sequences)], Past([], [0])
-        kept = self.openings if self.openings is not None and (name or not during) else {}
-        if name in kept:
-            past = kept[name][1].first(common_length([opening, kept[name][0]]))
+        kept = [] if during or self.opening is None else self.opening
+        for earlier, its_past in kept:
+            past = its_past.first(common_length([opening, earlier]))
         past = self.extend_by_pieces(past, [opening], during)
         if past.width:
-            kept[name] = opening, past
+            kept[:] = [(opening, past)]
         groups = alike_in_length(sequences, self.padding_per_pass)
         pasts = [
             self.extend_by_pieces(past.rows([0] * len(rows)), [sequences[r] for r in rows], during)
@@ -145,13 +153,18 @@ class Model:
         ]
         return joined(pasts, groups) if len(groups) > 1 else pasts[0]
 
+    @property
+    def piece(self) -> int:
+        """The most tokens of one sequence that the fast way reads in one pass."""
+        return max(min(self.batch_tokens or PIECE, PIECE), SHORTEST_PIECE)
+
     def stops(self, past: Past, sequences: list[list[int]]) -> list[int]:
         """Where to stop on the way from `past` to the end, so that memory stays bounded.
 
         Only a lone sequence is taken in pieces: a job gives a long case a batch of its own.
         """
-        longest, piece = max(map(len, sequences)), min(self.batch_tokens or PIECE, PIECE)
-        stops = range(longest, past.width, -max(piece, SHORTEST_PIECE))
+        longest = max(map(len, sequences))
+        stops = range(longest, past.width, -self.piece)
         return sorted(stops if len(sequences) == 1 else [longest])
 
     def extend_by_pieces(
@@ -233,6 +246,8 @@ class Model:
 
     def walk(self, first: int = 0) -> Iterator[int]:
         """The layers from `first` on. Like `range`, but it prepares each one's attention."""
+        if self.jitter is not None:
+            self.embedding.output = jittered(self.embedding.output, self.jitter)
         for layer in range(first, self.layers):
             if self.shares_keys and self.caches:
                 share_keys(self.attentions[layer])
@@ -358,7 +373,7 @@ class Model:
         """For each token of each target: the row and column that predict it, its id, its target's
         index, and its place in the target."""
         if not all(targets):
-            raise RuntimeError("To score a Variant, give it an `answer`.")
+            raise Mistake("To score a Variant, give it an `answer`.")
         places = [
             (row, end - len(target) + offset, token, owner, offset)
             for owner, ((row, end), target) in enumerate(zip(ends, targets, strict=True))

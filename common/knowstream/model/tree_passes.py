@@ -12,7 +12,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from knowstream.model.passes import Passes, grouped, same_layout
@@ -20,13 +19,9 @@ from knowstream.model.past import NoPast, Past
 from knowstream.model.sweep import BASELINE, longest_first
 from knowstream.model.tokens import Tokens
 from knowstream.model.trace_batch import Batch
+from knowstream.model.trace_results import DONOR
 from knowstream.model.tree import ROOM, Tree, in_trees
 from knowstream.model.variant import Variant
-
-SPILLED = (
-    "The trace changes tokens before its variant's first position or destination. On a server "
-    "other variants share those. Change only batch.positions or batch.edges, or list more tokens."
-)
 
 
 def slots_for(windows: int, shared: int, traced: int, room: int) -> int:
@@ -55,16 +50,15 @@ class TreePasses(Passes):
 
     def read(self, variants: list[Variant]) -> None:
         """Gradients would add up in shared tokens. And under a mask, keys and values are copied
-        for every head, and would cross the socket so. Those passes get whole rows instead, as do
-        edited ones, which might change what they were to read."""
-        if self.gradients or self.edited or any(variant.destinations for variant in variants):
+        for every head, and would cross the socket so. Those passes get whole rows instead."""
+        if self.gradients or any(variant.destinations for variant in variants):
             return Passes.read(self, variants)
         rows = self.rows_of(variants)
         strands = [(self.ids(same[0]), len(same[0].case.prompt) - 1) for same in rows]
         for some in in_trees(strands, self.room):
             tree = Tree(self.model, strands[some.start : some.stop])
             batch = self.in_tree(tree, rows[some.start : some.stop])
-            self.results.add(batch.variants, BASELINE, self.traced(batch))
+            self.results.add(batch.members, BASELINE, self.traced(batch), batch.traits)
 
     def sweep(self, variants: list[Variant]) -> None:
         by_case = [v for same in grouped(variants, lambda variant: variant.case) for v in same]
@@ -91,7 +85,7 @@ class TreePasses(Passes):
             for group, batch in zip(groups, donors, strict=True):
                 at = batch.positions
                 states = self.record(batch, {batch.component}, lambda output, at=at: output[at])
-                self.results.add(group, "donor", self.traced(batch)[::slots])
+                self.results.add(group, DONOR, self.traced(batch)[::slots], batch.traits[::slots])
                 donated |= states
         for group, batch in zip(groups, self.in_slots(groups, slots), strict=True):
             batch.donated_states = donated
@@ -99,39 +93,21 @@ class TreePasses(Passes):
 
     def change_slots(self, variants: list[Variant], batch: Batch, slots: int) -> None:
         """One pass that changes nothing, and then one for every `slots` windows."""
-        batch.change_in([BASELINE] * len(batch.variants))
-        shared = self.watch_shared(batch)
+        batch.change_in([BASELINE] * len(batch.members))
         if self.needs_baseline(variants):
             unchanged = self.traced(batch)
-            self.results.add(variants, BASELINE, unchanged[::slots])
+            self.results.add(variants, BASELINE, unchanged[::slots], batch.traits[::slots])
         windows = longest_first(variants[0].windows)[1:]
         for first in range(0, len(windows), slots):
             some = windows[first : first + slots]
             batch.change_in((some + [BASELINE] * slots)[:slots] * len(variants))
             values = self.traced(batch)
-            while len(shared) > 1:
-                if not torch.allclose(shared.pop(), shared[0], 1e-4, 1e-5, equal_nan=True):
-                    raise RuntimeError(SPILLED)
             for slot, window in enumerate(some):
                 result = values[slot::slots]
                 if slot and isinstance(result, Tensor) and result.is_floating_point():
                     # Slots round differently, so each one's change is taken from its own baseline.
                     result = unchanged[::slots] + (result - unchanged[slot::slots])
-                self.results.add(variants, window, result)
-
-    def watch_shared(self, batch: Batch) -> list[Tensor]:
-        """If the script was edited, each pass adds its shared tokens' last states to the list.
-        The first are those of a pass without the script."""
-        states: list[Tensor] = []
-        tree = batch.tokens
-        assert isinstance(tree, Tree)
-
-        def after_layer(layer: int) -> None:
-            if self.edited and layer == self.model.layers - 1:
-                states.append(self.model.output("residual", layer)[0, tree.shared])
-
-        batch.after_layer = after_layer
-        if self.edited:
-            with self.model.trace(batch):
-                list(batch.layers)
-        return states
+                traits = batch.traits[slot::slots]
+                if slot:
+                    traits = [of_variant | {"beside other windows"} for of_variant in traits]
+                self.results.add(variants, window, result, traits)

@@ -66,3 +66,15 @@ def workload(
     if gradients:  # autograd keeps the traced tokens' activations; the others take far less
         return read + size // 8, passes, tokens
     return max(size, read) + copied + 2 * widest, passes, tokens
+
+
+def slow_workload(
+    case: Tokens, new_tokens: int, gradients: bool, first_order: bool
+) -> tuple[int, float]:
+    """The passes and the tokens that a case takes in the slow way."""
+    passes, tokens = 0, 0.0
+    for variant in case.variants:
+        whole = 1 + bool(variant.donor) + (0 if first_order else len({*variant.windows}))
+        passes += whole + new_tokens
+        tokens += (whole + 1.5 * gradients) * variant.length + new_tokens
+    return passes, tokens

@@ -70,7 +70,7 @@ class Reporter:
         kept = labels if over == "condition" else [*labels, over]
         check_columns(columns, [*CASE, *kept, *axes], [*of_experiments, *by], cuts)
         self.check_baseline(minus)
-        check_labels(chunks, kept)
+        check_labels(chunks, kept, [*axes])
 
         values = chunks.map(lambda chunk: as_values(chunk, kept, [*axes]))
         cell = kept
@@ -186,6 +186,8 @@ class Reporter:
             matches = [
                 summary[c] == value for c, value in experiment.columns.items() if c in summary
             ]
+            if experiment.cases and not experiment.columns:
+                return summary
             if experiment.cases and matches:
                 is_asked |= pd.concat(matches, axis=1).all(axis=1)
         return summary[is_asked]
@@ -204,10 +206,16 @@ def check_columns(
         raise UserError(f"step.report makes a column `{taken[0]}` itself. Rename yours.")
 
 
-def check_labels(chunks: Chunks, kept: list[str]) -> None:
+def check_labels(chunks: Chunks, kept: list[str], measures: list[str]) -> None:
     """A row without a label would be in no mean. Two rows of one case in a mean are most likely
     two things that must not be averaged."""
     for chunk in chunks:
+        for column in [*measures, *kept]:
+            if len(chunk) and pd.api.types.is_list_like(chunk[column].iloc[0]):
+                raise UserError(
+                    f"`{column}` holds vectors, and step.report needs one value in each row. Give "
+                    "each number a row of its own, or take `.item()` of a tensor that has only one."
+                )
         if empty := [column for column in kept if chunk[column].isna().any()]:
             raise UserError(
                 f"step.report keeps the values of `{empty[0]}` apart, and some rows have None "

@@ -1,8 +1,9 @@
-"""A script's experiments, and the three functions with which it measures them."""
+"""A script's experiments, and what the two ways to measure them have in common."""
 
 from __future__ import annotations
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -12,10 +13,11 @@ from typing import Any
 
 from knowstream.cases.case import KEY_COLUMNS, Case
 from knowstream.errors import UserError
+from knowstream.model.proof import Proof
 from knowstream.model.tokens import Skip, Tokens
-from knowstream.model.variant import Variant
+from knowstream.run.checks import Checks
 from knowstream.run.engine import Engine
-from knowstream.run.fingerprint import fingerprint, version
+from knowstream.run.fingerprint import fingerprint
 from knowstream.run.made_from import Code, Data, Hashes, MadeFrom
 from knowstream.run.reads import Reads, unwatched
 from knowstream.run.record import Cell, Source
@@ -24,12 +26,6 @@ from knowstream.run.tables import Request
 SKIPPED = "_skipped"  # a row with this key stands for an experiment that a case cannot have
 Row = dict[str, Any]
 TAKEN = (*KEY_COLUMNS, "dataset", "group", "key_source", "ran_on", "precision")  # column names
-
-
-def hand_out(results: list[Any], variants: list[Variant]) -> None:
-    """Give each of a case's variants what was measured for it."""
-    for variant, measured in zip(variants, results, strict=True):
-        variant.result, variant.results, variant.donor_result = measured
 
 
 class Experiment:
@@ -42,11 +38,8 @@ class Experiment:
     def __init__(
         self, table: str, cases: list[Case], data: dict[str, Any] | None = None, /, **columns: Any
     ) -> None:
-        if not columns or columns.keys() & {*TAKEN}:
-            raise ValueError(
-                "An Experiment needs a column that names it, such as method='mine'. These names "
-                f"are taken: {', '.join(TAKEN)}."
-            )
+        if taken := columns.keys() & {*TAKEN}:
+            raise ValueError(f"Every row has a column `{min(taken)}` anyway. Choose another name.")
         self.table, self.cases, self.columns, self.data = table, cases, columns, data or {}
 
     def __getattr__(self, name: str) -> Any:
@@ -71,35 +64,28 @@ class WatchedExperiment(Experiment):
         return self._data.cases
 
 
-class Measurement:
-    """How a script measures its experiments. `how` goes to `model.passes.Passes`."""
+class Method(ABC):
+    """How a script measures its experiments: `by_variants.py` or `by_case.py`."""
+
+    new_tokens = 0  # the length of the responses, if it generates
 
     def __init__(
         self,
         engine: Engine,
-        variants: Callable[..., Iterable[Variant]],
-        trace: Callable,
-        rows: Callable[..., Iterable[dict[str, Any]]] | None = None,
-        instead: str = "",
+        functions: list[Any],
+        flags: list[str],
         spans: dict[str, Callable[[Tokens], Iterable[int]]] | None = None,
         reads: Reads | None = None,
         script: str = "",
-        **how: Any,
     ) -> None:
-        self.engine, self.variants, self.make_rows = engine, variants, rows
-        self.settings, self.instead = {"trace": trace, **how}, instead
+        self.engine = engine
         self.spans = spans or {}
-        flags = sorted(name for name in how if how[name] is True)
-        self.code = Code([variants, trace, rows], flags, self.spans)
+        self.code = Code(functions, flags, self.spans)
         self.reads = reads or Reads()
         self.script = script  # a hash of the script, unless it is a released one
-        self.settings["edited"] = edited = bool(version(self.code.hash))
-        if how.get("additive") is True and edited:
-            self.settings["additive"] = False  # an edit may have made a sum into something else
-        self.new_tokens = how.get("new_tokens", 0)
+        self.proof = Proof()
         self.experiments: dict[str, WatchedExperiment] = {}
         self.data: dict[str, list[Data]] = {}  # by table
-        self.planned: dict[Tokens, list[tuple[str, Experiment, list[Variant]]]] = {}
 
     def requests(self, experiments: list[Experiment], suffix: str = "") -> list[Request]:
         """Experiments on the same table and cases make one request, in which a skip counts once."""
@@ -129,9 +115,9 @@ class Measurement:
 
     def made_from(self, table: str, inputs: Iterable[Source] = ()) -> MadeFrom:
         others = [source for source in inputs if source.name != f"{table}.parquet"]
-        return MadeFrom(
-            self.engine.run, self.code, self.data[table], self.reads, others, self.script
-        )
+        checks = Checks(self.proof, table, self.code.hash, self.engine.options.remote)
+        data = self.data[table]
+        return MadeFrom(self.engine.run, self.code, data, self.reads, checks, others, self.script)
 
     def job_name(self) -> str:
         """All that a remote job's results depend on, beside its cases."""
@@ -187,73 +173,25 @@ class Measurement:
         encoded.twins, encoded.changed = twin, changed
         return encoded
 
+    @abstractmethod
     def plan(self, request: Request, case: Tokens, cell: Cell) -> str | None:
         """Take a cell on, or say why it cannot be measured on this case."""
-        name, model = json.dumps([request.table, cell]), self.engine.loaded.model
-        try:
-            variants = list(self.variants(model, case, self.experiments[name]))
-        except Skip as reason:
-            return str(reason)
-        for variant in variants:
-            variant.experiment = name
-            if any(w.start < 0 or w.stop > model.layers for w in variant.windows):
-                raise ValueError(f"A window has to lie within range({model.layers}), the layers.")
-        if variants:
-            case.variants += variants
-            planned = request.table, self.experiments[name], variants
-            self.planned.setdefault(case, []).append(planned)
-        return None if variants else "nothing to measure"
 
-    def task(self, name: str, **settings: Any) -> Any:
+    @abstractmethod
+    def task(self, name: str) -> Any:
         """The `model.jobs.Task` that runs beside the model."""
-        from knowstream.model import jobs, measure
-        from knowstream.model.workload import workload
 
-        layers = self.engine.loaded.model.layers
-        first_order = self.settings.get("first_order", False)
-        gradients = first_order or self.settings.get("gradients", False)
-        together = self.settings.get("windows_together") or not self.settings["edited"]
-        options = self.engine.options
-        how = self.new_tokens, gradients, first_order, not options.remote, together
-        unchanged = self.settings.get("unchanged", True)
-        load = cache(lambda case: workload(case, layers, *how, options.batch_tokens, unchanged))
-        return jobs.Task(
-            name,
-            measure.measure_sums if settings else measure.measure,
-            self.settings | settings,
-            gradients=gradients,
-            reduce=measure.add_up if settings else None,
-            instead=self.instead or "another method",
-            size=lambda case, _: load(case)[0],
-            cost=lambda case, _: load(case)[1:],
-            code=self.job_name(),
-            in_portions=not (settings or first_order),
-            generates=bool(self.new_tokens),
-        )
-
+    @abstractmethod
     def rows(self, case: Tokens, returned: list[Row]) -> list[tuple[str, Row]]:
         """From what the task returned for a case: its rows, each with its table's name."""
-        hand_out(returned[0]["results"], case.variants)
-        if self.new_tokens:
-            for variant in case.variants:
-                response = variant.result["response"]
-                if response is None:
-                    return [("", {"logits": float("nan")})]  # which makes the case a counted skip
-                variant.result["response"] = self.engine.loaded.encoder.decode(response)
-        case.variants = []
-        return [
-            (table, row)
-            for table, experiment, variants in self.planned.pop(case)
-            for row in self.rows_of(case, experiment, variants)
-        ]
 
-    def rows_of(self, case: Tokens, experiment: Experiment, variants: list[Variant]) -> list[Row]:
-        assert self.make_rows is not None
-        try:
-            if not (rows := [*self.make_rows(case, experiment, variants)]):
-                raise Skip("`rows` gave no row")
-        except Skip as reason:
-            return [{SKIPPED: (experiment.columns, str(reason))}]
-        if taken := set().union(*rows) & {*TAKEN}:
-            raise UserError(f"`rows` gives `{min(taken)}`, which every row gets anyway. Rename it.")
-        return [experiment.columns | row | experiment.columns for row in rows]
+
+def skipped(experiment: Experiment, reason: str) -> list[Row]:
+    return [{SKIPPED: (experiment.columns, reason)}]
+
+
+def with_columns(experiment: Experiment, rows: list[Row]) -> list[Row]:
+    """A script's rows, each with its experiment's columns in front."""
+    if taken := set().union(*rows) & {*TAKEN}:
+        raise UserError(f"A row has `{min(taken)}`, which every row gets anyway. Rename it.")
+    return [experiment.columns | row | experiment.columns for row in rows]

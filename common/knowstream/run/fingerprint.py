@@ -74,6 +74,7 @@ class Description:
         self.seen: dict[int, tuple[int, Any]] = {}  # by id, each object with its number
         self.names: set[str] = set()  # the texts that it has come across and that may be paths
         self.caches: set[Any] = set()  # the user's functions that have a `functools.cache`
+        self.attributes: set[str] = set()  # and the attributes and globals that the code names
 
     def hash(self, *things: Any) -> str:
         return digest(self.of(things))
@@ -165,6 +166,7 @@ class Description:
 
     def of_function(self, function: Any) -> Any:
         code = function.__code__
+        self.attributes |= names_in(code)
         definitions = []
         for node in functions_in(text_of(function)):
             lines = [part.lineno for part in [node, *getattr(node, "decorator_list", [])]]

@@ -10,6 +10,7 @@ from typing import Any
 
 from knowstream.cases.case import Case
 from knowstream.run import record as kinds
+from knowstream.run.checks import Checks
 from knowstream.run.fingerprint import Description, version
 from knowstream.run.folder import Run
 from knowstream.run.ledger import INPUTS, OF_CASES, fields_of
@@ -31,6 +32,7 @@ class Code:
         self.hash = description.hash(*self.parts)
         self.files = description.files()
         self.caches = description.caches
+        self.attributes = description.attributes
         names = [name_in_script(function) for function in functions]
         self.name = json.dumps([names, flags]) if all(names) else ""
 
@@ -166,12 +168,14 @@ class MadeFrom:
         code: Code,
         data: list[Data],
         reads: Reads,
+        checks: Checks,
         inputs: Iterable[Source] = (),
         script: str = "",
     ) -> None:
         """`inputs` are the run's files that the script has read before. `script` is a hash of the
         script, or empty for a released one."""
         self.script = script
+        self.checks = checks
         self.run, self.code, self.data, self.reads, self.inputs = run, code, data, reads, [*inputs]
         # Each value of a column `method` may have its own code.
         self.methods = {scope_of(method_of(some.cell)) for some in data}
@@ -197,13 +201,17 @@ class MadeFrom:
         ours = filter(self.has_changed, record.of_kind(kinds.CODE, kinds.OPENED, kinds.DATA))
         return [*ours, *self.run.ledger.changed(record.of_kind(*OF_CASES))]
 
-    def faults(self, record: Record) -> list[Source]:
-        return list(filter(self.is_of_our_method, record.of_kind(kinds.FAULT)))
+    def faults(self, record: Record, kind: str = kinds.FAULT) -> list[Source]:
+        return list(filter(self.is_of_our_method, record.of_kind(kind)))
+
+    def recall_checks(self, record: Record, is_replaced: bool = False) -> None:
+        self.checks.recall(record, [some.cell for some in self.data], is_replaced)
 
     def present(self, ids: Iterable[str]) -> set[Source]:
         """The sources of this command's rows for these questions, as far as it has read them."""
         ledger = self.run.ledger
         sources = {ledger.source(kinds.MODEL)}
+        sources |= self.checks.sources([some.cell for some in self.data], self.methods)
         for name in ids:
             sources.add(ledger.source(kinds.QUESTION, id=name))
             sources.update(ledger.source(kinds.COLUMN, c, id=name) for c in self.reads.columns)

@@ -5,20 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
 
 from knowstream.cases.case import KEY_COLUMNS
-from knowstream.errors import NothingToDo, UserError
+from knowstream.errors import NothingToDo, UserError, warn
 from knowstream.hashing import digest
 from knowstream.model.tokens import Tokens
 from knowstream.run.answering import warn_of_unsuited_forms
 from knowstream.run.contents import Key
 from knowstream.run.derived import Derived
 from knowstream.run.engine import Engine
-from knowstream.run.experiment import SKIPPED, Measurement, Row
+from knowstream.run.experiment import SKIPPED, Method, Row
 from knowstream.run.journal import Journal
 from knowstream.run.made_from import MadeFrom
 from knowstream.run.reads import watching
-from knowstream.run.record import CODE, DATA, Cell, Record
+from knowstream.run.record import CODE, DATA, UNCHECKED, Cell, Record, cause
 from knowstream.run.tables import Request, Table, outdated
 
 Item = tuple[Tokens, list[Cell]]  # a case, and the cells to measure on it
@@ -32,7 +35,7 @@ class Measurer:
         self.unmerged: list[tuple[Request, Table]] = []
         self.checked = False
 
-    def fill(self, requests: list[Request], method: Measurement, whole: bool = False) -> None:
+    def fill(self, requests: list[Request], method: Method, whole: bool = False) -> None:
         """Add to each table the rows that it lacks. `Turns.shares` says what `whole` means."""
         requests = [request for request in requests if request.cases and request.cells]
         if not requests:
@@ -72,6 +75,8 @@ class Measurer:
                     raise
                 for table in tables.values():
                     table.flush()
+            for table in tables.values():
+                tell_of_unchecked_rows(table, method)
             self.asked += asked
             self.unmerged += asked
             if turns.shard.count == 1 and not options.dry_run:
@@ -87,9 +92,7 @@ class Measurer:
                 "code. Tell the experiments apart by a column; for other code, by `method`."
             )
 
-    def plan(
-        self, asked: list[tuple[Request, Table]], ids: set[str], method: Measurement
-    ) -> list[Item]:
+    def plan(self, asked: list[tuple[Request, Table]], ids: set[str], method: Method) -> list[Item]:
         """What is left to measure on these ids. If nothing is, the model is not loaded."""
         items: dict[Key, Item] = {}
         for request, table in asked:
@@ -108,7 +111,7 @@ class Measurer:
                         possible.append(cell)
         return [item for item in items.values() if item[1]]
 
-    def compute(self, tables: dict[str, Table], items: list[Item], method: Measurement) -> None:
+    def compute(self, tables: dict[str, Table], items: list[Item], method: Method) -> None:
         if not items:
             return
         asked = {item[0].key: item for item in items}
@@ -121,8 +124,8 @@ class Measurer:
                 by_case[row.pop("case")].append(row)
             for key, of_case in by_case.items():
                 tokens, cells = asked[key]
-                rows = method.rows(tokens, of_case) if is_finite(of_case) else None
-                if rows is None or not is_finite([row for _, row in rows]):
+                rows = method.rows(tokens, of_case)
+                if not is_finite([row for _, row in rows]):
                     for cell in cells:
                         table_of(tables.values(), cell).skip(key, cell, "a value was not finite")
                     continue
@@ -183,5 +186,20 @@ def table_of(tables: Iterable[Table], row: Row) -> Table:
     return max(fitting, key=lambda table: len(table.cell_columns))
 
 
-def is_finite(rows: list[Row]) -> bool:
-    return all(math.isfinite(v) for row in rows for v in row.values() if isinstance(v, float))
+def tell_of_unchecked_rows(table: Table, method: Method) -> None:
+    if not (unchecked := table.made_from.faults(table.record, UNCHECKED)):
+        return
+    if method.proof.why_slow:
+        raise outdated(table.file, unchecked)
+    warn(f"{table.file.name} {cause(unchecked)}. Add --overwrite once, to measure and check them.")
+
+
+def is_finite(value: Any) -> bool:
+    """Whether all numbers in some rows are."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return all(map(is_finite, value))
+    if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+        return bool(np.isfinite(value).all())
+    return not isinstance(value, float) or math.isfinite(value)

@@ -215,6 +215,8 @@ def old_record(run: Any, table: str) -> Record:
 def sources_of_method(method: str, code: str, fault: str | None) -> Iterator[Source]:
     scope = scope_of({"method": method} if method else {})
     yield Source(kinds.CODE, "", code, scope)
+    if version(code):
+        yield Source(kinds.UNCHECKED, "", CHANGED, scope)
     if fault:
         yield Source(kinds.FAULT, fault, CHANGED, scope)
 

@@ -2,7 +2,7 @@
 not used once one of them differs.
 
 This file has the form of that record. `ledger.py` finds the hashes that the folder has now, and
-`experiment.py` those that only a running script knows.
+`made_from.py` those that only a running script knows.
 """
 
 from __future__ import annotations
@@ -27,9 +27,13 @@ CODE = "code"
 OPENED = "opened"  # a file that the code has read
 DATA = "data"  # a part of an experiment's data
 FAULT = "fault"  # a known fault of the release that has measured them
-# These two stop nothing. They say what a reader of the rows has to know:
+# These stop nothing. They say what a reader of the rows has to know:
 DROPPED = "dropped"  # The script no longer takes this case, so its rows are not used.
 OWN_DATA = "own data"  # The data was given by another script than a released one.
+UNCHECKED = "unchecked"  # An earlier release has run a user's trace the fast way, on trust.
+COMPARED = "compared"  # what the fast way has been compared on: see checks.py
+ROUNDING = "rounding"  # the rounding that those comparisons have shown in 16 bits
+SLOW = "slow"  # why the trace goes on the slow way
 # Both rows and derived files can be made from another file of the run:
 EDITION = "edition"  # its content, unless it is a table to which rows were only added
 # These are the further kinds that a summary, a figure or another derived file has:
@@ -150,7 +154,7 @@ class Record:
 
 def cause(changed: Iterable[Source]) -> str:
     """In words, how rows differ from those that would be measured now."""
-    order = [FAULT, MODEL, CODE, OPENED, DATA, QUESTION, COLUMN, EDITION, DROPPED]
+    order = [FAULT, UNCHECKED, MODEL, CODE, OPENED, DATA, QUESTION, COLUMN, EDITION, DROPPED]
     source = min(
         (s for s in changed if s.kind in order),
         key=lambda source: (order.index(source.kind), source),
@@ -163,6 +167,7 @@ def cause(changed: Iterable[Source]) -> str:
     column = "a column" if source.name == "*" else f"the column `{source.name}`"
     return {
         FAULT: f"has rows of an earlier release, in which {source.name}",
+        UNCHECKED: "has rows of an earlier release, which hardly checked the fast way",
         MODEL: "was measured on another model",
         CODE: "was measured by other code: the script was edited, or a method was corrected",
         OPENED: f"was measured by code that read {source.name}, which has changed or is gone",

@@ -14,8 +14,9 @@ from knowstream.cases.case import Case
 from knowstream.errors import UserError
 from knowstream.files.storage import write_parquet
 from knowstream.hashing import digest
+from knowstream.run.by_variants import Measurement
 from knowstream.run.engine import Engine
-from knowstream.run.experiment import Experiment, Measurement
+from knowstream.run.experiment import Experiment
 from knowstream.run.journal import Journal
 from knowstream.run.made_from import MadeFrom
 from knowstream.run.neurons import HALVES, Neurons, question_hash, read_neurons

@@ -56,6 +56,7 @@ class Sums:
             is_wanted = keys.keys() <= left.keys() and keys.items() <= self.tally.items()
             if is_wanted and not self.made_from.changed(Record.stated_in(about)):
                 chosen.append((counts, about))
+                self.made_from.recall_checks(Record.stated_in(about))
                 left = {key: case for key, case in left.items() if key not in keys}
         return chosen, list(left.values())
 

@@ -65,6 +65,17 @@ class Table:
                 self.refuse(changed)
                 self.contents.skips = skips_outside(self.contents.skips, Scopes(changed))
                 self.save()  # which forgets those skips
+            if self.attempt:
+                self.made_from.recall_checks(self.replaced_record(), is_replaced=True)
+            if not changed:
+                self.made_from.recall_checks(self.record)
+
+    def replaced_record(self) -> Record:
+        """To --overwrite, a damaged table is as good as none."""
+        try:
+            return self.run.ledger.record(self.name)[0]
+        except UserError:
+            return Record()
 
     def refuse(self, changed: list[Source]) -> None:
         """Stop if there are rows that were made from one of these sources."""
@@ -118,6 +129,7 @@ class Table:
             changed = self.made_from.changed(record)
             if self.attempt:
                 changed += self.made_from.faults(record)
+                changed += self.made_from.faults(record, kinds.UNCHECKED)
                 changed += [source for source in marks if source.kind == kinds.DROPPED]
             else:
                 self.refuse(changed)

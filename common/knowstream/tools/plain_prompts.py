@@ -13,7 +13,7 @@ from knowstream.cases.text import has_word
 from knowstream.errors import UserError
 from knowstream.model.tokens import Skip, Tokens
 from knowstream.model.variant import Variant
-from knowstream.run.experiment import Measurement, hand_out
+from knowstream.run.by_variants import Measurement, hand_out
 from knowstream.tools.show.choosing import text_case
 from knowstream.tools.show.command import engine_for, parsed
 

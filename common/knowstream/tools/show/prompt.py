@@ -15,8 +15,8 @@ from knowstream.errors import UserError, warn
 from knowstream.model.encode import Encoder, overlapping
 from knowstream.model.tokens import Tokens
 from knowstream.model.variant import Variant
+from knowstream.run.by_variants import Measurement, hand_out
 from knowstream.run.engine import Engine
-from knowstream.run.experiment import Measurement, hand_out
 from knowstream.tools.show import labels
 from knowstream.tools.show.choosing import TEXT
 
@@ -145,7 +145,6 @@ class Prompt:
     ) -> None:
         """Give the variants their results, as `step.measure` does. `less` says how to do less."""
         method = Measurement(self.engine, list, trace, **how)
-        method.settings |= {"edited": False, "additive": how.get("additive", False)}  # all are ours
         tokens.variants, task = variants, method.task("show")
         if less and (work := task.cost(tokens, [])[1]) > MUCH_WORK:
             warn(f"this sends {work:,.0f} tokens through the model. For fewer, {less}.")

@@ -1,0 +1,45 @@
+"""A job's work for `step.each`: one call of the script's function. Travels to the server."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from knowstream.model.mistakes import Mistake
+from knowstream.model.tokens import Skip, Tokens
+from knowstream.model.traced import Model
+
+NO_ROWS = 'The function of step.each has to return a list of dicts, such as [{"value": 0.5}].'
+
+
+def measure_case(
+    model: Model, cases: list[Tokens], cells: Any, measure: Callable
+) -> list[dict[str, Any]]:
+    """The `rows` of a batch's one case, or the reason for which it is `skipped`."""
+    (case,) = cases
+    try:
+        returned = measure(model.net, case)
+        is_listed = isinstance(returned, Iterable) and not isinstance(returned, dict)
+        rows = list(returned) if is_listed else [returned]
+    except Skip as reason:
+        return [{"case": case.key, "skipped": str(reason)}]
+    if not all(isinstance(row, dict) for row in rows):
+        raise Mistake(NO_ROWS)
+    return [{"case": case.key, "rows": [fetched(row) for row in rows]}]
+
+
+def fetched(value: Any) -> Any:
+    """The same, with every tensor on the CPU. A tensor with no axis becomes a number."""
+    if isinstance(value, dict):
+        return {name: fetched(part) for name, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [fetched(part) for part in value]
+    if not isinstance(value, torch.Tensor):
+        return value
+    if not value.ndim:
+        return value.item()
+    if value.dtype in (torch.float16, torch.bfloat16):
+        value = value.float()
+    return value.detach().cpu().clone()  # a view would keep a whole activation alive

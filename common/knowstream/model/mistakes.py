@@ -1,0 +1,62 @@
+"""Mistakes in a user's trace, and what to write instead. Travels to the server."""
+
+from __future__ import annotations
+
+from typing import Any
+
+PLAIN_WAY = "To open traces of your own, measure with step.each."
+# nnsight's and torch's own words for a mistake, and our advice on it.
+KNOWN = {
+    "Cannot invoke while the model is already running": (
+        "`tracer.invoke` cannot add a prompt to a trace that has one already. In step.measure, "
+        "write `with model.trace(batch):`, and give a second prompt as a variant's `donor`. In "
+        "step.each, write `with net.trace() as tracer:` around the invokes."
+    ),
+    "does not require grad and does not have a grad_fn": (
+        "The weights are frozen, so no state has a gradient yet. Call `.requires_grad_()` on the "
+        "embedding's output, first thing in the trace."
+    ),
+    "'types.SimpleNamespace' object has no attribute": (
+        "On a server, `ks` has only `ks.Skip`, and `case.text` has only its fields. Compute the "
+        "rest beforehand, and pass it as `data` or as a variant's label."
+    ),
+    "device-side assert": (
+        "An index was out of range on the GPU, which cannot go on after that. If the trace finds "
+        "tokens by number, give step.measure the argument alone=True. --device cpu shows the line."
+    ),
+}
+NOT_THE_USERS = ("knowstream/model/", "site-packages", "dist-packages")  # parts of file names
+
+
+class Mistake(RuntimeError):
+    """The trace can run in neither the fast nor the slow way. The message says what to write."""
+
+
+class Unproven(RuntimeError):
+    """The fast way is not right for this trace, or may not be. The message says why."""
+
+
+def advice_on(error: Exception, model: Any) -> str | None:
+    """For a known mistake: where it is, and what to write instead."""
+    advice = next((KNOWN[words] for words in KNOWN if words in str(error)), None)
+    if isinstance(error, Mistake):
+        advice = str(error)
+    name = error.name if isinstance(error, AttributeError) and error.obj is model else None
+    if name and hasattr(model.net, name):
+        advice = (
+            f"`model` is knowstream's handle, and has no `{name}`. The nnsight model is "
+            f"`model.net`, so write `model.net.{name}`."
+        )
+    return advice and f"{place_of(error)}{advice}"
+
+
+def place_of(error: BaseException) -> str:
+    """The line of the user's code in which an error arose, as the start of a message."""
+    place = ""
+    step = error.__traceback__
+    while step:
+        file = step.tb_frame.f_code.co_filename.replace("\\", "/")
+        if not any(part in file for part in NOT_THE_USERS):
+            place = f"{file.rpartition('/')[2]}, line {step.tb_lineno}: "
+        step = step.tb_next
+    return place

@@ -1,0 +1,130 @@
+"""`step.each`: one function that gets the nnsight model and a case, and returns rows."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from knowstream.errors import UserError, warn
+from knowstream.model.tokens import Answered, Tokens
+from knowstream.run.engine import Engine
+from knowstream.run.experiment import Experiment, Method, Row, skipped, with_columns
+from knowstream.run.record import Cell
+from knowstream.run.tables import Request
+
+
+class EachCase(Method):
+    """It measures one experiment, whose data and columns are arguments of `measure`."""
+
+    def __init__(
+        self, engine: Engine, measure: Callable, attention_weights: bool, **sources: Any
+    ) -> None:
+        flags = ["attention_weights"] if attention_weights else []
+        super().__init__(engine, [measure], flags, **sources)
+        self.measure = measure
+        self.attention_weights = attention_weights
+        self.table = ""
+
+    @property
+    def experiment(self) -> Experiment:
+        (experiment,) = self.experiments.values()
+        return experiment
+
+    def plan(self, request: Request, case: Tokens, cell: Cell) -> str | None:
+        self.table = request.table
+        if self.engine.options.remote:
+            self.pack(case)
+        return None
+
+    def pack(self, case: Tokens, steps: int = 3) -> None:
+        """Let a case take to the server what it would look up here, as far as the code names it.
+        So many `steps` lead to `case.as_control().without_lead().twin("gold")`."""
+        named = self.code.attributes
+        text = {name: getattr(case.text, name) for name in [*vars(case.text), "key", "name"]}
+        text["columns"] = dict(case.text.columns.items()) if "columns" in named else {}
+        case.stand_ins = {"tokenizer": case.tokenizer}
+        relatives: list[Any] = []
+        if named & {"text", "as_control", "without_lead"}:
+            case.stand_ins["text"] = SimpleNamespace(**text)
+        if case.twins and "twin" in named:
+            calls = [{"condition": twin.condition} for twin in self.questions[case.text.id]]
+            case.stand_ins["twins"] = twins = Answered(case.twins, calls)
+            relatives += twins.results.values()
+        if case.changed and named & {"as_control", "without_lead"}:
+            calls = [case.text.control] if case.text.control else []
+            calls += [{"lead": ""}] if case.text.lead else []
+            case.stand_ins["changed"] = changed = Answered(case.changed, calls)
+            relatives += changed.results.values()
+        for relative in relatives if steps else ():
+            if isinstance(relative, Tokens):
+                self.pack(relative, steps - 1)
+
+    def task(self, name: str) -> Any:
+        from knowstream.model.each import measure_case
+        from knowstream.model.jobs import Task
+
+        if self.engine.options.dry_run:
+            warn(f"{name} is counted as one pass for each case. Multiply by the traces it opens.")
+        data = self.experiment.data
+        arguments = {key: data[key] for key in dict.keys(data)} | self.experiment.columns
+        try:
+            inspect.signature(self.measure).bind("net", "case", **arguments)
+        except TypeError as error:
+            call = ", ".join(["net", "case", *arguments])
+            raise UserError(f"The function of step.each has to take ({call}): {error}.") from None
+        return Task(
+            name,
+            measure_case,
+            {"measure": partial(self.measure, **arguments)},
+            alone=True,
+            cost=lambda case, _: (1, len(case.prompt)),
+            code=self.job_name(),
+            eager=self.attention_weights,
+        )
+
+    def rows(self, case: Tokens, returned: list[Row]) -> list[tuple[str, Row]]:
+        (result,) = returned
+        rows = [{name: stored(row[name]) for name in row} for row in result.get("rows", [])]
+        for row in rows:
+            for name, value in self.experiment.columns.items():
+                if row.get(name, value) != value:
+                    raise UserError(f"A row has its own `{name}`, beside step.each's. Rename one.")
+        reason = result.get("skipped", "the function gave no row")
+        rows = with_columns(self.experiment, rows) or skipped(self.experiment, reason)
+        return [(self.table, row) for row in rows]
+
+
+def stored(value: Any) -> Any:
+    """A value as a Parquet cell can hold it: an array with several axes becomes lists of arrays."""
+    if isinstance(value, list):
+        return [stored(part) for part in value]
+    if not hasattr(value, "ndim"):
+        return value
+    array = np.asarray(value)
+    if array.ndim > 1:
+        return [stored(part) for part in array]
+    return array if array.ndim else array.item()
+
+
+def as_array(rows: pd.DataFrame, column: str) -> np.ndarray:
+    """One column of a table as (row, ...). It is the reverse of `stored`."""
+
+    def stacked(cells: Any) -> Any:
+        is_nested = getattr(cells, "dtype", None) == np.dtype(object)
+        return np.stack([stacked(cell) for cell in cells]) if is_nested else np.asarray(cells)
+
+    if column not in rows:
+        raise UserError(f"The rows have no column `{column}`. They have {', '.join(rows)}.")
+    try:
+        return stacked(rows[column].to_numpy())
+    except ValueError:
+        raise UserError(
+            f"The values of `{column}` differ in length, so they make no array. Take them one by "
+            "one from step.gathered."
+        ) from None
