@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from itertools import count
+from unittest import mock
 
 # The ordinary tests run on the CPU, and so in float32, as do the processes that they start. CUDA
 # reads this setting only once, so it comes before the imports. test_gpu.py explains the exception.
@@ -18,7 +19,9 @@ import transformers
 from click.testing import CliRunner
 
 import tiny
+import uncompared
 from helpers import OWN_CASES, ROOT, environment, succeed, without_figures, write_rows
+from knowstream.model import comparison, jobs, measure
 from knowstream.shipped import FURTHER_SCRIPTS, SCRIPTS
 
 torch.set_num_threads(1)  # a tiny model gains nothing from more
@@ -32,6 +35,30 @@ gc.freeze()  # the garbage collector need not search the imported libraries agai
 def indexes(tmp_path_factory):
     """No test leaves an index in the user's cache."""
     os.environ["KNOWSTREAM_INDEX"] = str(tmp_path_factory.mktemp("indexes"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fast_way_only():
+    """The slow way would hide a fault of the fast one, so a test fails if it comes to that. Most
+    tests hold the results to a reference of their own, and are spared the comparisons too."""
+    tell = jobs.Runner.tell_of_slow_way
+    with (
+        mock.patch.object(measure, "compare", uncompared.compare),
+        mock.patch.object(jobs.Runner, "tell_of_slow_way", uncompared.fail),
+    ):
+        yield tell
+
+
+@pytest.fixture
+def comparing(monkeypatch):
+    """Compare the fast way with the slow way, as users' commands do."""
+    monkeypatch.setattr(measure, "compare", comparison.compare)
+
+
+@pytest.fixture
+def either_way(comparing, fast_way_only, monkeypatch):
+    """The same, and a trace may go on the slow way."""
+    monkeypatch.setattr(jobs.Runner, "tell_of_slow_way", fast_way_only)
 
 
 @pytest.fixture(scope="session")

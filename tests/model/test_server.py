@@ -7,6 +7,8 @@ import importlib
 import json
 import math
 import os
+import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +17,7 @@ import uuid
 from pathlib import Path
 
 import nnsight
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -25,6 +28,7 @@ from transformers import DynamicCache
 
 import knowstream as ks
 import test_gates
+import test_own_traces as own
 import tiny
 from helpers import (
     ROOT,
@@ -43,6 +47,7 @@ from knowstream.model import jobs, remote
 from knowstream.model.load import TASK, load, wrap
 from knowstream.run.folder import Run
 from knowstream.shipped import SCRIPTS
+from own_traces import SLOW, as_command, command
 
 pytestmark = [pytest.mark.server, pytest.mark.usefixtures("no_figures")]
 SAMPLE = ("--dataset", "sample", "--max-new-tokens", 3)
@@ -282,6 +287,57 @@ def test_the_guides_corruption_with_an_ordinary_key(llama, own_cases, tmp_path):
     for name, *where in (("there", "--remote"), ("here",)):
         subprocess.run([sys.executable, copy, *start, tmp_path / name, *where], check=True)
     assert_same_results(tmp_path / "there", tmp_path / "here", ["causal_tracing"])
+
+
+@pytest.fixture
+def twins(llama, tmp_path):
+    """Two copies of a run whose facts have a gold and a fake case."""
+    options = ("--limit", 3, "--conditions", "gold,fake", "--ner", "none", "--model", llama)
+    succeed("build-passages", "--run", tmp_path / "here", *SAMPLE, *options)
+    return tmp_path / "here", shutil.copytree(tmp_path / "here", tmp_path / "there")
+
+
+def test_an_example_runs_with_an_ordinary_key(twins, traffic):
+    main = runpy.run_path(str(ROOT / "examples/path_patching.py"))["main"]
+    main(["--run", twins[0]], standalone_mode=False)
+    main(["--run", twins[1], "--remote"], standalone_mode=False)
+    assert_same_results(*twins, ["path_patching"])
+    assert len(traffic["jobs"]) == 1 < table(twins[1], "path_patching").id.nunique()
+
+
+def whole_case(net, case, shifts):
+    if case.text.condition == "fake":
+        raise ks.Skip("a fake")
+    twin = case.without_lead().as_control().twin("fake")
+    with net.trace(twin.prompt):
+        weights = net.model.layers[1].self_attn.output[1][0, :, -1, twin.span("context")].save()
+    row = {"word": twin.word(5), "question": twin.text.question}
+    return [row | {"gradient": weights.sum(1) + torch.tensor(shifts[case.key])}]
+
+
+def test_a_whole_case_and_its_vectors_travel(twins):
+    def main(step):
+        cases = step.cases(("gold", "fake"), ("gold", "fake"))
+        shifts = {case.key: np.arange(4.0) * len(case.question) for case in cases}
+        step.each("mine", cases, whole_case, {"shifts": shifts}, attention_weights=True)
+        step.finish()
+
+    as_command(main)("--run", twins[0])
+    assert "a fake" in as_command(main)("--run", twins[1], "--remote").output
+    assert_same_results(*twins, ["mine"])
+
+
+def test_the_sandbox_falls_back_to_the_slow_way(twins, either_way):
+    """One trace fails a comparison, and one fails in the model's own process."""
+    for name, trace in (("differs", own.end_of_the_row), ("raises", own.reading_backwards)):
+        script = command(own.at_the_end, trace, (0.0, 1e-9))
+        options = ("--as", name, "--kind", "fact", "--limit", 1)
+        assert SLOW in script("--run", twins[1], "--remote", *options).output
+        command(own.at_the_end, own.right, (0.0, 1e-9))("--run", twins[0], *options)
+        here, there = (table(run, f"mine-{name}").results.map(json.loads) for run in twins)
+        np.testing.assert_allclose(there.tolist(), here.tolist(), atol=1e-4)
+    mistaken = command(own.at_the_end, own.layers_of_the_handle)
+    assert "write `model.net.model`" in mistaken("--run", twins[1], "--remote").stderr
 
 
 def test_an_edited_script_does_not_collect_the_old_ones_job(llama, own_cases, tmp_path):

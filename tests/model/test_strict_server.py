@@ -35,7 +35,7 @@ def test_results_are_close_to_a_local_run_in_bfloat16(llama, own_cases, tmp_path
         assert list(there[column]) == pytest.approx(list(here[column]), rel=0.03, abs=0.01)
 
 
-def test_an_ordinary_key_scores_in_bfloat16(llama, own_cases, tmp_path):
+def test_an_ordinary_key_scores_in_bfloat16(llama, own_cases, tmp_path, comparing):
     """The sandbox has no weights, so the job gets the unembedding matrix by calling the head."""
     here, there = tmp_path / "here", tmp_path / "there"
     succeed("logit-lens", "--model", llama, "--cases", own_cases, "--run", here, "--dtype=bfloat16")

@@ -105,9 +105,9 @@ def test_windows_in_one_pass_give_what_each_gives_alone(model_of, family, widths
         cached = numbers(measure(model, variants(model), trace))
         assert np.ptp(cached[:, 2:] - cached[:, :1]) > 0.01
         model.caches, passes = False, []
-        for edited in (False, True):
+        for together in (True, False):
             widths.clear()
-            ours = numbers(measure(model, variants(model), trace, edited=edited))
+            ours = numbers(measure(model, variants(model), trace, windows_together=together))
             np.testing.assert_allclose(ours, cached, atol=1e-4)
             passes.append(len(widths))
         assert passes[0] < passes[1]
@@ -125,19 +125,6 @@ def test_in_16_bits_a_change_of_nothing_has_no_effect(model_of):
     for variant in measure(model, cuts(model, -1), trace):
         assert set(variant.results) == {variant.result}
     assert len(scores[0]) > 6  # so there were several slots
-
-
-def test_a_trace_that_changes_shared_tokens_is_stopped(model):
-    def trace(model, batch):
-        with model.trace(batch):
-            for layer in batch.layers:
-                model.output("mlp", layer)[:] *= 0.99
-            scores.append(model.score(batch))
-        return scores[-1]
-
-    loaded, scores = checked(model), []
-    with pytest.raises(RuntimeError, match="before its variant's first position"):
-        measure(loaded, cuts(loaded), trace, edited=True)
 
 
 def test_a_tree_holds_common_tokens_once_and_stays_within_its_room(model, widths, monkeypatch):

@@ -8,13 +8,16 @@ PLAIN_WAY = "To open traces of your own, measure with step.each."
 # nnsight's and torch's own words for a mistake, and our advice on it.
 KNOWN = {
     "Cannot invoke while the model is already running": (
-        "`tracer.invoke` cannot add a prompt to a trace that has one already. In step.measure, "
-        "write `with model.trace(batch):`, and give a second prompt as a variant's `donor`. In "
-        "step.each, write `with net.trace() as tracer:` around the invokes."
+        "`tracer.invoke` needs a trace that has no prompt yet. In step.measure, give a second "
+        "prompt as a variant's `donor`. In step.each, write `with net.trace() as tracer:`."
     ),
-    "does not require grad and does not have a grad_fn": (
-        "The weights are frozen, so no state has a gradient yet. Call `.requires_grad_()` on the "
-        "embedding's output, first thing in the trace."
+    "does not require grad": (
+        "The weights are frozen, so call `.requires_grad_()` on the embedding's output, first "
+        "thing in the trace."
+    ),
+    "'NoneType' object is not subscriptable": (
+        "If that is an attention's weights, give step.each the argument attention_weights=True, "
+        "or in step.measure use `model.attention(layer)`."
     ),
     "'types.SimpleNamespace' object has no attribute": (
         "On a server, `ks` has only `ks.Skip`, and `case.text` has only its fields. Compute the "
@@ -38,7 +41,11 @@ class Unproven(RuntimeError):
 
 def advice_on(error: Exception, model: Any) -> str | None:
     """For a known mistake: where it is, and what to write instead."""
-    advice = next((KNOWN[words] for words in KNOWN if words in str(error)), None)
+    advice = None
+    for words in KNOWN:
+        if words in str(error):
+            first_sentence = str(error).splitlines()[0].split(". ")[0].rstrip(".")
+            advice = f"{first_sentence}. {KNOWN[words]}"
     if isinstance(error, Mistake):
         advice = str(error)
     name = error.name if isinstance(error, AttributeError) and error.obj is model else None

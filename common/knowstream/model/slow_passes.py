@@ -9,11 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from knowstream.model.fork import with_windows
 from knowstream.model.generate import Prompts
 from knowstream.model.passes import Passes
-from knowstream.model.past import NoPast, Past
+from knowstream.model.past import NoPast, Past, WholeRows
 from knowstream.model.sweep import longest_first
 from knowstream.model.tokens import Tokens
 from knowstream.model.trace_batch import Batch
@@ -27,6 +29,20 @@ class SlowPrompts(Prompts):
     def scoring(self, past: Any, rows: list[int], strands: list[Strand]) -> Iterator[Any]:
         for number, (ids, _) in enumerate(strands):
             yield [number], NoPast(1).then([ids])
+
+
+class MaskedRow(WholeRows):
+    """A whole prompt with its causal mask spelled out. A cut puts a mask in, and with a mask the
+    attention rounds otherwise. So the pass that cuts nothing has to have one too."""
+
+    def __init__(self, model: Model, ids: list[int]) -> None:
+        WholeRows.__init__(self, NoPast(1), [ids])
+        visible = torch.ones(1, len(ids), len(ids), dtype=torch.bool).tril()
+        mask, beyond = with_windows(model, visible, self.positions, self.positions)
+        self.causal = None if beyond else mask  # no one mask suits layers with different windows
+
+    def inputs(self) -> dict[str, Any]:
+        return {"input_ids": self.ids, "attention_mask": self.causal, "use_cache": False}
 
 
 class SlowPasses(Passes):
@@ -57,7 +73,9 @@ class SlowPasses(Passes):
         return self.trace(self.model, batch)
 
     def whole(self, variant: Variant) -> Batch:
-        return self.in_rows(NoPast(1).then([self.ids(variant)]), [[variant]])
+        ids = self.ids(variant)
+        row = MaskedRow(self.model, ids) if variant.destinations else NoPast(1).then([ids])
+        return self.in_rows(row, [[variant]])
 
     def sweep(self, variants: list[Variant]) -> None:
         (variant,) = variants

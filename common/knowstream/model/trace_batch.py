@@ -34,6 +34,7 @@ class Batch:
         self.component = self.members[0].component
         # For `Model.trace` and `Model.score`:
         self.ids, self.inputs, self.beyond = tokens.ids, tokens.inputs, tokens.beyond
+        self.is_tree = isinstance(tokens, Tree)
         self.logits_to_keep: slice | int = slice(0)
         self.answers: list[list[int]] | None = [variant.answer for variant in places]
         self.ends = [(row, keys[-1] - tokens.past.width + 1) for row, keys in places.values()]

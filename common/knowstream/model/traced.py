@@ -125,7 +125,7 @@ class Model:
         beyond = getattr(batch, "beyond", {})
         self.beyond = {window: upload(edges, self.home) for window, edges in beyond.items()}
         inputs, self.entered = batch.inputs(), -1
-        self.in_tree = "attention_mask" in inputs and not inputs.get("use_cache", True)
+        self.in_tree = getattr(batch, "is_tree", False)
         inputs["input_ids"] = inputs["input_ids"].clamp(min=0)
         inputs |= {name: upload(t, self.home) for name, t in inputs.items() if torch.is_tensor(t)}
         # An empty tensor would be put on the first GPU, and could not index a state on the last.

@@ -1,0 +1,456 @@
+"""Traces as users write them give plain transformers' numbers, in whichever way they can run."""
+
+import re
+import shutil
+
+import nnsight
+import numpy as np
+import pytest
+import torch
+
+import knowstream as ks
+from helpers import quick_only, succeed
+from knowstream.model import slow_passes, traced
+from own_traces import GROUPED, SIMULATED, SLOW, command, record_of, results_of
+from reference import Plain
+from released_runs import counting_passes
+
+pytestmark = pytest.mark.usefixtures("either_way")
+WINDOWS = [range(3), range(2), range(1, 2), range(2, 4)]
+# The error that a result may have, in nats. Each mistake below moves some result by far more.
+SLACK = {"float32": 1e-4, "bfloat16": 0.08}
+WAYS = {"local": (), "remote": SIMULATED}
+SETTINGS = [("float32", "local"), ("bfloat16", "remote"), ("bfloat16", "local")]
+SETTINGS += [("float32", "remote")]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    made = {}
+    for precision in SLACK:
+        made[precision] = folder = tmp_path_factory.mktemp(precision)
+        options = ("--dataset", "sample", "--limit", 3, "--conditions", "gold", "--ner", "none")
+        options += ("--model", GROUPED, "--max-new-tokens", 3, "--dtype", precision)
+        succeed("build-passages", "--run", folder, *options)
+    return made
+
+
+@pytest.fixture
+def run(folders, tmp_path):
+    return shutil.copytree(folders["float32"], tmp_path / "run")
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return Plain(GROUPED)
+
+
+@pytest.fixture(params=quick_only(SETTINGS[:2], SETTINGS, slow=[]), ids="-".join)
+def setting(request, folders, tmp_path):
+    """A run folder, the options that go with it, and the slack of its precision."""
+    precision, way = request.param
+    folder = shutil.copytree(folders[precision], tmp_path / "run")
+    return folder, ("--run", folder, *WAYS[way]), SLACK[precision]
+
+
+def at_the_end(model, case, experiment):
+    last = [len(case.prompt) - 2, len(case.prompt) - 1]
+    how = {"answer": case.answer()[:1], "windows": WINDOWS, "scale": experiment.scale}
+    return [ks.Variant(case, positions=last, at=last, **how)]
+
+
+def right(model, batch):
+    scales = [variant.scale for variant in batch.variants for _ in range(len(variant.positions))]
+    with model.trace(batch):
+        for layer in batch.layers:
+            output = model.output("mlp", layer)
+            factors = output.new_tensor(scales)[batch.current, None]
+            output[batch.positions] = factors * output[batch.positions]
+        logp = nnsight.save(model.score(batch))
+    return logp
+
+
+def first_variants_option(model, batch):
+    with model.trace(batch):
+        for layer in batch.layers:
+            model.output("mlp", layer)[batch.positions] *= batch.variants[0].scale
+        logp = nnsight.save(model.score(batch))
+    return logp
+
+
+def positions_as_index(model, batch):
+    with model.trace(batch):
+        for layer in batch.layers:
+            for variant in batch.variants:
+                model.output("mlp", layer)[0, variant.positions] *= variant.scale
+        logp = nnsight.save(model.score(batch))
+    return logp
+
+
+def label_as_index(model, batch):
+    with model.trace(batch):
+        for layer in batch.layers:
+            for variant in batch.variants:
+                model.output("mlp", layer)[0, variant.at] *= variant.scale
+        logp = nnsight.save(model.score(batch))
+    return logp
+
+
+def end_of_the_row(model, batch):
+    scale = min(variant.scale for variant in batch.variants)
+    with model.trace(batch):
+        for layer in batch.layers:
+            model.output("mlp", layer)[:, -2:] *= scale
+        logp = nnsight.save(model.score(batch))
+    return logp
+
+
+def reading_backwards(model, batch):
+    """Beside other variants, it asks for a module that has run already."""
+    scale = min(variant.scale for variant in batch.variants)
+    with model.trace(batch):
+        for layer in batch.layers:
+            model.output("mlp", layer)[batch.positions] *= scale
+        logp = nnsight.save(model.score(batch))
+        if len(batch.variants) > 1:
+            model.output("mlp", 0)
+    return logp
+
+
+def from_the_heads_logits(model, batch):
+    scales = [variant.scale for variant in batch.variants]
+    answers = [variant.answer[0] for variant in batch.variants]
+    with model.trace(batch):
+        for layer in batch.layers:
+            model.output("mlp", layer)[batch.positions] *= scales[0]
+        logps = model.net.lm_head.output[:, -1:].float().log_softmax(-1)
+        logp = nnsight.save(logps.sum((0, 1))[answers])
+    return logp
+
+
+def assert_scaled_mlps(run, plain, slack):
+    effects = []
+    for case, row, results in results_of(run):
+        prompt, token = plain.prompt(case), plain.answer(case, case["target"])[:1]
+        expected = []
+        for window in [range(0), *WINDOWS]:
+            hooks = {
+                plain.parts["mlp"][n]: lambda x, s=row.scale: x[:, -2:].mul_(s) for n in window
+            }
+            with plain.hooks(hooks):
+                expected.append(float(plain.logprob(prompt, token)))
+        assert results == pytest.approx(expected, abs=slack)
+        if row.scale == 1:
+            assert set(results) == {results[0]}
+        effects.append(np.ptp(expected))
+    assert max(effects) > 5 * slack
+
+
+def test_a_right_trace_stays_on_the_fast_way(setting, plain):
+    run, options, slack = setting
+    said = command(at_the_end, right, (0.0, 1.0))(*options).output
+    assert SLOW not in said
+    assert_scaled_mlps(run, plain, slack)
+    roundings = record_of(run).query("kind == 'rounding'")
+    assert len(roundings) == (0 if slack == SLACK["float32"] else 2)
+    assert all(slack / 100 < float(rounding) < slack for rounding in roundings.name)
+
+
+@pytest.mark.parametrize(
+    ("trace", "scales", "reason"),
+    [
+        (first_variants_option, (1.0, 0.0), "reads `scale` from only some"),
+        (positions_as_index, (0.0,), r"test_own_traces.py, line \d+: .* `variant.positions`"),
+        (label_as_index, (0.0,), "IndexError|other numbers"),
+        (end_of_the_row, (0.0, 1e-9), "other numbers .* with the window range"),
+        (reading_backwards, (0.0, 1e-9), "OutOfOrderError"),
+        (from_the_heads_logits, (0.0,), "other numbers"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_trace_that_is_right_only_alone_goes_the_slow_way(setting, plain, trace, scales, reason):
+    run, options, slack = setting
+    said = command(at_the_end, trace, scales)(*options).output
+    (line,) = [line for line in said.splitlines() if SLOW in line]
+    assert re.search(reason, line) and re.search(r"about \d+ passes in place of \d+", line)
+    assert_scaled_mlps(run, plain, slack)
+
+
+def to_read(model, case, experiment):
+    return [ks.Variant(case, positions=[len(case.prompt) - 1])]
+
+
+def inputs_and_queries(model, batch):
+    with model.trace(batch):
+        norms = nnsight.save([])
+        for layer in batch.layers:
+            block = model.net.model.layers[layer]
+            for states in (block.input, block.self_attn.q_proj.output):
+                norms.append(states[batch.positions].norm(dim=-1))
+    return torch.stack(norms, 1)
+
+
+def test_every_module_can_be_reached_where_keys_are_grouped(run, plain):
+    assert plain.config.num_key_value_heads < plain.config.num_attention_heads
+    assert "OutOfOrderError" in command(to_read, inputs_and_queries)("--run", run).output
+    below = [plain.embedding, *plain.blocks[:-1]]
+    pairs = zip(below, plain.attentions, strict=True)
+    modules = [module for block, attention in pairs for module in (block, attention.q_proj)]
+    for case, _, (result,) in results_of(run):
+        outputs = plain.outputs(modules, plain.prompt(case))
+        assert result == pytest.approx([float(x[-1].norm()) for x in outputs], rel=1e-4)
+
+
+def test_ks_measure_gets_whole_prompts_too(plain):
+    def variants(model, case, index):
+        return [ks.Variant(case, positions=[2], at=2)]
+
+    def trace(model, batch):
+        with model.trace(batch):
+            norms = nnsight.save([])
+            for layer in batch.layers:
+                output = model.output("residual", layer)
+                norms.append(torch.stack([output[0, v.at].norm() for v in batch.variants]))
+        return norms[-1]
+
+    prompts = ["The Eiffel Tower stands in the city of", "Cairo lies on the river called the"]
+    for (variant,) in ks.measure(str(GROUPED), prompts, variants, trace):
+        (states,) = plain.outputs(plain.blocks[-1:], variant.case.prompt)
+        assert variant.result == pytest.approx(float(states[2].norm()), rel=1e-4)
+
+
+def over_the_passage(model, case, experiment):
+    return [ks.Variant(case, positions=case.span("context"))]
+
+
+def root_of_a_sum(model, batch):
+    with model.trace(batch):
+        sums = nnsight.save([])
+        for layer in batch.layers:
+            sums.append(batch.total(model.output("mlp", layer)[batch.positions].square().sum(1)))
+    return sums[-1].sqrt()
+
+
+def test_pieces_are_compared_when_a_later_command_first_needs_them(run, plain, monkeypatch):
+    script = command(over_the_passage, root_of_a_sum, additive=True)
+    assert SLOW not in script("--run", run, "--limit", 1).output
+    monkeypatch.setattr(traced, "SHORTEST_PIECE", 13)
+    assert "in pieces" in script("--run", run, "--batch-tokens", 1).output
+    for case, _, (result,) in results_of(run):
+        (states,) = plain.outputs(plain.parts["mlp"][-1:], plain.prompt(case))
+        assert result == pytest.approx(float(states[plain.span(case, "context")].norm()), rel=1e-4)
+
+
+def first_layer_of_the_window(model, batch):
+    with model.trace(batch):
+        for count, layer in enumerate(batch.layers):
+            if count == 0:
+                model.output("mlp", layer)[batch.positions] = 0
+        logp = nnsight.save(model.score(batch))
+    return logp
+
+
+def test_windows_together_are_compared(run, plain):
+    script = command(at_the_end, first_layer_of_the_window)
+    assert "beside other windows" in script("--run", run, *SIMULATED).output
+    apart = command(at_the_end, first_layer_of_the_window, windows_together=False)
+    assert SLOW not in apart("--run", run, *SIMULATED, "--as", "apart").output
+    for case, _, results in results_of(run):
+        prompt, token = plain.prompt(case), plain.answer(case, case["target"])[:1]
+        for window, result in zip(WINDOWS, results[1:], strict=True):
+            with plain.hooks({plain.parts["mlp"][window[0]]: lambda x: x[:, -2:].zero_()}):
+                assert result == pytest.approx(float(plain.logprob(prompt, token)), abs=1e-4)
+
+
+def with_foils(model, case, experiment):
+    last = [len(case.prompt) - 1]
+    return [ks.Variant(case, positions=last, answer=[7], foil=foil) for foil in (11, 222)]
+
+
+def gradient_of_the_foil(model, batch):
+    with model.trace(batch):
+        states = [model.output("mlp", layer) for layer in batch.layers]
+        losses = model.score(batch, [[variant.foil] for variant in batch.variants])
+        gradient = batch.gradients(losses, states)[0]
+        norms = nnsight.save(batch.total(gradient[batch.positions].float().norm(dim=-1)))
+    return norms
+
+
+def test_several_losses_on_one_sequence_each_get_their_gradient(setting, plain):
+    run, options, slack = setting
+    assert SLOW in command(with_foils, gradient_of_the_foil, gradients=True)(*options).output
+    for case, row, (result,) in results_of(run):
+        states = []
+        with plain.hooks({plain.parts["mlp"][0]: lambda x, s=states: s.append(x.requires_grad_())}):
+            logp = plain.logprob(plain.prompt(case), [(11, 222)[row.number]])
+        (gradient,) = torch.autograd.grad(logp, states)
+        assert result == pytest.approx(float(gradient[0, -1].norm()), rel=slack)
+
+
+def to_generate(model, case, experiment):
+    return [ks.Variant(case, scale=len(case.prompt) % 2)]
+
+
+def steering_the_last_token(model, batch):
+    def change(layer):
+        model.output("mlp", layer)[:, -1] *= 0
+
+    return batch.respond(change)
+
+
+def first_cases_option(model, batch):
+    def change(layer):
+        model.output("mlp", layer)[:, -1] *= batch.variants[0].case.salt % 1
+
+    return batch.respond(change)
+
+
+@pytest.mark.parametrize(
+    ("trace", "reason"),
+    [(steering_the_last_token, "other numbers"), (first_cases_option, "reads `case`")],
+    ids=["by number", "from the first"],
+)
+def test_generating_is_compared(run, plain, trace, reason):
+    assert reason in command(to_generate, trace, generates=True)("--run", run).output
+    for case, _, (result,) in results_of(run):
+        last = len(plain.encode(case)["input_ids"]) - 1
+        with plain.hooks({mlp: lambda x, n=last: x[:, n:].zero_() for mlp in plain.parts["mlp"]}):
+            assert result["response"] == plain.respond(case, 3)
+
+
+def test_a_change_that_leaves_the_responses_as_they_are_is_seen_too(run):
+    def trace(model, batch):
+        return batch.respond(lambda layer: model.output("mlp", layer)[:, -1].mul_(0.97))
+
+    assert "other numbers" in command(to_generate, trace, generates=True)("--run", run).output
+
+
+def test_the_check_is_done_once_for_a_table(run, monkeypatch):
+    compared, start = [], slow_passes.SlowPasses.run
+
+    def noting(passes):
+        compared.append(passes.variants[0].experiment)
+        return start(passes)
+
+    monkeypatch.setattr(slow_passes.SlowPasses, "run", noting)
+    counts = []
+    for scales, options in [
+        ((0.0,), ("--kind", "fact")),
+        ((0.0,), ()),
+        ((0.0, 0.5), ("--kind", "fact")),
+        ((0.0,), ("--overwrite",)),
+    ]:
+        compared.clear()
+        with counting_passes() as passes:
+            command(at_the_end, right, scales)("--run", run, *options)
+        assert passes["passes"]
+        counts.append([sum(str(scale) in name for name in compared) for scale in (0.0, 0.5)])
+    first, more_cases, new_experiment, replaced = counts
+    assert first[0] >= 2 and replaced[0] >= 2
+    assert more_cases == [0, 0] and new_experiment == [0, 2]
+
+
+def test_a_run_of_one_case_proves_nothing_of_larger_batches(run, plain):
+    def trace(model, batch):
+        with model.trace(batch):
+            states = [model.output("mlp", layer) for layer in batch.layers]
+            norms = nnsight.save(states[-1][0, -1].norm().repeat(len(batch.variants)))
+        return norms
+
+    script = command(to_read, trace)
+    assert SLOW not in script("--run", run, "--limit", 1).output
+    assert SLOW in script("--run", run).output
+    for case, _, (result,) in results_of(run):
+        (states,) = plain.outputs(plain.parts["mlp"][-1:], plain.prompt(case))
+        assert result == pytest.approx(float(states[-1].norm()), rel=1e-4)
+
+
+def test_a_later_command_knows_of_the_slow_way(run, monkeypatch):
+    script = command(at_the_end, end_of_the_row, (0.0, 1e-9))
+    assert SLOW in script("--run", run, "--kind", "fact").output
+    monkeypatch.delattr("knowstream.model.passes.Passes.change")
+    for options in ((), ("--overwrite",)):
+        assert "other numbers" in script("--run", run, *options).output
+    assert "measured already" in (said := script("--run", run).output) and SLOW not in said
+
+
+def test_alone_asks_for_the_slow_way(run, plain):
+    assert SLOW not in command(at_the_end, label_as_index, alone=True)("--run", run).output
+    assert_scaled_mlps(run, plain, SLACK["float32"])
+
+
+def test_a_prompt_that_is_too_long_for_the_slow_way_is_measured_and_named(run, plain, monkeypatch):
+    def without_memory(passes):
+        raise MemoryError
+
+    monkeypatch.setattr(slow_passes.SlowPasses, "run", without_memory)
+    assert "was not compared" in command(at_the_end, right)("--run", run).output
+    assert_scaled_mlps(run, plain, SLACK["float32"])
+    assert "compared" not in set(record_of(run).kind)
+
+
+def layers_of_the_handle(model, batch):
+    with model.trace(batch):
+        for layer in batch.layers:
+            model.model.layers[layer].mlp.output[batch.positions] = 0
+        logp = nnsight.save(model.score(batch))
+    return logp
+
+
+def invoking(model, batch):
+    with model.trace(batch) as tracer:  # noqa: SIM117
+        with tracer.invoke("Paris"):
+            list(batch.layers)
+
+
+def opening_an_empty_trace(model, batch):
+    with model.trace() as tracer:  # noqa: SIM117
+        with tracer.invoke("Paris"):
+            list(batch.layers)
+
+
+def without_the_loop(model, batch):
+    with model.trace(batch):
+        logp = nnsight.save(model.score(batch))
+    return logp
+
+
+def one_number(model, batch):
+    return right(model, batch).sum()
+
+
+@pytest.mark.parametrize(
+    ("trace", "advice"),
+    [
+        (layers_of_the_handle, r"test_own_traces.py, line \d+: .* write `model.net.model`"),
+        (invoking, r"line \d+: .*`tracer.invoke` .* step.each"),
+        (opening_an_empty_trace, r"line \d+: Write `with model.trace\(batch\):`.* step.each"),
+        (without_the_loop, "for layer in batch.layers"),
+        (one_number, "one result for each variant"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_mistake_gets_one_line_that_says_what_to_write(run, trace, advice):
+    result = command(at_the_end, trace)("--run", run)
+    assert result.exit_code == 1 and re.fullmatch(f"Error: .*{advice}.*\n", result.stderr)
+
+
+def test_what_cannot_be_measured_is_refused(run):
+    def variants(model, case, experiment):
+        noisy = case.corrupted([4], torch.neg)
+        with pytest.raises(ValueError, match="in one call"):
+            noisy.corrupted([5], torch.neg)
+        how = {"donor": noisy.clean, "component": "residual", "windows": [range(2)]}
+        return [ks.Variant(noisy, positions=[5], answer=[7], **how)]
+
+    for flag, said in (("gradients", "no `windows`"), ("first_order", "has one layer")):
+        assert said in command(variants, right, **{flag: True})("--run", run).stderr
+
+
+def test_a_trace_that_fails_in_both_ways_leaves_no_mark(run):
+    def trace(model, batch):
+        return 1 / 0
+
+    with pytest.raises(ZeroDivisionError):
+        command(at_the_end, trace)("--run", run)
+    assert not any(b"fast way" in file.read_bytes() for file in run.rglob("*.parquet"))
