@@ -45,8 +45,8 @@ class Response:
 
 
 class Plain:
-    def __init__(self, model: Any, line_ends: list[int]) -> None:
-        self.model, self.line_ends = model, line_ends
+    def __init__(self, model: Any, line_ends: list[int], blanks: set[int]) -> None:
+        self.model, self.line_ends, self.blanks = model, line_ends, blanks
         self.blocks = list(model.model.layers)
         self.embedding, self.norm, self.head = (
             model.model.embed_tokens,
@@ -94,20 +94,24 @@ class Plain:
         return logprobs[:, range(len(target)), target].sum(-1)
 
     def respond(self, case: Tokens, longest: int) -> Response:
-        ids = torch.tensor([case.prompt], device=self.model.device)
+        """A line break ends the response, but not while that is only white space."""
         ends = {"eos_token_id": self.line_ends, "pad_token_id": self.line_ends[0]}
-        written = self.model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=longest,
-            do_sample=False,
-            output_logits=True,
-            return_dict_in_generate=True,
-            **ends,
-        )
-        return Response(
-            written.sequences[0, len(case.prompt) :].tolist(), torch.cat(written.logits)
-        )
+        tokens: list[int] = []
+        logits: list[Tensor] = []
+        while len(tokens) < longest and self.blanks.issuperset(tokens):
+            ids = torch.tensor([case.prompt + tokens], device=self.model.device)
+            written = self.model.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=longest - len(tokens),
+                do_sample=False,
+                output_logits=True,
+                return_dict_in_generate=True,
+                **ends,
+            )
+            tokens = written.sequences[0, len(case.prompt) :].tolist()
+            logits += written.logits
+        return Response(tokens, torch.cat(logits))
 
     def deactivate(self, case: Tokens, neurons: list[list[int]], longest: int) -> Numbers:
         silenced = {

@@ -7,7 +7,8 @@
 
 RUN is a folder that step 01 has built with questions and facts; docs/performance.md gives the
 command. Both sides run in this process, on the same weights, precision and threads, with loading
-left out.
+left out. The check of a trace is done once for a table, however many cases that has. So its seconds
+stand in a column of their own, and not in the ratio.
 
 `--against cache-free` puts the path that remote jobs take, which uses no key-value cache, in the
 plain method's place. A ratio above 1 then says that the cache makes a local run faster.
@@ -21,6 +22,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import click
 import torch
@@ -30,6 +32,7 @@ from nnsight.modeling.transformers import TransformersModel
 from plain import Numbers, Plain, Response
 from torch import Tensor
 
+from knowstream.model import comparison, measure
 from knowstream.model.check import self_check
 from knowstream.model.jobs import Runner
 from knowstream.model.load import TASK, Loaded, wrap
@@ -77,7 +80,7 @@ def both(module: Any, tokenizer: Any, name: str) -> tuple[Loaded, Plain]:
     loaded = wrap(net, name)
     if fault := self_check(loaded.model):
         raise click.ClickException(fault)
-    return loaded, Plain(twin, loaded.model.line_ends)
+    return loaded, Plain(twin, loaded.model.line_ends, loaded.model.blanks)
 
 
 def ours(work: works.Work, runner: Runner) -> Numbers:
@@ -127,6 +130,28 @@ def timed(call: Callable[[], Numbers]) -> tuple[Numbers, float, float | None]:
     started, every = time.perf_counter(), call()  # its numbers are on the CPU, so it has ended
     seconds = time.perf_counter() - started
     return every, seconds, (torch.cuda.max_memory_allocated() - held) / 1e9 if held else None
+
+
+def timed_with_check(
+    work: works.Work, runner: Runner
+) -> tuple[Numbers, float, float | None, float]:
+    """As `timed` for our side. The seconds of the check come last, and are not in the others."""
+    checks = []
+
+    def compare(fast: Any, proof: Any, method: dict[str, Any]) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # or the check would pay for the end of the batch
+        started = time.perf_counter()
+        before = len(proof.compared)
+        comparison.compare(fast, proof, method)
+        if len(proof.compared) > before:  # A look that finds nothing new is part of every batch.
+            checks.append(time.perf_counter() - started)
+
+    with mock.patch.object(measure, "compare", compare):
+        work.is_checked = True
+        every, seconds, peak = timed(partial(ours, work, runner))
+        work.is_checked = False
+    return every, seconds - sum(checks), peak, sum(checks)
 
 
 def all_works(run: Run, loaded: Loaded, share: float) -> Iterator[tuple[str, works.Work]]:
@@ -212,7 +237,7 @@ def main(
     for name, work in all_works(folder, loaded, share):
         if not name.startswith(tuple(only.split(","))):
             continue
-        fast, seconds, peak = timed(partial(ours, work, runner()))
+        fast, seconds, peak, check = timed_with_check(work, runner())
         count = len(work.asked)
         tokens = round(sum(len(case.prompt) for case in work.asked) / count)
         slow, their_seconds, their_peak = timed(partial(other, work))
@@ -228,6 +253,7 @@ def main(
             "our s/case": round(seconds / count, 3),
             "gap": f"{differs:.0e}",
             "ratio": ratio,
+            "check s": round(check, 1),
         }
         if peak:
             row |= {"their GB": their_peak, "our GB": peak}

@@ -1,7 +1,8 @@
 """Count how often each script waits for a GPU, and how much it gives the GPU at a time.
 
 The scripts run on a pretend GPU, so this needs no real one. A batch is the cases that are measured
-together, and a pass is one call of the model; in generation, each token takes a pass.
+together, and a pass is one call of the model; in generation, each token takes a pass. The check of
+a trace is left out, since a table has it only once.
 """
 
 from __future__ import annotations
@@ -100,7 +101,7 @@ def counting_runner(gpus: PretendGPUs, module: Any, counts: Counts, caches: bool
                 counts.uploads += gpus.uploads
                 return rows
 
-            return super().run(replace(task, measure=measure), items)
+            return super().run(replace(task, measure=measure, proof=None), items)
 
     return Counting
 

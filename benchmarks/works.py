@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -32,6 +32,7 @@ class Work:
     ours: Callable[[Runner], Iterator[tuple[Any, Numbers]]]  # by case, named as `plain` names them
     plain: Callable[[Plain, Tokens, list[ks.Experiment]], Numbers]
     share: float = 1.0  # of the numbers, which `plain` computes
+    is_checked: bool = False  # whether `ours` checks the trace, as a table's first command does
 
 
 def work(
@@ -64,6 +65,8 @@ def work(
             for experiment in possible:
                 method.plan(requests[experiment.table], case, experiment.columns)
         task = method.task("") if functions[2:] else method.task("", summed="fired")
+        if not made.is_checked:
+            task = replace(task, proof=None, slowly=None)
         items = [(case, [e.columns for e in possible]) for case, possible in asked.items()]
         for _, returned in runner.map(task, items):
             for row in returned:
@@ -73,7 +76,8 @@ def work(
                 for _, finished in method.rows(by_key[row["case"]], [row]):
                     yield row["case"], numbers(finished)
 
-    return Work(asked, ours, plain)
+    made = Work(asked, ours, plain)
+    return made
 
 
 def functions_of(name: str, trace: str = "trace") -> list[Callable]:

@@ -5,6 +5,8 @@ python examples/direct_attribution.py --run runs/a
 
 from typing import Any
 
+import nnsight
+
 import knowstream as ks
 
 
@@ -16,7 +18,7 @@ def measure(net: Any, case: ks.Tokens) -> list[dict]:
             writes[number, "attention"] = layer.self_attn.output[0][0, -1]
             writes[number, "mlp"] = layer.mlp.output[0, -1]
         stream = net.model.norm.input[0, -1]
-        rows = [].save()
+        rows = nnsight.save([])
         for (number, component), write in writes.items():
             # The norm divides a vector by its own size. Undo that, and divide by the stream's.
             logit = net.lm_head(net.model.norm(write))[token]

@@ -5,12 +5,14 @@ python examples/mean_ablation.py --run runs/a
 
 from typing import Any
 
+import nnsight
+
 import knowstream as ks
 
 
 def outputs(net: Any, case: ks.Tokens) -> list[dict]:
     with net.trace(case.prompt):
-        states = [layer.mlp.output[0, -1] for layer in net.model.layers].save()
+        states = nnsight.save([layer.mlp.output[0, -1] for layer in net.model.layers])
     return [{"states": states}]
 
 

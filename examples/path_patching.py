@@ -8,6 +8,8 @@ python examples/path_patching.py --run runs/a
 
 from typing import Any
 
+import nnsight
+
 import knowstream as ks
 
 
@@ -16,7 +18,7 @@ def measure(net: Any, case: ks.Tokens) -> list[dict]:
     if planted == true:
         raise ks.Skip("both answers begin with the same token")
     with net.trace(case.twin("gold").prompt):
-        gold = [layer.self_attn.output[0][0, -1] for layer in net.model.layers].save()
+        gold = nnsight.save([layer.self_attn.output[0][0, -1] for layer in net.model.layers])
     with net.trace(case.prompt):
         usual = net.lm_head.output[0, -1].float().save()
     rows = []

@@ -8,12 +8,14 @@ python examples/probe.py --run runs/a
 
 from typing import Any
 
+import nnsight
+
 import knowstream as ks
 
 
 def read(net: Any, case: ks.Tokens) -> list[dict]:
     with net.trace(case.prompt):
-        states = [layer.output[0, -1] for layer in net.model.layers].save()
+        states = nnsight.save([layer.output[0, -1] for layer in net.model.layers])
     return [{"states": states}]
 
 

@@ -1,15 +1,18 @@
 """Traces as users write them give plain transformers' numbers, in whichever way they can run."""
 
 import re
+import runpy
 import shutil
 
 import nnsight
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 
 import knowstream as ks
-from helpers import quick_only, succeed
+from helpers import ROOT, quick_only, succeed, table
+from knowstream.files.storage import write_parquet
 from knowstream.model import slow_passes, traced
 from own_traces import GROUPED, SIMULATED, SLOW, command, record_of, results_of
 from reference import Plain
@@ -60,12 +63,10 @@ def at_the_end(model, case, experiment):
 
 
 def right(model, batch):
-    scales = [variant.scale for variant in batch.variants for _ in range(len(variant.positions))]
     with model.trace(batch):
         for layer in batch.layers:
             output = model.output("mlp", layer)
-            factors = output.new_tensor(scales)[batch.current, None]
-            output[batch.positions] = factors * output[batch.positions]
+            output[batch.positions] *= batch.per_position("scale", output)
         logp = nnsight.save(model.score(batch))
     return logp
 
@@ -372,6 +373,73 @@ def test_a_later_command_knows_of_the_slow_way(run, monkeypatch):
     for options in ((), ("--overwrite",)):
         assert "other numbers" in script("--run", run, *options).output
     assert "measured already" in (said := script("--run", run).output) and SLOW not in said
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_an_edited_04_takes_the_passes_of_the_original(run, edited, no_figures, way):
+    copy = edited("knockout", ("    return logp\n", "    return logp + 0\n"))
+    options = ("--run", run, "--limit", 2, *WAYS[way])
+    with counting_passes() as original:
+        assert SLOW not in succeed("knockout", *options)
+    with counting_passes() as copied:
+        assert SLOW not in copy(*options, "--as", "copy").output
+    assert copied == original and original["passes"] > 20
+
+
+def test_both_scripts_of_the_guide_give_the_same_rows(run, tmp_path, no_figures):
+    guide = (ROOT / "docs/changing-a-script.md").read_text()
+    plain_way, fast_way = re.findall(r"(?s)```python\n(.*?)```", guide)
+    for name, text in (("plain", plain_way), ("fast", f"import knowstream as ks\n{fast_way}")):
+        (file := tmp_path / f"{name}.py").write_text(text)
+        main = runpy.run_path(str(file))["main"]
+        said = CliRunner().invoke(main, ["--run", run, "--as", name], catch_exceptions=False).output
+        assert "One MLP halved" in said and SLOW not in said
+    values = [table(run, f"mlp_halved-{name}").value for name in ("plain", "fast")]
+    np.testing.assert_allclose(*values, atol=1e-4)
+    assert values[0].abs().max() > 0.01
+
+
+def test_rows_of_an_earlier_release_are_named_until_they_are_checked(run):
+    def as_in_format_3():
+        (run / ".state/skipped/mine.parquet").unlink()
+        (code,) = record_of(run).query("kind == 'code'").hash
+        write_parquet(run / "mine.parquet", table(run, "mine"), {"code": {"": code}})
+
+    script = command(at_the_end, right)
+    script("--run", run, "--limit", 1)
+    as_in_format_3()
+    assert "hardly checked" in (said := script("--run", run)).stderr and said.exit_code == 0
+    script("--run", run, "--overwrite")
+    assert not script("--run", run).stderr
+
+    script = command(at_the_end, first_variants_option, (0.0, 1.0))
+    script("--run", run, "--limit", 1, "--overwrite")
+    as_in_format_3()
+    for _ in range(2):
+        assert re.search("Error: .* hardly checked .* --overwrite", script("--run", run).stderr)
+    assert script("--run", run, "--overwrite").exit_code == 0
+
+
+SHIPPED = [
+    "attention-flow",
+    "saliency",
+    "saliency --method ablation --limit 1",
+    "knockout --limit 1",
+    "causal-tracing --limit 1 --samples 2 --kind fact --roles last",
+    "causal-tracing --limit 1 --samples 2 --kind fact --roles last --method attribution",
+    "kape --lowest 0.2",
+    "deactivate --limit 2",
+    "logit-lens",
+    "heads --limit 1",
+    "sources --limit 1",
+]
+
+
+@pytest.mark.slow
+def test_the_numbered_scripts_pass_their_checks(setting, no_figures):
+    _, options, _ = setting
+    for words in SHIPPED:
+        assert SLOW not in succeed(*words.split(), *options), words
 
 
 def test_alone_asks_for_the_slow_way(run, plain):

@@ -131,6 +131,14 @@ class Batch:
         """The donors' states of `component` in a layer, one for each of `positions`."""
         return self.donated_states[self.component, layer][self.current]
 
+    def per_position(self, label: str, like: Tensor) -> Tensor:
+        """The variants' values of a label, one for each of `positions`, in the precision and on the
+        device of `like`. Numbers come as (position, 1), and vectors as (position, length)."""
+        if (name := ("label", label, like.device)) not in self.made:
+            values = [torch.as_tensor(getattr(variant, label)) for variant in self.members]
+            self.made[name] = upload(torch.stack(values).view(len(values), -1), like.device)
+        return self.made[name][self.listed[0, self.current]].to(like.dtype)
+
     def total(self, values: Tensor) -> Tensor:
         """From a value for each of `positions`, each variant's sum: (variant, ...)."""
         return totals(values, self.listed[0, self.current], len(self.members))

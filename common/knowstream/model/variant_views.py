@@ -58,5 +58,6 @@ def refuse_partial_reads(views: list[Any]) -> None:
             if other is not value and plain(other) != plain(value):
                 raise Unproven(
                     f"The trace reads `{name}` from only some of batch.variants, and others in "
-                    "the same pass have another value. Read it from each."
+                    "the same pass have another value. Read it from each of them, or use "
+                    "`batch.per_position`."
                 )
