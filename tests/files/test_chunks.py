@@ -19,8 +19,10 @@ from knowstream.files import chunk_files, storage
 from knowstream.files.chunk_files import read_chunks
 from knowstream.files.chunks import Chunks
 from knowstream.model.measure import add_up
+from knowstream.model.proof import Proof
 from knowstream.results import stats
 from knowstream.run import sums
+from knowstream.run.checks import Checks
 from knowstream.run.folder import Run
 from knowstream.run.made_from import Code, Data, Hashes, MadeFrom
 from knowstream.run.reads import Reads
@@ -129,9 +131,9 @@ def test_resamples_in_blocks_are_those_of_one_draw():
 
 
 def my_table(run):
-    made_from = MadeFrom(
-        run, Code([], ["it's mine"], {}), [Data({}, {"edge": None}, [], Hashes([]), False)], Reads()
-    )
+    data = [Data({}, {"edge": None}, [], Hashes([]), False)]
+    checks = Checks(Proof(), "mine", "", False)
+    made_from = MadeFrom(run, Code([], ["it's mine"], {}), data, Reads(), checks)
     return Table(run, "mine", made_from)
 
 

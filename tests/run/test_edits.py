@@ -233,12 +233,14 @@ def test_a_computed_span_equals_the_built_in_one_that_it_copies(run, edited, nam
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
-def test_an_edited_formula_is_not_added_up_over_a_long_prompts_pieces(run, edited):
+def test_an_edited_formula_is_not_added_up_over_a_long_prompts_pieces(run, edited, either_way):
+    """The trace's other experiments are still sums, and a first command has needed no pieces."""
     total = "edges.total(edges.weights.sum(1) * edges.earlier)"
     copy = edited("attention_flow", (total, f"{total}.square()"))
-    start = ("--run", run, "--limit", 1, "--flow", "key>context", "--batch-tokens", 32)
-    succeed("attention-flow", *start)
-    copy(*start, "--as", "squared")
+    start = ("--run", run, "--flow", "key>context")
+    succeed("attention-flow", *start, "--limit", 2)
+    copy(*start, "--as", "squared", "--limit", 1)
+    assert "in pieces" in copy(*start, "--as", "squared", "--limit", 2, "--batch-tokens", 32).stderr
     sums, squares = (table(run, f"attention_flow{end}").value for end in ("", "-squared"))
     np.testing.assert_allclose(squares, sums**2, rtol=1e-4)
 

@@ -163,14 +163,19 @@ def test_every_script_gives_the_released_numbers_in_no_more_passes(
     for command, words in commands(name, tmp_path, MODEL, released / "facts.jsonl"):
         with counting_passes() as now:
             succeed(*words)
-        assert now["passes"] <= then[command]["passes"], command
-        assert now["layer_tokens"] <= then[command]["layer_tokens"], command
+        # A trace that generates reads the prompts' shared beginning once for each batch.
+        slack = 1.05 if words[0] in ("deactivate", "peers") else 1
+        assert now["passes"] <= slack * then[command]["passes"], command
+        assert now["layer_tokens"] <= slack * then[command]["layer_tokens"], command
     assert_like_released(tmp_path, released / name)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", COMMANDS)
-def test_users_copies_of_the_released_scripts_still_run(name, released, tmp_path, no_figures):
+def test_users_copies_of_the_released_scripts_still_run(
+    name, released, tmp_path, no_figures, either_way
+):
+    """That release's 14 reads a label from only one variant, so it goes on the slow way."""
     unpacked("scripts-3520f13.zip", tmp_path)
     for _, (step, *options) in commands(name, tmp_path / "run", MODEL, released / "facts.jsonl"):
         copy = runpy.run_path(str(tmp_path / FILES[step]))

@@ -14,7 +14,7 @@ from torch import Tensor
 from knowstream.model.memory import is_out_of_memory
 from knowstream.model.mistakes import Unproven
 from knowstream.model.passes import Passes
-from knowstream.model.proof import DIFFERS, Proof
+from knowstream.model.proof import DIFFERS, Mark, Proof
 from knowstream.model.sampling import Result, sample
 from knowstream.model.slow_passes import SlowPasses
 from knowstream.model.trace_results import DONOR, WRITTEN, numbers_in
@@ -27,7 +27,7 @@ JITTERED_RUNS = 10
 
 def compare(fast: Passes, proof: Proof, method: dict[str, Any]) -> None:
     """Add what agrees to the proof, or raise `Unproven`."""
-    compared: set[tuple[str, str]] = set()
+    compared: set[Mark] = set()
     roundings: dict[str, list[Tensor]] = {}
     for result, marks in sample(fast.results, proof):
         if 0 < proof.too_long <= result.variant.length:

@@ -53,7 +53,7 @@ class Prompts:
         traits = []
         for row, variant in enumerate(self.members):
             has = {
-                "after another row": row > 0,
+                "after another case": variant.case.key != self.members[0].case.key,
                 "before another row": row < len(self.members) - 1,
                 "with its tokens moved": len(variant.case.prompt) < longest_prompt,
                 "after another response has ended": len(self.choices[row]) > fewest_tokens,

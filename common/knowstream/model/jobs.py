@@ -162,6 +162,7 @@ class Runner:
     gives_gradients: bool = False  # once a job has had gradients, later ones skip the check
     caches: bool = True  # whether passes may use a key-value cache; never with --remote
     portions: Portions = field(default_factory=Portions)
+    told: set[tuple[str, str]] = field(default_factory=set)  # which tasks are slow, and why
 
     def __post_init__(self) -> None:
         self.batch_tokens = self.batch_tokens or batch_tokens_for(self.model)
@@ -221,6 +222,9 @@ class Runner:
 
     def tell_of_slow_way(self, task: Task, items: list[Item], reason: str) -> None:
         assert task.slowly is not None
+        if (task.name, reason) in self.told:
+            return
+        self.told.add((task.name, reason))
         passes, tokens = self.work_of(task, items)
         slow_passes, slow_tokens = self.work_of(task.slowly, items)
         warn(

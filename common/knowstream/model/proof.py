@@ -4,16 +4,30 @@ from __future__ import annotations
 
 from typing import Any
 
-ANY_EXPERIMENT = ""
-OF_EACH_EXPERIMENT = ("one variant", "a second variant")  # what is compared in every experiment
+ANY_EXPERIMENT = "*"
+TWO_VARIANTS = ("one variant", "a second variant")
+# These are compared in every experiment, since a trace can treat each in its own way. Any other
+# trait of a result is compared in only one.
+OF_EACH_EXPERIMENT = {
+    *TWO_VARIANTS,
+    "after another case",
+    "in pieces",
+    "with its tokens in several pieces",
+    "beside other windows",
+}
 DIFFERS = "The fast way gives other numbers"  # how the reason begins if a comparison has failed
+
+
+Mark = tuple[str, str]  # an experiment's name or ANY_EXPERIMENT, and a trait: see sampling.py
+
+
+def mark_of(experiment: str, trait: str) -> Mark:
+    return experiment if trait in OF_EACH_EXPERIMENT else ANY_EXPERIMENT, trait
 
 
 class Proof:
     def __init__(self) -> None:
-        # What has been compared with the slow way and found equal, as pairs of an experiment's
-        # name and a description. sampling.py makes them.
-        self.compared: set[tuple[str, str]] = set()
+        self.compared: set[Mark] = set()  # what has been equal to the slow way's result
         # In 16 bits: by experiment, how far rounding alone moves a result, in its own unit.
         self.rounding: dict[str, float] = {}
         self.too_long = 0  # the length of a prompt that did not fit in memory when it was whole

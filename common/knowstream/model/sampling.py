@@ -1,7 +1,7 @@
 """Choose the results of a batch that are to be compared with the slow way. Travels to the server.
 
 A result has traits, which say how the fast way has made it: in a later row, with layers skipped,
-in pieces, and so on. Each trait is compared once, in the first batch that has it. So are a few
+in pieces, and so on. Each trait is compared once, in the first batch that has it. So are two
 variants of each experiment.
 """
 
@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from knowstream.model.passes import grouped
-from knowstream.model.proof import ANY_EXPERIMENT, OF_EACH_EXPERIMENT, Proof
+from knowstream.model.proof import TWO_VARIANTS, Mark, Proof, mark_of
 from knowstream.model.sweep import BASELINE
 from knowstream.model.trace_results import DONOR, WRITTEN, TraceResults, numbers_in
 from knowstream.model.variant import Variant
@@ -24,6 +24,7 @@ class Result:
         self.name = name
         self.named = named
         self.traits = traits | traits_of_window(name, variant.windows)
+        self.marks = {mark_of(variant.experiment, trait) for trait in self.traits}
         self.is_changed = name not in (BASELINE, DONOR)
 
     def effect(self) -> float:
@@ -51,7 +52,7 @@ def traits_of_window(name: Any, windows: tuple[range, ...]) -> set[str]:
     return {trait for trait in has if has[trait]}
 
 
-def sample(results: TraceResults, proof: Proof) -> list[tuple[Result, set[tuple[str, str]]]]:
+def sample(results: TraceResults, proof: Proof) -> list[tuple[Result, set[Mark]]]:
     """The results to compare, each with what it adds to `proof.compared` if it is right."""
     named = results.by_variant()
     every = [
@@ -59,43 +60,42 @@ def sample(results: TraceResults, proof: Proof) -> list[tuple[Result, set[tuple[
         for (variant, name), traits in results.traits.items()
         if name != WRITTEN and not 0 < proof.too_long <= variant.length
     ]
-    seen = {trait for experiment, trait in proof.compared if experiment == ANY_EXPERIMENT}
-    chosen: dict[Result, set[tuple[str, str]]] = {}
+    seen = set(proof.compared)
+    chosen: dict[Result, set[Mark]] = {}
 
-    def take_traits(result: Result) -> None:
-        new = {(ANY_EXPERIMENT, trait) for trait in result.traits - seen}
-        chosen.setdefault(result, set()).update(new)
-        seen.update(result.traits)
+    def take_marks(result: Result) -> None:
+        chosen.setdefault(result, set()).update(result.marks)
+        seen.update(result.marks)
 
     for same in grouped(every, lambda result: result.variant.experiment):
-        marks = [(same[0].variant.experiment, mark) for mark in OF_EACH_EXPERIMENT]
-        marks = [mark for mark in marks if mark not in proof.compared]
+        marks = [mark_of(same[0].variant.experiment, trait) for trait in TWO_VARIANTS]
+        marks = [mark for mark in marks if mark not in seen]
         if not marks:
             continue
         for mark, result in zip(marks, telling_pair(same, seen), strict=False):
             chosen[result] = {mark}
             if result.effect() or not result.is_changed:
-                take_traits(result)
-    while new := [result for result in every if result.traits - seen]:
+                take_marks(result)
+    while new := [result for result in every if result.marks - seen]:
         effects = {result: result.effect() for result in new}
-        take_traits(max(new, key=lambda r: (effects[r] > 0, len(r.traits - seen), effects[r])))
+        take_marks(max(new, key=lambda r: (effects[r] > 0, len(r.marks - seen), effects[r])))
     return list(chosen.items())
 
 
-def telling_pair(results: list[Result], seen: set[str]) -> list[Result]:
+def telling_pair(results: list[Result], seen: set[Mark]) -> list[Result]:
     """Of one experiment, the result with the largest effect. Then, in the same window, another
     variant with a small effect, which the change may have missed."""
     changed = [result for result in results if result.is_changed]
     results = changed or [result for result in results if result.name == BASELINE]
 
     def strength(result: Result) -> tuple:
-        return result.effect(), -result.name.start, len(result.traits - seen), len(result.traits)
+        return result.effect(), -result.name.start, len(result.marks - seen), len(result.marks)
 
     strongest = max(results, key=strength)
 
     def contrast(result: Result) -> tuple:
-        unseen = result.traits - seen - strongest.traits
-        return len(unseen), -result.effect(), len(result.traits ^ strongest.traits)
+        unseen = result.marks - seen - strongest.marks
+        return len(unseen), -result.effect(), len(result.marks ^ strongest.marks)
 
     others = [result for result in results if result.variant is not strongest.variant]
     others = [result for result in others if result.name == strongest.name] or others

@@ -71,7 +71,12 @@ class Batch:
         self.made["traits"] = traits = []
         for index, variant in enumerate(self.members):
             row, end = self.ends[index]
+            named = variant.positions or variant.destinations or range(variant.length)
+            traced = [position for position in named if position >= variant.start]
+            held = len(self.columns(variant, traced))
             has = {
+                "after another case": variant.case.key != self.members[0].case.key,
+                "with its tokens in several pieces": 0 < held < len(traced),
                 "after another row": row > 0,
                 "before another row": row < rows[-1],
                 "after another variant in its row": index > firsts[row],

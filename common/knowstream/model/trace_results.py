@@ -32,8 +32,9 @@ class TraceResults:
             values = values.detach().clone()
         self.entries.append((variants, name, values))
         for variant, of_variant in zip(variants, traits, strict=False):
-            is_further_piece = (variant, name) in self.traits
-            self.traits[variant, name] = {"in pieces"} if is_further_piece else of_variant
+            if (variant, name) in self.traits:
+                of_variant = of_variant | self.traits[variant, name] | {"in pieces"}
+            self.traits[variant, name] = of_variant
 
     def fetched(self) -> TraceResults:
         kinds: dict[Any, list[int]] = {}

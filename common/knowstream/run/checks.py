@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable
 
 from knowstream.hashing import digest
-from knowstream.model.proof import ANY_EXPERIMENT, DIFFERS, OF_EACH_EXPERIMENT, Proof
+from knowstream.model.proof import ANY_EXPERIMENT, DIFFERS, Proof, mark_of
 from knowstream.run.record import COMPARED, ROUNDING, SLOW, Cell, Record, Source, scope_of
 
 
@@ -42,9 +42,7 @@ class Checks:
                 continue
             if source.kind == SLOW:
                 self.proof.why_slow = source.name
-            elif source.kind == COMPARED and source.name not in OF_EACH_EXPERIMENT:
-                self.proof.compared.add((ANY_EXPERIMENT, source.name))
-            elif source.kind == COMPARED and source.scope in names:
-                self.proof.compared.add((names[source.scope], source.name))
+            elif source.kind == COMPARED:
+                self.proof.compared.add(mark_of(names.get(source.scope, ""), source.name))
             elif source.scope in names:
                 self.proof.rounding[names[source.scope]] = float(source.name)
