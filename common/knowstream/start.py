@@ -17,6 +17,7 @@ import click
 from knowstream import flags, shipped
 from knowstream.errors import Stopped, UserError, warn
 from knowstream.files.decoding import declaring
+from knowstream.model.mistakes import Mistake
 from knowstream.run import dry_run, script_text
 from knowstream.run.options import Caller, Options
 from knowstream.step import Step
@@ -38,6 +39,8 @@ class Command(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except Mistake as error:
+            raise UserError(str(error)) from None
         except BrokenPipeError:
             raise
         except OSError as error:

@@ -308,7 +308,10 @@ class Step:
         self.experiments.append(experiment)
         method = EachCase(self.engine, measure, attention_weights, **self.sources())
         self.empty_caches(method)
+        skipped = set(self.journal.skipped)
         self.measurer.fill(method.requests([experiment], self.suffix), method, self.has_gathered)
+        for _, reason in self.journal.skipped.keys() - skipped:
+            self.check_spans(*re.findall(r"^no (\S+) span$", reason))  # It may be misspelled.
 
     def measure(
         self,

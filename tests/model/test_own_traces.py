@@ -388,7 +388,7 @@ def test_an_edited_04_takes_the_passes_of_the_original(run, edited, no_figures, 
 
 def test_both_scripts_of_the_guide_give_the_same_rows(run, tmp_path, no_figures):
     guide = (ROOT / "docs/changing-a-script.md").read_text()
-    plain_way, fast_way = re.findall(r"(?s)```python\n(.*?)```", guide)
+    plain_way, fast_way, _ = re.findall(r"(?s)```python\n(.*?)```", guide)
     for name, text in (("plain", plain_way), ("fast", f"import knowstream as ks\n{fast_way}")):
         (file := tmp_path / f"{name}.py").write_text(text)
         main = runpy.run_path(str(file))["main"]
@@ -397,6 +397,20 @@ def test_both_scripts_of_the_guide_give_the_same_rows(run, tmp_path, no_figures)
     values = [table(run, f"mlp_halved-{name}").value for name in ("plain", "fast")]
     np.testing.assert_allclose(*values, atol=1e-4)
     assert values[0].abs().max() > 0.01
+
+
+def test_the_guides_reading_trace(run, plain, tmp_path):
+    guide = (ROOT / "docs/changing-a-script.md").read_text()
+    (file := tmp_path / "reading.py").write_text(
+        "import knowstream as ks\n" + re.findall(r"(?s)```python\n(.*?)```", guide)[2]
+    )
+    names = runpy.run_path(str(file))
+    assert SLOW not in command(names["variants"], names["trace"])("--run", run).output
+    for case, _, (result,) in results_of(run):
+        with plain.attention() as weights:
+            plain.logprob(plain.prompt(case), [7])
+        expected = torch.cat(weights)[:, :, -1, plain.span(case, "key")].sum(2)
+        np.testing.assert_allclose(result, expected, atol=1e-5)
 
 
 def test_rows_of_an_earlier_release_are_named_until_they_are_checked(run):

@@ -234,9 +234,11 @@ def without_requires_grad(net, case):
         (lambda net, case: [{"id": 0}], {}, "`id`, which every row gets"),
         (lambda net, case: [], {"scale": 2}, "has to take (net, case, scale)"),
         (lambda net, case, layer: [{"layer": 3}], {"layer": 2}, "its own `layer`"),
+        (lambda net, case: case.span("passage"), {}, "No case has a span 'passage'"),
+        (lambda net, case: case.answer("gold"), {}, "No case has an answer 'gold'"),
         (without_requires_grad, {}, "requires_grad_()"),
     ],
-    ids=["number", "vector", "taken", "argument", "column", "gradient"],
+    ids=["number", "vector", "taken", "argument", "column", "span", "answer", "gradient"],
 )
 def test_a_mistake_gets_one_line(run, measure, columns, advice):
     result = script(measure, **columns)("--run", run)

@@ -180,22 +180,26 @@ class Runner:
         """The keys of the cases that each job finished, and their rows."""
         left = in_order(items, task)
         too_large: list[TooLarge] = []
-        proof = task.proof or Proof()
-        why_slow = proof.why_slow
+        fast, proof = task, task.proof or Proof()
+        if why_slow := proof.why_slow:
+            self.tell_of_slow_way(fast, left, why_slow)
         try:
             with progress(None, task.name, "case", len(left)) as bar:
                 while left and len(too_large) < TOO_LARGE_CASES:
-                    if why_slow and task.slowly:
-                        self.tell_of_slow_way(task, left, why_slow)
-                        task = task.slowly
-                    batch_tokens, some = self.batch_tokens, self.next_job(task, left)
+                    task = fast.slowly if why_slow and fast.slowly else fast
+                    # One case shows whether the slow way works, or the trace is simply broken.
+                    is_trial = why_slow != proof.why_slow
+                    some = self.next_job(task, left[:1] if is_trial else left)
+                    batch_tokens = self.batch_tokens
                     try:
                         result = self.attempt(task, some)
                     except TooLarge as error:  # the other cases go on
                         too_large.append(error)
                         self.batch_tokens, left = batch_tokens, left[1:]
                         continue
-                    proof.why_slow = why_slow  # only now, so that a broken trace leaves no mark
+                    if is_trial:
+                        proof.why_slow = why_slow
+                        self.tell_of_slow_way(fast, left, why_slow)
                     why_slow = result.get("unproven", why_slow)
                     if not result["done"]:
                         continue

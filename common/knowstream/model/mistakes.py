@@ -32,7 +32,7 @@ NOT_THE_USERS = ("knowstream/model/", "site-packages", "dist-packages")  # parts
 
 
 class Mistake(RuntimeError):
-    """The trace can run in neither the fast nor the slow way. The message says what to write."""
+    """A script's code can run in neither way. The message says what to write."""
 
 
 class Unproven(RuntimeError):

@@ -54,7 +54,10 @@ def one_each(values: Any, variants: list[Variant]) -> Any:
         return values
     if is_listed and len(variants) > 1:
         raise Unproven(f"The trace returns {len(values)} results for {len(variants)} variants.")
-    raise Mistake("The trace has to return a tensor or a list with one result for each variant.")
+    raise Mistake(
+        "The trace has to return a tensor or a list with one result for each variant. "
+        "`batch.total` adds values for positions up by variant, and `edges.total` those for edges."
+    )
 
 
 class Passes:

@@ -7,6 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from knowstream.model.mistakes import Mistake
+
+ANSWERS = ("target", "internal", "external", "planted", "rival", "response")
+
 
 class Skip(Exception):
     """An experiment is not possible on a case. The message is the reason, which is counted."""
@@ -80,6 +84,8 @@ class Tokens:
 
     def answer(self, name: str = "target") -> list[int]:
         """An answer's tokens. Skips a case that has none."""
+        if name not in self.answers and name not in ANSWERS:
+            raise Mistake(f"No case has an answer {name!r}. Choose one of {', '.join(ANSWERS)}.")
         if name not in self.answers:
             raise Skip(f"no {name} answer")
         return self.answers[name]
