@@ -308,6 +308,8 @@ class Step:
         self.experiments.append(experiment)
         method = EachCase(self.engine, measure, attention_weights, **self.sources())
         self.empty_caches(method)
+        if not cases:
+            warn(f"step.each was given no case for {name}.")
         skipped = set(self.journal.skipped)
         self.measurer.fill(method.requests([experiment], self.suffix), method, self.has_gathered)
         for _, reason in self.journal.skipped.keys() - skipped:
@@ -486,16 +488,30 @@ class Step:
         if table.empty:
             return table
         for column, value in columns.items():
-            table = table[table[column] == value]
+            if column not in table:
+                raise UserError(f"{name}.parquet has no `{column}`. It has {', '.join(table)}.")
+            table = table[kinds.having(table, {column: value})]
         return table
 
     def array(self, name: str, cases: list[Case], column: str, /, **columns: Any) -> np.ndarray:
-        """One column of the rows that `gathered` gives, as an array (row, ...)."""
+        """One column of one experiment's rows, as an array (row, ...)."""
+        cells = [experiment.columns for experiment in self.experiments if experiment.table == name]
+        cells = [cell for cell in cells if kinds.overlap(cell, columns)]
+        if others := [cell for cell in cells if cell != cells[0]]:
+            raise UserError(
+                f"{name} has several experiments, such as {cells[0]} and {others[0]}. Give "
+                "step.array the values of one as keywords."
+            )
+        columns = cells[0] | columns if cells else columns
         rows = self.gathered(name, cases, **columns)
         if rows.empty:
             self.settle()  # A dry run cannot go on without the numbers.
             self.journal.require_results(self.run)
-            raise NothingToDo(f"{name}.parquet has no row of these cases. Measure them first.")
+            values = f" with {columns}" if columns else ""
+            raise NothingToDo(
+                f"{name}.parquet has no row{values} for these {len(cases)} cases. Check the name "
+                "and the values, or take more cases."
+            )
         return as_array(rows, column)
 
     @property

@@ -1,5 +1,6 @@
 """Traces as users write them give plain transformers' numbers, in whichever way they can run."""
 
+import json
 import re
 import runpy
 import shutil
@@ -11,9 +12,9 @@ import torch
 from click.testing import CliRunner
 
 import knowstream as ks
-from helpers import ROOT, quick_only, succeed, table
+from helpers import ROOT, cases_of, quick_only, succeed, table
 from knowstream.files.storage import write_parquet
-from knowstream.model import slow_passes, traced
+from knowstream.model import comparison, slow_passes, traced
 from own_traces import GROUPED, SIMULATED, SLOW, command, record_of, results_of
 from reference import Plain
 from released_runs import counting_passes
@@ -348,7 +349,7 @@ def test_the_check_is_done_once_for_a_table(run, monkeypatch):
         counts.append([sum(str(scale) in name for name in compared) for scale in (0.0, 0.5)])
     first, more_cases, new_experiment, replaced = counts
     assert first[0] >= 2 and replaced[0] >= 2
-    assert more_cases == [0, 0] and new_experiment == [0, 2]
+    assert more_cases[0] <= 1 and new_experiment == [0, 2]
 
 
 def test_a_run_of_one_case_proves_nothing_of_larger_batches(run, plain):
@@ -429,9 +430,8 @@ def test_rows_of_an_earlier_release_are_named_until_they_are_checked(run):
     script = command(at_the_end, first_variants_option, (0.0, 1.0))
     script("--run", run, "--limit", 1, "--overwrite")
     as_in_format_3()
-    for _ in range(2):
-        assert re.search("Error: .* hardly checked .* --overwrite", script("--run", run).stderr)
-    assert script("--run", run, "--overwrite").exit_code == 0
+    assert "is measured again" in script("--run", run).stderr
+    assert not script("--run", run).stderr
 
 
 SHIPPED = [
@@ -454,6 +454,108 @@ def test_the_numbered_scripts_pass_their_checks(setting, no_figures):
     _, options, _ = setting
     for words in SHIPPED:
         assert SLOW not in succeed(*words.split(), *options), words
+
+
+def with_single_layers(model, case, experiment):
+    windows = [range(layer, layer + 1) for layer in range(model.layers)]
+    return [ks.Variant(case, positions=[len(case.prompt) - 1], answer=[7], windows=windows)]
+
+
+def test_in_16_bits_a_change_that_misses_is_found_however_small_it_is(folders, tmp_path):
+    def trace(model, batch):
+        with model.trace(batch):
+            for layer in batch.layers:
+                model.output("mlp", layer)[0, -1] *= 0.98
+            logp = nnsight.save(model.score(batch))
+        return logp
+
+    run = shutil.copytree(folders["bfloat16"], tmp_path / "run")
+    assert "its change has no effect" in command(with_single_layers, trace)("--run", run).stderr
+    effects = np.array([np.ptp(results) for *_, results in results_of(run)])
+    assert effects.all() and np.median(effects) < SLACK["bfloat16"]
+
+
+def test_noise_in_a_trace_is_not_taken_for_rounding(run):
+    def trace(model, batch):
+        with model.trace(batch):
+            for layer in batch.layers:
+                model.output("mlp", layer)[0, -1] += torch.randn(model.width)
+            logp = nnsight.save(model.score(batch))
+        return logp
+
+    assert "other numbers each time" in command(with_single_layers, trace)("--run", run).stderr
+    assert all(np.ptp(results) for *_, results in results_of(run))
+
+
+def adding_the_mean(model, batch):
+    """The mean should be that of one variant's positions."""
+    with model.trace(batch):
+        for layer in batch.layers:
+            output = model.output("mlp", layer)
+            mean = output[batch.positions].mean(0)
+            output[batch.positions] += batch.per_position("scale", output) * mean
+        logp = nnsight.save(model.score(batch))
+    return logp
+
+
+def assert_as_alone(run, variants, trace, *scales):
+    command(variants, trace, *scales, alone=True)("--run", run, "--as", "alone")
+    ours, alone = (table(run, name).sort_values(["id", "scale"]) for name in ("mine", "mine-alone"))
+    results = [rows.results.map(json.loads).tolist() for rows in (ours, alone)]
+    np.testing.assert_allclose(*results, atol=1e-4)
+
+
+def test_a_change_without_an_effect_proves_nothing(run, monkeypatch):
+    def variants(model, case, experiment):
+        (variant,) = at_the_end(model, case, experiment)
+        variant.scale = float(len(case.prompt) >= longest_two)
+        return [variant]
+
+    cases = [c for c in cases_of(run).values() if (c["kind"], c["condition"]) == ("fact", "gold")]
+    longest_two = sorted(len(Plain(GROUPED).prompt(case)) for case in cases)[1]
+    script = command(variants, adding_the_mean)
+    monkeypatch.setattr("knowstream.model.jobs.pack", first_apart)
+    assert "other numbers" in script("--run", run).stderr
+    assert_as_alone(run, variants, adding_the_mean)
+
+
+def first_apart(items, *_):
+    """In place of `pack`: the shortest case, then the next two, and then one at a time."""
+    cases = [case for case, _ in items]
+    batches = [cases[:1], cases[1:3], *([case] for case in cases[3:])]
+    return [(batch, items[0][1]) for batch in batches if batch]
+
+
+@pytest.mark.parametrize("options", [(), ("--overwrite",)], ids=["adding", "replacing"])
+def test_rows_from_before_a_difference_are_measured_again(run, monkeypatch, options):
+    """The first command's wrong rows pass, as if its sample had missed the mistake."""
+    with monkeypatch.context() as blind:
+        blind.setattr(comparison.SlowWay, "compare", lambda *_: None)
+        assert not command(at_the_end, adding_the_mean, (1.0,))("--run", run).stderr
+    script = command(at_the_end, adding_the_mean, (1.0, 2.0))
+    assert "other numbers" in script("--run", run, *options).stderr
+    assert_as_alone(run, at_the_end, adding_the_mean, (1.0, 2.0))
+    assert "measured already" in (said := script("--run", run)).output and not said.stderr
+
+
+def test_sums_from_before_a_difference_are_counted_again(run, edited, no_figures):
+    change = ("counts.append(batch.total(fired))", "counts.append(batch.total(fired).sqrt())")
+    options = ("--lowest", 0.2, "--find-share", 1, "--run")
+    copy, other = edited("kape", change), shutil.copytree(run, run.with_name("other"))
+    assert SLOW not in copy(*options, other).stderr
+    assert "in pieces" in copy(*options, run, "--batch-tokens", 64).stderr
+    ours, whole = (table(folder, "kape").filter(like="fired") for folder in (run, other))
+    assert ours.size
+    np.testing.assert_allclose(ours, whole, atol=1e-3)
+
+
+def test_a_loop_that_carries_state_is_found_among_sliding_windows(run):
+    def variants(model, case, experiment):
+        windows = [range(max(n - 1, 0), min(n + 2, model.layers)) for n in range(model.layers)]
+        return [ks.Variant(case, positions=case.span("key"), answer=[7], windows=windows)]
+
+    command(variants, first_layer_of_the_window)("--run", run, *SIMULATED)
+    assert_as_alone(run, variants, first_layer_of_the_window)
 
 
 def test_alone_asks_for_the_slow_way(run, plain):

@@ -189,6 +189,31 @@ def test_vectors_come_back_as_they_were(run):
     assert arrays["mixed"].tolist() == [[1, 2]] * 4 and arrays["array"].shape == (4, 2, 2)
 
 
+def test_an_array_is_of_this_commands_experiment(run):
+    def main(step):
+        cases = step.cases(("gold",))
+        for scale in scales:
+            step.each("mine", cases, lambda net, case, scale: [{"v": scale}], scale=scale)
+        arrays.append(step.array("mine", cases, "v").tolist())
+        step.finish()
+
+    arrays = []
+    for scales in ([1], [np.int64(3)], [1, 3]):  # noqa: B007
+        said = as_command(main)("--run", run).stderr
+    assert arrays == [[1] * 4, [3] * 4] and "several experiments" in said
+
+
+def test_a_column_can_change_its_type_with_the_code_but_not_within_a_table(run):
+    def rows_with(value):
+        return lambda net, case, k: [{"layer": 0, "value": 1.0, "v": value}]
+
+    assert script(rows_with(1.0), k=1)("--run", run).exit_code == 0
+    assert "`k` of mine.parquet" in script(rows_with(1.0), k="all")("--run", run).stderr
+    assert "measured already" in script(rows_with(1.0), k=1)("--run", run).output
+    assert script(rows_with({"a": torch.ones(2)}), k=1)("--run", run, "--overwrite").exit_code == 0
+    assert table(run, "mine").v[0]["a"].tolist() == [1, 1]
+
+
 def test_attention_weights_on_request(run, plain):
     def measure(net, case):
         with net.trace(case.prompt):
@@ -236,9 +261,24 @@ def without_requires_grad(net, case):
         (lambda net, case, layer: [{"layer": 3}], {"layer": 2}, "its own `layer`"),
         (lambda net, case: case.span("passage"), {}, "No case has a span 'passage'"),
         (lambda net, case: case.answer("gold"), {}, "No case has an answer 'gold'"),
+        (lambda net, case: case.twin("gold").corrupted([3], abs), {}, "only in step.measure"),
+        (lambda net, case, layers: [], {"layers": [1, 2]}, "anything else as data"),
+        (lambda net, case: [{"layer": 0}, {"layer": "last"}], {}, "only numbers, only texts"),
         (without_requires_grad, {}, "requires_grad_()"),
     ],
-    ids=["number", "vector", "taken", "argument", "column", "span", "answer", "gradient"],
+    ids=[
+        "number",
+        "vector",
+        "taken",
+        "argument",
+        "column",
+        "span",
+        "answer",
+        "corrupted",
+        "list",
+        "mixed",
+        "gradient",
+    ],
 )
 def test_a_mistake_gets_one_line(run, measure, columns, advice):
     result = script(measure, **columns)("--run", run)

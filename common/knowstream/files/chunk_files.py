@@ -26,6 +26,7 @@ from knowstream.files import storage
 
 ROWS_PER_CHUNK = 250_000
 LAST_ID = chr(0x10FFFF)  # sorts after any real id
+WIDENING = {"promote_options": "permissive"}  # A column of whole numbers can take in fractions.
 DUCKDB_SETTINGS: dict[str, Any] = {
     "memory_limit": "500MB",  # what does not fit goes to the disk
     "threads": 1,  # every further thread would need memory of its own
@@ -80,7 +81,7 @@ def chunk_ends(file: pq.ParquetFile, ranges: list[tuple[str, str]]) -> list[str]
 
 def joint_schema(paths: list[Path]) -> pa.Schema:
     """The columns of all these files, each with a type that holds all of its values."""
-    joint = pa.unify_schemas(list(map(schema_of, paths)), promote_options="permissive")
+    joint = pa.unify_schemas(list(map(schema_of, paths)), **WIDENING)
     return pa.schema(f.with_type(pa.float64()) if f.type == pa.null() else f for f in joint)
 
 

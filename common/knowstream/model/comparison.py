@@ -13,68 +13,102 @@ from torch import Tensor
 
 from knowstream.model.memory import is_out_of_memory
 from knowstream.model.mistakes import Unproven
-from knowstream.model.passes import Passes
+from knowstream.model.passes import Passes, grouped
 from knowstream.model.proof import DIFFERS, Mark, Proof
-from knowstream.model.sampling import Result, sample
+from knowstream.model.sampling import Result, each_result, sample, untouched
 from knowstream.model.slow_passes import SlowPasses
+from knowstream.model.sweep import BASELINE
 from knowstream.model.trace_results import DONOR, WRITTEN, numbers_in
+from knowstream.model.variant import Variant
 
 EQUAL = 5e-5  # a relative gap that is accepted without a look at the rounding
 # A gap is accepted once it is at most so many times that of one jittered run, within so many runs.
 TIMES_THE_ROUNDING = 4
 JITTERED_RUNS = 10
+# A change that is near the rounding can vanish in one way and not in the other, but not so often.
+FEWEST_MISSES, MOST_MISSES = 3, 6
 
 
 def compare(fast: Passes, proof: Proof, method: dict[str, Any]) -> None:
     """Add what agrees to the proof, or raise `Unproven`."""
+    every = [result for result in each_result(fast.results) if proof.fits(result.variant.length)]
+    chosen = sample(every, proof)
     compared: set[Mark] = set()
-    roundings: dict[str, list[Tensor]] = {}
-    for result, marks in sample(fast.results, proof):
-        if 0 < proof.too_long <= result.variant.length:
-            continue
+    for same in grouped(chosen, lambda result: result.variant.experiment):
+        experiment = same[0].variant.experiment
+        slow = SlowWay(fast, method)
         try:
-            rounding = compare_one(fast, result, method)
+            for result in same:
+                if proof.fits(result.variant.length):
+                    slow.compare(result)
+                    compared |= chosen[result]
+            if fast.model.precision != "float32" and slow.roundings:
+                of_experiment = [r for r in every if r.variant.experiment == experiment]
+                slow.refuse_missed_changes(untouched(of_experiment)[:MOST_MISSES])
+                proof.rounding.setdefault(experiment, root_mean_square(torch.cat(slow.roundings)))
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            proof.too_long = result.variant.length
-            continue
-        compared |= marks
-        if rounding is not None and fast.model.precision != "float32":
-            roundings.setdefault(result.variant.experiment, []).append(rounding)
+            proof.too_long = slow.length
     proof.compared |= compared
-    for experiment, moves in roundings.items():
-        proof.rounding.setdefault(experiment, root_mean_square(torch.cat(moves)))
 
 
-def compare_one(fast: Passes, result: Result, method: dict[str, Any]) -> Tensor | None:
-    """Returns how far one jittered run has moved each number, if there was such a run."""
-    model = fast.model
+class SlowWay:
+    """It runs single results of a batch again."""
 
-    def slowly(jitter: int | None) -> dict[Any, Any]:
+    def __init__(self, fast: Passes, method: dict[str, Any]) -> None:
+        self.fast = fast
+        self.method = method
+        self.length = 0  # of the latest prompt
+        self.roundings: list[Tensor] = []  # how far a jitter has moved each result's numbers
+
+    def run(self, variant: Variant, name: Any, jitter: int | None = None) -> dict[Any, Any]:
+        self.length = variant.length
+        model = self.fast.model
+        passes = SlowPasses(model, variant, name, **self.method)
+        passes.prompts = self.fast.prompts  # so that a corruption is not drawn anew
         model.jitter = jitter
         try:
-            passes = SlowPasses(model, result.variant, result.name, **method)
-            passes.prompts = fast.prompts  # so that a corruption is not drawn anew
-            return passes.run().by_variant()[result.variant]
+            return passes.run().by_variant()[variant]
         finally:
             model.jitter = None
 
-    expected = slowly(None)
-    ours, theirs = side_by_side(result.named, expected, result.name)
-    gap = relative_gap(ours, theirs)
-    if gap <= EQUAL and model.precision == "float32":
-        return None
-    rounding = None
-    for seed in range(JITTERED_RUNS if ours.shape == theirs.shape else 0):
-        jittered, unjittered = side_by_side(slowly(seed), expected, result.name)
-        if jittered.shape != unjittered.shape:
-            continue
-        if rounding is None:
-            rounding = jittered - unjittered
-        if gap <= max(TIMES_THE_ROUNDING * relative_gap(jittered, unjittered), EQUAL):
-            return rounding
-    raise Unproven(f"{DIFFERS} than a variant gives alone: {difference(ours, theirs, result)}.")
+    def compare(self, result: Result) -> None:
+        variant, name = result.variant, result.name
+        expected = self.run(variant, name)
+        ours, theirs = side_by_side(result.named, expected, name)
+        gap = relative_gap(ours, theirs)
+        is_exact = self.fast.model.precision == "float32"
+        if gap <= EQUAL and is_exact:
+            return
+        # A GPU adds gradients up in any order, so in 16 bits those differ from run to run.
+        if gap > EQUAL and (is_exact or not (self.fast.gradients or self.fast.first_order)):
+            again = side_by_side(self.run(variant, name), expected, name)
+            if relative_gap(*again) > EQUAL:
+                raise Unproven("The trace gives other numbers each time, so it cannot be checked.")
+        for seed in range(JITTERED_RUNS if ours.shape == theirs.shape else 0):
+            jittered, unjittered = side_by_side(self.run(variant, name, seed), expected, name)
+            if jittered.shape != unjittered.shape:
+                continue
+            if seed == 0:
+                self.roundings.append(jittered - unjittered)
+            if gap <= max(TIMES_THE_ROUNDING * relative_gap(jittered, unjittered), EQUAL):
+                return
+        raise Unproven(f"{DIFFERS} than a variant gives alone: {difference(ours, theirs, result)}.")
+
+    def refuse_missed_changes(self, results: list[Result]) -> None:
+        """In 16 bits, a change that misses its variant can be off by less than the rounding. But it
+        leaves the result as it was to the last bit, and the slow way's change does not."""
+        if len(results) < FEWEST_MISSES:
+            return
+        for result in results:
+            changed, unchanged = (
+                numbers_in(self.run(result.variant, name)[name]) for name in (result.name, BASELINE)
+            )
+            if changed.equal(unchanged):
+                return
+        where = place(results[0])
+        raise Unproven(f"{DIFFERS} than a variant gives alone: its change has no effect, {where}.")
 
 
 def side_by_side(ours: dict[Any, Any], theirs: dict[Any, Any], name: Any) -> tuple[Tensor, Tensor]:
@@ -83,7 +117,10 @@ def side_by_side(ours: dict[Any, Any], theirs: dict[Any, Any], name: Any) -> tup
     Rounding can tip a near tie, and a response then goes its own way. So responses are compared by
     the scores of their tokens, up to the first token that differs.
     """
-    first, second = numbers_in(ours[name]), numbers_in(theirs[name])
+    values = [ours[name], theirs[name]]
+    if WRITTEN in theirs and all(isinstance(value, dict) for value in values):
+        values = [value | {"response": None} for value in values]
+    first, second = map(numbers_in, values)
     if not first[len(second) :].any():  # In a batch, zeros fill a result up to the longest one.
         first = first[: len(second)]
     scores = []
@@ -125,10 +162,17 @@ def difference(ours: Tensor, theirs: Tensor, result: Result) -> str:
         numbers = f"{ours[worst]:.6g} in place of {theirs[worst]:.6g}"
     else:
         numbers = f"{len(ours)} numbers in place of {len(theirs)}"
-    where = [" ".join(result.variant.case.key).strip()]
+    return f"{numbers}, {place(result)}"
+
+
+def place(result: Result) -> str:
+    words = [" ".join(result.variant.case.key).strip()]
     if result.name == DONOR:
-        where.append("in its donor")
+        words.append("in its donor")
     elif result.is_changed:
-        where.append(f"with the window {result.name}")
-    where += sorted(result.traits & {"in pieces", "beside other windows"})
-    return f"{numbers}, for the case {', '.join(where)}"
+        words.append(f"with the window {result.name}")
+    if "in pieces" in result.traits:
+        words.append("in pieces")
+    if any(trait.startswith("beside a window") for trait in result.traits):
+        words.append("beside other windows")
+    return f"for the case {', '.join(words)}"

@@ -202,12 +202,15 @@ class Runner:
                         self.tell_of_slow_way(fast, left, why_slow)
                     why_slow = result.get("unproven", why_slow)
                     if not result["done"]:
+                        self.portions.results.clear()
                         continue
                     if task.in_portions:
                         rows = self.portions.finished(result["rows"], [case for case, _ in some])
                         result = {"rows": rows, "done": [row["case"] for row in rows]}
                         if self.server and not rows:  # the next job asks the same, but is new
                             self.server.forget(task.name)
+                    if why_slow != proof.why_slow:  # No case is measured partly in each way.
+                        self.portions.results.clear()
                     done = set(result["done"])
                     left = [item for item in left if item[0].key not in done]
                     bar.update(len(done))

@@ -36,6 +36,8 @@ def run(
     kind = Passes if model.caches else TreePasses
     passes = kind(model, variants, **method)
     passes.run()
+    if any(variant.windows for variant in variants):
+        passes.results.fetched()  # all at once, since the sample depends on their effects
     if proof:
         compare(passes, proof, method)
     return passes.results

@@ -13,8 +13,10 @@ OF_EACH_EXPERIMENT = {
     "after another case",
     "in pieces",
     "with its tokens in several pieces",
-    "beside other windows",
+    "beside a window that starts earlier",
+    "beside a window that ends later",
 }
+NO_EFFECT = ", with no effect"  # ends a trait that was compared on a change that did nothing
 DIFFERS = "The fast way gives other numbers"  # how the reason begins if a comparison has failed
 
 
@@ -22,7 +24,8 @@ Mark = tuple[str, str]  # an experiment's name or ANY_EXPERIMENT, and a trait: s
 
 
 def mark_of(experiment: str, trait: str) -> Mark:
-    return experiment if trait in OF_EACH_EXPERIMENT else ANY_EXPERIMENT, trait
+    is_of_each = trait.removesuffix(NO_EFFECT) in OF_EACH_EXPERIMENT
+    return experiment if is_of_each else ANY_EXPERIMENT, trait
 
 
 class Proof:
@@ -32,6 +35,14 @@ class Proof:
         self.rounding: dict[str, float] = {}
         self.too_long = 0  # the length of a prompt that did not fit in memory when it was whole
         self.why_slow = ""  # set once the trace has gone on the slow way
+
+    @property
+    def differs(self) -> bool:
+        """If so, whatever the fast way has measured before cannot be trusted either."""
+        return DIFFERS in self.why_slow
+
+    def fits(self, length: int) -> bool:
+        return not self.too_long or length < self.too_long
 
     def findings(self) -> dict[str, Any]:
         """What a job sends back."""

@@ -2,7 +2,8 @@
 
 A result has traits, which say how the fast way has made it: in a later row, with layers skipped,
 in pieces, and so on. Each trait is compared once, in the first batch that has it. So are two
-variants of each experiment.
+variants of each experiment. A change that does nothing can hide any mistake, so what was compared
+on one is compared again as soon as a change has an effect.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from __future__ import annotations
 from typing import Any
 
 from knowstream.model.passes import grouped
-from knowstream.model.proof import TWO_VARIANTS, Mark, Proof, mark_of
+from knowstream.model.proof import NO_EFFECT, TWO_VARIANTS, Mark, Proof, mark_of
 from knowstream.model.sweep import BASELINE
 from knowstream.model.trace_results import DONOR, WRITTEN, TraceResults, numbers_in
 from knowstream.model.variant import Variant
@@ -24,18 +25,27 @@ class Result:
         self.name = name
         self.named = named
         self.traits = traits | traits_of_window(name, variant.windows)
+        self.traits.add(f"of the form {variant.case.form}")
         self.marks = {mark_of(variant.experiment, trait) for trait in self.traits}
         self.is_changed = name not in (BASELINE, DONOR)
+        self.size: float | None = None
 
     def effect(self) -> float:
-        """How far its window moves the result. A change that does nothing can hide any mistake."""
-        if not self.is_changed:
-            return 0.0
-        changed = numbers_in(self.named[self.name])
-        unchanged = numbers_in(self.named.get(BASELINE))
-        if changed.shape == unchanged.shape:
-            changed = changed - unchanged
-        return float(changed.nan_to_num().norm())
+        """How far its window moves the result."""
+        if self.size is None and self.is_changed:
+            changed = numbers_in(self.named[self.name])
+            unchanged = numbers_in(self.named.get(BASELINE))
+            if changed.shape == unchanged.shape:
+                changed = changed - unchanged
+            self.size = float(changed.nan_to_num().norm())
+        return self.size or 0.0
+
+    def new_marks(self, seen: set[Mark]) -> set[Mark]:
+        """What a comparison of this result would add."""
+        new = self.marks - seen
+        if new and self.is_changed and not self.effect():
+            new = {(experiment, trait + NO_EFFECT) for experiment, trait in new} - seen
+        return new
 
 
 def traits_of_window(name: Any, windows: tuple[range, ...]) -> set[str]:
@@ -52,34 +62,39 @@ def traits_of_window(name: Any, windows: tuple[range, ...]) -> set[str]:
     return {trait for trait in has if has[trait]}
 
 
-def sample(results: TraceResults, proof: Proof) -> list[tuple[Result, set[Mark]]]:
-    """The results to compare, each with what it adds to `proof.compared` if it is right."""
+def each_result(results: TraceResults) -> list[Result]:
     named = results.by_variant()
-    every = [
+    return [
         Result(variant, name, named[variant], traits)
         for (variant, name), traits in results.traits.items()
-        if name != WRITTEN and not 0 < proof.too_long <= variant.length
+        if name != WRITTEN
     ]
+
+
+def sample(every: list[Result], proof: Proof) -> dict[Result, set[Mark]]:
+    """The results to compare, each with what it adds to `proof.compared` if it is right."""
     seen = set(proof.compared)
     chosen: dict[Result, set[Mark]] = {}
 
-    def take_marks(result: Result) -> None:
-        chosen.setdefault(result, set()).update(result.marks)
-        seen.update(result.marks)
+    def choose(result: Result) -> None:
+        chosen[result] = result.new_marks(seen)
+        seen.update(chosen[result])
 
     for same in grouped(every, lambda result: result.variant.experiment):
         marks = [mark_of(same[0].variant.experiment, trait) for trait in TWO_VARIANTS]
         marks = [mark for mark in marks if mark not in seen]
-        if not marks:
-            continue
-        for mark, result in zip(marks, telling_pair(same, seen), strict=False):
-            chosen[result] = {mark}
-            if result.effect() or not result.is_changed:
-                take_marks(result)
-    while new := [result for result in every if result.marks - seen]:
-        effects = {result: result.effect() for result in new}
-        take_marks(max(new, key=lambda r: (effects[r] > 0, len(r.marks - seen), effects[r])))
-    return list(chosen.items())
+        for mark, result in zip(marks, telling_pair(same, seen) if marks else [], strict=False):
+            result.marks.add(mark)
+            if result.new_marks(seen):
+                choose(result)
+
+    def worth(result: Result) -> tuple:
+        first_layer = result.name.start if result.is_changed else 0
+        return result.effect() > 0, len(result.new_marks(seen)), result.effect(), -first_layer
+
+    while every := [result for result in every if result.new_marks(seen)]:
+        choose(max(every, key=worth))
+    return chosen
 
 
 def telling_pair(results: list[Result], seen: set[Mark]) -> list[Result]:
@@ -100,3 +115,21 @@ def telling_pair(results: list[Result], seen: set[Mark]) -> list[Result]:
     others = [result for result in results if result.variant is not strongest.variant]
     others = [result for result in others if result.name == strongest.name] or others
     return [strongest, max(others, key=contrast)] if others else [strongest]
+
+
+def untouched(results: list[Result]) -> list[Result]:
+    """Of one experiment, the results that are exactly the unchanged ones although something was to
+    be changed. Those come first in whose window other variants have large effects."""
+    changed = [result for result in results if result.is_changed and BASELINE in result.named]
+    strengths = {
+        same[0].name: max(result.effect() for result in same)
+        for same in grouped(changed, lambda result: result.name)
+    }
+    if any(strengths.values()):  # Some windows, such as the last layer, can have no effect at all.
+        changed = [result for result in changed if strengths[result.name]]
+    without_effect = [
+        result
+        for result in changed
+        if not result.effect() and (result.variant.edge_count or not result.variant.destinations)
+    ]
+    return sorted(without_effect, key=lambda result: (-strengths[result.name], result.name.start))

@@ -54,6 +54,7 @@ class Tokens:
         self.runs: list[tuple[list[int], list[int]]] | None = None  # see generate.py
         self.ends: list[int] = []  # the tokens that end its response, if a line break does not
         self.variants: list[Any] = []  # what is to be measured on it
+        self.is_traced_by_script = False  # in `step.each`, which hands `prompt` to nnsight itself
         # Set by `corrupted`:
         self.corruption: tuple[list[int], Callable | None, dict[str, Any]] | None = None
         self.clean = self
@@ -127,6 +128,11 @@ class Tokens:
         The copy's `clean` has the true embeddings but is computed in the same way, so rounding
         cannot differ between the two.
         """
+        if self.is_traced_by_script:
+            raise Mistake(
+                "`case.corrupted` works only in step.measure. In step.each, change the embedding's "
+                "output inside your trace."
+            )
         if self.corruption:
             raise ValueError("This case is a corrupted copy. Corrupt all positions in one call.")
         # The repr of an array leaves most of its entries out.

@@ -69,10 +69,9 @@ def plain(value: Any) -> Any:
 
 
 def numbers_in(value: Any) -> Tensor:
-    """All numbers of a result in a row, on the CPU. A text counts by its characters. A generated
-    `response` is left out, since WRITTEN stands for it."""
+    """All numbers of a result in a row, on the CPU. A text counts by its characters."""
     if isinstance(value, dict):
-        value = [value[name] for name in sorted(value, key=str) if name != "response"]
+        value = [value[name] for name in sorted(value, key=str)]
     if isinstance(value, str):
         value = [ord(character) for character in value]
     if value is None:

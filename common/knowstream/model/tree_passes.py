@@ -107,7 +107,12 @@ class TreePasses(Passes):
                 if slot and isinstance(result, Tensor) and result.is_floating_point():
                     # Slots round differently, so each one's change is taken from its own baseline.
                     result = unchanged[::slots] + (result - unchanged[slot::slots])
-                traits = batch.traits[slot::slots]
-                if slot:
-                    traits = [of_variant | {"beside other windows"} for of_variant in traits]
+                has = {
+                    "beside a window that starts earlier": any(
+                        w.start < window.start for w in some
+                    ),
+                    "beside a window that ends later": any(w.stop > window.stop for w in some),
+                }
+                beside = {trait for trait in has if has[trait]}
+                traits = [of_variant | beside for of_variant in batch.traits[slot::slots]]
                 self.results.add(variants, window, result, traits)

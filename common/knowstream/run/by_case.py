@@ -22,6 +22,8 @@ from knowstream.run.tables import Request
 class EachCase(Method):
     """It measures one experiment, whose data and columns are arguments of `measure`."""
 
+    is_plain = True
+
     def __init__(
         self, engine: Engine, measure: Callable, attention_weights: bool, **sources: Any
     ) -> None:
@@ -102,6 +104,8 @@ class EachCase(Method):
 
 def stored(value: Any) -> Any:
     """A value as a Parquet cell can hold it: an array with several axes becomes lists of arrays."""
+    if isinstance(value, dict):
+        return {name: stored(part) for name, part in value.items()}
     if isinstance(value, list):
         return [stored(part) for part in value]
     if not hasattr(value, "ndim"):
@@ -125,6 +129,6 @@ def as_array(rows: pd.DataFrame, column: str) -> np.ndarray:
         return stacked(rows[column].to_numpy())
     except ValueError:
         raise UserError(
-            f"The values of `{column}` differ in length, so they make no array. Take them one by "
-            "one from step.gathered."
+            f"The values of `{column}` differ in length or are empty, so they make no array. "
+            "Take them one by one from step.gathered."
         ) from None

@@ -95,6 +95,18 @@ class Measurement(Method):
         )
         return slow if self.settings.get("alone") else replace(fast, proof=self.proof, slowly=slow)
 
+    def give_results(self, name: str, cases: list[Tokens]) -> None:
+        """Measure the cases' variants, for a caller that stores nothing."""
+        by_key = {case.key: case for case in cases}
+        measured_fast = []
+        for done, rows in self.engine.runner.map(self.task(name), [(case, []) for case in cases]):
+            for row in rows:
+                hand_out(row["results"], by_key[row["case"]].variants)
+            if not self.proof.why_slow:
+                measured_fast += [by_key[key] for key in done]
+        if measured_fast and self.proof.differs:
+            self.give_results(name, measured_fast)
+
     def rows(self, case: Tokens, returned: list[Row]) -> list[tuple[str, Row]]:
         hand_out(returned[0]["results"], case.variants)
         if self.new_tokens:

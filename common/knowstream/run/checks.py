@@ -23,9 +23,10 @@ class Checks:
         """For the record. `methods` are the scopes of all rows that this code measures."""
         scopes = {self.name_of(cell): [scope_of(cell)] for cell in cells}
         found = [(ROUNDING, name, f"{value:.3g}") for name, value in self.proof.rounding.items()]
-        found += [(COMPARED, name, mark) for name, mark in self.proof.compared]
         if self.proof.why_slow:
             found.append((SLOW, ANY_EXPERIMENT, self.proof.why_slow))
+        else:  # So these also say that the table has rows of the fast way.
+            found += [(COMPARED, name, mark) for name, mark in self.proof.compared]
         scopes[ANY_EXPERIMENT] = list(methods)
         return {
             Source(kind, text, self.hash, scope)

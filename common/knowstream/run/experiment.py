@@ -11,6 +11,8 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from knowstream.cases.case import KEY_COLUMNS, Case
 from knowstream.errors import UserError
 from knowstream.model.proof import Proof
@@ -40,6 +42,15 @@ class Experiment:
     ) -> None:
         if taken := columns.keys() & {*TAKEN}:
             raise ValueError(f"Every row has a column `{min(taken)}` anyway. Choose another name.")
+        if not isinstance(data, dict | None):
+            raise UserError(f'Give the data of {table} as a dict, such as {{"means": means}}.')
+        for name, value in columns.items():
+            columns[name] = value = value.item() if isinstance(value, np.generic) else value
+            if not isinstance(value, str | int | float | None):
+                raise UserError(
+                    f"`{name}` would be a column of {table}, which holds one number or text. Give "
+                    f'anything else as data, before the keywords: {{"{name}": ...}}.'
+                )
         self.table, self.cases, self.columns, self.data = table, cases, columns, data or {}
 
     def __getattr__(self, name: str) -> Any:
@@ -68,6 +79,7 @@ class Method(ABC):
     """How a script measures its experiments: `by_variants.py` or `by_case.py`."""
 
     new_tokens = 0  # the length of the responses, if it generates
+    is_plain = False  # whether the script opens its traces on `case.prompt` itself
 
     def __init__(
         self,
@@ -142,6 +154,7 @@ class Method(ABC):
 
         def with_spans(case: Case) -> Tokens:
             tokens = encoder.encode(case)
+            tokens.is_traced_by_script = self.is_plain
             for name, find in self.spans.items():
                 positions = []
                 with suppress(Skip):

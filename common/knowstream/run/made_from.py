@@ -204,6 +204,14 @@ class MadeFrom:
     def faults(self, record: Record, kind: str = kinds.FAULT) -> list[Source]:
         return list(filter(self.is_of_our_method, record.of_kind(kind)))
 
+    def doubted(self, record: Record) -> list[Source]:
+        """What stands for rows of a fast way that has turned out to be wrong for this trace."""
+        proof = self.checks.proof
+        doubted = self.faults(record, kinds.UNCHECKED) if proof.why_slow else []
+        if proof.differs:
+            doubted += [s for s in record.of_kind(kinds.COMPARED) if s.hash == self.checks.hash]
+        return doubted
+
     def recall_checks(self, record: Record, is_replaced: bool = False) -> None:
         self.checks.recall(record, [some.cell for some in self.data], is_replaced)
 

@@ -40,47 +40,75 @@ class Measurer:
         requests = [request for request in requests if request.cases and request.cells]
         if not requests:
             return
-        options, turns = self.engine.options, self.engine.turns
-        listed = [(r.table, [case.key for case in r.cases], r.cells) for r in requests]
-        attempt = digest(listed, method.code.hash) if options.overwrite else ""
         with ExitStack() as locks, watching(method.reads):
-            tables = {}
             for name in dict.fromkeys(request.table for request in requests):
-                locks.enter_context(turns.claimed(name))
-                made_from = method.made_from(name, self.derived.inputs_of_rows())
-                self.refuse_second_version(name, made_from)
-                tables[name] = Table(self.run, name, made_from, attempt)
-            self.tables |= tables
-            self.journal.attempts += [table.parts for table in tables.values() if attempt]
-            asked = [(request, tables[request.table]) for request in requests]
-            for request, table in asked:
-                faults = table.made_from.faults(table.record)
-                if faults and not request.is_in(table):
-                    raise outdated(table.file, faults)
-            for shard in turns.shares(requests[0].table, whole):
-                if shard != turns.shard:
-                    for table in tables.values():
-                        table.refresh()
-                ids = shard.of(case.id for request in requests for case in request.cases)
-                try:
-                    items = self.plan(asked, ids, method)
-                    if items and not attempt:
-                        for name, table in tables.items():
-                            table.flush(begun=[r for r in requests if r.table == name])
-                    self.compute(tables, items, method)
-                except (UserError, KeyboardInterrupt):
-                    if not attempt and not options.dry_run:
-                        for table in tables.values():
-                            self.merge(table)
-                    raise
-                for table in tables.values():
-                    table.flush()
+                locks.enter_context(self.engine.turns.claimed(name))
+            is_replacing = self.engine.options.overwrite
+            while True:  # It starts again once the trace turns out to need the slow way.
+                why_slow = method.proof.why_slow
+                tables = self.open_tables(requests, method, is_replacing)
+                if not is_replacing and any(t.made_from.doubted(t.record) for t in tables.values()):
+                    warn("what the fast way has measured with this trace is measured again.")
+                    is_replacing = True
+                elif method.proof.why_slow == why_slow:
+                    self.fill_tables(requests, tables, method, whole)
+                    if method.proof.why_slow == why_slow:
+                        break
             for table in tables.values():
-                tell_of_unchecked_rows(table, method)
+                warn_of_unchecked_rows(table)
+            asked = [(request, tables[request.table]) for request in requests]
             self.asked += asked
             self.unmerged += asked
-            if turns.shard.count == 1 and not options.dry_run:
+            if self.engine.turns.shard.count == 1 and not self.engine.options.dry_run:
                 self.merge_all()
+
+    def open_tables(
+        self, requests: list[Request], method: Method, is_replacing: bool
+    ) -> dict[str, Table]:
+        listed = [(r.table, [case.key for case in r.cases], r.cells) for r in requests]
+        way = ["slow"] if method.proof.differs else []
+        attempt = digest(listed, method.code.hash, *way) if is_replacing else ""
+        tables = {}
+        for name in dict.fromkeys(request.table for request in requests):
+            made_from = method.made_from(name, self.derived.inputs_of_rows())
+            self.refuse_second_version(name, made_from)
+            tables[name] = Table(self.run, name, made_from, attempt)
+        self.tables |= tables
+        self.journal.attempts += [table.parts for table in tables.values() if attempt]
+        for request in requests:
+            table = tables[request.table]
+            faults = table.made_from.faults(table.record)
+            if faults and not request.is_in(table):
+                raise outdated(table.file, faults)
+        return tables
+
+    def fill_tables(
+        self, requests: list[Request], tables: dict[str, Table], method: Method, whole: bool
+    ) -> None:
+        """This ends early if the trace leaves the fast way."""
+        turns, why_slow = self.engine.turns, method.proof.why_slow
+        asked = [(request, tables[request.table]) for request in requests]
+        is_replacing = any(table.attempt for table in tables.values())
+        for shard in turns.shares(requests[0].table, whole):
+            if shard != turns.shard:
+                for table in tables.values():
+                    table.refresh()
+            ids = shard.of(case.id for request in requests for case in request.cases)
+            try:
+                items = self.plan(asked, ids, method)
+                if items and not is_replacing:
+                    for name, table in tables.items():
+                        table.flush(begun=[r for r in requests if r.table == name])
+                self.compute(tables, items, method)
+            except (UserError, KeyboardInterrupt):
+                if not is_replacing and not self.engine.options.dry_run:
+                    for table in tables.values():
+                        self.merge(table)
+                raise
+            for table in tables.values():
+                table.flush()
+            if method.proof.why_slow != why_slow:
+                return
 
     def refuse_second_version(self, name: str, made_from: MadeFrom) -> None:
         """With --overwrite, a script's second version of some rows would replace its first."""
@@ -115,6 +143,7 @@ class Measurer:
         if not items:
             return
         asked = {item[0].key: item for item in items}
+        why_slow = method.proof.why_slow
         if not self.checked and not self.journal.written:
             self.checked = True
             warn_of_unsuited_forms(self.engine, [c for c in self.run.cases if c.key in asked])
@@ -138,6 +167,8 @@ class Measurer:
                     table.add([about[0] | row | about[1] for of, row in rows if of == name])
             for table in tables.values():
                 table.flush()
+            if method.proof.why_slow != why_slow:
+                return
 
     def merge(self, table: Table) -> None:
         with self.run.locked():
@@ -186,12 +217,10 @@ def table_of(tables: Iterable[Table], row: Row) -> Table:
     return max(fitting, key=lambda table: len(table.cell_columns))
 
 
-def tell_of_unchecked_rows(table: Table, method: Method) -> None:
-    if not (unchecked := table.made_from.faults(table.record, UNCHECKED)):
-        return
-    if method.proof.why_slow:
-        raise outdated(table.file, unchecked)
-    warn(f"{table.file.name} {cause(unchecked)}. Add --overwrite once, to measure and check them.")
+def warn_of_unchecked_rows(table: Table) -> None:
+    if unchecked := table.made_from.faults(table.record, UNCHECKED):
+        name = table.file.name
+        warn(f"{name} {cause(unchecked)}. Add --overwrite once, to measure and check them.")
 
 
 def is_finite(value: Any) -> bool:

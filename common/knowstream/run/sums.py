@@ -51,12 +51,15 @@ class Sums:
     def usable(self) -> tuple[list[Part], list[Case]]:
         """Parts that count each wanted case at most once and no other; and the cases left."""
         left, chosen = {case.key: case for case in self.cases}, []
-        for counts, about in self.parts.read():
+        parts = [(*part, Record.stated_in(part[1])) for part in self.parts.read()]
+        parts = [part for part in parts if not self.made_from.changed(part[2])]
+        for *_, record in parts:
+            self.made_from.recall_checks(record)
+        for counts, about, record in parts:
             keys = {tuple(key): tally for *key, tally in about["cases"]}
             is_wanted = keys.keys() <= left.keys() and keys.items() <= self.tally.items()
-            if is_wanted and not self.made_from.changed(Record.stated_in(about)):
+            if is_wanted and not self.made_from.doubted(record):
                 chosen.append((counts, about))
-                self.made_from.recall_checks(Record.stated_in(about))
                 left = {key: case for key, case in left.items() if key not in keys}
         return chosen, list(left.values())
 
@@ -66,8 +69,11 @@ class Sums:
         turns = self.engine.turns
         for shard in turns.shares("kape", whole=self.engine.options.caller.in_all):
             ids = shard.of(case.id for case in self.cases)
-            if cases := [case for case in self.usable()[1] if case.id in ids]:
+            while cases := [case for case in self.usable()[1] if case.id in ids]:
+                why_slow = self.made_from.checks.proof.why_slow
                 self.add(*work(cases))
+                if self.made_from.checks.proof.why_slow == why_slow:
+                    break
         chosen, left = self.usable()
         if left:
             turns.stop_short()
@@ -87,13 +93,19 @@ class Sums:
 
     def add(self, task: Any, items: list[Any]) -> None:
         """A large model has millions of sums, so they are not saved after every job. An error or
-        Ctrl-C loses no finished job, and a kill only those since the last save."""
+        Ctrl-C loses no finished job, and a kill only those since the last save. This ends early
+        if the trace leaves the fast way, since the sums so far may then be wrong."""
+        proof = self.made_from.checks.proof
+        why_slow = proof.why_slow
         self.journal.changed, file = True, None
         tallies: list[dict[str, Any]] = []
         counted: list[Any] = []
         saved, next_save = 0, time.monotonic()
         try:
             for done, rows in self.engine.runner.map(task, items):
+                if proof.why_slow != why_slow:
+                    saved = len(counted)  # What is not saved yet would pass for the slow way's.
+                    return
                 tallies, counted = task.reduce(tallies + rows), counted + done
                 if (started := time.monotonic()) >= next_save:
                     file, saved = self.save(tallies, counted, file), len(counted)

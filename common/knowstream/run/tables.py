@@ -18,8 +18,15 @@ import pandas as pd
 import pyarrow as pa
 
 from knowstream.cases.case import KEY_COLUMNS, Case
-from knowstream.errors import UserError, warn
-from knowstream.files.chunk_files import joint_schema, newest_rows, write_chunks, write_tables
+from knowstream.errors import UserError, gist, warn
+from knowstream.files.chunk_files import (
+    WIDENING,
+    joint_schema,
+    newest_rows,
+    schema_of,
+    write_chunks,
+    write_tables,
+)
 from knowstream.files.storage import read_about, read_parquet, write_parquet
 from knowstream.hashing import digest
 from knowstream.run import record as kinds
@@ -43,6 +50,7 @@ class Table:
         self.new: list[dict[str, Any]] = []
         self.new_skips: Skips = {}
         self.flushed: set[Source] = set()  # what this command's parts have recorded
+        self.schema: pa.Schema | None = None  # of the rows that new ones will be merged with
         self.refresh()
 
     def refresh(self) -> None:
@@ -103,6 +111,7 @@ class Table:
         if not (self.new or self.new_skips or requests):
             return
         rows = pd.DataFrame(self.new)
+        self.refuse_other_types(rows)
         # A measure that no row has, such as F1 without answers, is still a column of numbers.
         rows = rows.astype({name: float for name in rows if rows[name].isna().all()})
         ids = {row["id"] for row in self.new} | {name[0] for name in self.new_skips}
@@ -113,6 +122,26 @@ class Table:
         self.flushed |= record.sources
         self.new = []
         self.new_skips = {}
+
+    def refuse_other_types(self, rows: pd.DataFrame) -> None:
+        """Once they were in a part, such rows would stop every merge."""
+        if rows.empty:
+            return
+        if self.schema is None:
+            files = [file for file, stored, _ in self.parts.each(KEY_COLUMNS) if len(stored)]
+            if self.file.exists() and not self.attempt:
+                files.append(self.file)
+            self.schema = pa.unify_schemas([pa.schema([]), *map(schema_of, files)], **WIDENING)
+        for name, values in rows.dropna(axis=1, how="all").items():
+            try:
+                column = pa.schema([(name, pa.array(values, from_pandas=True).type)])
+                self.schema = pa.unify_schemas([self.schema, column], **WIDENING)
+            except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+                self.new = []
+                raise UserError(
+                    f"The column `{name}` of {self.file.name} cannot hold these values "
+                    f"({gist(error)}). Give it only numbers, only texts or only vectors."
+                ) from None
 
     def save(self, marks: Collection[Source] = ()) -> None:
         """Merge the parts into the table. Of rows with the same case and cell, the newest stay.
@@ -130,6 +159,7 @@ class Table:
             if self.attempt:
                 changed += self.made_from.faults(record)
                 changed += self.made_from.faults(record, kinds.UNCHECKED)
+                changed += self.made_from.doubted(record)
                 changed += [source for source in marks if source.kind == kinds.DROPPED]
             else:
                 self.refuse(changed)
@@ -181,18 +211,26 @@ class Table:
         is_stored = self.is_readable()
         if self.attempt or not is_stored:
             record.edition = uuid.uuid4().hex[:16]
-        files = [*([self.file] if is_stored else []), *earlier, *attempted]
-        if not files:
-            self.run.discard(self.file.name)
-            return
-        schema = joint_schema(files)
+        old = [*([self.file] if is_stored else []), *earlier]
         chunks: Iterable[pd.DataFrame] = self.run.stored(self.name) if is_stored else []
-        if self.attempt and gone:
-            self.keep_lost_rows(chunks, earlier, gone, schema)
 
         def kept(rows: pd.DataFrame) -> pd.DataFrame:
             return self.without_skipped(gone.removed_from(rows))
 
+        if self.attempt and gone and old:
+            self.keep_lost_rows(chunks, earlier, gone, joint_schema(old))
+            if not any(len(kept(rows)) for rows in chain(chunks, rows_in(earlier))):
+                old, chunks, earlier = [], [], []  # so that their columns and types go too
+        if not (old or attempted):
+            self.run.discard(self.file.name)
+            return
+        try:
+            schema = joint_schema([*old, *attempted])
+        except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+            raise UserError(
+                f"The new rows do not fit the others of {self.file.name} ({gist(error)}). Give "
+                "them a table of their own with --as NAME."
+            ) from None
         parts = chain(map(kept, rows_in(earlier)), rows_in(attempted))
         spill = self.run.state / "sorting"
         rows = newest_rows(map(kept, chunks), parts, schema, KEY_COLUMNS, self.cell_columns, spill)

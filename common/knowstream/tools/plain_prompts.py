@@ -13,7 +13,7 @@ from knowstream.cases.text import has_word
 from knowstream.errors import UserError
 from knowstream.model.tokens import Skip, Tokens
 from knowstream.model.variant import Variant
-from knowstream.run.by_variants import Measurement, hand_out
+from knowstream.run.by_variants import Measurement
 from knowstream.tools.show.choosing import text_case
 from knowstream.tools.show.command import engine_for, parsed
 
@@ -51,8 +51,6 @@ def measure(
                     f"The model has {engine.loaded.model.layers} layers. Keep windows in them."
                 )
             cases[case.key] = case
-        task = Measurement(engine, list, trace).task("prompts")
-        for _, rows in engine.runner.map(task, [(c, []) for c in cases.values() if c.variants]):
-            for row in rows:
-                hand_out(row["results"], cases[row["case"]].variants)
+        measured = [case for case in cases.values() if case.variants]
+        Measurement(engine, list, trace).give_results("prompts", measured)
     return [case.variants for case in cases.values()]

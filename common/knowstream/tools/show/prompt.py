@@ -15,7 +15,7 @@ from knowstream.errors import UserError, warn
 from knowstream.model.encode import Encoder, overlapping
 from knowstream.model.tokens import Tokens
 from knowstream.model.variant import Variant
-from knowstream.run.by_variants import Measurement, hand_out
+from knowstream.run.by_variants import Measurement
 from knowstream.run.engine import Engine
 from knowstream.tools.show import labels
 from knowstream.tools.show.choosing import TEXT
@@ -148,11 +148,9 @@ class Prompt:
         tokens.variants, task = variants, method.task("show")
         if less and (work := task.cost(tokens, [])[1]) > MUCH_WORK:
             warn(f"this sends {work:,.0f} tokens through the model. For fewer, {less}.")
-        for _, rows in self.engine.runner.map(task, [(tokens, [])]):
-            for row in rows:
-                if not is_finite(row["results"]):
-                    raise UserError("The model's results are not finite. Try the dtype float32.")
-                hand_out(row["results"], variants)
+        method.give_results("show", [tokens])
+        if not is_finite([[v.result, v.results, v.donor_result] for v in variants]):
+            raise UserError("The model's results are not finite. Try the dtype float32.")
         tokens.variants = []
 
 
