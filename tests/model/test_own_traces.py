@@ -475,6 +475,12 @@ def test_in_16_bits_a_change_that_misses_is_found_however_small_it_is(folders, t
     assert effects.all() and np.median(effects) < SLACK["bfloat16"]
 
 
+def test_a_gap_is_not_capped_where_the_right_number_is_near_zero():
+    right, jittered, wrong = torch.tensor([[-0.015], [-0.02], [0.8]])
+    allowed = comparison.TIMES_THE_ROUNDING * comparison.relative_gap(jittered, right)
+    assert comparison.relative_gap(wrong, right) > 10 * allowed
+
+
 def test_noise_in_a_trace_is_not_taken_for_rounding(run):
     def trace(model, batch):
         with model.trace(batch):

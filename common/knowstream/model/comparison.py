@@ -138,9 +138,9 @@ def side_by_side(ours: dict[Any, Any], theirs: dict[Any, Any], name: Any) -> tup
 
 
 def relative_gaps(ours: Tensor, theirs: Tensor) -> Tensor:
-    """Each difference over the number's size. A typical size is added to that, since a number near
-    zero can be the difference of two large ones."""
-    sizes = torch.maximum(ours.abs(), theirs.abs())
+    """Each difference over the size of `theirs`. A typical size is added to that, since a number
+    near zero can be the difference of two large ones."""
+    sizes = theirs.abs()
     typical = sizes[sizes > 0].median() if sizes.any() else 1
     return (ours - theirs).abs() / (sizes + typical)
 
