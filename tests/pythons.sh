@@ -17,7 +17,8 @@ if [[ ${1-} == --sweep ]]; then
     set -- tests/{results/test_outputs,build/test_retrieval,model/test_remote,tools/test_show}.py \
         tests/build/test_sources.py::test_{a_folder_saved_by_datasets,hub_data_sets_from_local_copies}
 fi
-(($#)) || set -- tests/{scripts/test_reference,results/test_stats,files/test_chunks}.py \
+(($#)) || set -- tests/model/test_own_traces.py::test_alone_asks_for_the_slow_way \
+    tests/{scripts/test_reference,results/test_stats,files/test_chunks}.py \
     tests/run/test_fingerprint.py \
     tests/model/test_traps.py::test_padding_does_not_move_gpt2s_positions
 

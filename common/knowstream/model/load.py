@@ -126,8 +126,9 @@ def auto_class(config: Any) -> Any:
 def skeleton(name: str, config: Any) -> Any:
     """The model's modules, without weights."""
     try:
+        auto = auto_class(config)  # Its imports fail on the meta device, in torch 2.8.
         with torch.device("meta"):
-            return auto_class(config).from_config(config)
+            return auto.from_config(config)
     except (ImportError, ValueError) as error:
         raise no_language_model(name, error) from error
 
