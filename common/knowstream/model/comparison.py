@@ -25,8 +25,6 @@ EQUAL = 5e-5  # a relative gap that is accepted without a look at the rounding
 # A gap is accepted once it is at most so many times that of one jittered run, within so many runs.
 TIMES_THE_ROUNDING = 4
 JITTERED_RUNS = 10
-# A change that is near the rounding can vanish in one way and not in the other, but not so often.
-FEWEST_MISSES, MOST_MISSES = 3, 6
 
 
 def compare(fast: Passes, proof: Proof, method: dict[str, Any]) -> None:
@@ -44,7 +42,7 @@ def compare(fast: Passes, proof: Proof, method: dict[str, Any]) -> None:
                     compared |= chosen[result]
             if fast.model.precision != "float32" and slow.roundings:
                 of_experiment = [r for r in every if r.variant.experiment == experiment]
-                slow.refuse_missed_changes(untouched(of_experiment)[:MOST_MISSES])
+                slow.refuse_missed_changes(untouched(of_experiment))
                 proof.rounding.setdefault(experiment, root_mean_square(torch.cat(slow.roundings)))
         except Exception as error:
             if not is_out_of_memory(error):
@@ -99,7 +97,7 @@ class SlowWay:
     def refuse_missed_changes(self, results: list[Result]) -> None:
         """In 16 bits, a change that misses its variant can be off by less than the rounding. But it
         leaves the result as it was to the last bit, and the slow way's change does not."""
-        if len(results) < FEWEST_MISSES:
+        if not results:
             return
         for result in results:
             changed, unchanged = (

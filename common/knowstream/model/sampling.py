@@ -16,6 +16,10 @@ from knowstream.model.sweep import BASELINE
 from knowstream.model.trace_results import DONOR, WRITTEN, TraceResults, numbers_in
 from knowstream.model.variant import Variant
 
+# A change that is near the rounding can vanish in one way and not in the other, but not in so many
+# results. A small batch can do with fewer, if they are half of its results.
+MISSES, FEWEST_MISSES = 6, 3
+
 
 class Result:
     """One of a variant's results. `named` has them all, and `name` is a window or DONOR."""
@@ -25,7 +29,7 @@ class Result:
         self.name = name
         self.named = named
         self.traits = traits | traits_of_window(name, variant.windows)
-        self.traits.add(f"of the form {variant.case.form}")
+        self.traits.add(f"in a prompt of the form `{variant.case.form}`")
         self.marks = {mark_of(variant.experiment, trait) for trait in self.traits}
         self.is_changed = name not in (BASELINE, DONOR)
         self.size: float | None = None
@@ -118,8 +122,8 @@ def telling_pair(results: list[Result], seen: set[Mark]) -> list[Result]:
 
 
 def untouched(results: list[Result]) -> list[Result]:
-    """Of one experiment, the results that are exactly the unchanged ones although something was to
-    be changed. Those come first in whose window other variants have large effects."""
+    """Of one experiment, a few results that are exactly the unchanged ones although something was
+    to be changed. They are from the windows in which other variants have the largest effects."""
     changed = [result for result in results if result.is_changed and BASELINE in result.named]
     strengths = {
         same[0].name: max(result.effect() for result in same)
@@ -132,4 +136,7 @@ def untouched(results: list[Result]) -> list[Result]:
         for result in changed
         if not result.effect() and (result.variant.edge_count or not result.variant.destinations)
     ]
-    return sorted(without_effect, key=lambda result: (-strengths[result.name], result.name.start))
+    if len(without_effect) < min(MISSES, max(FEWEST_MISSES, len(changed) / 2)):
+        return []
+    without_effect.sort(key=lambda result: (-strengths[result.name], result.name.start))
+    return without_effect[:MISSES]
