@@ -65,8 +65,7 @@ def test_each_script_in_nnsights_simulation(run, tmp_path, no_figures, monkeypat
     assert not [name for name in CLIENT_ONLY for job in sent if name in job]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama-2", "gemma-2"])
+@pytest.mark.parametrize("family", quick_only([], ["llama-2", "gemma-2"], ["gemma-2"]))
 def test_all_in_nnsights_simulation(model_of, family, tmp_path, no_figures):
     start = ("all", "--model", model_of(family), "--dataset", "sample", "--limit", 3)
     start += ("--max-new-tokens", 3, "--with", "kape --lowest 0.2")

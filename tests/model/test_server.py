@@ -327,6 +327,20 @@ def test_a_whole_case_and_its_vectors_travel(twins):
     assert_same_results(*twins, ["mine"])
 
 
+def with_the_heads_weights(net, case):
+    with net.trace(case.prompt):
+        logit = (net.model.norm.output[0] @ net.lm_head.weight.T)[-1, 7].save()
+    return [{"value": logit}]
+
+
+def test_a_product_with_a_weight_is_refused_in_the_sandbox(twins):
+    script = as_command(
+        lambda step: step.each("mine", step.cases(("gold",)), with_the_heads_weights)
+    )
+    assert "`.weight` holds no numbers" in script("--run", twins[1], "--remote").stderr
+    assert not (twins[1] / "mine.parquet").exists()
+
+
 def test_the_sandbox_falls_back_to_the_slow_way(twins, either_way):
     """One trace fails a comparison, and one fails in the model's own process."""
     for name, trace in (("differs", own.end_of_the_row), ("raises", own.reading_backwards)):

@@ -74,8 +74,7 @@ def run(family, model_of, tmp_path_factory):
     return run_everything(tmp_path_factory.mktemp("run"), model_of(family))
 
 
-@pytest.mark.parametrize("family", ["llama-3", "gpt-2"], indirect=True)
-@pytest.mark.slow
+@pytest.mark.parametrize("family", quick_only([], ["llama-3", "gpt-2"], []), indirect=True)
 def test_a_case_alone_gives_what_it_gives_in_a_batch(family, model_of, run, tmp_path):
     alone = run_everything(tmp_path, model_of(family), "--batch-tokens", 1)
     assert_same_results(alone, run, [*TABLES, "patching"])

@@ -102,6 +102,7 @@ def test_mistakes_are_named(model, run):
 
 PAGES = [p for p in (ROOT / "README.md", *ROOT.glob("docs/*.md")) if "```python" in p.read_text()]
 PAGES.remove(ROOT / "docs/api.md")  # its example is a whole script, which test_experiments.py runs
+PAGES.remove(ROOT / "docs/changing-a-script.md")  # and test_own_traces.py runs these
 PAGES.remove(ROOT / "docs/models.md")  # its example names a layout, and shows nothing
 
 
