@@ -306,8 +306,9 @@ def test_an_example_runs_with_an_ordinary_key(twins, traffic):
 
 
 def whole_case(net, case, shifts):
-    if case.text.condition == "fake":
-        raise ks.Skip("a fake")
+    with net.trace(case.prompt):  # A skip in the middle of a pass must not end the job.
+        if net.model.layers[0].output.any() and case.text.condition == "fake":
+            raise ks.Skip("a fake")
     twin = case.without_lead().as_control().twin("fake")
     with net.trace(twin.prompt):
         weights = net.model.layers[1].self_attn.output[1][0, :, -1, twin.span("context")].save()
@@ -342,11 +343,16 @@ def test_a_product_with_a_weight_is_refused_in_the_sandbox(twins):
 
 
 def test_the_sandbox_falls_back_to_the_slow_way(twins, either_way):
-    """One trace fails a comparison, and one fails in the model's own process."""
-    for name, trace in (("differs", own.end_of_the_row), ("raises", own.reading_backwards)):
+    """These fail in a comparison, in the middle of a pass, and after one."""
+    for name, trace, reason in (
+        ("differs", own.end_of_the_row, "other numbers"),
+        ("indexes", own.positions_as_index, "`variant.positions`"),
+        ("raises", own.reading_backwards, "OutOfOrderError"),
+    ):
         script = command(own.at_the_end, trace, (0.0, 1e-9))
         options = ("--as", name, "--kind", "fact", "--limit", 1)
-        assert SLOW in script("--run", twins[1], "--remote", *options).output
+        said = script("--run", twins[1], "--remote", *options).stderr
+        assert SLOW in said and reason in said
         command(own.at_the_end, own.right, (0.0, 1e-9))("--run", twins[0], *options)
         here, there = (table(run, f"mine-{name}").results.map(json.loads) for run in twins)
         np.testing.assert_allclose(there.tolist(), here.tolist(), atol=1e-4)

@@ -7,31 +7,13 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from knowstream.model.mistakes import Mistake
+from knowstream.model.sandbox import NO_WEIGHTS, RefusingWeights, is_in_sandbox
 from knowstream.model.tokens import Skip, Tokens
 from knowstream.model.traced import Model
 
 NO_ROWS = 'The function of step.each has to return a list of dicts, such as [{"value": 0.5}].'
-NO_WEIGHTS = (
-    "The server does not show this key the model's weights, so `.weight` holds no numbers. Call "
-    "the module inside a trace instead, as in `net.lm_head(state)`."
-)
-
-
-class RefusingWeights(TorchFunctionMode):
-    """A sandbox has a model without weights. A product with one of those gives garbage and no
-    error, so this raises one."""
-
-    def __torch_function__(
-        self, function: Any, types: Any, arguments: Any = (), named: Any = None
-    ) -> Any:
-        given = [*arguments, *(named or {}).values()]
-        given += [part for listed in given if isinstance(listed, list | tuple) for part in listed]
-        if len({value.is_meta for value in given if isinstance(value, torch.Tensor)}) > 1:
-            raise Mistake(NO_WEIGHTS)
-        return function(*arguments, **(named or {}))
 
 
 def measure_case(
@@ -39,9 +21,8 @@ def measure_case(
 ) -> list[dict[str, Any]]:
     """The `rows` of a batch's one case, or the reason for which it is `skipped`."""
     (case,) = cases
-    in_sandbox = next(model.net.parameters()).is_meta
     try:
-        with RefusingWeights() if in_sandbox else nullcontext():
+        with RefusingWeights() if is_in_sandbox(model) else nullcontext():
             returned = measure(model.net, case)
             is_listed = isinstance(returned, Iterable) and not isinstance(returned, dict)
             rows = list(returned) if is_listed else [returned]

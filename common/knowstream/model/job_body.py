@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import time
+from functools import partial
 from typing import Any
 
 from knowstream.model.check import further_checks, has_gradients, self_check
 from knowstream.model.mistakes import Unproven, advice_on, place_of
+from knowstream.model.sandbox import is_in_sandbox, raising_after_the_pass
 from knowstream.model.traced import Model
 
 
@@ -30,7 +32,8 @@ def work(model: Model, job: dict[str, Any]) -> dict[str, Any]:
     try:
         for cases, cells in job["batches"]:
             before = time.monotonic()
-            result["rows"] += job["measure"](model, cases, cells, **job["settings"])
+            measure = partial(job["measure"], model, cases, cells, **job["settings"])
+            result["rows"] += raising_after_the_pass(measure) if is_in_sandbox(model) else measure()
             result["done"] += [case.key for case in cases]
             if job["reduce"] is not None:
                 result["rows"] = job["reduce"](result["rows"])
