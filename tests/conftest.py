@@ -40,10 +40,12 @@ def indexes(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def fast_way_only():
     """The slow way would hide a fault of the fast one, so a test fails if it comes to that. Most
-    tests hold the results to a reference of their own, and are spared the comparisons too."""
+    tests hold the results to a reference of their own, and are spared the comparisons too. Those
+    on a GPU are not, since its rounding is what the comparisons have to allow for."""
+    compare = comparison.compare if os.environ.get("KNOWSTREAM_TEST_GPU") else uncompared.compare
     tell = jobs.Runner.tell_of_slow_way
     with (
-        mock.patch.object(measure, "compare", uncompared.compare),
+        mock.patch.object(measure, "compare", compare),
         mock.patch.object(jobs.Runner, "tell_of_slow_way", uncompared.fail),
     ):
         yield tell

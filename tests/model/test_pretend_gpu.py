@@ -96,7 +96,7 @@ def on_cpu(model, tmp_path_factory):
 
 @pytest.mark.parametrize("setup", quick_only(["two", "one-without-caches"], SETUPS))
 def test_every_script_gives_on_pretend_gpus_what_it_gives_on_the_cpu(
-    setup, model, on_cpu, tmp_path, monkeypatch
+    setup, model, on_cpu, tmp_path, monkeypatch, comparing
 ):
     count, caches = SETUPS[setup]
     monkeypatch.setattr(jobs, "Runner", partial(jobs.Runner, caches=caches))
@@ -114,7 +114,7 @@ def test_every_script_gives_on_pretend_gpus_what_it_gives_on_the_cpu(
 
 @pytest.mark.slow
 def test_what_works_where_every_value_that_is_read_goes_to_the_first_gpu(
-    model, on_cpu, tmp_path, monkeypatch
+    model, on_cpu, tmp_path, monkeypatch, comparing
 ):
     """As in the sandbox of ndif 0.1.2. docs/remote.md lists these measurements."""
 

@@ -184,7 +184,8 @@ class Runner:
         if why_slow := proof.why_slow:
             self.tell_of_slow_way(fast, left, why_slow)
         try:
-            with progress(None, task.name, "case", len(left)) as bar:
+            attention = eager_attention(self.model) if task.eager else nullcontext()
+            with attention, progress(None, task.name, "case", len(left)) as bar:
                 while left and len(too_large) < TOO_LARGE_CASES:
                     task = fast.slowly if why_slow and fast.slowly else fast
                     # One case shows whether the slow way works, or the trace is simply broken.
@@ -320,10 +321,6 @@ class Runner:
             "precision": self.precision,
             "seconds": self.server.job_seconds if self.server else LOCAL_JOB_SECONDS,
         }
-        with eager_attention(self.model) if task.eager else nullcontext():
-            return self.result_of(job, task, items)
-
-    def result_of(self, job: dict[str, Any], task: Task, items: list[Item]) -> dict[str, Any]:
         if self.server is None:
             return launch(self.model, job, "local" if self.simulate else False)
         # A stored job is this job if it asks the same, however it was cut into batches.
