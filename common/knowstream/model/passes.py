@@ -19,7 +19,7 @@ from knowstream.model.backward import Backward
 from knowstream.model.fork import Branch, Fork, branch, in_rows, within
 from knowstream.model.generate import Prompts
 from knowstream.model.mistakes import Mistake, Unproven
-from knowstream.model.past import Continuation, Past
+from knowstream.model.past import Continuation, NoPast, Past
 from knowstream.model.sweep import BASELINE, Sweep, longest_first
 from knowstream.model.tokens import Tokens
 from knowstream.model.trace_batch import Batch, Place
@@ -86,6 +86,8 @@ class Passes:
         self.prompts: dict[Tokens, list[int]] = {}  # with their corruptions: see `with_corruptions`
 
     def run(self) -> TraceResults:
+        # Pieces of a prompt need each other's keys and values.
+        self.additive = self.additive and self.model.caches
         if self.new_tokens:
             if any(variant.case.corruption for variant in self.variants):
                 raise Mistake("A corrupted case can be scored, but it cannot generate.")
@@ -127,6 +129,8 @@ class Passes:
     def past(self, variants: list[Variant], choose: Callable) -> tuple[Past, dict[Tokens, int]]:
         """The keys and values of each case, up to the first (`min`) or last (`max`) start of its
         variants. Also returns each case's row in them."""
+        if not self.model.caches:
+            return NoPast(1), {variant.case: 0 for variant in variants}
         by_case = grouped(variants, lambda variant: variant.case)
         stops = [choose(variant.start for variant in same) for same in by_case]
         if self.additive:  # rows are padded to the longest, so they may as well start earlier

@@ -6,7 +6,7 @@ layer is skipped, and the trace can reach every module.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,9 +15,8 @@ from torch import Tensor
 from knowstream.model.fork import with_windows
 from knowstream.model.generate import Prompts
 from knowstream.model.passes import Passes
-from knowstream.model.past import NoPast, Past, WholeRows
+from knowstream.model.past import NoPast, WholeRows
 from knowstream.model.sweep import longest_first
-from knowstream.model.tokens import Tokens
 from knowstream.model.trace_batch import Batch
 from knowstream.model.trace_results import DONOR, TraceResults
 from knowstream.model.traced import Model
@@ -52,7 +51,6 @@ class SlowPasses(Passes):
 
     def __init__(self, model: Model, variant: Variant, only: Any = None, **method: Any) -> None:
         Passes.__init__(self, model, [variant], **method)  # super() fails on a server
-        self.additive = False
         self.only = only
 
     def run(self) -> TraceResults:
@@ -62,9 +60,6 @@ class SlowPasses(Passes):
             return Passes.run(self)
         finally:
             self.model.caches = caches
-
-    def past(self, variants: list[Variant], choose: Callable) -> tuple[Past, dict[Tokens, int]]:
-        return NoPast(1), {variant.case: 0 for variant in variants}
 
     def call_trace(self, batch: Any) -> Any:
         batch.variants = batch.members

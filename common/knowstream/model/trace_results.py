@@ -39,7 +39,7 @@ class TraceResults:
     def fetched(self) -> TraceResults:
         kinds: dict[Any, list[int]] = {}
         for index, (_, _, values) in enumerate(self.entries):
-            if isinstance(values, Tensor):
+            if isinstance(values, Tensor) and values.device.type != "cpu":
                 kinds.setdefault((values.device, values.dtype), []).append(index)
         for indices in kinds.values():
             flat = [self.entries[index][2].flatten() for index in indices]

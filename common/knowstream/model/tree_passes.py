@@ -9,15 +9,12 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from knowstream.model.passes import Passes, grouped, same_layout
-from knowstream.model.past import NoPast, Past
 from knowstream.model.sweep import BASELINE, longest_first
-from knowstream.model.tokens import Tokens
 from knowstream.model.trace_batch import Batch
 from knowstream.model.trace_results import DONOR
 from knowstream.model.tree import ROOM, Tree, in_trees
@@ -38,11 +35,7 @@ def slots_for(windows: int, shared: int, traced: int, room: int) -> int:
 class TreePasses(Passes):
     def __init__(self, *arguments: Any, **method: Any) -> None:
         Passes.__init__(self, *arguments, **method)  # super() fails on a server
-        self.additive = False  # pieces of a prompt would need each other's keys and values
         self.room = min(self.budget, max(ROOM, *(variant.length for variant in self.variants)))
-
-    def past(self, variants: list[Variant], choose: Callable) -> tuple[Past, dict[Tokens, int]]:
-        return NoPast(1), {variant.case: 0 for variant in variants}
 
     def in_tree(self, tree: Tree, by_strand: list[list[Variant]]) -> Batch:
         strands = zip(by_strand, tree.keys, strict=True)

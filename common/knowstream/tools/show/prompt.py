@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from knowstream.model.tokens import Tokens
 from knowstream.model.variant import Variant
 from knowstream.run.by_variants import Measurement
 from knowstream.run.engine import Engine
+from knowstream.run.measuring import is_finite
 from knowstream.tools.show import labels
 from knowstream.tools.show.choosing import TEXT
 
@@ -152,9 +152,3 @@ class Prompt:
         if not is_finite([[v.result, v.results, v.donor_result] for v in variants]):
             raise UserError("The model's results are not finite. Try the dtype float32.")
         tokens.variants = []
-
-
-def is_finite(value: Any) -> bool:
-    if isinstance(value, list):
-        return all(map(is_finite, value))
-    return value is None or math.isfinite(value)
