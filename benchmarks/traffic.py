@@ -16,6 +16,7 @@ from collections import Counter
 from contextlib import redirect_stdout
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -27,11 +28,12 @@ import transformers
 import works
 from nnsight.modeling.transformers import TransformersModel
 from traffic_counter import Traffic, counting
-from traffic_model import REAL, real_bytes, save_model, without_arithmetic
+from traffic_model import HEADS, KEY_HEADS, REAL, real_bytes, save_model, without_arithmetic
 
 from knowstream.cases.case import Case
 from knowstream.model import jobs
 from knowstream.model.check import check_generation, has_gradients, self_check
+from knowstream.model.estimate import crossing_bytes
 from knowstream.model.load import TASK, load
 from knowstream.model.tokens import Tokens
 from knowstream.model.traced import Model
@@ -68,6 +70,8 @@ def plain_net(model: str, attention: str) -> Any:
 def once_per_job(model: Model) -> dict[str, Traffic]:
     """This also leaves the model ready, so that no script's count includes these."""
     model.caches = False
+    state = torch.zeros(1, model.width, dtype=getattr(torch, PRECISION))
+    model.unembedding = Unembedding(model.head, state)  # It is counted apart, below.
     with counting(real_bytes) as check:
         fault = self_check(model)
     with counting(real_bytes) as generation:
@@ -77,12 +81,11 @@ def once_per_job(model: Model) -> dict[str, Traffic]:
         raise click.ClickException(fault)
     with counting(real_bytes) as probe:
         has_gradients(model)
-    state = torch.zeros(1, model.width, dtype=getattr(torch, PRECISION))
-    model.unembedding = Unembedding(model.head, state)
     # The number of its calls depends on the width. So it is counted on a head of the real shape,
     # whose meta tensors have a size but no memory.
     with torch.device("meta"):
-        head = torch.nn.Linear(REAL["hidden_size"], REAL["vocab_size"], False, dtype=state.dtype)
+        head = torch.nn.Linear(REAL["hidden_size"], REAL["vocab_size"], False)
+        head = head.to(getattr(torch, PRECISION))
     costs = {"self-check": check, "check of generation": generation, "test for gradients": probe}
     with model.net.trace(input_ids=torch.tensor([[0]])):  # noqa: SIM117
         with counting() as costs["unembedding matrix"]:
@@ -90,12 +93,24 @@ def once_per_job(model: Model) -> dict[str, Traffic]:
     return costs
 
 
-def count_ours(comparison: traffic_works.Comparison, model: Model, batch_tokens: int) -> Traffic:
-    runner = jobs.Runner(model, batch_tokens, PRECISION, gives_gradients=True, caches=False)
+def count_ours(
+    comparison: traffic_works.Comparison, model: Model, batch_tokens: int
+) -> tuple[Traffic, float]:
+    """The traffic, and the bytes that --dry-run foretells."""
+    foretold = []
+
+    class Pricing(jobs.Runner):
+        def map(self, task: jobs.Task, items: list[jobs.Item]) -> Any:
+            config = transformers.LlamaConfig(**REAL, num_key_value_heads=KEY_HEADS)
+            real = SimpleNamespace(config=config, heads=HEADS, width=REAL["hidden_size"])
+            foretold.append(crossing_bytes(real, task, items))  # type: ignore[arg-type]
+            return super().map(task, items)
+
+    runner = Pricing(model, batch_tokens, PRECISION, gives_gradients=True, caches=False)
     # A local job would end after a few seconds, and a remote one does not.
     with mock.patch.object(jobs, "LOCAL_JOB_SECONDS", math.inf), counting(real_bytes) as traffic:
         list(comparison.work.ours(runner))
-    return traffic
+    return traffic, sum(foretold)
 
 
 def count_plain(comparison: traffic_works.Comparison, model: Model, nets: list[Any]) -> Traffic:
@@ -116,7 +131,9 @@ def figure(number: float) -> str:
     return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
 
 
-def row_of(name: str, cases: list[Tokens], ours: Traffic, plain: Traffic) -> dict[str, Any]:
+def row_of(
+    name: str, cases: list[Tokens], ours: Traffic, foretold: float, plain: Traffic
+) -> dict[str, Any]:
     tokens = round(sum(len(case.prompt) for case in cases) / len(cases))
     not_lower = [what for what in vars(ours) if vars(ours)[what] >= vars(plain)[what]]
     return {
@@ -126,6 +143,7 @@ def row_of(name: str, cases: list[Tokens], ours: Traffic, plain: Traffic) -> dic
         "our trips": figure(ours.round_trips / len(cases)),
         "plain trips": figure(plain.round_trips / len(cases)),
         "our MB": figure(ours.bytes / len(cases) / 1e6),
+        "dry run MB": figure(foretold / len(cases) / 1e6),
         "plain MB": figure(plain.bytes / len(cases) / 1e6),
         "ours is not lower in": ", ".join(not_lower).replace("_", " "),
     }
@@ -150,7 +168,7 @@ def main(only: str, batch_tokens: int) -> None:
                 comparison = make()
                 ours = count_ours(comparison, loaded.model, batch_tokens)
                 plain = count_plain(comparison, loaded.model, nets)
-                rows.append(row_of(name, [*comparison.work.asked], ours, plain))
+                rows.append(row_of(name, [*comparison.work.asked], *ours, plain))
                 click.echo(f"Counted {name}.", err=True)
     if not rows:
         raise click.ClickException(f"No row begins with {only}. Give --only numbers from 01 to 13.")

@@ -177,7 +177,7 @@ def comparisons(
     twins = {fake.key[0]: fake for fake in fakes}
     pairs = [case for case in gold if case.key[0] in twins][:1]
     for case in pairs:
-        case.twins = {"fake": twins[case.key[0]]}.get
+        case.twins = lambda condition, fake=twins[case.key[0]]: fake
     ablations = each("saliency", "flow", script("saliency").FLOWS, method="ablation")
     flows = each("passage_flow", "destination", script("many-passages").DESTINATIONS)
     cuts = each("knockout_passages", "target", ["response"])

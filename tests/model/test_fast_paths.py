@@ -112,7 +112,7 @@ def test_waiting_cases_take_the_place_of_finished_ones(model_of, family, monkeyp
 def test_a_batch_ends_where_padding_costs_more_than_another_pass():
     items = [(Tokens((str(n), "", ""), [5] * n), []) for n in (20, 21, 22, 300, 301, 1100, 1100)]
     batches = jobs.pack(items, 4096, jobs.Task("test", print))
-    assert [len(cases) for cases, _ in batches] == [3, 2, 1, 1]
+    assert [len(cases) for cases, _ in batches] == [3, 2, 2]
 
 
 @pytest.mark.parametrize("family", ["llama-2", "gpt-2", "gemma-2"])

@@ -39,7 +39,7 @@ def test_a_knockout_cuts_where_sdpa_has_no_mask(model):
 
     def trace(model, batch):
         with model.trace(batch):
-            masks.append(model.attention(0).options["attn_mask"])
+            masks.append(model.attention(0).kernel.mask)
         scores = []
         with model.trace(batch):
             for layer in batch.layers:

@@ -63,10 +63,55 @@ def share_keys(module: Any) -> None:
         operation(source, "use_gqa_in_sdpa").skip(True)
 
 
-def cut(module: Any, eager: bool, edges: Tensor) -> None:
-    """Put minus infinity on `edges` before the softmax. They are (batch, query, key) for all
-    heads, or (batch, head, query, key)."""
-    edges = edges[:, None] if edges.ndim == 3 else edges
+class Kernel:
+    """A layer's call of sdpa, with its `queries` and its `mask` as (row, head, query, ...).
+
+    They need not arrive so. For a single query, transformers 5.23 and later pass the heads that
+    share keys as if they were several queries of one head.
+    """
+
+    def __init__(self, module: Any, heads: int) -> None:
+        self.call = operation(inside(module), "scaled_dot_product_attention")
+        (self.queries, self.keys, self.values), self.options = self.call.inputs
+        self.given = rows, given_heads, given_width, size = self.queries.shape
+        if given_heads * given_width == heads:
+            self.queries = self.queries.reshape(rows, heads, 1, size)
+        self.scale = self.options["scale"] or size**-0.5
+        self.mask = self.options["attn_mask"]  # None where causality will do
+        if self.mask is not None:
+            self.mask = self.mask.reshape(len(self.mask), -1, self.width, self.keys.shape[2])
+
+    @property
+    def width(self) -> int:
+        return self.queries.shape[2]
+
+    def visible(self, queries: Tensor) -> Tensor:
+        """The mask for some queries, which `queries` names as (row or 1, query)."""
+        queries = queries.to(self.keys.device)[:, None, :, None]
+        if self.mask is not None:
+            return self.mask.to(queries.device).take_along_dim(queries, 2)
+        keys = torch.arange(self.keys.shape[2], device=queries.device)
+        return keys <= len(keys) - self.width + queries
+
+    def whole_mask(self) -> Tensor:
+        if self.mask is not None:
+            return self.mask
+        return self.visible(torch.arange(self.width, device=self.keys.device)[None])
+
+    def put_mask(self, mask: Tensor) -> None:
+        """The options change in place, since to set them would send all inputs once more."""
+        if mask.shape[1] > 1:
+            mask = mask.reshape(len(mask), *self.given[1:3], -1)
+        self.options.update(attn_mask=mask, is_causal=False)
+
+
+def without(mask: Tensor, edges: Tensor) -> Tensor:
+    """The mask, which hides these edges too."""
+    return torch.where(edges.to(mask.device), mask.is_floating_point() and -torch.inf, mask)
+
+
+def cut(module: Any, eager: bool, heads: int, edges: Tensor) -> None:
+    """Put minus infinity on `edges`, (batch, 1 or head, query, key), before the softmax."""
     if eager:
         softmax = operation(inside(module), "softmax")
         scores = softmax.input
@@ -74,14 +119,20 @@ def cut(module: Any, eager: bool, edges: Tensor) -> None:
         edges = torch.nn.functional.pad(edges, (0, sinks))
         softmax.input = scores.masked_fill(edges.to(scores.device), -torch.inf)
         return
-    kernel = operation(inside(module), "scaled_dot_product_attention")
-    (queries, keys, values), options = kernel.inputs
-    mask = visible(options, queries, keys, slice(None))
-    mask = torch.where(edges.to(mask.device), mask.is_floating_point() and -torch.inf, mask)
-    kernel.inputs = (queries, keys, values), {**options, "attn_mask": mask, "is_causal": False}
+    kernel = Kernel(module, heads)
+    kernel.put_mask(without(kernel.whole_mask(), edges))
 
 
-def scale_scores(module: Any, eager: bool, edges: Tensor, factor: float | Tensor) -> None:
+def cut_in_mask(module: Any, edges: Tensor) -> None:
+    """The same as `cut`, for a pass that was given a whole mask. Only the layer's input then
+    crosses a sandbox's socket, which is a third of its queries, keys and values."""
+    _, options = module.inputs
+    options["attention_mask"] = without(options["attention_mask"], edges)
+
+
+def scale_scores(
+    module: Any, eager: bool, heads: int, edges: Tensor, factor: float | Tensor
+) -> None:
     """Multiply the scores on `edges`, (batch, head, query, key), before the softmax."""
     if eager:
         softmax = operation(inside(module), "softmax")
@@ -92,12 +143,10 @@ def scale_scores(module: Any, eager: bool, edges: Tensor, factor: float | Tensor
         softmax.input = torch.where(edges.to(scores.device) & is_open, scaled, scores)
         return
     # The kernel keeps its scores to itself, but adds a mask of numbers to them.
-    kernel = operation(inside(module), "scaled_dot_product_attention")
-    (queries, keys, values), options = kernel.inputs
-    scores = grouped_product(queries, keys.mT) * (options["scale"] or keys.shape[3] ** -0.5)
+    kernel = Kernel(module, heads)
+    scores = grouped_product(kernel.queries, kernel.keys.mT) * kernel.scale
     added = scores * (torch.as_tensor(factor).to(scores) - 1) * edges.to(scores.device)
-    mask = masked(added, visible(options, queries, keys, slice(None))).to(queries.dtype)
-    kernel.inputs = (queries, keys, values), {**options, "attn_mask": mask, "is_causal": False}
+    kernel.put_mask(masked(added, kernel.whole_mask()).to(kernel.queries.dtype))
 
 
 def masked(scores: Tensor, mask: Tensor) -> Tensor:
@@ -105,59 +154,42 @@ def masked(scores: Tensor, mask: Tensor) -> Tensor:
     return scores.add_(mask) if mask.is_floating_point() else scores.masked_fill_(~mask, -torch.inf)
 
 
-def cut_in_mask(module: Any, edges: Tensor) -> None:
-    """The same as `cut`, for a pass that was given a whole mask. Only the layer's input then
-    crosses a sandbox's socket, which is a third of its queries, keys and values."""
-    edges = edges[:, None] if edges.ndim == 3 else edges
-    arguments, options = module.inputs
-    mask = options["attention_mask"]
-    mask = torch.where(edges.to(mask.device), mask.is_floating_point() and -torch.inf, mask)
-    module.inputs = arguments, {**options, "attention_mask": mask}
-
-
-def visible(options: dict[str, Any], queries: Tensor, keys: Tensor, rows: Any) -> Tensor:
-    """The kernel's mask, (batch, 1 or head, query, key). It has none where causality will do."""
-    if options["attn_mask"] is not None:
-        return options["attn_mask"][:, :, rows].to(queries.device)
-    index = torch.arange(keys.shape[2], device=queries.device)
-    causal = index <= index[-queries.shape[2] :][rows, None]
-    return causal.expand(len(queries), 1, -1, -1)
-
-
 class Attention:
     """Made when the model reaches a layer's attention. `weights` and `values` stay usable later."""
 
-    def __init__(self, module: Any, eager: bool, layer: int | None = None) -> None:
+    def __init__(self, module: Any, eager: bool, heads: int, layer: int) -> None:
         self.eager, self.layer = eager, layer
         if eager:
-            self.kernel = operation(inside(module), "matmul")
-            (self.probabilities, self.value_states), _ = self.kernel.inputs
+            self.call = operation(inside(module), "matmul")
+            (self.probabilities, self.value_states), _ = self.call.inputs
         else:
-            self.kernel = operation(inside(module), "scaled_dot_product_attention")
-            (self.queries, self.keys, self.value_states), self.options = self.kernel.inputs
-        self.heads = (self.probabilities if eager else self.queries).shape[1]
+            self.kernel = Kernel(module, heads)
+            self.call, self.value_states = self.kernel.call, self.kernel.values
+        self.heads, self.width = (self.probabilities if eager else self.kernel.queries).shape[1:3]
 
     @property
     def output(self) -> Tensor:
         """What the heads have gathered, before W_O: (batch, head, query, d_head)."""
-        return self.kernel.output
+        output = self.call.output
+        if output.shape[1] != self.heads:  # see `Kernel`
+            self.output = output = output.reshape(len(output), self.heads, 1, -1)
+        return output
 
     @output.setter
     def output(self, value: Tensor) -> None:
-        self.kernel.output = value
+        self.call.output = value
 
     def weights(self, row: int, queries: slice | Tensor) -> Tensor:
         """A[head, query, key] of one row, in float32."""
-        rows, _, width, _ = (self.probabilities if self.eager else self.queries).shape
         alone = copy.copy(self)
         if self.eager:
             alone.probabilities = self.probabilities[row, None]
         else:
-            alone.queries, alone.keys = self.queries[row, None], self.keys[row, None]
-            if (mask := self.options["attn_mask"]) is not None:
-                mask = mask.expand(rows, -1, -1, -1)[row, None]
-                alone.options = {**self.options, "attn_mask": mask}
-        return alone.weights_of(torch.arange(width)[None, queries])[0]
+            alone.kernel = kernel = copy.copy(self.kernel)
+            if kernel.mask is not None:
+                kernel.mask = kernel.mask.expand(len(kernel.keys), -1, -1, -1)[row, None]
+            kernel.queries, kernel.keys = kernel.queries[row, None], kernel.keys[row, None]
+        return alone.weights_of(torch.arange(self.width)[None, queries])[0]
 
     def picked(self, states: Tensor, queries: Tensor) -> Tensor:
         """From (row, head, query, ...), the queries that `queries` (row, query) names."""
@@ -168,29 +200,26 @@ class Attention:
         """A[row, head, query, key] for some queries of every row, in float32."""
         if self.eager:
             return self.picked(self.probabilities, queries).float()
-        scores = grouped_product(self.picked(self.queries, queries), self.keys.detach().mT)
-        scores *= self.options["scale"] or self.keys.shape[3] ** -0.5
-        if (mask := self.options["attn_mask"]) is not None:
-            allowed = self.picked(mask.to(scores.device), queries)
-        else:
-            keys = torch.arange(self.keys.shape[2], device=scores.device)
-            before = len(keys) - self.queries.shape[2]
-            allowed = keys <= before + queries.to(scores.device)[:, None, :, None]
-        return masked(scores, allowed).softmax(-1)
+        kernel = self.kernel
+        scores = grouped_product(self.picked(kernel.queries, queries), kernel.keys.detach().mT)
+        scores *= kernel.scale
+        return masked(scores, kernel.visible(queries)).softmax(-1)
 
     def remove(self, edges: Tensor) -> None:
         """Set the weights on `edges`, booleans (row, head, query, key), to zero after the softmax.
         The other weights stay as they are."""
-        gathered = self.output.to(torch.float32, copy=True)
-        rows, _, width, _ = gathered.shape
-        every = torch.arange(width, device=gathered.device).expand(rows, -1)
-        for first in range(0, width, CHUNK):
+        output = self.output
+        # A change in place spares a sandbox one copy, but autograd needs the old numbers.
+        gathered = output.clone() if output.requires_grad else output
+        every = torch.arange(self.width, device=gathered.device).expand(len(gathered), -1)
+        for first in range(0, self.width, CHUNK):
             some = slice(first, first + CHUNK)
             weights = self.weights_of(every[:, some])
             removed = weights * edges[:, :, some].to(weights.device)
             lost = grouped_product(removed, self.value_states.detach())
             gathered[:, :, some] -= lost.to(gathered.device)
-        self.output = gathered.to(self.value_states.dtype)
+        if gathered is not output:
+            self.output = gathered
 
     def values(self, row: int) -> Tensor:
         """v[head, key, d_head] of one row, in float32."""

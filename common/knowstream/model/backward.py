@@ -1,4 +1,4 @@
-"""Gradients through a long prompt, a piece at a time. Travels to the server.
+"""Gradients through long prompts, a piece at a time. Travels to the server.
 
 Autograd keeps every activation of a pass. So a long prompt is first read without gradients, and its
 pieces are then traced from the last to the first. A piece affects the loss only through its keys
@@ -8,7 +8,10 @@ and values, whose gradients the later pieces have added up by then. The result i
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import TYPE_CHECKING
+
+from knowstream.model.past import without_last
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,26 +21,26 @@ if TYPE_CHECKING:
 
 
 class Backward:
-    """Yields batches: one, unless there is a single long sequence. The trace of each ends with
-    `loss` or `pass_on`, and then `in_trace`. The first holds the last `scored` tokens."""
+    """Yields batches: one, unless the sequences are long. The trace of each ends with `loss` or
+    `pass_on`, and then `in_trace`. The first holds the last `scored` tokens."""
 
     def __init__(self, model: Model, past: Past, sequences: list[list[int]], scored: int) -> None:
         self.model, self.past, self.sequences = model, past, sequences
-        *earlier, last = model.stops(past, sequences)
-        self.stops = [stop for stop in earlier if stop <= last - scored] + [last]
+        self.stops = [left for left in model.stops(past, sequences) if left >= scored] + [0]
         self.inputs: list[Tensor] = []  # the keys and values before this piece
         self.owed: list[Tensor] = []  # the gradient at each of them, from the later pieces
         self.objective: list[Tensor] = []
 
     def __iter__(self) -> Iterator[Continuation]:
         if len(self.stops) > 1:
-            read = self.model.extend_by_pieces(self.past, [self.sequences[0][: self.stops[-2]]])
-            for start, stop in zip(self.stops[-2::-1], self.stops[:0:-1], strict=True):
-                past = read.first(start)
+            unread = self.stops[-2]
+            read = self.model.extend_by_pieces(self.past, without_last(self.sequences, unread))
+            for before, after in reversed([*pairwise(self.stops)]):
+                past = read.without_last(before - unread)
                 self.inputs = [states.requires_grad_() for pair in past.layers for states in pair]
-                yield past.then([self.sequences[0][:stop]])
+                yield past.then(without_last(self.sequences, after))
         self.inputs = []
-        yield self.past.then([ids[: self.stops[0]] for ids in self.sequences])
+        yield self.past.then(without_last(self.sequences, self.stops[0]))
 
     @property
     def at_end(self) -> bool:
@@ -47,9 +50,9 @@ class Backward:
     def loss(self, value: Tensor) -> None:
         self.objective = [value]
 
-    def pass_on(self) -> None:
-        cache = self.model.net.output.past_key_values
-        states = [part for layer in cache.layers for part in (layer.keys, layer.values)]
+    def pass_on(self, piece: Continuation) -> None:
+        after = piece.absorbed(self.model.net.output.past_key_values)
+        states = [part for pair in after.layers for part in pair]
         self.objective = [(part * grad).sum() for part, grad in zip(states, self.owed, strict=True)]
 
     def in_trace(self, states: list[Tensor]) -> tuple[Tensor, ...]:

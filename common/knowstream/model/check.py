@@ -12,6 +12,7 @@ from knowstream.model.fork import Fork, branch
 from knowstream.model.generate import respond
 from knowstream.model.generate_whole import generate_whole
 from knowstream.model.memory import is_out_of_memory
+from knowstream.model.mistakes import OTHER_GPUS, WHOLE_ATTENTION
 from knowstream.model.past import NoPast
 from knowstream.model.tokens import Tokens
 from knowstream.model.traced import Model
@@ -20,18 +21,90 @@ from knowstream.model.tree import Tree
 PROBE = [11, 23, 5, 17, 29, 7]  # any tokens will do
 CHECKED_TOKENS = 4
 BEYOND_WINDOW = 64  # the tokens by which the long probe outgrows the window
-SPLIT_HEADS = "tensor parallelism"
 Pair = tuple[str, Tensor, Tensor]  # what is wrong unless the two tensors agree
 
 
-def parts_of(model: Model, layer: int, attention: Attention, pairs: list[Pair]) -> Tensor:
-    """Inside a trace: what attention and MLP add in a layer. Its attention joins `pairs`."""
+def self_check(model: Model) -> str | None:
+    """Why knowstream would misread this model, or None. It runs the code that measures, and first
+    notes in `model` how the model is run."""
+    pairs: list[Pair] = []
+    try:
+        survey(model, pairs)
+        states = check_layers(model, pairs)
+        check_fast_way(model, pairs, states)
+        fault = disagreement(pairs, model.precision)
+    except Exception as error:  # an unforeseen architecture can fail in any way
+        model.precision = ""
+        if is_out_of_memory(error):
+            raise
+        return f"tracing it failed with {type(error).__name__}: {error}"
+    if fault:
+        model.precision = ""
+    return fault
+
+
+def survey(model: Model, pairs: list[Pair]) -> None:
+    """Find the model's precision and devices, and what a trace can reach in it."""
+    model.lacks, model.first_gpu.layers = set(), set()
+    states: list[Tensor] = []
+    with model.trace(NoPast(1).then([PROBE])):
+        states.append(model.embedding.output)
+        for layer in range(model.layers):
+            attention = model.attention(layer)
+            if attention.heads != model.heads:
+                model.lacks.add(WHOLE_ATTENTION)
+                break
+            pairs.append(rebuilt(model, attention))
+            states.append(attention.value_states)
+            if pairs[-1][2].device != attention.value_states.device:
+                model.first_gpu.layers.add(layer)
+        states.append(model.norm.output)
+        if model.first_gpu.layers:
+            model.first_gpu.look_for_terms()
+    if model.first_gpu.layers and not model.first_gpu.has_terms:
+        model.lacks.add(OTHER_GPUS)
+    devices = {state.device for state in states}
+    model.home = devices.pop() if len(devices) == 1 else torch.device("cpu")
+    model.precision = str(states[0].dtype).removeprefix("torch.")
+    key_heads = getattr(model.config, "num_key_value_heads", None) or model.heads
+    is_grouped = key_heads < model.heads and model.sees_all_heads
+    model.shares_keys = is_grouped and not model.eager and states[0].device.type == "cpu"
+
+
+def rebuilt(model: Model, attention: Attention) -> Pair:
+    """Inside a trace: the weights that we rebuild must give what the first row's heads gather."""
     heads = attention.gather(attention.weights(0, slice(None)), 0)
-    projected = model.projections[layer].output
-    rebuilt = model.projections[layer](heads.transpose(0, 1).flatten(1).to(projected))
-    pairs.append(("rebuilt attention is not the layer's", rebuilt, projected[0]))
+    gathered = model.projections[attention.layer].input[0]
+    return "rebuilt attention is not the layer's", heads.transpose(0, 1).flatten(1), gathered
+
+
+def check_layers(model: Model, pairs: list[Pair]) -> list[Tensor]:
+    """Attention and MLP must add up to each block, and the lens must give the logits. Returns each
+    block's output, and then the final norm's."""
+    states: list[Tensor] = []
+    with model.net.trace(**NoPast(1).then([PROBE]).inputs()):
+        for layer in range(model.layers):
+            model.first_gpu.begin()
+            is_reached = OTHER_GPUS not in model.lacks or layer not in model.first_gpu.layers
+            added = added_by(model, layer) if is_reached else None
+            model.first_gpu.prepare(layer, "residual")
+            output = model.components["residual"][layer].output
+            model.blocks_return_tuples = isinstance(output, tuple)
+            output = output[0] if model.blocks_return_tuples else output
+            if states and added is not None:
+                total = added + states[-1].to(added)
+                pairs.append(("attention and MLP do not add up to the block", total, output))
+            states.append(output)
+        states.append(model.norm(states[-1]))
+        lens = model.unembed(states[-1])
+        pairs.append(("the lens does not give its logits", lens, model.net.output.logits))
+    return states
+
+
+def added_by(model: Model, layer: int) -> Tensor:
+    """Inside a trace: what attention and MLP add in a layer."""
     added = model.output("attention", layer).float()
-    if model.neurons and model.neurons[layer].output.shape[:-1] != (1, len(PROBE)):
+    if model.neurons and model.activations[layer].output.shape[:-1] != (1, len(PROBE)):
         raise ValueError("its MLP does not have one activation per token and neuron")
     mlp = model.output("mlp", layer)
     if mlp.shape != added.shape or added.shape[:-1] != (1, len(PROBE)):
@@ -40,75 +113,55 @@ def parts_of(model: Model, layer: int, attention: Attention, pairs: list[Pair]) 
     return added * getattr(model.config, "residual_multiplier", 1)  # Granite
 
 
-def self_check(model: Model) -> str | None:
-    """Why knowstream would misread this model, or None. Also notes the precision that it runs in.
+def check_fast_way(model: Model, pairs: list[Pair], states: list[Tensor]) -> None:
+    """Packing branches into one row may change nothing. Where the job uses a cache, nor may a
+    cached prefix, skipping layers, or a pass of a single token."""
+    final, last = states[-1], len(PROBE) - 1
+    packed: Fork | Tree = Tree(model, [(PROBE, 3), (PROBE, 1)])
+    if model.caches:
+        past = model.read([PROBE[:3]])
+        with model.trace(past.then([PROBE])):
+            pairs.append(("a cached prefix changes it", model.norm.output, final[:, 3:]))
+        if model.layers > 1:
+            with model.trace(NoPast(1).then([PROBE])):
+                model.resume(model.layers - 2, states[-3])
+                pairs.append(("skipping its lower layers changes it", model.norm.output, final))
+        past = model.extend(past, [PROBE[:last]])
+        packed = Fork(model, past, [[branch(past, 0, PROBE, at) for at in (3, 1)]])
+        single = Fork(model, past, [[branch(past, 0, PROBE, last)]])
+        with model.trace(single):
+            list(model.walk())
+            expected = model.logprob(final[:, last], model.index(PROBE[:1]))
+            score = model.score(single, [PROBE[:1]])
+            pairs.append(("a pass of one token changes its score", score, expected))
+        check_cuts(model, pairs, single)
+    apart = torch.cat([final[:, 3:], final[:, 1:]], 1)
+    with model.trace(packed):
+        list(model.walk())
+        pairs.append(
+            ("packing branches changes it", model.norm.output[:, -apart.shape[1] :], apart)
+        )
+    check_cuts(model, pairs, packed)
 
-    In every layer, rebuilt attention must give the attention's output, and attention and MLP must
-    add up to the block's. The lens must give the logits, and packing branches into one row
-    may change nothing. Where the job uses a cache, nor may a cached prefix or skipping layers.
-    """
-    pairs: list[Pair] = []
-    seen: list[Tensor] = []
-    lower: list[Tensor] = []
-    devices: set[torch.device] = set()
-    try:
-        with model.net.trace(**NoPast(1).then([PROBE]).inputs()):
-            seen.append(model.embedding.output)
-            residual = None
-            for layer in range(model.layers):
-                attention = model.attention(layer)
-                if attention.heads != model.heads:
-                    part = f"{attention.heads} of a layer's {model.heads} heads"
-                    raise ValueError(f"a trace sees {part}, as under {SPLIT_HEADS}")
-                # ndif 0.1.2 moves whatever a trace reads to the first GPU, and a layer on another
-                # one survives that only for some values. So a remote job reads only those there.
-                whole = model.caches or attention.value_states.device == seen[0].device
-                added = parts_of(model, layer, attention, pairs) if whole else None
-                output = model.components["residual"][layer].output
-                model.blocks_return_tuples = isinstance(output, tuple)
-                output = output[0] if model.blocks_return_tuples else output
-                if residual is not None and added is not None:
-                    total = added + residual.to(added)
-                    pairs.append(("attention and MLP do not add up to the block", total, output))
-                below, residual = residual, output
-                devices.add(attention.value_states.device)
-            seen.append(model.norm(residual))
-            lower.extend([] if below is None else [below])
-            lens = model.unembed(seen[1])
-            pairs.append(("the lens does not give its logits", lens, model.net.output.logits))
-        devices |= {state.device for state in seen}
-        model.home = devices.pop() if len(devices) == 1 else torch.device("cpu")
-        key_heads = getattr(model.config, "num_key_value_heads", None) or model.heads
-        grouped = key_heads < model.heads
-        model.shares_keys = grouped and not model.eager and seen[0].device.type == "cpu"
-        apart = torch.cat([seen[1][:, 3:], seen[1][:, 1:]], 1)
-        packed: Fork | Tree = Tree(model, [(PROBE, 3), (PROBE, 1)])
-        if model.caches:
-            past = model.read([PROBE[:3]])
-            with model.trace(past.then([PROBE])):
-                pairs.append(("a cached prefix changes it", model.norm.output, seen[1][:, 3:]))
-            for below in lower:  # the last layer's input
-                with model.trace(NoPast(1).then([PROBE])):
-                    model.resume(model.layers - 2, below)
-                    pairs.append(
-                        ("skipping its lower layers changes it", model.norm.output, seen[1])
-                    )
-            packed = Fork(model, past, [[branch(past, 0, PROBE, at) for at in (3, 1)]])
-        with model.trace(packed):
-            for layer in model.walk():
-                if layer == 0:
-                    model.cut(layer, torch.zeros_like(packed.mask, dtype=torch.bool))
-            branches = model.norm.output[:, -apart.shape[1] :]
-            pairs.append(("packing branches changes it", branches, apart))
-    except Exception as error:  # an unforeseen architecture can fail in any way
-        if is_out_of_memory(error):
-            raise
-        return f"tracing it failed with {type(error).__name__}: {error}"
-    precision = str(seen[0].dtype).removeprefix("torch.")
-    if fault := disagreement(pairs, precision):
-        return fault
-    model.precision = precision
-    return None
+
+def check_cuts(model: Model, pairs: list[Pair], batch: Fork | Tree) -> None:
+    """One head's edge to the first token is cut: in the first layer, and from inside the attention
+    function in the last. The heads must then gather what our weights say, with none on it."""
+    if not model.sees_all_heads:
+        return
+    edges = torch.zeros(1, model.heads, *batch.mask.shape[2:], dtype=torch.bool)
+    edges[0, -1, -1, 0] = True
+    with model.trace(batch):
+        for layer in model.walk():
+            if layer == model.layers - 1:
+                model.enter(layer)
+            elif layer:
+                continue
+            model.cut(layer, edges)
+            attention = model.attention(layer)
+            pairs.append(rebuilt(model, attention))
+            is_cut = attention.weights(0, slice(None))[-1, -1, 0] == 0
+            pairs.append(("an edge that was cut still has attention", is_cut, torch.ones(())))
 
 
 def tolerance(precision: str) -> float:
@@ -176,12 +229,19 @@ def keys_seen(mask: Tensor | None, length: int) -> int:
 def check_generation(model: Model) -> str | None:
     """In a padded batch, each token that we generate must be the model's likeliest, as a plain
     pass over that prompt alone gives it. Rounding may tip a near tie."""
+    pairs: list[Pair] = []
+
+    def read_attention() -> None:
+        """Without a cache of ours, only a step of generation is a pass of a single token."""
+        if model.sees_all_heads:
+            pairs.append(rebuilt(model, model.attention(0)))
+
     cases = [Tokens(("", "", str(length)), probe(model, length)) for length in (3, 14)]
     ends, model.line_ends = model.line_ends, model.line_ends[:1]  # go on after a line break
     try:
         lines = [row["tokens"] for row in respond(model, cases, [], CHECKED_TOKENS)]
         if not model.caches:  # there, lines that are steered take another way than free ones
-            steered = generate_whole(model, cases, CHECKED_TOKENS, lambda: None)
+            steered = generate_whole(model, cases, CHECKED_TOKENS, read_attention)
             lines += [line.response for line in steered]
     finally:
         model.line_ends = ends
@@ -193,7 +253,7 @@ def check_generation(model: Model) -> str | None:
         best, chosen = plain[0].amax(1), plain[0][range(len(line)), line]
         if (best - chosen > tolerance(model.precision) * (best - plain[0].mean(1))).any():
             return "in a padded batch it does not generate what it generates alone"
-    return None
+    return disagreement(pairs[1:], model.precision)  # The first has queries that are padding.
 
 
 def further_checks(model: Model, checks: dict[str, int]) -> str | None:

@@ -4,20 +4,12 @@ from __future__ import annotations
 
 import re
 
-from knowstream.model.check import SPLIT_HEADS
-
 SERVER_RULES = re.compile(
     r"sandbox|whitelist|not allowed|not permitted|refused|ImportError|ModuleNotFound|Permission"
 )
 
 
 def explained(fault: str, host: str | None) -> str:
-    if SPLIT_HEADS in fault:
-        return (
-            f"{host or 'This process'} divides this model's heads between GPUs ({SPLIT_HEADS}), "
-            "so a trace cannot see all of its attention. The model is not at fault. Use a "
-            "deployment that divides it by layers, as --device auto does."
-        )
     if host and SERVER_RULES.search(fault):
         return (
             f"The rules of {host} forbid something that knowstream's self-check does "

@@ -1,7 +1,7 @@
 """Compare a batch's results from the fast way with the slow way's. Travels to the server.
 
 Two right results still differ by rounding. To learn by how much, the slow way runs again with a
-tiny jitter on the embeddings, after which every later number is rounded anew.
+jitter.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from knowstream.model.jitter import with_jitter
 from knowstream.model.memory import is_out_of_memory
 from knowstream.model.mistakes import Unproven
 from knowstream.model.passes import Passes, grouped
@@ -40,10 +41,9 @@ def compare(fast: Passes, proof: Proof, method: dict[str, Any]) -> None:
                 if proof.fits(result.variant.length):
                     slow.compare(result)
                     compared |= chosen[result]
-            if fast.model.precision != "float32" and slow.roundings:
+            if fast.model.precision != "float32" and slow.length:
                 of_experiment = [r for r in every if r.variant.experiment == experiment]
                 slow.refuse_missed_changes(untouched(of_experiment))
-                proof.rounding.setdefault(experiment, root_mean_square(torch.cat(slow.roundings)))
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -58,18 +58,14 @@ class SlowWay:
         self.fast = fast
         self.method = method
         self.length = 0  # of the latest prompt
-        self.roundings: list[Tensor] = []  # how far a jitter has moved each result's numbers
 
     def run(self, variant: Variant, name: Any, jitter: int | None = None) -> dict[Any, Any]:
         self.length = variant.length
         model = self.fast.model
         passes = SlowPasses(model, variant, name, **self.method)
         passes.prompts = self.fast.prompts  # so that a corruption is not drawn anew
-        model.jitter = jitter
-        try:
-            return passes.run().by_variant()[variant]
-        finally:
-            model.jitter = None
+        results = passes.run() if jitter is None else with_jitter(model, passes.run, jitter)
+        return results.by_variant()[variant]
 
     def compare(self, result: Result) -> None:
         variant, name = result.variant, result.name
@@ -77,10 +73,10 @@ class SlowWay:
         ours, theirs = side_by_side(result.named, expected, name)
         gap = relative_gap(ours, theirs)
         is_exact = self.fast.model.precision == "float32"
-        if gap <= EQUAL and is_exact:
+        if gap <= EQUAL:
             return
         # A GPU adds gradients up in any order, so in 16 bits those differ from run to run.
-        if gap > EQUAL and (is_exact or not (self.fast.gradients or self.fast.first_order)):
+        if is_exact or not (self.fast.gradients or self.fast.first_order):
             again = side_by_side(self.run(variant, name), expected, name)
             if relative_gap(*again) > EQUAL:
                 raise Unproven("The trace gives other numbers each time, so it cannot be checked.")
@@ -88,9 +84,7 @@ class SlowWay:
             jittered, unjittered = side_by_side(self.run(variant, name, seed), expected, name)
             if jittered.shape != unjittered.shape:
                 continue
-            if seed == 0:
-                self.roundings.append(jittered - unjittered)
-            if gap <= max(TIMES_THE_ROUNDING * relative_gap(jittered, unjittered), EQUAL):
+            if gap <= TIMES_THE_ROUNDING * relative_gap(jittered, unjittered):
                 return
         raise Unproven(f"{DIFFERS} than a variant gives alone: {difference(ours, theirs, result)}.")
 

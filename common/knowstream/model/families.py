@@ -138,5 +138,6 @@ def find_parts(net: Any) -> dict[str, Any]:
     return {
         "blocks": blocks,
         **{name: net.get(paths[name]) for name in IN_ROOT},
+        "mlp": [b.get(layout.activation.rpartition(".")[0]) for b in blocks if layout.activation],
         **{name: [b.get(paths[name]) for b in blocks if paths[name]] for name in IN_BLOCK},
     }

@@ -183,7 +183,7 @@ def write(
     without them, from the past that is then returned."""
     import torch
 
-    past, pasts, model.beyond, model.in_tree = batch.past, [], {}, False
+    past, pasts, model.beyond, model.has_mask = batch.past, [], {}, False
     with model.net.generate(
         input_ids=torch.nn.functional.pad(batch.ids, (past.width, 0)),  # the past is not read again
         attention_mask=batch.mask,

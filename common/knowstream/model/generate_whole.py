@@ -31,7 +31,7 @@ def generate_whole(
     """Each case's finished line. `during` is called at every step, the first of which reads the
     whole prompts. `mix` changes the unfinished lines' logits."""
     lines = [model.line(case, max_new_tokens) for case in cases]
-    model.beyond, model.in_tree = {}, False
+    model.beyond, model.has_mask = {}, False
     free = [row for row, case in enumerate(cases) if case.runs is None and not (during or mix)]
     if free:  # nothing has to cross a sandbox's socket until these are done
         arguments, written = whole_prompts(model, [cases[r] for r in free], max_new_tokens), []

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from knowstream.model.check import further_checks, has_gradients, self_check
-from knowstream.model.mistakes import Unproven, advice_on, place_of
+from knowstream.model.mistakes import Lacking, Unproven, advice_on, place_of
 from knowstream.model.sandbox import is_in_sandbox, raising_after_the_pass
 from knowstream.model.traced import Model
 
@@ -18,6 +18,7 @@ def work(model: Model, job: dict[str, Any]) -> dict[str, Any]:
     if not model.precision and (fault := self_check(model)):
         return {"fault": fault}
     result: dict[str, Any] = {"precision": model.precision, "done": []}
+    result["lacks"] = sorted(model.lacks)
     result["rows"] = [*job.get("rows", [])]
     if job["precision"] not in (None, model.precision):
         return result
@@ -41,6 +42,8 @@ def work(model: Model, job: dict[str, Any]) -> dict[str, Any]:
             slowest = max(slowest, now - before)
             if now - started + slowest > job["seconds"]:
                 break
+    except Lacking as error:
+        result["lacking"] = str(error)
     except Unproven as error:
         result["unproven"] = f"{place_of(error)}{error}"
     except Exception as error:

@@ -6,14 +6,14 @@ that works through batches until its time is nearly up, and returns the rows so 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import nnsight
 
-from knowstream.errors import NoGradients, NoNeurons, UserError, gist, progress, warn
+from knowstream.errors import LACKS, CannotRun, NoGradients, UserError, gist, progress, warn
 from knowstream.hashing import digest
 from knowstream.model.check import BEYOND_WINDOW, reach
 from knowstream.model.check_advice import explained
@@ -27,7 +27,7 @@ from knowstream.model.portions import Portions
 from knowstream.model.proof import Proof
 from knowstream.model.remote import JobFailed, JobTimedOut, Server
 from knowstream.model.tokens import Tokens
-from knowstream.model.traced import NO_NEURONS, PADDING_PER_PASS, PIECE, Model
+from knowstream.model.traced import PADDING_PER_PASS, Model
 
 Row = dict[str, Any]
 Item = tuple[Tokens, list[Row]]  # a case, and the experiments (cells) to measure on it
@@ -65,6 +65,9 @@ class Task:
     size: Callable[[Tokens, list[Row]], int] | None = None  # a case's share of --batch-tokens
     # A batch's passes, and the tokens that one case sends through the whole model.
     cost: Callable[[Tokens, list[Row]], tuple[int, float]] = one_pass
+    # To price a sandbox: a case's `Workload.handed`, and the attributes that the code names.
+    handed: Callable[[Tokens], float] = lambda case: 0
+    names: Collection[str] = ()
     rounds: int = 1  # a batch may hold this many times --batch-tokens, to be run in turns
     code: str = ""  # a hash of the script's code and data, by which a stored remote job is known
     in_portions: bool = False  # whether a case's variants may be divided between batches
@@ -109,7 +112,6 @@ def pack(
 
     A batch ends at its budget of memory or of work, or where padding would cost more than the
     passes of another batch, at `per_pass` tokens each.
-    A long case stays alone, to be read in pieces.
     """
     batches: list[tuple[list[Tokens], list[Row]]] = []
     tokens, padding, load, rounds = 0, 0, 0.0, task.rounds if task else 1
@@ -121,8 +123,7 @@ def pack(
         fits &= load + more <= WORK_PER_BATCH * batch_tokens
         # Over that many rounds, the cases and the spread of their lengths both grow so much.
         fits &= len(cases) * share - tokens <= padding * rounds**2
-        short = fits and max(size(case), size(cases[0]) if cases else 0) <= PIECE
-        if cases and short and cases[0].form == case.form and same == cells:
+        if cases and fits and cases[0].form == case.form and same == cells:
             cases.append(case)
             tokens, load = tokens + share, load + more
         else:
@@ -280,8 +281,6 @@ class Runner:
             except JobTimedOut:
                 lack, fix = "time", "Ask for fewer experiments at a time"
             except Exception as error:
-                if NO_NEURONS in str(error):
-                    raise NoNeurons from None
                 if not is_out_of_memory(error):
                     if task.slowly and (cause := failure_in_trace(error)):
                         return {"done": [], "unproven": f"The fast way fails with {cause}."}
@@ -333,6 +332,9 @@ class Runner:
     def accept(self, task: Task, result: dict[str, Any]) -> dict[str, Any]:
         self.precision = self.precision or result.get("precision")
         self.model.checked.update(result.get("checked", ()))
+        for lack in {*result.get("lacks", ())} - self.model.told - {result.get("lacking")}:
+            warn(LACKS[lack])
+        self.model.told.update(result.get("lacks", ()))
         if task.proof and "findings" in result:
             task.proof.take_in(result["findings"])
         if result.get("done"):
@@ -342,6 +344,8 @@ class Runner:
             self.server.forget(task.name)
         if "unproven" in result:
             return result
+        if "lacking" in result:
+            raise CannotRun(result["lacking"])
         if "mistake" in result:
             raise UserError(result["mistake"])
         if "fault" in result:

@@ -29,6 +29,14 @@ KNOWN = {
     ),
 }
 NOT_THE_USERS = ("knowstream/model/", "site-packages", "dist-packages")  # parts of file names
+# What a trace can lack, in words that follow "no". errors.py has the message for each.
+NEURONS = "neurons"
+WHOLE_ATTENTION = "view of all heads"
+OTHER_GPUS = "access to the layers on other GPUs"
+
+
+class Lacking(RuntimeError):
+    """The model or its server lacks something that a trace needs, and the message names it."""
 
 
 class Mistake(RuntimeError):

@@ -24,7 +24,7 @@ from knowstream.model.sweep import BASELINE, Sweep, longest_first
 from knowstream.model.tokens import Tokens
 from knowstream.model.trace_batch import Batch, Place
 from knowstream.model.trace_results import DONOR, WRITTEN, TraceResults
-from knowstream.model.traced import PIECE, Model
+from knowstream.model.traced import PIECE, Model, alike_in_length
 from knowstream.model.variant import Variant
 from knowstream.model.variant_views import VariantView, refuse_partial_reads
 
@@ -177,17 +177,16 @@ class Passes:
         return Batch(self.model, tokens, places)
 
     def read(self, variants: list[Variant]) -> None:
-        """Variants without windows. If results add up, a long prompt is traced piece by piece."""
+        """Variants without windows. If results add up, long prompts are traced piece by piece."""
         (whole, row_of), rows = self.past(variants, min), self.rows_of(variants)
-        long = self.additive and max(v.length for v in variants) > min(self.budget, PIECE)
-        for some in [[row] for row in rows] if long else [rows]:
+        for some in self.read_together(rows, whole, row_of):
             past = whole.rows([row_of[same[0].case] for same in some])
             sequences = [self.ids(same[0]) for same in some]
             pieces: Iterable[Continuation] = [past.then(sequences)]
             backward = None
             if self.gradients:
-                scored = len(some[0][0].answer) if self.additive else len(sequences[0])
-                pieces = backward = Backward(self.model, past, sequences, scored)
+                scored = [same[0].answer for same in some] if self.additive else sequences
+                pieces = backward = Backward(self.model, past, sequences, max(1, *map(len, scored)))
             elif self.additive:
                 pieces = self.model.pieces(past, sequences)
             for piece in pieces:
@@ -196,6 +195,20 @@ class Passes:
                 if piece.followed or (backward and not backward.at_end):
                     batch.answers = None  # only the last piece holds them
                 self.results.add(batch.members, BASELINE, self.traced(batch), batch.traits)
+
+    def read_together(
+        self, rows: list[list[Variant]], past: Past, row_of: dict[Tokens, int]
+    ) -> Iterator[list[list[Variant]]]:
+        """The rows by pass. Those in pieces are alike in length, and their keys fit the budget."""
+        longest = max(same[0].length for same in rows)
+        if not self.additive or longest <= self.model.piece:
+            yield rows
+            return
+        left = [self.ids(same[0])[past.lengths[row_of[same[0].case]] :] for same in rows]
+        fitting = max(self.budget // longest, 1)
+        for alike in alike_in_length(left, self.model.padding_per_pass):
+            for first in range(0, len(alike), fitting):
+                yield [rows[row] for row in alike[first : first + fitting]]
 
     def record(
         self, batch: Batch, components: set[str], keep: Callable, layers: Container | None = None

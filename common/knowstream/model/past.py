@@ -36,6 +36,10 @@ def taken(layers: Layers, rows: Tensor, slots: Tensor) -> Layers:
     return [(take(keys), take(values)) for keys, values in layers]
 
 
+def without_last(sequences: list[list[int]], count: int) -> list[list[int]]:
+    return [ids[: len(ids) - count] for ids in sequences]
+
+
 def joined(pasts: list[Past], rows: list[list[int]]) -> Past:
     """One past, in which each of these takes the given rows."""
     lengths = [0] * sum(map(len, rows))
@@ -86,10 +90,11 @@ class Past:
         rows = [*range(len(self.lengths) + len(other.lengths))]
         return joined([self, other], [rows[: len(self.lengths)], rows[len(self.lengths) :]])
 
-    def first(self, length: int) -> Past:
-        """The first tokens of a past that has one row. Nothing is copied."""
-        layers = [(keys[:, :, :length], values[:, :, :length]) for keys, values in self.layers]
-        return Past(layers, [length])
+    def without_last(self, count: int) -> Past:
+        """The past before each row's last tokens. Nothing is copied."""
+        width = self.width - count
+        layers = [(keys[:, :, :width], values[:, :, :width]) for keys, values in self.layers]
+        return Past(layers, [length - count for length in self.lengths])
 
     def gathered(self, rows: list[int], slots: list[list[int]]) -> Past:
         """These keys of these rows. The padding is on the right, and for the caller to mask."""

@@ -31,8 +31,6 @@ def mark_of(experiment: str, trait: str) -> Mark:
 class Proof:
     def __init__(self) -> None:
         self.compared: set[Mark] = set()  # what has been equal to the slow way's result
-        # In 16 bits: by experiment, how far rounding alone moves a result, in its own unit.
-        self.rounding: dict[str, float] = {}
         self.too_long = 0  # the length of a prompt that did not fit in memory when it was whole
         self.why_slow = ""  # set once the trace has gone on the slow way
 
@@ -47,9 +45,8 @@ class Proof:
     def findings(self) -> dict[str, Any]:
         """What a job sends back."""
         compared = sorted(self.compared)
-        return {"compared": compared, "rounding": self.rounding, "too_long": self.too_long}
+        return {"compared": compared, "too_long": self.too_long}
 
     def take_in(self, findings: dict[str, Any]) -> None:
         self.compared.update(findings["compared"])
-        self.rounding.update(findings["rounding"])
         self.too_long = findings["too_long"]

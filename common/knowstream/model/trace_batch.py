@@ -34,7 +34,6 @@ class Batch:
         self.component = self.members[0].component
         # For `Model.trace` and `Model.score`:
         self.ids, self.inputs, self.beyond = tokens.ids, tokens.inputs, tokens.beyond
-        self.is_tree = isinstance(tokens, Tree)
         self.logits_to_keep: slice | int = slice(0)
         self.answers: list[list[int]] | None = [variant.answer for variant in places]
         self.ends = [(row, keys[-1] - tokens.past.width + 1) for row, keys in places.values()]
@@ -115,9 +114,9 @@ class Batch:
             if layer in self.window:
                 yield layer
             self.after_layer(layer)
-        if self.backward and not self.backward.at_end:
-            self.backward.pass_on()
-        elif isinstance(self.tokens, Continuation):
+        if isinstance(self.tokens, Continuation):
+            if self.backward and not self.backward.at_end:
+                self.backward.pass_on(self.tokens)
             self.model.keep(self.tokens)
         self.walked = True
 

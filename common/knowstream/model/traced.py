@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from knowstream.model.attention import Attention, cut, cut_in_mask, scale_scores, share_keys, upload
+from knowstream.model.first_gpu import FirstGpu, Prepared
 from knowstream.model.line import Line
-from knowstream.model.mistakes import PLAIN_WAY, Mistake
-from knowstream.model.past import Continuation, NoPast, Past, joined
+from knowstream.model.mistakes import NEURONS, PLAIN_WAY, WHOLE_ATTENTION, Lacking, Mistake
+from knowstream.model.past import Continuation, NoPast, Past, joined, without_last
 from knowstream.model.tokens import Tokens
 from knowstream.model.unembedding import Unembedding
 
@@ -23,8 +24,6 @@ SCORED_ROWS = 128  # states that are unembedded at a time
 # A GPU computes about 1,000 tokens of an 8B model while Python starts one pass. So there the three
 # numbers above are larger by these factors. They are estimates; benchmarks/gpu.py tests them.
 GPU_PADDING, GPU_ROWS = 16, 4
-SMALLEST_JITTER = 1e-5  # float32 rounds far more finely, which one jitter might not stir
-NO_NEURONS = "This model has no MLP neurons"
 
 
 def common_length(sequences: list[list[int]]) -> int:
@@ -43,13 +42,6 @@ def alike_in_length(
         start = costs.index(min(costs))
         best.append((costs[start], [*best[start][1], sorted(order[start:end])]))
     return best[-1][1]
-
-
-def jittered(states: Tensor, seed: int) -> Tensor:
-    """Each number moves at random, by about the smallest step that its precision has."""
-    size = max(torch.finfo(states.dtype).eps / 2, SMALLEST_JITTER)
-    noise = torch.randn(states.shape, generator=torch.Generator().manual_seed(seed))
-    return (states * (1 + size * noise.to(states.device))).to(states.dtype)
 
 
 class Model:
@@ -82,6 +74,7 @@ class Model:
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * self.layers
         self.windows = [window if kind == "sliding_attention" else None for kind in kinds]
         self.checked: set[str] = set()  # the further checks of check.py that it has passed
+        self.told: set[str] = set()  # the `lacks` that jobs have found, and the user was told of
         self.line_ends = line_ends  # the tokens that end a response
         self.blanks = {*blanks}  # and those of white space
         self.batch_tokens = 0  # set by each job, for measurements that batch within a case
@@ -89,9 +82,8 @@ class Model:
         self.beyond: dict[Any, Tensor] = {}  # the edges outside a sliding window: see `Fork`
         self.corrupted: Tensor | None = None  # embeddings: see `with_corruptions`
         self.caches = True  # whether passes may use a key-value cache; remote jobs do not
-        self.in_tree = False  # whether the running trace is of a `Tree`
+        self.has_mask = False  # whether the running trace was given a whole attention mask
         self.entered = -1  # the last layer whose attention function that trace has entered
-        self.jitter: int | None = None  # a seed, while comparison.py measures the rounding
         self.unembedding: Unembedding | None = None
         on_gpu = next(net.parameters()).device.type not in ("cpu", "meta")
         self.padding_per_pass = PADDING_PER_PASS * (GPU_PADDING if on_gpu else 1)
@@ -99,6 +91,8 @@ class Model:
         self.precision = ""  # set by the self-check, as are:
         self.blocks_return_tuples = False
         self.shares_keys = False
+        self.lacks: set[str] = set()  # what its devices or its server keep from a trace
+        self.first_gpu = FirstGpu(self.components, parts["mlp"])
         self.home = torch.device("cpu")  # for indices and masks: the model's device, if it has one
 
     @property
@@ -107,11 +101,18 @@ class Model:
         return self.net.config.get_text_config()
 
     @property
+    def sees_all_heads(self) -> bool:
+        """A trace does not under tensor parallelism."""
+        return WHOLE_ATTENTION not in self.lacks
+
+    @property
     def activations(self) -> list[Any]:
         """Each layer's module whose output is its MLP's neurons."""
         if not self.neurons:
-            raise RuntimeError(NO_NEURONS)
-        return self.neurons
+            raise Lacking(NEURONS)
+        modules = Prepared(self.neurons)
+        modules.prepare = lambda layer: self.first_gpu.prepare(layer, "neurons")
+        return modules
 
     def line(self, case: Tokens, max_new_tokens: int) -> Line:
         """A response that is yet to be written."""
@@ -125,7 +126,7 @@ class Model:
         beyond = getattr(batch, "beyond", {})
         self.beyond = {window: upload(edges, self.home) for window, edges in beyond.items()}
         inputs, self.entered = batch.inputs(), -1
-        self.in_tree = getattr(batch, "is_tree", False)
+        self.has_mask = getattr(inputs.get("attention_mask"), "ndim", 0) == 4
         inputs["input_ids"] = inputs["input_ids"].clamp(min=0)
         inputs |= {name: upload(t, self.home) for name, t in inputs.items() if torch.is_tensor(t)}
         # An empty tensor would be put on the first GPU, and could not index a state on the last.
@@ -142,7 +143,7 @@ class Model:
         opening, past = sequences[0][: common_length(sequences)], Past([], [0])
         kept = [] if during or self.opening is None else self.opening
         for earlier, its_past in kept:
-            past = its_past.first(common_length([opening, earlier]))
+            past = its_past.without_last(len(earlier) - common_length([opening, earlier]))
         past = self.extend_by_pieces(past, [opening], during)
         if past.width:
             kept[:] = [(opening, past)]
@@ -159,27 +160,24 @@ class Model:
         return max(min(self.batch_tokens or PIECE, PIECE), SHORTEST_PIECE)
 
     def stops(self, past: Past, sequences: list[list[int]]) -> list[int]:
-        """Where to stop on the way from `past` to the end, so that memory stays bounded.
-
-        Only a lone sequence is taken in pieces: a job gives a long case a batch of its own.
-        """
-        longest = max(map(len, sequences))
-        stops = range(longest, past.width, -self.piece)
-        return sorted(stops if len(sequences) == 1 else [longest])
+        """Where to stop on the way from `past` to the end, so that memory stays bounded. A stop is
+        the number of tokens that every sequence still has after it, so the last one is 0."""
+        fewest = min(len(ids) - done for ids, done in zip(sequences, past.lengths, strict=True))
+        return [*range(0, max(fewest, 1), self.piece)][::-1]
 
     def extend_by_pieces(
         self, past: Past, sequences: list[list[int]], during: Callable[[], None] | None = None
     ) -> Past:
-        for stop in self.stops(past, sequences):
-            past = self.extend(past, [ids[:stop] for ids in sequences], during)
+        for left in self.stops(past, sequences):
+            past = self.extend(past, without_last(sequences, left), during)
         return past
 
     def pieces(self, past: Past, sequences: list[list[int]]) -> Iterator[Continuation]:
-        """What is left of these sequences: one batch, or for a long one several. The trace of each
+        """What is left of these sequences: one batch, or for long ones several. The trace of each
         must end with `keep`."""
-        for stop in self.stops(past, sequences):
-            batch = past.then([ids[:stop] for ids in sequences])
-            batch.followed = stop < len(sequences[0])
+        for left in self.stops(past, sequences):
+            batch = past.then(without_last(sequences, left))
+            batch.followed = left > 0
             yield batch
             past = batch.after or past
 
@@ -246,35 +244,43 @@ class Model:
 
     def walk(self, first: int = 0) -> Iterator[int]:
         """The layers from `first` on. Like `range`, but it prepares each one's attention."""
-        if self.jitter is not None:
-            self.embedding.output = jittered(self.embedding.output, self.jitter)
         for layer in range(first, self.layers):
+            self.first_gpu.begin()
             if self.shares_keys and self.caches:
-                share_keys(self.attentions[layer])
+                share_keys(self.enter(layer))
             if self.windows[layer] in self.beyond:
                 self.cut(layer, self.beyond[self.windows[layer]])
             yield layer
+            self.first_gpu.prepare(layer, "residual")
         self.beyond = {}
 
-    def attention(self, layer: int) -> Attention:
+    def enter(self, layer: int) -> Any:
+        """A layer's attention module, for code that goes inside its attention function."""
+        if not self.sees_all_heads:
+            raise Lacking(WHOLE_ATTENTION)
         self.entered = layer
-        return Attention(self.attentions[layer], self.eager, layer)
+        return self.attentions[layer]
+
+    def attention(self, layer: int) -> Attention:
+        return Attention(self.enter(layer), self.eager, self.heads, layer)
 
     def cut(self, layer: int, edges: Tensor) -> None:
         """Knock out `edges`, booleans (batch, query, key) or (batch, head, query, key)."""
-        if self.in_tree and layer > self.entered:
+        edges = edges[:, None] if edges.ndim == 3 else edges
+        suits_mask = self.sees_all_heads or edges.shape[1] == 1
+        if self.has_mask and layer > self.entered and suits_mask:
             cut_in_mask(self.attentions[layer], edges)
         else:
-            cut(self.attentions[layer], self.eager, edges)
+            cut(self.enter(layer), self.eager, self.heads, edges)
 
     def scale_scores(self, layer: int, edges: Tensor, factor: float | Tensor) -> None:
         """Multiply the scores on `edges` before the softmax. A tensor of factors has to broadcast
         to (batch, head, query, key)."""
-        self.entered = layer
-        scale_scores(self.attentions[layer], self.eager, edges, factor)
+        scale_scores(self.enter(layer), self.eager, self.heads, edges, factor)
 
     def output(self, component: str, layer: int) -> Tensor:
         """(batch, query, d_model). Changing it in place changes the rest of the pass."""
+        self.first_gpu.prepare(layer, component)
         output = self.components[component][layer].output
         return output[0] if isinstance(output, tuple) else output
 

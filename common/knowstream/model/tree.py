@@ -25,8 +25,6 @@ Strand = tuple[list[int], int]  # a whole sequence, and how many of its tokens i
 class Tree:
     """One row for `Model.trace`. As with a `Fork`, its trace has to go through `Model.walk`."""
 
-    is_tree = True
-
     def __init__(self, model: Model, strands: list[Strand]) -> None:
         tokens: list[int] = []
         positions: list[int] = []

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor
@@ -20,16 +21,28 @@ from knowstream.model.trace_results import DONOR
 from knowstream.model.tree import ROOM, Tree, in_trees
 from knowstream.model.variant import Variant
 
+# In NDIF's sandbox, every layer that a trace changes crosses a socket with all tokens of its pass.
+# That takes about this share of the time in which the whole model computes them.
+CROSSING = 0.5
 
-def slots_for(windows: int, shared: int, traced: int, room: int) -> int:
-    """How many windows go into one pass, for a case with so many shared and traced tokens.
 
-    With n slots there are 1 + windows / n passes of shared + n * traced tokens. Their product is
-    smallest at the square root below.
-    """
-    best = min(round(math.sqrt(windows * shared / traced)), room // traced)
-    passes = math.ceil(windows / max(best, 1))
-    return math.ceil(windows / passes)
+def layers_changed(windows: Collection[range], slots: int) -> int:
+    """Over all passes of a sweep with so many windows in each, the layers that the trace gets."""
+    ordered = longest_first(windows)[1:]
+    starts = range(0, len(ordered), slots)
+    return sum(len(set().union(*ordered[first : first + slots])) for first in starts)
+
+
+def slots_for(windows: tuple[range, ...], shared: int, traced: int, room: int) -> int:
+    """How many windows go into one pass, for a case with so many shared and traced tokens. More
+    slots make fewer passes, but longer ones."""
+    count = len({*windows})
+
+    def cost(slots: int) -> float:
+        passes = 1 + math.ceil(count / slots)
+        return (shared + slots * traced) * (passes + CROSSING * layers_changed(windows, slots))
+
+    return min(range(1, max(min(count, room // traced), 1) + 1), key=cost)
 
 
 class TreePasses(Passes):
@@ -58,7 +71,7 @@ class TreePasses(Passes):
         for groups in same_layout(by_case):
             cases = grouped(groups[0], lambda variant: variant.case.key)
             traced = max(sum(v.length - v.start for v in same) for same in cases)
-            windows = max(len({*group[0].windows}) for group in groups)
+            windows = max((group[0].windows for group in groups), key=len)
             shared = max(variant.start for variant in groups[0])
             slots = slots_for(windows, shared, traced, self.room) if self.windows_together else 1
             strands = [(self.ids(variant), variant.start) for variant in groups[0]]

@@ -19,14 +19,18 @@ ROWS = 512  # of the identity matrix at a time
 SCALES = {torch.bfloat16: 2.0**40, torch.float16: 2.0**10}
 
 
+def multiplies_into_float32(device: torch.device) -> bool:
+    """Whether 16-bit factors can give a float32 product. Before the A100, bfloat16 ones cannot."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 class Unembedding:
     """Made inside a trace. `like` is a state with the head's width, precision and device."""
 
     def __init__(self, head: Any, like: Tensor) -> None:
         width, self.dtype = like.shape[-1], like.dtype
         self.bias = head(like.new_zeros(1, width))[0].float()
-        # CUDA multiplies 16-bit numbers into float32. Other devices need float32 factors.
-        kept = self.dtype if self.bias.is_cuda else torch.float32
+        kept = self.dtype if multiplies_into_float32(self.bias.device) else torch.float32
         self.matrix = self.bias.new_empty(len(self.bias), width, dtype=kept).T
         scale = SCALES[self.dtype]
         identity = torch.diag(like.new_full((width,), scale))

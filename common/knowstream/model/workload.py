@@ -5,15 +5,24 @@ from __future__ import annotations
 import math
 from collections import Counter
 from functools import cache
+from typing import NamedTuple
 
 from knowstream.model.generate import generation_cost
 from knowstream.model.hardware import USUAL
 from knowstream.model.sweep import whole_passes
 from knowstream.model.tokens import Tokens
 from knowstream.model.tree import ROOM
-from knowstream.model.tree_passes import slots_for
+from knowstream.model.tree_passes import layers_changed, slots_for
 
 passes_of = cache(whole_passes)
+slots_of = cache(slots_for)
+
+
+class Workload(NamedTuple):
+    share: int  # of --batch-tokens
+    passes: int  # of its batch
+    tokens: float  # that it sends through the whole model
+    handed: float = 0  # in a remote job: the tokens in each layer that its trace gets, added up
 
 
 def workload(
@@ -26,13 +35,14 @@ def workload(
     windows_together: bool = True,
     batch_tokens: int = 0,
     unchanged: bool = True,
-) -> tuple[int, int, float]:
-    """The case's share of --batch-tokens, the passes of its batch, and the tokens that it sends
-    through the whole model. `new_tokens` is the longest response, if its variants generate."""
+) -> Workload:
+    """`new_tokens` is the longest response, if the case's variants generate."""
     size = max(variant.length for variant in case.variants)
     if new_tokens:
         passes, tokens = generation_cost(case, [], new_tokens)
-        return size, len(case.variants) * (passes + 1), len(case.variants) * tokens
+        count = len(case.variants)
+        handed = count * 2 * size * layers  # once to write, and once to score
+        return Workload(size, count * (passes + 1), count * tokens, handed)
     rows: dict[tuple, int] = {}  # the traced tokens of variants that only read
     branches: Counter[tuple] = Counter()  # and of those that are swept together
     starts: dict[Tokens, int] = {}
@@ -51,30 +61,35 @@ def workload(
     if not caches:  # every pass computes the tokens before its variants again
         whole, shared = len(rows) * size, max(starts.values()) + copied
         passes, tokens = sides * bool(rows), sides * whole + 1.5 * whole * gradients
+        handed = sides * whole * layers
         for (windows, _), traced in branches.items():
             count, room = len({*windows}), min(max(ROOM, size), batch_tokens or USUAL)
-            slots = slots_for(count, shared, traced, room) if windows_together else 1
+            slots = slots_of(windows, shared, traced, room) if windows_together else 1
             trees = math.ceil(slots * traced / room)
             passes += trees * (each := sides + math.ceil(count / slots) - spared)
-            tokens += each * (trees * max(starts.values()) + copied + slots * traced)
-        return max(size, whole), passes, tokens
+            in_pass = trees * max(starts.values()) + copied + slots * traced
+            tokens += each * in_pass
+            handed += in_pass * (layers_changed(windows, slots) + (sides - 1) * layers)
+        return Workload(max(size, whole), passes, tokens, handed)
     once = case.unshared_length() if branches else max(case.unshared_length() - read, 0)
     tokens = sides * (once + copied + read + widest * (not spared)) + 1.5 * read * gradients
     tokens += sum(n * (passes_of(windows, layers) - 1) for (windows, _), n in branches.items())
     passes = sides * (1 + bool(copied) + bool(rows))
     passes += sum(sides + len({*windows}) - spared for windows, _ in branches)
     if gradients:  # autograd keeps the traced tokens' activations; the others take far less
-        return read + size // 8, passes, tokens
-    return max(size, read) + copied + 2 * widest, passes, tokens
+        return Workload(read + size // 8, passes, tokens)
+    return Workload(max(size, read) + copied + 2 * widest, passes, tokens)
 
 
 def slow_workload(
-    case: Tokens, new_tokens: int, gradients: bool, first_order: bool
-) -> tuple[int, float]:
-    """The passes and the tokens that a case takes in the slow way."""
-    passes, tokens = 0, 0.0
+    case: Tokens, layers: int, new_tokens: int, gradients: bool, first_order: bool
+) -> Workload:
+    """The same in the slow way."""
+    passes, tokens, handed = 0, 0.0, 0
     for variant in case.variants:
-        whole = 1 + bool(variant.donor) + (0 if first_order else len({*variant.windows}))
+        windows = set() if first_order else {*variant.windows}
+        whole = 1 + bool(variant.donor) + len(windows)
         passes += whole + new_tokens
         tokens += (whole + 1.5 * gradients) * variant.length + new_tokens
-    return passes, tokens
+        handed += variant.length * (sum(map(len, windows)) or layers)
+    return Workload(max(variant.length for variant in case.variants), passes, tokens, handed)

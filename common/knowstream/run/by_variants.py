@@ -73,6 +73,7 @@ class Measurement(Method):
         how = self.new_tokens, gradients, first_order, not options.remote, together
         unchanged = self.settings.get("unchanged", True)
         load = cache(lambda case: workload(case, layers, *how, options.batch_tokens, unchanged))
+        slow_load = cache(lambda case: slow_workload(case, layers, *how[:3]))
         fast = jobs.Task(
             name,
             measure.measure_sums if settings else measure.measure,
@@ -80,8 +81,10 @@ class Measurement(Method):
             gradients=gradients,
             reduce=measure.add_up if settings else None,
             instead=self.instead or "another method",
-            size=lambda case, _: load(case)[0],
-            cost=lambda case, _: load(case)[1:],
+            size=lambda case, _: load(case).share,
+            cost=lambda case, _: (load(case).passes, load(case).tokens),
+            handed=lambda case: load(case).handed,
+            names=self.code.attributes,
             code=self.job_name(),
             in_portions=not (settings or first_order),
             generates=bool(self.new_tokens),
@@ -91,7 +94,8 @@ class Measurement(Method):
             settings=fast.settings | {"alone": True},
             alone=True,
             size=None,
-            cost=lambda case, _: slow_workload(case, self.new_tokens, gradients, first_order),
+            cost=lambda case, _: (slow_load(case).passes, slow_load(case).tokens),
+            handed=lambda case: slow_load(case).handed,
         )
         return slow if self.settings.get("alone") else replace(fast, proof=self.proof, slowly=slow)
 

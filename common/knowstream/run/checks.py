@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from knowstream.hashing import digest
 from knowstream.model.proof import ANY_EXPERIMENT, DIFFERS, Proof, mark_of
-from knowstream.run.record import COMPARED, ROUNDING, SLOW, Cell, Record, Source, scope_of
+from knowstream.run.record import COMPARED, SLOW, Cell, Record, Source, scope_of
 
 
 class Checks:
@@ -22,11 +22,10 @@ class Checks:
     def sources(self, cells: Iterable[Cell], methods: Iterable[str]) -> set[Source]:
         """For the record. `methods` are the scopes of all rows that this code measures."""
         scopes = {self.name_of(cell): [scope_of(cell)] for cell in cells}
-        found = [(ROUNDING, name, f"{value:.3g}") for name, value in self.proof.rounding.items()]
         if self.proof.why_slow:
-            found.append((SLOW, ANY_EXPERIMENT, self.proof.why_slow))
+            found = [(SLOW, ANY_EXPERIMENT, self.proof.why_slow)]
         else:  # So these also say that the table has rows of the fast way.
-            found += [(COMPARED, name, mark) for name, mark in self.proof.compared]
+            found = [(COMPARED, name, mark) for name, mark in self.proof.compared]
         scopes[ANY_EXPERIMENT] = list(methods)
         return {
             Source(kind, text, self.hash, scope)
@@ -38,12 +37,10 @@ class Checks:
         """Take in what earlier commands have found. Rows that are replaced are checked again, but
         a fast way that has once given other numbers gets no second chance."""
         names = {scope_of(cell): self.name_of(cell) for cell in cells}
-        for source in sorted(record.of_kind(COMPARED, ROUNDING, SLOW)):
+        for source in sorted(record.of_kind(COMPARED, SLOW)):
             if source.hash != self.hash or (is_replaced and DIFFERS not in source.name):
                 continue
             if source.kind == SLOW:
                 self.proof.why_slow = source.name
-            elif source.kind == COMPARED:
+            else:
                 self.proof.compared.add(mark_of(names.get(source.scope, ""), source.name))
-            elif source.scope in names:
-                self.proof.rounding[names[source.scope]] = float(source.name)

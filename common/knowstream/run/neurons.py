@@ -12,9 +12,10 @@ import pandas as pd
 from knowstream.cases.case import Case
 from knowstream.cases.metrics import normalise
 from knowstream.cases.text import fold
-from knowstream.errors import NoNeurons, NothingToDo, UserError
+from knowstream.errors import CannotRun, NothingToDo, UserError
 from knowstream.files.storage import read_parquet
 from knowstream.hashing import digest, number
+from knowstream.model.mistakes import NEURONS
 from knowstream.run.exports import refuse_unusable
 from knowstream.run.folder import Run
 
@@ -149,7 +150,7 @@ def read_files(
     """`opened` gives the run once its cases are built. In a `planned` command, a file need not be
     there yet."""
     if not run.info.get("has_neurons", True):
-        raise NoNeurons
+        raise CannotRun(NEURONS)
     selections = []
     for given in files:
         file = given or run.path / "kape.parquet"

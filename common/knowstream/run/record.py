@@ -32,7 +32,6 @@ DROPPED = "dropped"  # The script no longer takes this case, so its rows are not
 OWN_DATA = "own data"  # The data was given by another script than a released one.
 UNCHECKED = "unchecked"  # An earlier release has run a user's trace the fast way, on trust.
 COMPARED = "compared"  # what the fast way has been compared on: see checks.py
-ROUNDING = "rounding"  # the rounding that those comparisons have shown in 16 bits
 SLOW = "slow"  # why the trace goes on the slow way
 # Both rows and derived files can be made from another file of the run:
 EDITION = "edition"  # its content, unless it is a table to which rows were only added

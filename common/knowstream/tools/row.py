@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from knowstream import start
-from knowstream.errors import NoGradients, NoNeurons, NothingToDo, Stopped, warn
+from knowstream.errors import NoGradients, NothingToDo, Stopped, warn
 from knowstream.run.folder import Run
 from knowstream.run.options import Caller
 from knowstream.shipped import FILES, script
@@ -93,8 +93,7 @@ class Row:
                 self.caller.unusable.append(f"{name} would be passed over. {error.message}")
             else:
                 click.echo(error.message)
-            lacking = "neurons" if isinstance(error, NoNeurons) else "usable case"
-            return f"passed over: no {lacking}"
+            return f"passed over: no {error.lack}"
         except Stopped as stop:
             if not self.is_dry:
                 click.echo(stop)
