@@ -144,13 +144,11 @@ def finding(by_stage: pd.DataFrame, contest: pd.DataFrame) -> list[str]:
     shown = shown[is_fake | ~shown.group.isin(shown.group[is_fake])]
     ends = []
     for _, curve in shown.groupby(["group", "condition"]):
-        signs = np.sign(curve["mean"].to_numpy())
+        signs = np.sign(curve["mean"].mask(ks.stats.is_below(curve), 0).to_numpy())
         since = max(curve.layer[signs != signs[-1]], default=-1) + 1
-        ends.append(curve.tail(1).assign(since=since))
-    wording = (
-        "the external answer {changes} the internal one {by} after the last layer, and the mean "
-        "has that sign from layer {since} on"
-    )
+        lasting = f", and the mean has that sign from layer {since} on" if signs[-1] else ""
+        ends.append(curve.tail(1).assign(lasting=lasting))
+    wording = "the external answer {changes} the internal one {by} after the last layer{lasting}"
     return ks.findings.change(pd.concat(ends), wording, "logits", ("leads", "trails"))
 
 

@@ -236,8 +236,9 @@ def measure_cuts(step: ks.Step, cut: dict[str, Any], rank_by: str, count: int | 
 
 
 def strongest(summary: pd.DataFrame, by: list[str]) -> pd.DataFrame:
-    """The five heads with the largest means, for the terminal."""
+    """The five heads with the largest means, for the terminal. Rounding ranks none of them."""
     shown = ks.stats.printable(summary).sort_values("mean", ascending=False, kind="stable")
+    shown = shown[~ks.stats.is_below(shown)]
     shown = shown.groupby(["group", *by]).head(5).sort_values(["group", *by], kind="stable")
     shown = shown.assign(rank=shown.groupby(["group", *by]).cumcount() + 1, statistic="mean")
     return ks.stats.brief(shown, [*by, "rank", *HEAD], "statistic")
@@ -252,7 +253,7 @@ def head_maps(shown: pd.DataFrame, legend: str, **panels: Any) -> Any:
     return ks.charts.grid(maps, shown.condition.nunique()).resolve_scale(color="independent")
 
 
-def summarise_flows(step: ks.Step, table: pd.DataFrame, name: str, title: str) -> pd.DataFrame:
+def summarise_flows(step: ks.Step, table: ks.Chunks, name: str, title: str) -> pd.DataFrame:
     summary = ks.stats.summarise(table, ["flow", *HEAD])
     step.summary(f"{name}_heads_summary", summary, f"{title}, by layer and head.")
 
@@ -263,9 +264,9 @@ def summarise_flows(step: ks.Step, table: pd.DataFrame, name: str, title: str) -
     return summary[summary.flow == "ka"]
 
 
-def summarise_cuts(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
+def summarise_cuts(step: ks.Step, table: ks.Chunks) -> pd.DataFrame:
     title = "Fall in log p(target) when an edge is cut in one head"
-    table = table.assign(value=table.logp_clean - table.logp_cut)
+    table = table.map(lambda rows: rows.assign(value=rows.logp_clean - rows.logp_cut))
     summary = ks.stats.summarise(table, ["edge", "target", *HEAD])
     step.summary("knockout_heads_summary", summary, f"{title}.")
 
@@ -276,11 +277,15 @@ def summarise_cuts(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
     return summary
 
 
-def summarise_sets(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
+def losses_of_sets(table: pd.DataFrame) -> pd.DataFrame:
     table["cut"] = table.control.map({False: "top", True: "random"})
     table["loss"] = table.logp_clean - table.logp_cut
     table["d"] = np.exp(table.logp_clean) * -np.expm1(-table.loss)
-    values, by = ks.stats.long(table, ["loss", "d"]), ["heads", "edge", "target", "seed", "measure"]
+    return ks.stats.long(table, ["loss", "d"])
+
+
+def summarise_sets(step: ks.Step, table: ks.Chunks) -> pd.DataFrame:
+    values, by = table.map(losses_of_sets), ["heads", "edge", "target", "seed", "measure"]
     paired = ks.stats.differences(values, by, "cut", "random").drop(columns="minus")
     paired = paired.assign(cut="top - random", questions="shared", shown=True)
     summary = pd.concat([ks.stats.summarise(values, [*by, "cut"]), paired])
@@ -297,11 +302,11 @@ def summarise(step: ks.Step, measure: str) -> list[pd.DataFrame]:
     heads = sets = pd.DataFrame()
     if measure in MAPS:
         stored, columns, name, title = MAPS[measure]
-        if len(table := matching(step.rows(stored), columns)):
+        if table := step.chunks(stored).map(lambda rows: matching(rows, columns)):
             heads = summarise_flows(step, table, name, title)
-    elif len(table := step.rows("knockout_heads")):
+    elif table := step.chunks("knockout_heads"):
         heads = summarise_cuts(step, table)
-        if len(table := step.rows("knockout_head_sets", compact=False)):
+        if table := step.chunks("knockout_head_sets"):
             sets = summarise_sets(step, table)
     return [heads, sets]
 

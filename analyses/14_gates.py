@@ -101,57 +101,56 @@ def cases_by_term(step: ks.Step, cases: list[ks.Case]) -> list[list[ks.Case]]:
     return terms
 
 
-def fit(
-    step: ks.Step,
-    terms: list[list[ks.Case]],
-    towards: str,
-    steps: int,
-    rate: float,
-    pull: float,
-    cases_per_step: int,
-) -> tuple[np.ndarray, pd.DataFrame]:
-    """One direction's gates, and every step's losses. Each gradient is stored under a hash of its
-    gates. So a fit that was stopped goes on, and a changed one never takes another's rows."""
-    gates = np.ones((step.layers, step.heads))
-    mean = np.zeros_like(gates)
-    square = np.zeros_like(gates)
-    losses = []
-    draws = np.random.RandomState(step.seed)
-    for number in range(1, steps + 1):
-        cases = [some[i] for some in terms for i in draws.permutation(len(some))[:cases_per_step]]
-        columns = {"towards": towards, "step": number, "hash": ks.digest(gates.tolist())}
-        experiment = ks.Experiment("gates_fit", cases, {"gates": gates.tolist()}, **columns)
-        how: dict[str, Any] = {"gradients": True, "instead": "--method heads", "whole": True}
-        step.measure([experiment], variants, trace, rows, **how)
-        table = step.gathered("gates_fit", cases, **columns)
-        if table.empty:  # as in a dry run
-            continue
-        each = [np.mean([*part], axis=0) for _, part in table.gradient.groupby(table.condition)]
-        gradient = np.sum(each, axis=0).reshape(gates.shape) + pull * np.sign(gates - 1)
-        mean = BETA_1 * mean + (1 - BETA_1) * gradient
-        square = BETA_2 * square + (1 - BETA_2) * gradient**2
-        direction = mean / (1 - BETA_1**number)
-        spread = np.sqrt(square / (1 - BETA_2**number))
-        gates = (gates - rate * direction / (spread + 1e-8)).round(DIGITS)
-        losses.append(table[["towards", "step", "condition", "loss"]])
-        if number % 10 == 0 and not step.options.dry_run:
-            click.echo(f"Towards the {towards}: step {number} of {steps}", err=True)
-    return gates, pd.concat(losses or [pd.DataFrame()])
+class Adam:
+    """One direction's gates. With --remote, a copy of this takes the steps on the server."""
+
+    def __init__(self, layers: int, heads: int, rate: float, pull: float) -> None:
+        self.rate, self.pull = rate, pull
+        self.gates = np.ones((layers, heads))
+        self.mean = np.zeros_like(self.gates)
+        self.square = np.zeros_like(self.gates)
+        self.steps = 0
+        self.data = {"gates": self.gates.tolist()}  # what `variants` finds in its experiment
+
+    def update(self, rows: list[dict]) -> None:
+        """Take one step. Each term counts with its mean gradient."""
+        gradient = self.pull * np.sign(self.gates - 1)
+        for condition in sorted(TERMS):
+            if of_term := [row["gradient"] for row in rows if row["condition"] == condition]:
+                gradient += np.mean(of_term, axis=0).reshape(gradient.shape)
+        self.steps += 1
+        self.mean = BETA_1 * self.mean + (1 - BETA_1) * gradient
+        self.square = BETA_2 * self.square + (1 - BETA_2) * gradient**2
+        direction = self.mean / (1 - BETA_1**self.steps)
+        spread = np.sqrt(self.square / (1 - BETA_2**self.steps))
+        self.gates = (self.gates - self.rate * direction / (spread + 1e-8)).round(DIGITS)
+        self.data = {"gates": self.gates.tolist()}
 
 
-def fitted(step: ks.Step, cases: list[ks.Case], **options: Any) -> tuple[Gates, pd.DataFrame]:
+def fitted(
+    step: ks.Step, cases: list[ks.Case], steps: int, cases_per_step: int, **options: Any
+) -> tuple[Gates, pd.DataFrame]:
     """Both directions' gates, and each term's mean loss in the first and last fifth of the fit."""
     terms = cases_by_term(step, cases)
-    fits = {towards: fit(step, terms, towards, **options) for towards in WANTED}
+    shuffle = np.random.RandomState(step.seed).permutation
+    draws = [
+        [some[i] for some in terms for i in shuffle(len(some))[:cases_per_step]]
+        for _ in range(steps)
+    ]
+    how: dict[str, Any] = {"gradients": True, "instead": "--method heads"}
+    gates, tables = {}, []
+    for towards in WANTED:
+        adam, columns = Adam(step.layers, step.heads, **options), {"towards": towards}
+        tables.append(step.fit("gates_fit", draws, variants, trace, rows, adam, columns, **how))
+        gates[towards] = adam.gates
     step.settle()
-    losses = pd.concat([table for _, table in fits.values()])
+    losses = pd.concat(tables)
     if losses.empty:  # Every case was skipped, and this says why.
         step.require([])
-    fifth = max(options["steps"] // 5, 1)
-    ends = {"first": losses.step <= fifth, "last": losses.step > options["steps"] - fifth}
+    fifth = max(steps // 5, 1)
+    ends = {"first": losses.step <= fifth, "last": losses.step > steps - fifth}
     by = ["towards", "condition"]
     means = {f"{end} steps": losses[at].groupby(by).loss.mean() for end, at in ends.items()}
-    gates = {towards: values for towards, (values, _) in fits.items()}
     return gates, pd.DataFrame(means).round(3).reset_index()
 
 

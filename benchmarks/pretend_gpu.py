@@ -88,9 +88,10 @@ class PretendGPUs(TorchFunctionMode):
     """While it is active, the machine seems to have `count` CUDA devices. `fetches` and `uploads`
     count the waits by the line of code that causes them."""
 
-    def __init__(self, count: int = 1) -> None:
+    def __init__(self, count: int = 1, capability: tuple[int, int] = (8, 0)) -> None:
         super().__init__()
         self.count = count
+        self.capability = capability  # an A100's, by default
         self.fetches: Counter[str] = Counter()
         self.uploads: Counter[str] = Counter()
         self.patches = ExitStack()
@@ -105,6 +106,7 @@ class PretendGPUs(TorchFunctionMode):
             "max_memory_reserved": 0,
             "reset_peak_memory_stats": None,
             "get_device_name": "a pretend GPU",
+            "get_device_capability": self.capability,
             "empty_cache": None,
             "set_device": None,
             "synchronize": None,
@@ -244,6 +246,8 @@ class PretendGPUs(TorchFunctionMode):
         if name in FETCHING or unsized or (name == "where" and len(args) + len(kwargs) == 1):
             self.fetch()
         if name == "mm" and "out_dtype" in kwargs:  # only CUDA has this form
+            if args[0].dtype == torch.bfloat16 and self.capability < (8, 0):
+                raise RuntimeError("bfloat16 into float32 needs compute capability 8.0.")
             return placed(func(*(factor.to(kwargs["out_dtype"]) for factor in args)), device)
         return placed(func(*args, **kwargs), device)
 

@@ -7,26 +7,6 @@ from typing import Any
 import click
 from tqdm import tqdm
 
-from knowstream.model.mistakes import NEURONS, OTHER_GPUS, WHOLE_ATTENTION
-
-LACKS = {
-    NEURONS: (
-        "This model has no MLP neurons that knowstream can name, so 06, 07 and 11 cannot run. In a "
-        "mixture of experts, each token goes to other neurons. If it is a dense model, name its "
-        "activation module in a Layout (docs/models.md)."
-    ),
-    WHOLE_ATTENTION: (
-        "This model's heads are divided between GPUs (tensor parallelism), and a trace sees only "
-        "some of them. So 02, 03, 10 and 13 cannot run, since they look inside attention. For "
-        "those, use a deployment that divides the model by layers, as --device auto does."
-    ),
-    OTHER_GPUS: (
-        "The server moves whatever a trace reads to its first GPU, as ndif 0.1.2 does. In this "
-        "model's other layers, no trace can then reach the neurons, or what attention and MLP add. "
-        "So 06, 07, 08 and 11 cannot run, and 05 and 12 need --components residual."
-    ),
-}
-
 
 class UserError(click.ClickException):
     """Shown as one line, without a traceback. The message names the cause and the fix."""
@@ -43,14 +23,6 @@ class NothingToDo(UserError):
     """A step has no usable case. `knowstream all` goes on to the next step."""
 
     lack = "usable case"
-
-
-class CannotRun(NothingToDo):
-    """The model or its server lacks something that a step needs."""
-
-    def __init__(self, lack: str) -> None:
-        super().__init__(LACKS[lack])
-        self.lack = lack
 
 
 class NoGradients(UserError):

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -22,11 +23,11 @@ from knowstream.cases.case import CONDITIONS, KEY_COLUMNS, Case
 from knowstream.cases.documents import SAMPLE, find_documents, read_passages
 from knowstream.cases.inputs import Input
 from knowstream.cases.rows import Columns
-from knowstream.errors import NothingToDo, Stopped, UserError, warn
+from knowstream.errors import NothingToDo, Stopped, UserError, progress, warn
 from knowstream.files.chunks import Chunks
 from knowstream.files.storage import stamp, with_categories
 from knowstream.hashing import digest
-from knowstream.results import groups, selection, stages, stats
+from knowstream.results import groups, rounding, selection, stages, stats
 from knowstream.results.closing import Closing
 from knowstream.results.counts import Counts
 from knowstream.results.outputs import Outputs
@@ -38,6 +39,7 @@ from knowstream.run.by_variants import Measurement
 from knowstream.run.engine import Engine
 from knowstream.run.experiment import Experiment, Method
 from knowstream.run.fingerprint import fingerprint
+from knowstream.run.fitting import Fit, FitStep
 from knowstream.run.folder import Run
 from knowstream.run.journal import Journal, delete_abandoned_files
 from knowstream.run.measuring import Measurer
@@ -333,6 +335,35 @@ class Step:
         method = self.measurement(variants, trace, rows=rows, **how)
         self.measurer.fill(method.requests(experiments, self.suffix), method, whole)
 
+    def fit(
+        self,
+        name: str,
+        draws: list[list[Case]],
+        variants: Callable,
+        trace: Callable,
+        rows: Callable,
+        optimiser: Any,
+        columns: dict[str, Any],
+        **how: Any,
+    ) -> pd.DataFrame:
+        """Measure each list of cases in turn with `optimiser.data`, and give its rows to
+        `optimiser.update`. Returns the rows of all steps."""
+        self.open()
+        fit, tables = Fit(optimiser, columns, draws), [pd.DataFrame()]
+        for done, cases in enumerate(progress(draws, name, "step")):
+            cell = columns | {"step": done + 1, "hash": digest(*optimiser.data.values())}
+            self.experiments.append(Experiment(name, cases, deepcopy(optimiser.data), **cell))
+            method = FitStep(self.engine, variants, trace, rows, **how, **self.sources())
+            method.fit, method.proof, fit.draws = fit, fit.proof, draws[done:]
+            self.empty_caches(method)
+            self.measurer.fill(method.requests(self.experiments[-1:], self.suffix), method, True)
+            tables.append(self.gathered(name, cases, **cell))
+            if len(tables[-1]):
+                optimiser.update(tables[-1].sort_values(KEY_COLUMNS).to_dict("records"))
+            elif self.options.dry_run:  # which has counted the later steps too
+                break
+        return pd.concat(tables)
+
     def measurement(self, variants: Callable, trace: Callable, **how: Any) -> Measurement:
         method = Measurement(self.engine, variants, trace, **how, **self.sources())
         self.empty_caches(method)
@@ -464,7 +495,7 @@ class Step:
         chunks = chunks.kept_if_small(lambda: stamp(self.run.path / f"{name}{self.suffix}.parquet"))
         if not chunks and stored:
             self.refuse_key_source()
-        return chunks
+        return chunks if self.run.info["precision"] == "float32" else chunks.with_twins()
 
     @cached_property
     def members(self) -> pd.DataFrame:
@@ -589,6 +620,16 @@ class Step:
                 "finish its command before you quote it. `knowstream report` gives that command."
             )
 
+    def state_rounding(self) -> None:
+        """Write and print the rounding of each table in 16 bits that the command has asked for."""
+        precision = self.run.info["precision"]
+        for name, table in self.measurer.tables.items() if precision != "float32" else ():
+            by_column = rounding.of_table(self.stored.chunks(name), table.cell_columns)
+            caption = f"How far the rounding of {precision} moves one row's number in each column."
+            self.summary(f"{name.removesuffix(self.suffix)}_rounding", by_column, caption)
+            if len(by_column):
+                self.closing.roundings.append(rounding.in_words(name, precision, by_column))
+
     def conclude(
         self, finding: Callable[..., list[str]], *data: Any, checked: bool = False
     ) -> None:
@@ -605,6 +646,7 @@ class Step:
         skipped = pd.DataFrame(listed, columns=["condition", "reason", "cases"])
         name = journal.name.removesuffix(self.suffix)
         self.summary(f"{name}_skipped", skipped, "What was left out, and why.")
+        self.state_rounding()
         self.record()
         sample = building.sample(self.run.cases, self.options.limit, self.run.info["seed"])
         counts = Counts(self.run.cases, self.members, sample, journal, self.measurer.asked)

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 
-from helpers import assert_same_results, contents, per_case, succeed, table
+from helpers import assert_same_results, contents, per_case, quick_only, succeed, table
 from knowstream.model import generate, jobs, traced
 from knowstream.model.load import load
 from knowstream.model.tokens import Tokens
@@ -50,6 +50,31 @@ def test_a_long_prompt_goes_in_pieces(model_of, family, own_cases, tmp_path, pas
     assert max(each["width"] for each in passes) == 13
     names = ["attention_flow", "attention_contribution", "saliency", "kape", "logit_lens"]
     assert_same_results(tmp_path / "pieces", tmp_path / "whole", names)
+
+
+@pytest.mark.parametrize("family", quick_only(["llama-3"], ["llama-3", "gemma-2", "gpt-2"], []))
+def test_long_prompts_share_their_passes(
+    model_of, family, own_cases, tmp_path, passes, monkeypatch
+):
+    steps = ("attention-flow", "saliency", "knockout")
+    start = ("--model", model_of(family), "--cases", own_cases, "--max-new-tokens", 2, "--run")
+    for step in steps:
+        succeed(step, *start, tmp_path / "whole")
+    monkeypatch.setattr(traced, "PIECE", 7)
+    monkeypatch.setattr(traced, "SHORTEST_PIECE", 7)
+    for step in steps:
+        passes.clear()
+        succeed(step, *start, tmp_path / "pieces")
+        assert sum(each["rows"] > 1 and each["width"] == 7 for each in passes) > 2, step
+    names = ["attention_flow", "attention_contribution", "saliency", "knockout"]
+    assert_same_results(tmp_path / "pieces", tmp_path / "whole", names)
+
+
+@pytest.mark.parametrize(("length", "rows"), [(950, 200), (1150, 184), (4000, 52), (16000, 13)])
+def test_prompts_of_any_length_are_batched_by_memory(length, rows):
+    items = [(Tokens((str(n), "", ""), [5] * length), []) for n in range(200)]
+    (first, _), *_ = jobs.pack(items, 26_800, jobs.answering_task("test", 16))
+    assert len(first) == rows
 
 
 def test_the_examples_are_read_once_for_all_batches(run, passes):

@@ -1,6 +1,7 @@
 """Loading: other architectures work when they can, and are refused with the reason when not."""
 
 import functools
+import re
 
 import pytest
 import transformers
@@ -8,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 from helpers import cases_of, info_of, invoke, per_case, refused, succeed
-from knowstream.model import families
+from knowstream.model import attention, families
 from knowstream.model.load import load
 from knowstream.model.traced import Model
 from reference import Plain
@@ -187,3 +188,32 @@ def test_doctor(model, start, tmp_path, monkeypatch):
     misjudge(monkeypatch, logit_scale=1)
     result = invoke("doctor", "--model", tmp_path / "model")
     assert result.exit_code == 1 and "FAIL model" in result.output
+
+
+def test_the_self_check_sees_a_cut_that_does_not_arrive(start, monkeypatch):
+    monkeypatch.setattr(attention.Kernel, "put_mask", lambda kernel, mask: None)
+    assert "an edge that was cut still has attention" in refused("knockout", *start("llama"))
+
+
+def test_with_heads_on_several_gpus_only_what_looks_inside_attention_is_passed_over(
+    model, tmp_path, monkeypatch, comparing
+):
+    """As under tensor parallelism, a trace sees half of the heads that the model has."""
+    start = ["all", "--model", model, "--dataset", "sample", "--limit", 1, "--ner", "none"]
+    start += ["--max-new-tokens", 2, "--conditions", "closed_book,gold"]
+    start += [
+        "--with",
+        "causal-tracing --samples 1 --components mlp",
+        "--remote",
+        "--host",
+        "local",
+    ]
+    misjudge(monkeypatch, heads=8)
+    load.cache_clear()
+    said = succeed(*start, "--run", tmp_path)
+    load.cache_clear()
+    assert said.index("tensor parallelism") < said.index("== 02")
+    outcomes = dict(re.findall(r"(?m)^([a-z-]+) +(passed over.*|\d+ s)$", said))
+    lacking = [step for step, outcome in outcomes.items() if "view of all heads" in outcome]
+    assert lacking == ["attention-flow", "saliency"]
+    assert outcomes["knockout"].endswith(" s") and (tmp_path / "report.html").exists()

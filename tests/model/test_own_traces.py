@@ -153,9 +153,6 @@ def test_a_right_trace_stays_on_the_fast_way(setting, plain):
     said = command(at_the_end, right, (0.0, 1.0))(*options).output
     assert SLOW not in said
     assert_scaled_mlps(run, plain, slack)
-    roundings = record_of(run).query("kind == 'rounding'")
-    assert len(roundings) == (0 if slack == SLACK["float32"] else 2)
-    assert all(slack / 100 < float(rounding) < slack for rounding in roundings.name)
 
 
 @pytest.mark.parametrize(

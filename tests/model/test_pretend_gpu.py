@@ -1,15 +1,20 @@
 """What a CPU can show about GPUs: no tensor is on the wrong device, and few results are fetched."""
 
 import re
+import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from functools import partial
 
+import click
 import gpu
+import numpy as np
 import pytest
 import sample_cases
 import speed
 import torch
+import transformers
 import waits
 import works
 from click.testing import CliRunner
@@ -17,18 +22,21 @@ from nnsight.intervention.interleaver import Mediator
 from nnsight.util import apply
 from pretend_gpu import PretendGPUs
 
+import knowstream as ks
 import tiny
 from devices import on_devices
 from helpers import (
     TABLES,
     assert_same_results,
     conflicting_facts,
+    measure,
     quick_only,
+    refused,
     succeed,
     without_figures,
     write_rows,
 )
-from knowstream.model import jobs
+from knowstream.model import jobs, unembedding
 from knowstream.model.load import load
 from rounding import allowing_for_bfloat16
 
@@ -71,13 +79,17 @@ SETUPS = {
 }
 
 
-def run_every_script(folder, model):
+def run_commands(commands, run, model):
+    files = {name: model / f"{name}.jsonl" for name in ("facts", "texts")}
     with without_figures():
-        for name, (commands, _) in RUNS.items():
-            for command in commands.splitlines():
-                files = {name: model / f"{name}.jsonl" for name in ("facts", "texts")}
-                words = [word.format(**files, run=folder / name) for word in command.split()]
-                succeed(*words, "--run", folder / name, "--model", model)
+        for command in commands:
+            words = [word.format(**files, run=run) for word in command.split()]
+            succeed(*words, "--run", run, "--model", model)
+
+
+def run_every_script(folder, model):
+    for name, (commands, _) in RUNS.items():
+        run_commands(commands.splitlines(), folder / name, model)
     return folder
 
 
@@ -112,11 +124,9 @@ def test_every_script_gives_on_pretend_gpus_what_it_gives_on_the_cpu(
         assert_same_results(tmp_path / name, on_cpu / name, tables)
 
 
-@pytest.mark.slow
-def test_what_works_where_every_value_that_is_read_goes_to_the_first_gpu(
-    model, on_cpu, tmp_path, monkeypatch, comparing
-):
-    """As in the sandbox of ndif 0.1.2. docs/remote.md lists these measurements."""
+@pytest.fixture
+def first_gpu(monkeypatch):
+    """As in the sandbox of ndif 0.1.2, every value that a trace reads goes to the first GPU."""
 
     def handle(mediator, provider, value, handle=Mediator.handle):
         crosses = mediator.pending is not None and mediator.pending.provider == provider
@@ -125,15 +135,107 @@ def test_what_works_where_every_value_that_is_read_goes_to_the_first_gpu(
 
     monkeypatch.setattr(Mediator, "handle", handle)
     monkeypatch.setattr(jobs, "Runner", partial(jobs.Runner, caches=False))
-    start = ("--run", tmp_path, "--model", model)
-    with on_devices(["cuda:0", "cuda:1"], True, "--dtype", "float32"), without_figures():
-        for command in RUNS["sample"][0].splitlines():
-            if command.split()[0] not in ("causal-tracing", "logit-lens"):
-                succeed(*command.split(), *start)
-        with pytest.raises(RuntimeError, match="on the same device"):
-            succeed("logit-lens", *start)
-    tables = {*RUNS["sample"][1]} - {"causal_tracing", "logit_lens"}
-    assert_same_results(tmp_path, on_cpu / "sample", tables)
+    with on_devices(["cuda:0", "cuda:1"], True, "--dtype", "float32", "--batch-tokens", 4096):
+        yield
+
+
+@pytest.mark.slow
+def test_every_script_works_where_what_is_read_goes_to_the_first_gpu(
+    model, on_cpu, tmp_path, first_gpu, comparing
+):
+    """That sandbox has no gradients, so those scripts are left out."""
+    for name in ("sample", "facts"):
+        commands = [line.strip() for line in RUNS[name][0].splitlines()]
+        left_out = ("saliency --conditions", "dial", "gates", "heads")
+        commands = [command for command in commands if not command.startswith(left_out)]
+        if name == "facts":
+            (tmp_path / name).mkdir()
+            shutil.copy(on_cpu / name / "gates.json", tmp_path / name)
+        run_commands(commands, tmp_path / name, model)
+    tables = {*RUNS["sample"][1]} - {"saliency", "knockout_heads"}
+    assert_same_results(tmp_path / "sample", on_cpu / "sample", tables)
+    assert_same_results(tmp_path / "facts", on_cpu / "facts", ["kape", "deactivate", "peers"])
+
+
+def test_there_a_model_with_other_names_is_told_what_it_lacks(
+    model_of, own_cases, tmp_path, first_gpu
+):
+    start = ("--run", tmp_path, "--model", model_of("phi-3"), "--cases", own_cases)
+    with without_figures():
+        said = succeed("knockout", *start, "--max-new-tokens", 1, "--edge", "key>query")
+    assert said.count("05 and 12 need --components residual") == 1
+    assert "its first GPU" in refused("logit-lens", *start)
+
+
+def one_token_results(folder, device):
+    """What the handles on attention give in passes of a single token."""
+
+    def trace(model, batch):
+        with model.trace(batch):
+            for layer in batch.layers:
+                change(model, layer, batch)
+            scores.append(model.score(batch))
+        assert batch.ids.shape[1] == 1
+        return scores[-1]
+
+    def read(model, batch):
+        sums = []
+        with model.trace(batch):
+            attentions, outputs = [], []
+            for layer in batch.layers:
+                attentions.append(model.attention(layer))
+                outputs.append(attentions[-1].output)
+            gradients = batch.gradients(model.score(batch), outputs)
+            for attention, gradient in zip(attentions, gradients, strict=True):
+                edges = batch.on_edges(attention)
+                sums.append(edges.total(edges.weights * edges.gradient(gradient)))
+        return model.stack(sums, 1)
+
+    def variants(**how):
+        cases = [ks.Tokens((str(n), "", ""), [*range(20 + n, 30 + 2 * n)]) for n in range(2)]
+        return [
+            ks.Variant(c, edges=([2, 3], [len(c.prompt) - 1]), answer=[7], **how) for c in cases
+        ]
+
+    def cut_inside(model, layer, batch):
+        model.attention(layer)
+        model.cut(layer, batch.edges)
+
+    module = transformers.AutoModelForCausalLM.from_pretrained(folder).to(device)
+    model = speed.both(module, tiny.tokenizer("bytes+bos"), "tiny")[0].model
+    scores, results = [], [v.result for v in measure(model, variants(), read, gradients=True)]
+    for change in (  # noqa: B007
+        cut_inside,
+        lambda model, layer, batch: model.scale_scores(layer, batch.edges, 3),
+        lambda model, layer, batch: model.attention(layer).remove(batch.edges),
+    ):
+        changed = variants(windows=[range(2)], heads=[(0, 1), (1, 2)])
+        results += [v.results[0] - v.result for v in measure(model, changed, trace)]
+    return np.concatenate([np.ravel(result) for result in results])
+
+
+def test_a_pass_of_one_token_gives_on_a_gpu_what_it_gives_on_the_cpu(model_of):
+    """There, transformers 5.23 and later fold the heads. `make test-pythons` runs this with them."""
+    expected = one_token_results(model_of("llama-3"), "cpu")
+    with PretendGPUs():
+        np.testing.assert_allclose(
+            one_token_results(model_of("llama-3"), "cuda"), expected, atol=1e-4
+        )
+    assert np.abs(expected[-6:]).min() > 1e-3
+
+
+@pytest.mark.parametrize("is_mended", [True, False])
+def test_the_self_check_runs_the_float32_unembedding_which_a_t4_needs_otherwise(
+    is_mended, monkeypatch
+):
+    if not is_mended:
+        monkeypatch.setattr(unembedding, "multiplies_into_float32", lambda device: True)
+    tokenizer = tiny.tokenizer("bytes")
+    shape = waits.NARROW | {"num_hidden_layers": 2, "vocab_size": len(tokenizer)}
+    fails = pytest.raises(click.ClickException, match="compute capability")
+    with PretendGPUs(capability=(7, 5)), nullcontext() if is_mended else fails:
+        loaded, _ = speed.both(speed.random_llama(shape, "cuda", "bfloat16"), tokenizer, "random")
+        assert loaded.model.unembedding.matrix.dtype == torch.float32
 
 
 def fetches_of_one_batch(layers, rows, caches):

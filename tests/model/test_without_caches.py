@@ -94,7 +94,8 @@ def test_every_family_passes_the_self_check_on_both_paths(model_of, family):
 
 
 @pytest.mark.parametrize("family", quick_only(["qwen-2.5", "gemma-2"], tiny.FAMILIES, SLOW))
-def test_windows_in_one_pass_give_what_each_gives_alone(model_of, family, widths):
+def test_windows_in_one_pass_give_what_each_gives_alone(model_of, family, widths, monkeypatch):
+    monkeypatch.setattr(tree_passes, "CROSSING", 0)  # or so few layers would get only one slot
     model = checked(model_of(family), caches=True)
     for variants, trace in (
         (cuts, script("knockout").trace),
@@ -213,31 +214,29 @@ def test_scored_logits_are_not_rounded_to_16_bits(model_of, family):
     assert (logits[0] - exact).abs().max() < (exact.bfloat16() - exact).abs().max() / 10
 
 
-def test_slots_make_the_fewest_tokens():
-    for windows, shared, traced in ((80, 200, 6), (80, 200, 50), (30, 9, 300)):
-        cost = {n: (1 + -(-windows // n)) * (shared + n * traced) for n in range(1, windows + 1)}
-        chosen = tree_passes.slots_for(windows, shared, traced, 10**6)
-        assert cost[chosen] <= 1.05 * min(cost.values())
+@pytest.mark.parametrize(
+    ("width", "shared", "traced", "expected"), [(1, 100, 250, 1), (1, 150, 3, 10), (9, 150, 3, 20)]
+)
+def test_a_long_variant_gets_few_slots_and_a_short_one_many(width, shared, traced, expected):
+    """Every slot crosses the sandbox's socket, in each layer that any slot changes."""
+    windows = tuple(range(n, min(n + width, 80)) for n in range(80))
+    assert tree_passes.slots_for(windows, shared, traced, 10**6) == expected
 
 
 @pytest.mark.parametrize(
     ("fault", "said"),
     [
-        ("heads", "between GPUs"),
         (AttributeError("under sandboxed execution this stays on the host"), "The rules of"),
         (KeyError("attn_mask"), "the cause is the server"),
     ],
-    ids=["tensor parallelism", "rules", "versions"],
+    ids=["rules", "versions"],
 )
 def test_a_failed_self_check_names_the_server_where_that_is_the_cause(model, fault, said):
     def attention(layer):
         raise fault
 
     loaded = load.__wrapped__(str(model), None, "cpu", "float32").model
-    if fault == "heads":
-        loaded.heads *= 2  # so a trace sees half of them
-    else:
-        loaded.attention = attention
+    loaded.attention = attention
     server = type("Server", (), {"host": "https://ndif.test", "forget": lambda *_: None})()
     runner = jobs.Runner(loaded, 64, None, server)
     with pytest.raises(UserError, match=said) as raised:

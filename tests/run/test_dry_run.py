@@ -1,10 +1,17 @@
 """--dry-run changes nothing on disk. test_fast_paths.py checks what it counts."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
+from traffic_counter import counting
 
+import knowstream as ks
 from helpers import OWN_CASES, contents, refused, succeed, write_rows
+from knowstream.model import estimate, jobs
+from knowstream.model.load import load
+from knowstream.run.by_variants import Measurement
+from knowstream.shipped import script
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -41,3 +48,24 @@ def test_a_dry_run_knows_which_cases_a_step_would_skip(model, tmp_path):
     succeed("attention-flow", *start, "--cases", cases)
     said = succeed("knockout", *start, "--dry-run")
     assert "all were skipped" in said and "measured already" not in said
+
+
+def test_a_dry_run_on_a_server_prices_the_sandbox_by_what_the_counter_finds(model_of):
+    model = load.__wrapped__(str(model_of("llama-3")), None, "cpu", "bfloat16").model
+    case = ks.Tokens(("", "", ""), [*range(20, 120)])
+    windows = [range(layer, layer + 1) for layer in range(model.layers)]
+    case.variants = [ks.Variant(case, edges=([5], [*range(60, 100)]), answer=[7], windows=windows)]
+    engine = SimpleNamespace(loaded=SimpleNamespace(model=model), hosted=False)
+    engine.options = SimpleNamespace(remote=True, batch_tokens=0)
+    task = Measurement(engine, print, script("saliency").trace_ablation).task("test")
+    runner = jobs.Runner(model, 0, "bfloat16", caches=False)
+    list(runner.map(task, [(case, [])]))  # The self-check is not to be counted.
+    with counting() as traffic:
+        list(runner.map(task, [(case, [])]))
+
+    dry = estimate.DryRunner(model, 0, "bfloat16", SimpleNamespace(job_seconds=1200))
+    list(dry.map(task, [(case, [])]))
+    (priced,) = dry.estimates
+    assert 0.4 < priced["sandbox GB"] * 1e9 / traffic.bytes < 2
+    computing = priced["passes"] * dry.rates[0] + priced["tokens"] * dry.rates[1]
+    assert priced["seconds"] - computing == pytest.approx(priced["sandbox GB"] / 0.3)

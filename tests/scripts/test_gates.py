@@ -20,6 +20,7 @@ from helpers import (
     without_figures,
 )
 from knowstream.errors import UserError
+from knowstream.model import jobs
 from knowstream.run.folder import Run
 from reference import Plain
 
@@ -84,8 +85,17 @@ def test_the_fit_equals_torchs_adam_on_the_plain_model(model_of, family, tmp_pat
     assert_fits_as_torch_does(fitted(tmp_path, model_of(family)), model_of(family))
 
 
-def test_a_remote_job_fits_the_same_gates(model, tmp_path):
+@pytest.mark.parametrize(("seconds", "expected"), [(600, 2), (0, 2 * 3)])
+def test_a_remote_job_takes_as_many_steps_as_it_has_time_for(
+    model, tmp_path, monkeypatch, seconds, expected
+):
+    names, run = [], jobs.Runner.run
+    monkeypatch.setattr(
+        jobs.Runner, "run", lambda *given: names.append(given[1].name) or run(*given)
+    )
+    monkeypatch.setattr(jobs, "LOCAL_JOB_SECONDS", seconds)
     assert_fits_as_torch_does(fitted(tmp_path, model, "--remote", "--host", "local"), model)
+    assert names.count("gates_fit") == expected
 
 
 def test_a_fit_goes_on_from_its_stored_steps_and_a_changed_one_takes_none_of_them(run, tmp_path):

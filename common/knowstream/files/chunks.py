@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any, TypeAlias
 
 import pandas as pd
+
+from knowstream.files.twins import JITTERED, has_twin, twins_of
 
 SMALL = 100_000  # rows
 
 
 class Chunks:
     """A loop over this gives DataFrames, in the order of their ids. All rows of one question are in
-    the same one. Nothing is kept in memory, so every loop reads the table again."""
+    the same one. Nothing is kept in memory, so every loop reads the table again.
 
-    def __init__(self, read: Callable[[], Iterable[pd.DataFrame]]) -> None:
+    In 16 bits, `twins` has the rows that were measured twice, and their second measurement. Both go
+    through every `map` too, so the rounding of whatever is computed from the rows is known.
+    """
+
+    def __init__(
+        self, read: Callable[[], Iterable[pd.DataFrame]], twins: Iterable[Chunks] = ()
+    ) -> None:
         self.read = read
+        self.twins = [*twins]
 
     def __iter__(self) -> Iterator[pd.DataFrame]:
         return (rows for rows in self.read() if len(rows))
@@ -32,7 +42,21 @@ class Chunks:
     def map(self, function: Callable[[pd.DataFrame], pd.DataFrame]) -> Chunks:
         """The chunks as `function` changes them. It sees only some of the questions at a time, so
         it must not compare one question with another."""
-        return Chunks(lambda: map(function, self))
+        twins = [side.map(function) for side in self.twins]
+        return Chunks(lambda: map(function, self), twins)
+
+    def with_twins(self) -> Chunks:
+        """The same chunks, whose column `jittered` has become their `twins`."""
+
+        @cache
+        def sides() -> list[pd.DataFrame]:
+            usual = self.map(lambda rows: rows[has_twin(rows)]).collect()
+            return [usual, twins_of(usual) if len(usual) else usual]
+
+        twins = [Chunks(lambda: [sides()[0]]), Chunks(lambda: [sides()[1]])]
+        return Chunks(self.read, twins).map(
+            lambda rows: rows.drop(columns=JITTERED, errors="ignore")
+        )
 
     def kept_if_small(self, version: Callable[[], Any]) -> Chunks:
         """The same chunks. If they are one small one, it is read once for each `version()`."""
@@ -76,4 +100,7 @@ Rows: TypeAlias = pd.DataFrame | Chunks
 
 def as_chunks(rows: Rows) -> Chunks:
     """A DataFrame is a single chunk."""
-    return rows if isinstance(rows, Chunks) else Chunks(lambda: [rows])
+    if isinstance(rows, Chunks):
+        return rows
+    chunks = Chunks(lambda: [rows])
+    return chunks.with_twins() if JITTERED in rows else chunks

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from knowstream.model.jitter import with_jitter
 from knowstream.model.mistakes import Mistake
 from knowstream.model.sandbox import NO_WEIGHTS, RefusingWeights, is_in_sandbox
 from knowstream.model.tokens import Skip, Tokens
@@ -19,18 +20,26 @@ NO_ROWS = 'The function of step.each has to return a list of dicts, such as [{"v
 def measure_case(
     model: Model, cases: list[Tokens], cells: Any, measure: Callable
 ) -> list[dict[str, Any]]:
-    """The `rows` of a batch's one case, or the reason for which it is `skipped`."""
+    """The `rows` of a batch's one case and their `twins`, or why it is `skipped`."""
     (case,) = cases
+    result: dict[str, Any] = {"case": case.key}
     try:
-        with RefusingWeights() if is_in_sandbox(model) else nullcontext():
-            returned = measure(model.net, case)
-            is_listed = isinstance(returned, Iterable) and not isinstance(returned, dict)
-            rows = list(returned) if is_listed else [returned]
+        result["rows"] = rows_of(model, case, measure)
+        if case.is_measured_twice:
+            result["twins"] = with_jitter(model, lambda: rows_of(model, case, measure))
     except Skip as reason:
-        return [{"case": case.key, "skipped": str(reason)}]
+        result["skipped"] = str(reason)
+    return [result]
+
+
+def rows_of(model: Model, case: Tokens, measure: Callable) -> list[dict[str, Any]]:
+    with RefusingWeights() if is_in_sandbox(model) else nullcontext():
+        returned = measure(model.net, case)
+        is_listed = isinstance(returned, Iterable) and not isinstance(returned, dict)
+        rows = list(returned) if is_listed else [returned]
     if not all(isinstance(row, dict) for row in rows):
         raise Mistake(NO_ROWS)
-    return [{"case": case.key, "rows": [fetched(row) for row in rows]}]
+    return [fetched(row) for row in rows]
 
 
 def fetched(value: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -47,7 +47,7 @@ def crossing_bytes(model: Model, task: Task, items: list[Item]) -> float:
         del states["output"]  # which is then an attribute of one of those
     most = max((states[name] for name in task.names if name in states), default=0)
     each = most * (2 if task.gradients else 1) * model.width * 2  # bytes, in 16 bits
-    return each * sum(task.handed(case) for case, _ in items)
+    return each * sum(task.handed(case) * (1 + case.is_measured_twice) for case, _ in items)
 
 
 @dataclass
@@ -64,9 +64,12 @@ class DryRunner(Runner):
         long = min(timed_pass(self.model, ROWS, LONG) for _ in range(2))
         return short, long / (ROWS * LONG)
 
-    def map(self, task: Task, items: list[Item]) -> Iterator[tuple[list[Any], list[Row]]]:
-        if not items:
-            return iter(())
+    def map(self, task: Task, items: list[Item]) -> Generator[tuple[list[Any], list[Row]]]:
+        if items:
+            self.count(task, items)
+        yield from ()
+
+    def count(self, task: Task, items: list[Item]) -> None:
         if task.slowly and task.proof and task.proof.why_slow:
             task = task.slowly
         passes, tokens = self.work_of(task, items)
@@ -85,4 +88,3 @@ class DryRunner(Runner):
                 f"{SOCKET_BYTES_PER_SECOND / 1e6:.0f} MB/s, and no queue"
             )
         self.estimates.append(estimate | {"remote jobs": jobs, "seconds": seconds, "basis": basis})
-        return iter(())

@@ -6,17 +6,17 @@ that works through batches until its time is nearly up, and returns the rows so 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Generator
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import nnsight
 
-from knowstream.errors import LACKS, CannotRun, NoGradients, UserError, gist, progress, warn
+from knowstream.errors import NoGradients, UserError, gist, progress, warn
 from knowstream.hashing import digest
 from knowstream.model.check import BEYOND_WINDOW, reach
-from knowstream.model.check_advice import explained
+from knowstream.model.check_advice import LACKS, CannotRun, explained
 from knowstream.model.checkpoint import longest_prompt
 from knowstream.model.generate import generation_cost, generation_size, respond
 from knowstream.model.hardware import batch_tokens_for, release_memory
@@ -71,6 +71,8 @@ class Task:
     rounds: int = 1  # a batch may hold this many times --batch-tokens, to be run in turns
     code: str = ""  # a hash of the script's code and data, by which a stored remote job is known
     in_portions: bool = False  # whether a case's variants may be divided between batches
+    # For an item that stands for several cases: their batches. It is measured whole, and alone.
+    batches_of: Callable[[Tokens], list[Any]] | None = None
     generates: bool = False
     eager: bool = False  # whether the model has to make its attention weights
     # For a script's trace in the fast way: what is known of that way, and the same task without it.
@@ -177,7 +179,7 @@ class Runner:
     def place(self) -> str:
         return self.server.host if self.server else "local"
 
-    def map(self, task: Task, items: list[Item]) -> Iterator[tuple[list[Any], list[Row]]]:
+    def map(self, task: Task, items: list[Item]) -> Generator[tuple[list[Any], list[Row]]]:
         """The keys of the cases that each job finished, and their rows."""
         left = in_order(items, task)
         too_large: list[TooLarge] = []
@@ -245,9 +247,10 @@ class Runner:
         """The passes and the tokens that these items send through the model."""
         passes, tokens = 0, 0.0
         for cases, cells in self.batches(replace(task, rounds=1), in_order(items, task)):
-            costs = [task.cost(case, cells) for case in cases]
-            passes += max(of_case for of_case, _ in costs)
-            tokens += sum(of_case for _, of_case in costs)
+            for some in (cases, [case for case in cases if case.is_measured_twice]):
+                costs = [task.cost(case, cells) for case in some]
+                passes += max((of_case for of_case, _ in costs), default=0)
+                tokens += sum(of_case for _, of_case in costs)
         return passes, tokens
 
     def next_job(self, task: Task, items: list[Item]) -> list[Item]:
@@ -259,6 +262,8 @@ class Runner:
         return items[:CASES_PER_JOB]
 
     def batches(self, task: Task, items: list[Item]) -> list[tuple[list[Tokens], list[Row]]]:
+        if task.batches_of:
+            return [([item], task.batches_of(item)) for item, _ in items]
         if task.in_portions:
             left_of, limit = self.portions.left_of, self.work_per_batch
             items = [

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 
 from knowstream.model.comparison import compare
+from knowstream.model.jitter import with_jitter
 from knowstream.model.passes import Passes, grouped
 from knowstream.model.proof import Proof
 from knowstream.model.slow_passes import SlowPasses
@@ -44,12 +46,15 @@ def run(
 
 
 def measure(model: Model, cases: list[Tokens], cells: Any, **method: Any) -> list[dict[str, Any]]:
-    """The results of each case's variants."""
+    """The results of each case's variants. Those of a second measurement come last in each."""
     results = run(model, cases, **method).fetched().by_variant()
-    return [
-        {"case": case.key, "results": [packed(v, results[v]) for v in case.variants]}
-        for case in cases
-    ]
+    measured = {variant: packed(variant, named) for variant, named in results.items()}
+    if twice := [case for case in cases if case.is_measured_twice]:
+        method.pop("proof", None)
+        again = with_jitter(model, partial(run, model, twice, **method))
+        for variant, named in again.fetched().by_variant().items():
+            measured[variant].append(packed(variant, named))
+    return [{"case": case.key, "results": [measured[v] for v in case.variants]} for case in cases]
 
 
 def packed(variant: Variant, results: dict[Any, Any]) -> list[Any]:

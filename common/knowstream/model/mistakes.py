@@ -29,7 +29,7 @@ KNOWN = {
     ),
 }
 NOT_THE_USERS = ("knowstream/model/", "site-packages", "dist-packages")  # parts of file names
-# What a trace can lack, in words that follow "no". errors.py has the message for each.
+# What a trace can lack, in words that follow "no". check_advice.py explains each.
 NEURONS = "neurons"
 WHOLE_ATTENTION = "view of all heads"
 OTHER_GPUS = "access to the layers on other GPUs"

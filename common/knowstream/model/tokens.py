@@ -54,6 +54,7 @@ class Tokens:
         self.runs: list[tuple[list[int], list[int]]] | None = None  # see generate.py
         self.ends: list[int] = []  # the tokens that end its response, if a line break does not
         self.variants: list[Any] = []  # what is to be measured on it
+        self.is_measured_twice = False  # the second time with a jitter, to learn the rounding
         self.is_traced_by_script = False  # in `step.each`, which hands `prompt` to nnsight itself
         # Set by `corrupted`:
         self.corruption: tuple[list[int], Callable | None, dict[str, Any]] | None = None

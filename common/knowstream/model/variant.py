@@ -67,3 +67,9 @@ class Variant:
         moved = {name: vars(place)[name] for name in ("case", "positions", "length", "start")}
         vars(place).update(vars(self), **moved, donor=None)
         return place
+
+
+def hand_out(results: list[Any], variants: list[Variant]) -> None:
+    """Give each of a case's variants what was measured for it."""
+    for variant, measured in zip(variants, results, strict=True):
+        variant.result, variant.results, variant.donor_result = measured[:3]

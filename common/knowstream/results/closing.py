@@ -13,6 +13,7 @@ import pandas as pd
 
 from knowstream.results.counts import Counts
 from knowstream.results.reporting import Printed
+from knowstream.results.rounding import is_below
 from knowstream.results.stats import SMALLEST_SET
 from knowstream.run.neurons import FEW_QUESTIONS
 
@@ -26,6 +27,10 @@ NO_INTERVALS = (
     f"An interval needs {FEW_QUESTIONS} questions in all, and no data set under {SMALLEST_SET}."
 )
 N_COUNTS = "n counts questions or facts, each once, however many cases it has."
+BELOW = (
+    '"below x" is a mean that is nearer to zero than x, by which rounding moves one question\'s '
+    "value. It has no sign or rank."
+)
 WIDEST = 100
 
 
@@ -36,6 +41,7 @@ class Closing:
         self.withholds = False  # whether it has left out a sentence of an edited script
         self.is_unfinished = False  # whether an experiment of this command is
         self.reports: list[Printed] = []
+        self.roundings: list[str] = []  # a sentence for each table in 16 bits
         self.is_shown = False
 
     def conclude(self, finding: Callable[[], list[str]], checked: bool) -> None:
@@ -70,7 +76,11 @@ class Closing:
                 notes.append(INTERVALS)
             if False in has_interval:
                 notes.append(NO_INTERVALS)
+            if any(map(is_below, means)):
+                notes.append(BELOW)
             click.echo("\n" + wrapped(" ".join(notes)))
+        if self.roundings:
+            click.echo("\n" + wrapped(" ".join(self.roundings)))
         if len(skipped):
             show_table("Left out, wholly or in part", skipped)
         self.is_shown = True

@@ -15,9 +15,10 @@ import pandas as pd
 
 from knowstream.errors import UserError
 from knowstream.results import groups, stats
+from knowstream.results.rounding import ROUNDING, is_below
 from knowstream.run.neurons import FEW_QUESTIONS
 
-ROUNDING = 1e-9
+NO_WIDTH = 1e-9  # of an interval, relative to its mean
 TOO_FEW = "too few for a conclusion"
 
 
@@ -36,9 +37,13 @@ def change(
         candidates = rows[~is_control]
         if candidates.empty:
             continue
-        row = candidates.loc[candidates["mean"].abs().idxmax()]
+        row = leading(candidates, candidates["mean"].abs())
         count = len(candidates)
         text = directed(wording, row, unit, verbs)
+        if is_below(row):
+            others = f" Nor do the other {count - 1} means exceed theirs." if count > 1 else ""
+            sentences.append(f"{heading(row.to_frame().T)}: {text}.{others}")
+            continue
         among = f"the largest of {count} changes" if count > 1 and row["mean"] else ""
         if pd.isna(row.low) or row.low == row.high == 0:
             text = f"on average, {text}"
@@ -48,12 +53,11 @@ def change(
             text = f"no clear effect. On average, {text}, but as {among} that can be chance"
             among = ""
         notes = [f"That is {among}."] if among else []
-        notes += unequal(row, candidates)
+        notes += unranked(row, candidates, candidates["mean"].abs()) + unequal(row, candidates)
         labels = [name for name in rows if name not in ("control", stats.SMALL, *stats.STATISTICS)]
         for control in rows[is_control & (rows[labels] == row[labels]).all(axis=1)].iloc:
-            words = (
-                "shows no clear change" if control.low < 0 < control.high else "{changes} it {by}"
-            )
+            is_unclear = control.low < 0 < control.high and not is_below(control)
+            words = "shows no clear change" if is_unclear else "{changes} it {by}"
             notes.append(directed(f"Its control {words}.", control, unit, verbs))
         sentences.append(" ".join([f"{heading(row.to_frame().T)}: {text}.", *notes]))
     return sentences
@@ -64,9 +68,12 @@ def largest(summary: pd.DataFrame, quantity: str, place: str, unit: str = "") ->
     sentences = []
     for rows in under_one_condition(summary):
         rows = rows.sort_values("mean", ascending=False, kind="stable")
-        row = rows.iloc[0]
-        others = rows.iloc[1:]
+        row = leading(rows, rows["mean"])
+        others = rows.drop(row.name)
         name = filled(quantity, dict(row))
+        if is_below(row):
+            sentences.append(f"{heading(rows.head(1))}: {name} is everywhere below its rounding.")
+            continue
         where = filled(place, dict(row))
         value = amount(row, unit)
         if others.empty:
@@ -82,7 +89,8 @@ def largest(summary: pd.DataFrame, quantity: str, place: str, unit: str = "") ->
                 text += f". Its interval overlaps the one {place.format(**overlapping.iloc[0])}"
         if row.low < 0 < row.high:
             text += ". Its interval spans zero"
-        sentences.append(" ".join([f"{heading(rows.head(1))}: {text}.", *unequal(row, rows)]))
+        notes = unranked(row, rows, rows["mean"]) + unequal(row, rows)
+        sentences.append(" ".join([f"{heading(row.to_frame().T)}: {text}.", *notes]))
     return sentences
 
 
@@ -91,7 +99,10 @@ def furthest(summary: pd.DataFrame, labels: list[str]) -> list[str]:
     number means, so it stays true whatever a script measures."""
     sentences = []
     for rows in under_one_condition(summary):
-        row = rows.loc[rows["mean"].abs().idxmax()]
+        row = leading(rows, rows["mean"].abs())
+        if is_below(row):
+            sentences.append(f"{heading(rows)}: every mean is below its rounding.")
+            continue
         place = ", ".join(f"{label} {row[label]}" for label in labels)
         name = f"the mean for {place}" if place else "the mean"
         said = [f"{heading(row.to_frame().T)}: {name} is {amount(row, '')}."]
@@ -104,8 +115,26 @@ def furthest(summary: pd.DataFrame, labels: list[str]) -> list[str]:
                 said.append("Its interval spans zero.")
             elif not survives_choice(row, len(rows)):
                 said.append("Among so many means, that can be chance.")
-        sentences.append(" ".join([*said, *unequal(row, rows)]))
+        said += unranked(row, rows, rows["mean"].abs()) + unequal(row, rows)
+        sentences.append(" ".join(said))
     return sentences
+
+
+def leading(rows: pd.DataFrame, sizes: pd.Series) -> pd.Series:
+    """The row with the largest size. One that is below its rounding leads only if all are."""
+    is_clear = ~is_below(rows)
+    return rows.loc[(sizes[is_clear] if is_clear.any() else sizes).idxmax()]
+
+
+def unranked(row: pd.Series, rows: pd.DataFrame, sizes: pd.Series) -> list[str]:
+    """A warning, if rounding could have put another of the rows ahead of the leading one."""
+    if ROUNDING not in rows:
+        return []
+    reach = rows[ROUNDING].clip(lower=row[ROUNDING])
+    is_close = (sizes[row.name] - sizes < reach).drop(row.name)
+    if not is_close.any():
+        return []
+    return [f"Rounding could put {is_close.sum()} of the other means ahead of this one."]
 
 
 def unequal(row: pd.Series, rows: pd.DataFrame) -> list[str]:
@@ -193,10 +222,13 @@ def heading(rows: pd.DataFrame) -> str:
 def amount(row: pd.Series, unit: str, sign: int = 1) -> str:
     """A mean with its unit and interval. The units "%" and "points" multiply it by 100."""
     factor = sign * (100 if unit in ("%", "points") else 1)
+    suffix = unit if unit in ("", "%") else f" {unit}"
+    if is_below(row):
+        return f"less than the rounding of {abs(factor) * row[ROUNDING]:.2g}{suffix}"
     mean, *ends = (factor * row[name] + 0.0 for name in ("mean", "low", "high"))  # never -0.0
-    text = f"{mean:.3g}{unit if unit in ('', '%') else ' ' + unit}"
+    text = f"{mean:.3g}{suffix}"
     # If all questions have the same value, resampling them says nothing about other questions.
-    has_width = row.high - row.low > ROUNDING * abs(row["mean"])
+    has_width = row.high - row.low > NO_WIDTH * abs(row["mean"])
     return f"{text} [{min(ends):.3g}, {max(ends):.3g}]" if has_width else text
 
 
@@ -212,8 +244,11 @@ def filled(wording: str, fields: dict[str, Any]) -> str:
 
 def directed(wording: str, row: pd.Series, unit: str, verbs: tuple[str, str]) -> str:
     """The wording with the row's columns, and with the fields `changes` and `by`."""
+    neither = f"neither {verbs[0]} nor {verbs[1]}"
+    if is_below(row):
+        by = f"by {amount(row, unit).replace('less', 'more', 1)}"
+        return filled(wording, {**row, "changes": neither, "by": by})
     if row["mean"] == 0:
-        neither = f"neither {verbs[0]} nor {verbs[1]}"
         return filled(wording.replace(" {by}", ""), {**row, "changes": neither})
     sign = 1 if row["mean"] > 0 else -1
     fields = {"changes": verbs[sign < 0], "by": f"by {amount(row, unit, sign)}"}

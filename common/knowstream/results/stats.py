@@ -13,6 +13,7 @@ from pandas.api.types import is_string_dtype
 from knowstream.cases.case import CONDITIONS, KEY_COLUMNS, Case
 from knowstream.files.chunks import Chunks, Rows, as_chunks
 from knowstream.results import groups
+from knowstream.results.rounding import ROUNDING, is_below, of_gaps
 from knowstream.run.neurons import FEW_QUESTIONS
 
 RESAMPLES = 2000
@@ -21,7 +22,7 @@ RESAMPLES_AT_ONCE = 100  # likewise, since each has a weight for every question
 AVERAGE = "average"
 SMALLEST_SET = 10  # data sets weigh the same, so a smaller one could decide an average by chance
 SMALL = "small_sets"  # the column in which `printable` names such data sets
-STATISTICS = ["mean", "low", "high", "n", "datasets"]
+STATISTICS = ["mean", "low", "high", "n", "datasets", ROUNDING]  # The last is only in 16 bits.
 
 # Means with a row for each question and a column for each cell, in one DataFrame for each chunk.
 # They are never joined, which would double the memory.
@@ -100,11 +101,33 @@ def summarise(rows: Rows, by: list[str], value: str = "value") -> pd.DataFrame:
         return chunk
 
     parts: list[pd.DataFrame] = []
-    for group, values in by_question(as_chunks(rows).map(usable), cell, value):
+    chunks = as_chunks(rows).map(usable)
+    for group, values in by_question(chunks, cell, value):
         is_scattered = groups.unsplit(group) in scattered
         cells, counted = shared_and_all(values, by, is_scattered)
         parts += means_of(values, cells.assign(group=group), counted)
-    return as_summary(parts, ["group", "questions", "condition", *by, "shown"])
+    summary = as_summary(parts, ["group", "questions", "condition", *by, "shown"])
+    return with_rounding(summary, chunks, cell, value)
+
+
+def with_rounding(
+    summary: pd.DataFrame, chunks: Chunks, cell: list[str], value: str
+) -> pd.DataFrame:
+    """Add how far rounding moves one question's value in each mean, if the rows have twins. Few
+    questions have one, so all groups share theirs."""
+    labels = [name for name in dict.fromkeys(cell) if name != "group"]
+    sides = [side.collect().dropna(subset=value) for side in chunks.twins if side]
+    if len(sides) < 2 or summary.empty:
+        return summary
+    by = [*dict.fromkeys([*labels, "dataset", "id"])]
+    usual, jittered = (side.groupby(by, observed=True)[value].mean() for side in sides)
+    gaps = (usual - jittered).abs().dropna().rename(ROUNDING).reset_index()
+    if gaps.empty:
+        return summary
+    gaps = pd.concat([gaps, gaps.assign(dataset=AVERAGE)])
+    by = [*dict.fromkeys([*labels, "dataset"])]
+    sizes = of_gaps(gaps.groupby(by, observed=True)[ROUNDING])
+    return summary.assign(**{ROUNDING: sizes.reindex(pd.MultiIndex.from_frame(summary[by])).array})
 
 
 def by_question(chunks: Chunks, cell: list[str], value: str) -> Iterator[tuple[str, Blocks]]:
@@ -198,7 +221,7 @@ def differences(
     for group, values in by_question(pairs, cell, value):
         cells = cells_of(values).assign(group=group, minus=baseline)
         parts += means_of(values, cells, list(present_in(values)))
-    return as_summary(parts, [*cell, "minus"])
+    return with_rounding(as_summary(parts, [*cell, "minus"]), pairs, cell, value)
 
 
 def paired(
@@ -264,11 +287,12 @@ def means_of(
 
 
 def as_summary(parts: list[pd.DataFrame], cell: list[str]) -> pd.DataFrame:
-    columns = [cell[0], "dataset", *cell[1:], *STATISTICS]
+    labels = [cell[0], "dataset", *cell[1:]]
+    columns = [*labels, *STATISTICS[:-1]]
     if not parts:
         return pd.DataFrame(columns=columns)
     table = pd.concat(parts, ignore_index=True).query("n > 0")[columns]
-    return table.sort_values(columns[: -len(STATISTICS)], key=reading_order, ignore_index=True)
+    return table.sort_values(labels, key=reading_order, ignore_index=True)
 
 
 def statistics(matrices: dict[str, np.ndarray]) -> Iterator[dict[str, Any]]:
@@ -400,6 +424,8 @@ def caveats(shown: pd.DataFrame) -> list[str]:
 
 
 def interval(row: pd.Series, digits: int = 3) -> str:
+    if is_below(row):
+        return f"below {row[ROUNDING]:.2g}"
     mean = f"{row['mean']:.{digits}g}"
     return mean if pd.isna(row.low) else f"{mean} [{row.low:.{digits}g}, {row.high:.{digits}g}]"
 

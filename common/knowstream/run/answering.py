@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from knowstream.cases.cutting import kept_range
 from knowstream.cases.served_prompt import write_served_prompt
 from knowstream.cases.targets import borrow_target, choose_attribute, pair_with_gold
 from knowstream.cases.text import contains, starts_with
-from knowstream.errors import warn
+from knowstream.errors import UserError, warn
 from knowstream.hashing import digest
 from knowstream.run.dry_run import stand_in_answer
 from knowstream.run.engine import Engine
@@ -21,6 +22,17 @@ if TYPE_CHECKING:
     from knowstream.model.jobs import Item
 
 ANSWERS = "cases/answers"
+
+
+def refuse_overflow(engine: Engine, key: Iterable[str]) -> None:
+    """Of a case whose result is not finite. In float16 the precision may be the cause, and to skip
+    such cases would leave out just those with the largest activations."""
+    if engine.runner.precision == "float16":
+        raise UserError(
+            f"A value for the case {' '.join(key).strip()} is not finite, most likely since it is "
+            "too large for float16. No case is left out for that. Build the run in a new --run "
+            "folder with --dtype bfloat16, which has the range of float32."
+        )
 
 
 class Answering:
@@ -122,7 +134,7 @@ class Answering:
         for case in (case for case in cases if case.key not in self.skipped):
             if (text := case.served["response"]) is None:
                 if (ids := written.get(case.key, [])) is None:
-                    self.skipped[case.key] = "the model's logits were not finite"
+                    self.skip_not_finite(case)
                     continue
                 text = encoder.written(ids) if ids else stand_in_answer(case)
             case.response, space = text.strip(), text[: len(text) - len(text.lstrip())]
@@ -224,10 +236,14 @@ class Answering:
             if written.get(case.key) is not None:
                 texts[case.key] = encoder.decode(written[case.key])
             elif case.key in written and not constrained:
-                self.skipped[case.key] = "the model's logits were not finite"
+                self.skip_not_finite(case)
             elif self.engine.options.dry_run and case.key not in self.skipped:
                 texts[case.key] = stand_in_answer(case)
         return texts
+
+    def skip_not_finite(self, case: Case) -> None:
+        refuse_overflow(self.engine, case.key)
+        self.skipped[case.key] = "the model's logits were not finite"
 
     def generate(self, name: str, items: list[Item], longest: int = 0) -> dict[tuple, Any]:
         """The tokens of each response. They are stored at once, so a later command reuses them."""

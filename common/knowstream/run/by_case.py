@@ -5,14 +5,14 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from knowstream.errors import UserError, warn
-from knowstream.model.tokens import Answered, Tokens
+from knowstream.files.twins import with_twins
+from knowstream.model.tokens import Tokens
 from knowstream.run.engine import Engine
 from knowstream.run.experiment import Experiment, Method, Row, skipped, with_columns
 from knowstream.run.record import Cell
@@ -40,32 +40,8 @@ class EachCase(Method):
 
     def plan(self, request: Request, case: Tokens, cell: Cell) -> str | None:
         self.table = request.table
-        if self.engine.options.remote:
-            self.pack(case)
+        self.take_along(case)
         return None
-
-    def pack(self, case: Tokens, steps: int = 3) -> None:
-        """Let a case take to the server what it would look up here, as far as the code names it.
-        So many `steps` lead to `case.as_control().without_lead().twin("gold")`."""
-        named = self.code.attributes
-        text = {name: getattr(case.text, name) for name in [*vars(case.text), "key", "name"]}
-        text["columns"] = dict(case.text.columns.items()) if "columns" in named else {}
-        case.stand_ins = {"tokenizer": case.tokenizer}
-        relatives: list[Any] = []
-        if named & {"text", "as_control", "without_lead"}:
-            case.stand_ins["text"] = SimpleNamespace(**text)
-        if case.twins and "twin" in named:
-            calls = [{"condition": twin.condition} for twin in self.questions[case.text.id]]
-            case.stand_ins["twins"] = twins = Answered(case.twins, calls)
-            relatives += twins.results.values()
-        if case.changed and named & {"as_control", "without_lead"}:
-            calls = [case.text.control] if case.text.control else []
-            calls += [{"lead": ""}] if case.text.lead else []
-            case.stand_ins["changed"] = changed = Answered(case.changed, calls)
-            relatives += changed.results.values()
-        for relative in relatives if steps else ():
-            if isinstance(relative, Tokens):
-                self.pack(relative, steps - 1)
 
     def task(self, name: str) -> Any:
         from knowstream.model.each import measure_case
@@ -97,9 +73,10 @@ class EachCase(Method):
             for name, value in self.experiment.columns.items():
                 if row.get(name, value) != value:
                     raise UserError(f"A row has its own `{name}`, beside step.each's. Rename one.")
+        twins = with_columns(self.experiment, result.get("twins", []))
+        rows = with_twins(with_columns(self.experiment, rows), twins)
         reason = result.get("skipped", "the function gave no row")
-        rows = with_columns(self.experiment, rows) or skipped(self.experiment, reason)
-        return [(self.table, row) for row in rows]
+        return [(self.table, row) for row in rows or skipped(self.experiment, reason)]
 
 
 def stored(value: Any) -> Any:

@@ -8,19 +8,16 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from knowstream.files.twins import with_twins
 from knowstream.model.tokens import Skip, Tokens
-from knowstream.model.variant import Variant
+from knowstream.model.variant import Variant, hand_out
 from knowstream.run.engine import Engine
 from knowstream.run.experiment import Experiment, Method, Row, skipped, with_columns
 from knowstream.run.reads import Reads
 from knowstream.run.record import Cell
 from knowstream.run.tables import Request
 
-
-def hand_out(results: list[Any], variants: list[Variant]) -> None:
-    """Give each of a case's variants what was measured for it."""
-    for variant, measured in zip(variants, results, strict=True):
-        variant.result, variant.results, variant.donor_result = measured
+Planned = tuple[str, Experiment, list[Variant]]  # a table's name, and what a case has for it
 
 
 class Measurement(Method):
@@ -43,7 +40,7 @@ class Measurement(Method):
         self.variants, self.make_rows = variants, rows
         self.settings, self.instead = {"trace": trace, **how}, instead
         self.new_tokens = how.get("new_tokens", 0)
-        self.planned: dict[Tokens, list[tuple[str, Experiment, list[Variant]]]] = {}
+        self.planned: dict[Tokens, list[Planned]] = {}
 
     def plan(self, request: Request, case: Tokens, cell: Cell) -> str | None:
         name, model = json.dumps([request.table, cell]), self.engine.loaded.model
@@ -112,19 +109,26 @@ class Measurement(Method):
             self.give_results(name, measured_fast)
 
     def rows(self, case: Tokens, returned: list[Row]) -> list[tuple[str, Row]]:
-        hand_out(returned[0]["results"], case.variants)
-        if self.new_tokens:
-            for variant in case.variants:
-                response = variant.result["response"]
-                if response is None:
-                    return [("", {"logits": float("nan")})]  # which makes the case a counted skip
-                variant.result["response"] = self.engine.loaded.encoder.decode(response)
+        results = returned[0]["results"]
+        planned = self.planned.pop(case)
+        usual = self.rows_by_experiment(case, planned, results)
+        if len(results[0]) > 3:
+            twins = self.rows_by_experiment(case, planned, [measured[3] for measured in results])
+            usual = [*map(with_twins, usual, twins + [[]] * len(usual))]
         case.variants = []
-        return [
-            (table, row)
-            for table, experiment, variants in self.planned.pop(case)
-            for row in self.rows_of(case, experiment, variants)
-        ]
+        by_table = zip(planned, usual, strict=False)  # A result that is not finite has one row.
+        return [(table, row) for (table, *_), rows in by_table for row in rows]
+
+    def rows_by_experiment(
+        self, case: Tokens, planned: list[Planned], results: list[Any]
+    ) -> list[list[Row]]:
+        hand_out(results, case.variants)
+        for variant in case.variants if self.new_tokens else ():
+            response = variant.result["response"]
+            if response is None:
+                return [[{"logits": float("nan")}]]  # which makes the case a counted skip
+            variant.result["response"] = self.engine.loaded.encoder.decode(response)
+        return [self.rows_of(case, experiment, variants) for _, experiment, variants in planned]
 
     def rows_of(self, case: Tokens, experiment: Experiment, variants: list[Variant]) -> list[Row]:
         assert self.make_rows is not None

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from knowstream.cases.case import KEY_COLUMNS, Case
 from knowstream.errors import UserError
+from knowstream.files.twins import JITTERED
 from knowstream.model.proof import Proof
-from knowstream.model.tokens import Skip, Tokens
+from knowstream.model.tokens import Answered, Skip, Tokens
 from knowstream.run.checks import Checks
 from knowstream.run.engine import Engine
 from knowstream.run.fingerprint import fingerprint
@@ -27,7 +29,8 @@ from knowstream.run.tables import Request
 
 SKIPPED = "_skipped"  # a row with this key stands for an experiment that a case cannot have
 Row = dict[str, Any]
-TAKEN = (*KEY_COLUMNS, "dataset", "group", "key_source", "ran_on", "precision")  # column names
+# The columns that every row gets:
+TAKEN = (*KEY_COLUMNS, "dataset", "group", "key_source", "ran_on", "precision", JITTERED)
 
 
 class Experiment:
@@ -79,6 +82,7 @@ class Method(ABC):
     """How a script measures its experiments: `by_variants.py` or `by_case.py`."""
 
     new_tokens = 0  # the length of the responses, if it generates
+    has_twins = True  # whether in 16 bits some of its cases are measured twice
     is_plain = False  # whether the script opens its traces on `case.prompt` itself
 
     def __init__(
@@ -185,6 +189,35 @@ class Method(ABC):
         encoded = with_spans(case)
         encoded.twins, encoded.changed = twin, changed
         return encoded
+
+    def take_along(self, case: Tokens, steps: int = 3) -> None:
+        """Let a case take to the server what it would look up here, as far as the code names it.
+        So many `steps` lead to `case.as_control().without_lead().twin("gold")`."""
+        if not self.engine.options.remote:
+            return
+        named = self.code.attributes
+        text = {name: getattr(case.text, name) for name in [*vars(case.text), "key", "name"]}
+        text["columns"] = dict(case.text.columns.items()) if "columns" in named else {}
+        case.stand_ins = {"tokenizer": case.tokenizer}
+        relatives: list[Any] = []
+        if named & {"text", "as_control", "without_lead"}:
+            case.stand_ins["text"] = SimpleNamespace(**text)
+        if case.twins and "twin" in named:
+            calls = [{"condition": twin.condition} for twin in self.questions[case.text.id]]
+            case.stand_ins["twins"] = twins = Answered(case.twins, calls)
+            relatives += twins.results.values()
+        if case.changed and named & {"as_control", "without_lead"}:
+            calls = [case.text.control] if case.text.control else []
+            calls += [{"lead": ""}] if case.text.lead else []
+            case.stand_ins["changed"] = changed = Answered(case.changed, calls)
+            relatives += changed.results.values()
+        for relative in relatives if steps else ():
+            if isinstance(relative, Tokens):
+                self.take_along(relative, steps - 1)
+
+    def results(self, name: str, items: list[Any]) -> Iterator[tuple[list[Any], list[Row]]]:
+        """Job by job, the keys of the cases that are measured, and what the task has returned."""
+        return self.engine.runner.map(self.task(name), items)
 
     @abstractmethod
     def plan(self, request: Request, case: Tokens, cell: Cell) -> str | None:

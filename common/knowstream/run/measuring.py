@@ -11,9 +11,10 @@ import numpy as np
 
 from knowstream.cases.case import KEY_COLUMNS
 from knowstream.errors import NothingToDo, UserError, warn
+from knowstream.files.twins import JITTERED
 from knowstream.hashing import digest
 from knowstream.model.tokens import Tokens
-from knowstream.run.answering import warn_of_unsuited_forms
+from knowstream.run.answering import refuse_overflow, warn_of_unsuited_forms
 from knowstream.run.contents import Key
 from knowstream.run.derived import Derived
 from knowstream.run.engine import Engine
@@ -25,6 +26,7 @@ from knowstream.run.record import CODE, DATA, UNCHECKED, Cell, Record, cause
 from knowstream.run.tables import Request, Table, outdated
 
 Item = tuple[Tokens, list[Cell]]  # a case, and the cells to measure on it
+TWINS = 8  # in 16 bits, the questions of each data set, condition and experiment that get one
 
 
 class Measurer:
@@ -147,7 +149,10 @@ class Measurer:
         if not self.checked and not self.journal.written:
             self.checked = True
             warn_of_unsuited_forms(self.engine, [c for c in self.run.cases if c.key in asked])
-        for done, returned in self.engine.runner.map(method.task(next(iter(tables))), items):
+        is_rounded = method.has_twins and self.engine.runner.precision != "float32"
+        if is_rounded:
+            choose_twins(items)
+        for done, returned in method.results(next(iter(tables)), items):
             by_case: dict[Key, list[Row]] = {key: [] for key in done}
             for row in returned:
                 by_case[row.pop("case")].append(row)
@@ -155,6 +160,7 @@ class Measurer:
                 tokens, cells = asked[key]
                 rows = method.rows(tokens, of_case)
                 if not is_finite([row for _, row in rows]):
+                    refuse_overflow(self.engine, key)
                     for cell in cells:
                         table_of(tables.values(), cell).skip(key, cell, "a value was not finite")
                     continue
@@ -162,6 +168,8 @@ class Measurer:
                     if SKIPPED in row:
                         tables[name].skip(key, *row[SKIPPED])
                 rows = [(name, row) for name, row in rows if SKIPPED not in row]
+                if is_rounded:
+                    rows = [(name, row | {JITTERED: row.get(JITTERED, "")}) for name, row in rows]
                 about = dict(zip(KEY_COLUMNS, key, strict=True)), self.engine.ran()
                 for name, table in tables.items():  # all at once, so Ctrl-C leaves no half cell
                     table.add([about[0] | row | about[1] for of, row in rows if of == name])
@@ -209,6 +217,21 @@ class Measurer:
                 self.journal.usable |= any(table.has(case.key, cell) for cell in request.cells)
                 reasons = {table.reason(case.key, cell) for cell in request.cells}
                 self.journal.skipped.update((case.condition, why) for why in reasons if why)
+
+
+def choose_twins(items: list[Item]) -> None:
+    """Mark the cases to measure twice: all of some questions, so that their conditions pair up."""
+    ids: dict[tuple, set[str]] = {}
+    for case, cells in items:
+        for cell in cells:
+            name, condition, _ = case.key
+            ids.setdefault((case.dataset, condition, *cell.values()), set()).add(name)
+    places = {name: digest(name) for name in set().union(*ids.values())}
+    chosen = {
+        name for some in ids.values() for name in sorted(some, key=places.__getitem__)[:TWINS]
+    }
+    for case, _ in items:
+        case.is_measured_twice = case.key[0] in chosen
 
 
 def table_of(tables: Iterable[Table], row: Row) -> Table:

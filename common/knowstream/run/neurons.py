@@ -12,9 +12,10 @@ import pandas as pd
 from knowstream.cases.case import Case
 from knowstream.cases.metrics import normalise
 from knowstream.cases.text import fold
-from knowstream.errors import CannotRun, NothingToDo, UserError
+from knowstream.errors import NothingToDo, UserError
 from knowstream.files.storage import read_parquet
 from knowstream.hashing import digest, number
+from knowstream.model.check_advice import CannotRun
 from knowstream.model.mistakes import NEURONS
 from knowstream.run.exports import refuse_unusable
 from knowstream.run.folder import Run

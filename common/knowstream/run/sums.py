@@ -13,6 +13,7 @@ import pandas as pd
 from knowstream.cases.case import Case
 from knowstream.errors import NothingToDo
 from knowstream.hashing import digest
+from knowstream.run.answering import refuse_overflow
 from knowstream.run.engine import Engine
 from knowstream.run.journal import Journal
 from knowstream.run.made_from import MadeFrom
@@ -106,6 +107,8 @@ class Sums:
                 if proof.why_slow != why_slow:
                     saved = len(counted)  # What is not saved yet would pass for the slow way's.
                     return
+                for key in (key for row in rows for key in row["bad"]):
+                    refuse_overflow(self.engine, key)
                 tallies, counted = task.reduce(tallies + rows), counted + done
                 if (started := time.monotonic()) >= next_save:
                     file, saved = self.save(tallies, counted, file), len(counted)
