@@ -20,7 +20,9 @@ fi
 (($#)) || set -- tests/model/test_own_traces.py::test_alone_asks_for_the_slow_way \
     tests/{scripts/test_reference,results/test_stats,files/test_chunks}.py \
     tests/run/test_fingerprint.py \
-    tests/model/test_traps.py::test_padding_does_not_move_gpt2s_positions
+    tests/model/test_traps.py::test_padding_does_not_move_gpt2s_positions \
+    tests/model/test_pretend_gpu.py::test_a_pass_of_one_token_gives_on_a_gpu_what_it_gives_on_the_cpu \
+    "tests/model/test_pretend_gpu.py::test_every_script_gives_on_pretend_gpus_what_it_gives_on_the_cpu[two]"
 
 lower_bounds() {
     .venv/bin/python -c '

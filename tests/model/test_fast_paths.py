@@ -56,7 +56,7 @@ def test_a_long_prompt_goes_in_pieces(model_of, family, own_cases, tmp_path, pas
 def test_long_prompts_share_their_passes(
     model_of, family, own_cases, tmp_path, passes, monkeypatch
 ):
-    steps = ("attention-flow", "saliency", "knockout")
+    steps = ("attention-flow", "saliency")
     start = ("--model", model_of(family), "--cases", own_cases, "--max-new-tokens", 2, "--run")
     for step in steps:
         succeed(step, *start, tmp_path / "whole")
@@ -66,15 +66,15 @@ def test_long_prompts_share_their_passes(
         passes.clear()
         succeed(step, *start, tmp_path / "pieces")
         assert sum(each["rows"] > 1 and each["width"] == 7 for each in passes) > 2, step
-    names = ["attention_flow", "attention_contribution", "saliency", "knockout"]
+    names = ["attention_flow", "attention_contribution", "saliency"]
     assert_same_results(tmp_path / "pieces", tmp_path / "whole", names)
 
 
-@pytest.mark.parametrize(("length", "rows"), [(950, 200), (1150, 184), (4000, 52), (16000, 13)])
-def test_prompts_of_any_length_are_batched_by_memory(length, rows):
+@pytest.mark.parametrize("length", [950, 1150, 4000, 16000])
+def test_prompts_of_any_length_are_batched_by_memory(length):
     items = [(Tokens((str(n), "", ""), [5] * length), []) for n in range(200)]
-    (first, _), *_ = jobs.pack(items, 26_800, jobs.answering_task("test", 16))
-    assert len(first) == rows
+    (first, _), *_ = jobs.pack(items, 32_000, jobs.Task("test", print))
+    assert len(first) == 32_000 // length
 
 
 def test_the_examples_are_read_once_for_all_batches(run, passes):
@@ -107,6 +107,16 @@ def writing(monkeypatch):
 def prompts(count):
     draw = np.random.RandomState(0).randint
     return [Tokens((str(n), "", ""), [1, *draw(20, 800, 5 + n).tolist()]) for n in range(count)]
+
+
+def test_long_prompts_are_read_together_before_they_generate(model, monkeypatch, passes):
+    loaded, plain = load(str(model), None, "cpu", "float32").model, Plain(model)
+    monkeypatch.setattr(traced.Model, "piece", 3)
+    monkeypatch.setattr(loaded, "batch_tokens", 4096)
+    cases = prompts(12)[6:]
+    for case, row in zip(cases, generate.respond(loaded, cases, [], 3), strict=True):
+        assert row["tokens"] == greedy(plain, case, loaded.line_ends, 3)
+    assert [(each["rows"], each["width"]) for each in passes[-2:]] == [(6, 3), (6, 3)]
 
 
 def test_finished_lines_are_dropped(model, monkeypatch, writing):

@@ -199,7 +199,7 @@ def test_with_heads_on_several_gpus_only_what_looks_inside_attention_is_passed_o
     model, tmp_path, monkeypatch, comparing
 ):
     """As under tensor parallelism, a trace sees half of the heads that the model has."""
-    start = ["all", "--model", model, "--dataset", "sample", "--limit", 1, "--ner", "none"]
+    start = ["all", "--model", model, "--dataset", "sample", "--limit", 1]
     start += ["--max-new-tokens", 2, "--conditions", "closed_book,gold"]
     start += [
         "--with",

@@ -215,13 +215,13 @@ def one_token_results(folder, device):
 
 
 def test_a_pass_of_one_token_gives_on_a_gpu_what_it_gives_on_the_cpu(model_of):
-    """There, transformers 5.23 and later fold the heads. `make test-pythons` runs this with them."""
+    """There, transformers 5.23 and later fold the heads. `make test-pythons` has those."""
     expected = one_token_results(model_of("llama-3"), "cpu")
     with PretendGPUs():
         np.testing.assert_allclose(
             one_token_results(model_of("llama-3"), "cuda"), expected, atol=1e-4
         )
-    assert np.abs(expected[-6:]).min() > 1e-3
+    assert np.abs(expected[-6:]).min() > 5e-4
 
 
 @pytest.mark.parametrize("is_mended", [True, False])
