@@ -4,12 +4,14 @@ import copy
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import tiny
 from helpers import cases_of, info_of, succeed, write_rows
 from knowstream.cases import prompts
 from knowstream.cases.case import Case
-from knowstream.model.encode import Encoder
+from knowstream.model.encode import Encoder, Offsets
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 STYLES = ["bytes", "bytes+bos", "pieces"]
@@ -162,3 +164,26 @@ def test_the_cue_opens_the_answer_and_no_span_holds_a_marker(opening, reply, end
             assert texts.get("answer_prompt", []) == cues
             said = "It is.\n" * bool(passage) + "Q: " * bool(cues) + "Why?"
             assert texts["body"] == [said, *cues]
+
+
+RANGES = st.lists(st.tuples(st.integers(-2, 12), st.integers(-2, 12)).map(sorted).map(tuple))
+
+
+@given(RANGES, RANGES)
+def test_the_tokens_of_ranges_are_those_that_a_plain_search_finds(offsets, ranges):
+    plain = [i for i, (a, b) in enumerate(offsets) if any(a < y and x < b for x, y in ranges)]
+    assert Offsets(offsets).overlapping(*ranges) == plain
+
+
+def test_a_range_is_found_without_reading_every_token():
+    class Counted(list):
+        reads = 0
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return super().__getitem__(index)
+
+    offsets = Counted([(0, 0), *((at, at + 1) for at in range(1000)), (0, 0)])
+    tokens = Offsets(offsets)
+    offsets.reads = 0
+    assert tokens.overlapping((500, 502)) == [501, 502] and offsets.reads == 2

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from knowstream.cases.case import Case
@@ -74,8 +76,9 @@ class Encoder:
         tokens.dataset, tokens.salt = case.dataset, number(case.name, *case.key[1:])
         tokens.text, tokens.tokenizer, tokens.encoder = case, self.tokenizer, self
         tokens.form = f"{case.kind} {case.passage is not None}"
+        in_prompt = Offsets(offsets)
         for name, ranges in {"planted": planted_ranges(case), **case.spans}.items():
-            if positions := [len(opening) + index for index in overlapping(offsets, ranges)]:
+            if positions := [len(opening) + index for index in in_prompt.overlapping(*ranges)]:
                 tokens.spans[name] = positions
         for name, answer in case.scored_answers().items():
             # With a rival, the case is of a run whose keys have no article. So neither has this.
@@ -104,7 +107,7 @@ class Encoder:
 
     def query_ids(self, case: Case) -> list[int]:
         ids, offsets = self.split_prompt(case)
-        return [ids[index] for index in overlapping(offsets, case.spans.get("query", []))]
+        return [ids[index] for index in Offsets(offsets).overlapping(*case.spans.get("query", []))]
 
     def too_long(self, tokens: Tokens, new_tokens: int = 0) -> str | None:
         needed = len(tokens.prompt) + max([new_tokens, *map(len, tokens.answers.values())])
@@ -183,9 +186,23 @@ def planted_ranges(case: Case) -> list[Range]:
     ]
 
 
-def overlapping(offsets: list[Range], ranges: list[Range]) -> list[int]:
-    """The indices of the tokens that share a character with one of the ranges."""
-    return [i for i, (a, b) in enumerate(offsets) if any(a < end and at < b for at, end in ranges)]
+class Offsets:
+    """Tokens' character ranges, sorted so that a range's tokens are found by bisection."""
+
+    def __init__(self, offsets: list[Range]) -> None:
+        self.offsets = offsets
+        self.order = sorted(range(len(offsets)), key=offsets.__getitem__)
+        self.starts = [offsets[index][0] for index in self.order]
+        self.furthest_ends = [*accumulate((offsets[index][1] for index in self.order), max)]
+
+    def overlapping(self, *ranges: Range) -> list[int]:
+        """The indices of the tokens that share a character with one of the ranges."""
+        found: set[int] = set()
+        for start, end in ranges:
+            first = bisect_right(self.furthest_ends, start)
+            nearby = self.order[first : bisect_left(self.starts, end)]
+            found.update(index for index in nearby if start < self.offsets[index][1])
+        return sorted(found)
 
 
 def users_ranges(case: Case) -> list[Range]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from knowstream.cases.keys import is_content
 from knowstream.cases.sentences import item_numbers, sentences
-from knowstream.cases.text import Range, cut_out, words
-from knowstream.model.encode import gap, overlapping, users_ranges
+from knowstream.cases.text import cut_out, words
+from knowstream.model.encode import Offsets, gap, users_ranges
 from knowstream.model.tokens import Skip, Tokens
 
 
@@ -27,11 +27,12 @@ def sources(case: Tokens, level: str = "sentence") -> list[Piece]:
     """The passages in the prompt's order, or their sentences."""
     prompt, offsets = case.text.prompt, case.encoder.split_prompt(case.text)[1]
     opening = len(case.without_lead().prompt) - len(offsets)
+    in_prompt = Offsets(offsets)
     pieces = []
     for number, (start, end) in enumerate(case.text.spans.get("context", [])):
         inside = sentences(prompt[start:end]) if level == "sentence" else [(0, end - start)]
         for a, b in ((start + a, start + b) for a, b in inside):
-            tokens = [opening + index for index in overlapping(offsets, [(a, b)])]
+            tokens = [opening + index for index in in_prompt.overlapping((a, b))]
             pieces.append(Piece(prompt[a:b], a, b, tokens, number))
     return pieces
 
@@ -83,8 +84,8 @@ class Response:
             raise Skip(f"with its response, {reason}")
         # The tokens of one character share its range.
         earlier = dict(zip(sorted({*ends}), [0, *sorted({*ends})], strict=False))
-        offsets: list[Range] = [(earlier[end] - len(space), end - len(space)) for end in ends]
-        held = [overlapping(offsets, [at]) for at in ranges]
+        offsets = Offsets([(earlier[end] - len(space), end - len(space)) for end in ends])
+        held = [offsets.overlapping(at) for at in ranges]
         if not all(held):
             raise Skip("the model has no tokens for a sentence of the response")
         firsts = [0, *(tokens[0] for tokens in held[1:]), len(self.ids)]
@@ -94,7 +95,7 @@ class Response:
             self.sentences.append(Piece(self.text[start:end], start, end, tokens, 0))
             for word in filter(is_content, words(self.text[start:end])):
                 a, b = start + word.start, start + word.end
-                tokens = overlapping(offsets, [(a, b)])
+                tokens = offsets.overlapping((a, b))
                 self.words += [Piece(self.text[a:b], a, b, tokens, number)] * (
                     (a, b) not in numbering
                 )

@@ -11,7 +11,7 @@ from typing import Any
 from knowstream.cases.case import Case
 from knowstream.cases.text import contains, mentions
 from knowstream.errors import UserError, warn
-from knowstream.model.encode import Encoder, overlapping
+from knowstream.model.encode import Encoder, Offsets
 from knowstream.model.tokens import Tokens
 from knowstream.model.variant import Variant
 from knowstream.run.by_variants import Measurement
@@ -102,7 +102,7 @@ class Prompt:
         places = [(a, b) for a, b in places if text[a:b] == words.strip()] or places
         offsets = self.encoder.split_prompt(tokens.text)[1]
         opening = len(self.encode(lead="").prompt) - len(offsets)
-        return [opening + index for index in overlapping(offsets, places)]
+        return [opening + index for index in Offsets(offsets).overlapping(*places)]
 
     def positions(self, tokens: Tokens, span: Span, answer: list[int] | None = None) -> list[int]:
         """`last` is the prompt's last token, and those of the answer that the model reads."""
