@@ -3,14 +3,17 @@
 import gzip
 import json
 import re
+import sys
 import tracemalloc
 import uuid
+from functools import partial
+from http.server import SimpleHTTPRequestHandler
 
 import datasets
 import pandas as pd
 import pytest
 
-from helpers import cases_of, succeed, write_rows
+from helpers import cases_of, serving, succeed, write_rows
 from knowstream.build import sources
 from knowstream.build.sources import read_sources
 from knowstream.cases import inputs
@@ -217,19 +220,32 @@ def test_hub_data_sets_from_local_copies(tmp_path, monkeypatch):
         splits = [{"split": "validation", "path": "rows.parquet"}]
         card = json.dumps({"configs": [{"config_name": config, "data_files": splits}]})
         (tmp_path / repository / "README.md").write_text(f"---\n{card}\n---\n")
-    monkeypatch.setitem(inputs.NAMED["knowns"], "data_files", str(SAMPLE / "facts.json"))
 
     by_id = "hotpotqa/hotpot_qa:distractor:validation"
-    *loaded, knowns = read_sources(["nq", "triviaqa", "hotpotqa", by_id, "knowns"])
+    loaded = read_sources(["nq", "triviaqa", "hotpotqa", by_id])
     assert [(s.name, s.questions[0].answers) for s in loaded] == [
         (name, ["Ann"])
         for name in ("nq", "triviaqa", "hotpotqa", "hotpot_qa-distractor-validation")
     ]
     (question,) = loaded[2].questions
     assert (question.passages, question.supporting, question.ranked) == (BOTH, ["B", "A"], False)
-    assert knowns.facts == read_sources(["sample"])[1].facts
     with pytest.raises(UserError, match=r"Cannot load the data set .*fullwiki"):
         read_sources(["hotpotqa/hotpot_qa:fullwiki:validation"])
+
+
+def test_a_data_set_at_a_url_is_fetched_once_and_without_aiohttp(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "aiohttp", None)
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    facts = read_sources(["sample"])[1].facts
+    with serving(partial(SimpleHTTPRequestHandler, directory=SAMPLE)) as host:
+        monkeypatch.setitem(inputs.NAMED["knowns"], "data_files", f"{host}/gone.json")
+        with pytest.raises(UserError, match="404"):
+            read_sources(["knowns"])
+        monkeypatch.setitem(inputs.NAMED["knowns"], "data_files", f"{host}/facts.json")
+        assert read_sources(["knowns"])[0].facts == facts
+    assert read_sources(["knowns"])[0].facts == facts
 
 
 BAD = {

@@ -6,7 +6,9 @@ import subprocess
 import sys
 import sysconfig
 from contextlib import contextmanager
+from http.server import ThreadingHTTPServer
 from pathlib import Path
+from threading import Thread
 from unittest import mock
 
 import numpy as np
@@ -107,6 +109,17 @@ def without_figures():
     """Drawing takes longer than measuring a tiny model. test_outputs.py looks at the figures."""
     with mock.patch.object(Outputs, "figures"), mock.patch.object(Outputs, "figure"):
         yield
+
+
+@contextmanager
+def serving(handler):
+    """The address of an HTTP server on loopback."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 def environment(folder, package=None):

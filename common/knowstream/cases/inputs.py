@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import re
 from collections.abc import Iterator
 from functools import cached_property
@@ -13,7 +14,9 @@ from knowstream.cases.rows import Columns, Row
 from knowstream.errors import UserError, gist
 from knowstream.files.decoding import Record, reading
 from knowstream.files.formats import records_and_faults
+from knowstream.files.storage import write_file
 from knowstream.files.typed_values import typed_records
+from knowstream.hashing import digest
 
 # The arguments of `datasets.load_dataset` for each short name. The splits are those with answers.
 NAMED: dict[str, dict[str, str]] = {
@@ -86,6 +89,8 @@ class Input:
                 asked = {"path": self.path.as_posix()}
                 if self.named:
                     asked |= NAMED[str(self.path)]
+                if asked.get("data_files", "").startswith("http"):
+                    asked["data_files"] = str(downloaded(asked["data_files"]))
                 if config:
                     asked["name"] = config[0]
                 if split:
@@ -127,6 +132,18 @@ class Input:
             return str(self.dataset._fingerprint)
         with reading(self.path), self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def downloaded(url: str) -> Path:
+    """A JSON file, fetched once. `datasets` reads URLs only with aiohttp, which it lacks."""
+    import httpx
+    import huggingface_hub
+
+    file = huggingface_hub.cached_assets_path("knowstream") / f"{digest(url)}.json"
+    if not file.exists():
+        reply = httpx.get(url, follow_redirects=True, timeout=30).raise_for_status()
+        write_file(file, json.dumps(reply.json()))  # so that a proxy's error page is not kept
+    return file
 
 
 def unfold(row: Row) -> Iterator[Row]:
