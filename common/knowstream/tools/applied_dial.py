@@ -38,6 +38,9 @@ def dial_applied(
     """While this lasts, the file's dial is on the model. It works by forward hooks, and changes no
     weight. `strength` replaces the file's strength, and `scale` the scale of a file of format 1.
     With `any_model`, the model need only have the shape of the one that the dial was made for."""
+    import torch
+
+    model = getattr(model, "_orig_mod", model)  # inside the wrapper of `torch.compile`
     dial = read(Path(file))
     given = {"scale": scale, "strength": strength}
     name = setting_of(dial)
@@ -60,7 +63,8 @@ def dial_applied(
             "settings. Load that one, or give any_model=True to try the dial on this one."
         )
     add_hooks = gate_heads if "gates" in dial else scale_neurons
-    with ExitStack() as hooks:
+    # Code that was compiled earlier would ignore the hooks.
+    with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
         for hook in add_hooks(model, dial, amount):
             hooks.enter_context(hook)
         yield
