@@ -136,6 +136,17 @@ def test_all_eight_scripts_from_a_wheel(installed_wheel, tmp_path):
     assert_same_results(tmp_path / "there", tmp_path / "here")
 
 
+def test_an_adapter_from_the_hub(llama, own_cases, tmp_path):
+    adapter = tiny.save_adapter(Path(os.environ["KNOWSTREAM_TEST_HUB"], "tiny/lora"), llama)
+    start = "logit-lens", "--cases", own_cases, "--max-new-tokens", 1
+    succeed(*start, "--run", tmp_path / "there", "--model", "tiny/lora", "--remote")
+    succeed(*start, "--run", tmp_path / "here", "--model", adapter)
+    succeed(*start, "--run", tmp_path / "base", "--model", llama)
+    assert_same_results(tmp_path / "there", tmp_path / "here", ["logit_lens"])
+    with pytest.raises(AssertionError):
+        assert_same_results(tmp_path / "there", tmp_path / "base", ["logit_lens"])
+
+
 def test_gpt_j_whose_attention_is_a_method(own_cases, tmp_path):
     start = "--model", tiny.publish("tiny/gptj", "gpt-j"), "--cases", own_cases, *SAMPLE[2:]
     for step in ("attention-flow", "knockout"):

@@ -51,7 +51,10 @@ class Repo:
             "sha": self.commit,
             "library_name": "transformers",
             "pipeline_tag": "text-generation",
-            "siblings": [{"rfilename": path} for path in self.files],
+            "siblings": [
+                {"rfilename": file["path"], "size": file["size"], "blobId": file["oid"]}
+                for file in self.tree("")
+            ],
         }
         checkpoints = [data for path, data in self.files.items() if path.endswith(".safetensors")]
         if checkpoints:

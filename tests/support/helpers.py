@@ -24,7 +24,8 @@ from knowstream.tools.command import main
 from reference import Plain
 
 ROOT = Path(__file__).parents[2]
-CHATTER = re.compile(r"^Warning: |^Job \w+: |\[\d\d:\d\d")  # what a slow machine adds: progress
+# What may stand before an error: warnings, where the model runs, and progress.
+CHATTER = re.compile(r"^Warning: |^The model runs on |^Downloading |^Job \w+: |\[\d\d:\d\d")
 TABLES = (
     "attention_flow",
     "attention_contribution",

@@ -14,6 +14,7 @@ from knowstream.build.corpus import Corpus
 from knowstream.cases.passages import Passage
 from knowstream.errors import UserError, gist, progress
 from knowstream.hashing import digest
+from knowstream.model import hub
 
 SHARD = 20_000  # passages per index file: what a build holds in memory, and loses if it is killed
 STEP = 500  # passages between two moves of the progress bar
@@ -33,10 +34,14 @@ def library(name: str) -> Any:
 
 def load(kind: str, name: str, flag: str, device: str | None) -> Any:
     constructor = getattr(library("sentence_transformers"), kind)
+    needed = hub.MODULES if kind == "SentenceTransformer" else ""
+    device = None if device == "auto" else device
     try:
-        return constructor(name, device=None if device == "auto" else device)
+        folder = hub.folder_of(name, weights=True, needed=needed)
+        return constructor(str(folder), device=device, model_kwargs={**hub.NO_KERNELS})
     except Exception as error:  # the Hub, the files and the device each raise other types
-        raise UserError(f"Cannot load {name} ({gist(error)}). Check {flag}.") from None
+        cause = gist(error.__cause__ or error)
+        raise UserError(f"Cannot load {name} ({cause}). Check {flag} and the network.") from None
 
 
 class Encoder:

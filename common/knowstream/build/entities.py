@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from knowstream.cases.text import Range
 from knowstream.errors import UserError, gist
 from knowstream.flags import NAME_FINDER
+from knowstream.model import hub
 
 TYPES = {"PER": "person", "LOC": "place", "GPE": "place", "ORG": "organisation"}
 AROUND = 120  # characters that the model reads on each side of a mention
@@ -31,17 +32,23 @@ class Entities:
         import transformers
 
         transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
         try:
+            folder = hub.folder_of(self.model, weights=True)
+            transformers.logging.disable_progress_bar()
             pipeline = transformers.pipeline(
-                "token-classification", self.model, aggregation_strategy="first", device=self.device
+                "token-classification",
+                str(folder),
+                aggregation_strategy="first",
+                device=self.device,
+                model_kwargs={**hub.NO_KERNELS},
             )
             if not any("PER" in label for label in pipeline.model.config.label2id):
                 raise ValueError("it has no label for persons")
-        except (OSError, ValueError, KeyError) as error:
+        except (OSError, ValueError, KeyError, UserError) as error:
+            cause = gist(error.__cause__ or error)
             raise UserError(
-                f"Cannot load the named-entity model {self.model} ({gist(error)}). Check --ner and "
-                "the network, or type answers by patterns alone with --ner none."
+                f"Cannot load the named-entity model {self.model} ({cause}). "
+                "Check --ner and the network, or type answers by patterns alone with --ner none."
             ) from None
         except (AssertionError, RuntimeError) as error:  # torch raises these for a device
             raise UserError(

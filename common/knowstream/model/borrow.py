@@ -11,8 +11,9 @@ from nnsight.modeling.transformers import TransformersModel
 
 from knowstream.errors import UserError
 from knowstream.model.checkpoint import eos_tokens, optional_settings, refuse_8_bits
+from knowstream.model.hub import GENERATION, NO_KERNELS
 from knowstream.model.identity import model_name
-from knowstream.model.load import GENERATION, Loaded, needs_eager, wrap
+from knowstream.model.load import Loaded, needs_eager, wrap
 
 PRECISIONS = ("float32", "bfloat16", "float16")
 
@@ -27,6 +28,7 @@ def borrowed(net: Any, hosted: bool) -> Iterator[tuple[Loaded, str]]:
             'with nnsight.modeling.transformers.TransformersModel(name, task="text-generation").'
         )
     if not hosted and not net.dispatched:
+        net.kwargs = NO_KERNELS | net.kwargs
         net.dispatch()  # as its first trace would
     module = net._module
     if getattr(module, "is_loaded_in_8bit", False):

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from knowstream.errors import UserError, gist
+from knowstream.model.hub import ADAPTER, folder_of
 
-ADAPTER = "adapter_config.json"
 UNSUPPORTED_ADAPTERS = {  # settings in that file
     "alora_invocation_tokens": "acts only from certain tokens on",
     "num_virtual_tokens": "adds tokens to the prompt",
@@ -26,66 +26,24 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def read_config(name: str, revision: str | None) -> Any:
-    if (Path(name).is_absolute() or name.startswith(".")) and not Path(name).is_dir():
-        raise UserError(
-            f"There is no model folder {name}. Give --model a folder or a Hub id. If you have "
-            "moved a run's model, give any script its new place once."
-        )
+    folder = folder_of(name, revision)
     import transformers
 
     try:
-        return transformers.AutoConfig.from_pretrained(
-            name, revision=revision, trust_remote_code=False
-        )
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise UserError(
-            f"Cannot load the model {name}{f' at {revision}' if revision else ''} ({gist(error)}). "
-            "Check --model and the network; a gated model needs `hf auth login`."
-        ) from error
-
-
-def fetched(name: str, revision: str | None, file: str) -> Path | None:
-    """One of a checkpoint's files, on this machine. None if it has no such file."""
-    if Path(name).is_dir():
-        return Path(name, file) if Path(name, file).is_file() else None
-    from transformers.utils import cached_file
-
-    try:
-        path = cached_file(name, file, revision=revision)
-    except (OSError, ValueError):
-        return None
-    return Path(path) if path else None
+        raise UserError(f"Cannot load the model {name} ({gist(error)}). Check --model.") from error
 
 
 def optional_settings(name: str, revision: str | None, file: str) -> dict[str, Any]:
     """The contents of a JSON file that a checkpoint need not have."""
-    path = fetched(name, revision, file)
+    path = folder_of(name, revision) / file
     try:
-        return dict(json.loads(path.read_bytes())) if path else {}
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
     except (TypeError, ValueError) as error:
         raise UserError(
             f"{path} is damaged ({gist(error)}). Mend it, or fetch it again."
         ) from error
-
-
-def snapshot_folder(name: str, revision: str | None, is_adapter: bool) -> Path:
-    """Where the Hub's cache has this revision."""
-    settings = fetched(name, revision, ADAPTER if is_adapter else "config.json")
-    if settings is None:
-        read_config(name, revision)  # which says what is wrong
-        raise UserError(f"Cannot load the model {name}. Check --model and the network.")
-    return settings.parent
-
-
-def hash_on_hub(name: str, commit: str, file: str) -> str:
-    """The hash that the Hub states for a file; empty if it has none, or does not answer."""
-    import huggingface_hub
-
-    try:
-        url = huggingface_hub.hf_hub_url(name, file, revision=commit)
-        return huggingface_hub.get_hf_file_metadata(url).etag or ""
-    except Exception:  # its errors come from another HTTP library in each major version
-        return ""
 
 
 def base_of(name: str, revision: str | None) -> tuple[str, str | None] | None:
@@ -104,19 +62,9 @@ def base_of(name: str, revision: str | None) -> tuple[str, str | None] | None:
             f"{name} is an adapter that {UNSUPPORTED_ADAPTERS[setting]}, which knowstream cannot "
             "trace. Use one that only changes weights, such as plain LoRA."
         )
-    return adapter["base_model_name_or_path"], adapter.get("revision")
-
-
-def adapter_folder(name: str, revision: str | None) -> Path:
-    """Where an adapter's files are."""
     if not find_spec("peft"):
         raise UserError(f"{name} is a PEFT adapter, which needs that library: pip install peft")
-    if Path(name).is_dir():
-        return Path(name)
-    import huggingface_hub
-
-    files = ["adapter*", "*token*", "vocab*", "merges.txt", "chat_template*", "generation_config*"]
-    return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files))
+    return adapter["base_model_name_or_path"], adapter.get("revision")
 
 
 def refuse_8_bits(name: str) -> NoReturn:

@@ -6,7 +6,6 @@ Nothing here loads the weights. For a plain folder, nothing here imports torch o
 from __future__ import annotations
 
 import hashlib
-import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,18 +16,16 @@ from typing import Any
 
 from knowstream.errors import UserError
 from knowstream.hashing import digest, file_hash
-from knowstream.model import checkpoint
+from knowstream.model import checkpoint, hub
 
 # Beside the weights, the files that decide what a model computes:
 SETTINGS = ["config.json", "generation_config.json", "tokenizer*", "vocab*", "merges.txt"]
 SETTINGS += ["*_tokens*.json", "chat_template*", "adapter_config.json"]
-# The same on the Hub, where each file has to be asked for by its name.
+# The same in a snapshot, to which other programs may add any file of the repository.
 HUB_SETTINGS = ["added_tokens.json", "special_tokens_map.json", "merges.txt"]
 HUB_SETTINGS += ["adapter_config.json", "config.json", "generation_config.json"]
 HUB_SETTINGS += ["chat_template.jinja", "chat_template.json", "vocab.json", "vocab.txt"]
 HUB_SETTINGS += ["tokenizer.json", "tokenizer.model", "tokenizer_config.json"]
-HUB_WEIGHTS = ["model.safetensors", "pytorch_model.bin"]  # in the order that transformers prefers
-HUB_WEIGHTS += ["adapter_model.safetensors", "adapter_model.bin"]
 
 IN_MEMORY = "in-memory"  # begins the commit of a model that its user has changed since loading it
 HASHES: dict[str, str] = {}  # those that this process has found; a run keeps its own in run.json
@@ -70,7 +67,7 @@ class Identity:
 
     def is_same_as_stored(self, stored: Identity) -> bool:
         """If only the stored model's commit is known, this asks the Hub for that commit's files."""
-        is_on_hub = not Path(stored.model).is_absolute()
+        is_on_hub = ON_HUB.fullmatch(stored.commit)
         if is_on_hub and not stored.model_hash and stored.commit != self.commit:
             with suppress(UserError):
                 stored = identify(stored.model, stored.commit)
@@ -116,29 +113,31 @@ class Snapshot:
 
     def hash(self) -> str:
         """The same as that of a folder with these files. Empty if the weights cannot be found."""
-        for name in HUB_WEIGHTS:
-            weights = [self.hash_of_weights(shard) for shard in self.shards(name)]
-            if all(weights):
-                files = [
-                    checkpoint.fetched(self.name, self.commit(), n) for n in sorted(HUB_SETTINGS)
-                ]
-                return digest(weights + [file_hash(file) for file in files if file])
-        return ""
+        names = hub.weight_names(self.path, [file.name for file in self.path.iterdir()])
+        weights: list[Any]
+        if names and all((self.path / name).is_file() for name in names):
+            weights = [hash_in_cache(self.path / name) for name in names]
+        else:
+            weights = self.hashes_on_hub()
+        if not weights or not all(weights):
+            return ""
+        files = [self.path / name for name in sorted(HUB_SETTINGS)]
+        return digest(weights + [file_hash(file) for file in files if file.is_file()])
 
-    def shards(self, name: str) -> list[str]:
-        index = checkpoint.fetched(self.name, self.commit(), f"{name}.index.json")
-        if index is None:
-            return [name]
-        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    def hashes_on_hub(self) -> list[str | None]:
+        try:
+            files = hub.record(self.name, self.commit()).siblings
+        except UserError:
+            return []
+        hashes = {file.rfilename: file.lfs.sha256 if file.lfs else file.blob_id for file in files}
+        return [hashes.get(name) for name in hub.weight_names(self.path, hashes)]
 
-    def hash_of_weights(self, name: str) -> str:
-        """The Hub states a large file's SHA-256, and its cache stores the file under that name."""
-        file = self.path / name
-        if file.is_symlink() and ON_HUB.fullmatch(file.readlink().name):
-            return file.readlink().name
-        if file.is_file():
-            return file_hash(file)
-        return checkpoint.hash_on_hub(self.name, self.commit(), name)
+
+def hash_in_cache(file: Path) -> str:
+    """The Hub states a large file's SHA-256, and its cache stores the file under that name."""
+    if file.is_symlink() and ON_HUB.fullmatch(file.readlink().name):
+        return file.readlink().name
+    return file_hash(file)
 
 
 def model_name(given: str) -> str:
@@ -152,7 +151,7 @@ def parts_of(name: str, revision: str | None) -> list[Folder | Snapshot]:
     base = checkpoint.base_of(name, revision)
     first: Folder | Snapshot = Folder(Path(name))
     if not Path(name).is_dir():
-        first = Snapshot(name, checkpoint.snapshot_folder(name, revision, is_adapter=bool(base)))
+        first = Snapshot(name, hub.folder_of(name, revision))
     return [first, *parts_of(*base)] if base else [first]
 
 

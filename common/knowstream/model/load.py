@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import functools
+import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from nnsight.modeling import huggingface
 from nnsight.modeling.transformers import TransformersModel
 
 from knowstream.errors import UserError, gist, warn
-from knowstream.model import checkpoint
+from knowstream.model import checkpoint, hub
 from knowstream.model.checkpoint import eos_tokens, longest_prompt, read_config
 from knowstream.model.encode import Encoder
 from knowstream.model.families import find_parts, layout_of
+from knowstream.model.hub import GENERATION
 from knowstream.model.identity import Identity, version_of
 from knowstream.model.traced import Model
 
 TASK = "text-generation"
-GENERATION = "generation_config.json"
+NVIDIA_DEVICES = Path("/dev")  # where Linux has a file for each GPU
 VERSIONS: dict[tuple[str, str | None], str] = {}  # of the models that were loaded
 
 
@@ -31,12 +36,41 @@ class Loaded:
     encoder: Encoder
     name: str = ""
     identity: Identity | None = None  # of a model that the caller has loaded, as it is in memory
+    is_announced: bool = False  # whether the user has been told where it runs
 
 
 def default_device() -> str:
     if torch.cuda.is_available():
         return "cuda"
     return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def usable_device(asked: str | None) -> str:
+    """The device that was asked for, or the default. Only `--device cpu` passes a GPU over."""
+    if asked != "cpu" and has_gpu() and not torch.cuda.is_available():
+        cause = f"torch {torch.__version__} was built without CUDA"
+        if torch.version.cuda:
+            cause = f"the NVIDIA driver does not work with torch's CUDA {torch.version.cuda}"
+        raise UserError(
+            f"This machine has a GPU, but {cause}. Install a build of torch for the CUDA version "
+            "that `nvidia-smi` shows (pytorch.org/get-started), or give --device cpu."
+        )
+    device = asked or default_device()
+    try:
+        if device != "auto":
+            torch.zeros(1, device=device)
+    except (AssertionError, RuntimeError) as error:
+        raise UserError(
+            f"--device {device} cannot be used here ({gist(error)}). Try --device cpu or --remote."
+        ) from error
+    return device
+
+
+def has_gpu() -> bool:
+    """Whether there is an NVIDIA GPU that neither the user nor a cluster's scheduler has hidden."""
+    is_visible = re.match(r"\d|GPU-|MIG-", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
+    files = NVIDIA_DEVICES.glob("nvidia[0-9]*")
+    return bool(is_visible) and any(os.access(file, os.R_OK) for file in files)
 
 
 def device_of_rank(rank: int, asked: str | None) -> str | None:
@@ -61,35 +95,54 @@ def load(
     """Without a `precision`, no weights are fetched or loaded. With a `seed`, they are random."""
     # Even its errors are noise: it logs one for each model of images and text that it then runs.
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    adapter, words = None, (name, revision)
-    generation = checkpoint.optional_settings(name, revision, GENERATION)
-    if base := checkpoint.base_of(name, revision):
-        if precision is None:
-            raise UserError(
-                f"{name} is a PEFT adapter, which knowstream runs only locally. Leave --remote out."
-            )
-        adapter = checkpoint.adapter_folder(name, revision)
-        name, revision = base
-        words = (str(adapter), None) if any(adapter.glob("tokenizer*")) else base
-        generation = generation or checkpoint.optional_settings(name, revision, GENERATION)
-    config = read_config(name, revision)
-    shape = skeleton(name, config)
+    if precision is not None:
+        device = usable_device(device)
+    base_name, base_revision = checkpoint.base_of(name, revision) or (name, revision)
+    is_adapter = base_name != name
+    config = read_config(base_name, base_revision)
+    shape = skeleton(base_name, config)
     layout_of(shape)  # refuses before any weights are fetched
     options = {"attn_implementation": "eager"} if needs_eager(shape) else {}
+    generation = checkpoint.optional_settings(name, revision, GENERATION)
+    generation = generation or checkpoint.optional_settings(base_name, base_revision, GENERATION)
+    words = hub.folder_of(name, revision)
+    if not any(words.glob("tokenizer*")):
+        words = hub.folder_of(base_name, base_revision)
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(words[0], revision=words[1])
+        tokenizer = transformers.AutoTokenizer.from_pretrained(words)
         if precision is None:
-            task = TASK if is_causal(config) else "image-text-to-text"
-            net = TransformersModel(
-                name, task=task, revision=revision, tokenizer=tokenizer, **options
-            )
+            adapter = (name, revision) if is_adapter else None
+            net = without_weights(base_name, base_revision, adapter, tokenizer, options)
     except (ImportError, OSError, ValueError) as error:
-        raise no_language_model(name, error) from error
-    if precision is not None:
-        net = with_weights(name, revision, device, precision, tokenizer, options, seed)
-    if adapter and seed is None:
-        add_adapter(net, str(adapter))
+        raise no_language_model(base_name, error) from error
+    if device and precision:
+        net = with_weights(base_name, base_revision, device, precision, tokenizer, options, seed)
+        if is_adapter and seed is None:
+            add_adapter(net, str(hub.folder_of(name, revision, weights=True)))
     return wrap(net, "", eos_tokens(generation))
+
+
+def without_weights(
+    name: str,
+    revision: str | None,
+    adapter: tuple[str, str | None] | None,
+    tokenizer: Any,
+    options: dict[str, str],
+) -> Any:
+    """It is built from the cache, and then given the names by which a server finds the weights."""
+    task = TASK if is_causal(read_config(name, revision)) else "image-text-to-text"
+    folder = str(hub.folder_of(name, revision))
+    net = TransformersModel(folder, task=task, tokenizer=tokenizer, **options)
+    if adapter:
+        net.load_adapter(str(hub.folder_of(*adapter)))
+        net.peft = adapter[0]
+    net.repo_id, net.revision = name, revision
+    # A server knows `gpt2` as `openai-community/gpt2`. nnsight would fail without the Hub's answer.
+    huggingface._ID_CACHE[name] = name
+    if folder != name:
+        with suppress(UserError):
+            huggingface._ID_CACHE[name] = hub.record(name, revision).id
+    return net
 
 
 def forget_if_changed(name: str, revision: str | None) -> None:
@@ -192,34 +245,32 @@ def untrained(config: Any, precision: str, seed: int) -> Any:
 def with_weights(
     name: str,
     revision: str | None,
-    device: str | None,
+    device: str,
     precision: str,
     tokenizer: Any,
     options: dict[str, str],
     seed: int | None = None,
 ) -> Any:
-    device = device or default_device()
-    try:
-        if device != "auto":
-            torch.zeros(1, device=device)
-    except (AssertionError, RuntimeError) as error:
-        raise UserError(
-            f"--device {device} cannot be used here ({gist(error)}). Try --device cpu or --remote."
-        ) from error
     if device.startswith("mps"):
         warn("knowstream is untested on Apple's MPS. Compare a few cases with --device cpu.")
-    transformers.logging.disable_progress_bar()
     config = read_config(name, revision)
     if seed is None:
         checkpoint.prepare_quantised(name, config, precision)
+    folder = str(hub.folder_of(name, revision, weights=seed is None))
+    transformers.logging.disable_progress_bar()
     try:
         if seed is None:
-            read = functools.partial(auto_class(config).from_pretrained, name, revision=revision)
+            read = functools.partial(auto_class(config).from_pretrained, folder)
         else:
             read = untrained(config, precision, seed)
         dtype = getattr(torch, precision)
         module, report = read(
-            config=config, dtype=dtype, device_map=device, output_loading_info=True, **options
+            config=config,
+            dtype=dtype,
+            device_map=device,
+            output_loading_info=True,
+            **hub.NO_KERNELS,
+            **options,
         )
     except ImportError as error:
         raise no_language_model(name, error) from error

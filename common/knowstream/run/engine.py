@@ -6,13 +6,17 @@ Nothing here imports torch until a step has something to compute.
 from __future__ import annotations
 
 import uuid
+from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import click
+
 from knowstream.cases import prompts
 from knowstream.errors import UserError, warn
+from knowstream.model import hub
 from knowstream.model.identity import IN_MEMORY, Identity, identify, model_name
 from knowstream.run.folder import Run
 from knowstream.run.migrate import FORMAT
@@ -104,12 +108,28 @@ class Engine:
         return lent if lent and lent.name == self.setup.get("model") else None
 
     @cached_property
+    def revision(self) -> str | None:
+        """Locally, a run goes on with its own commit if that is cached, wherever `main` is now.
+        A server loads by name, so for --remote the cache is brought up to date if it can be."""
+        name, revision = self.model_name, self.setup["revision"]
+        if Path(name).is_dir():
+            return revision
+        if self.hosted:
+            with suppress(UserError):
+                hub.download(name, revision, weights=False)
+            return revision
+        commit = self.kept.get("commit", "").partition("+")[0]
+        if commit and "revision" not in self.given and hub.cached(name, commit):
+            return commit
+        return hub.folder_of(name, revision).name
+
+    @cached_property
     def loaded(self) -> Loaded:
         if self.lent:
             return self.lent
         from knowstream.model import load
 
-        name, revision = self.model_name, self.setup["revision"]
+        name, revision = self.model_name, self.revision
         if self.hosted and Path(name).is_dir():
             raise UserError(f"NDIF cannot run the folder {name}. Give --model a Hub id.")
         load.forget_if_changed(name, revision)
@@ -127,7 +147,7 @@ class Engine:
         """Of the model that this command would run."""
         if self.lent:
             return self.lent.identity or Identity(self.lent.name, "")
-        identity = identify(self.model_name, self.setup["revision"], self.known_hashes)
+        identity = identify(self.model_name, self.revision, self.known_hashes)
         return identity.untrained(self.setup["seed"]) if self.setup.get("untrained") else identity
 
     def has_other_model(self) -> bool:
@@ -196,7 +216,18 @@ class Engine:
         about = model, options.batch_tokens, self.setup["precision"], server, options.remote
         if options.dry_run:
             return DryRunner(*about, estimates=options.caller.estimates)
-        return Runner(*about)
+        runner = Runner(*about)
+        if not self.lent and not self.loaded.is_announced:
+            self.announce(runner)
+        return runner
+
+    def announce(self, runner: Runner) -> None:
+        devices = sorted({str(weight.device) for weight in runner.model.net.parameters()})
+        place = runner.server.host if runner.server else " and ".join(devices)
+        precision = runner.precision or "the server's precision"
+        batches = f"batches of up to {runner.batch_tokens:,} tokens"
+        click.echo(f"The model runs on {place}, in {precision}, with {batches}.", err=True)
+        self.loaded.is_announced = True
 
     @cached_property
     def forms(self) -> list[str]:

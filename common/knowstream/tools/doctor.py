@@ -49,7 +49,7 @@ def doctor(
 ) -> None:
     findings, name = Findings(), model and model_name(model)
     findings.check("versions", local_versions)
-    findings.check("devices", devices)
+    has_device = findings.check("devices", lambda: devices("cpu" if remote else device))
     if remote:
         from knowstream.model.remote import resolve_host
 
@@ -59,7 +59,7 @@ def doctor(
             findings.check("hosted", lambda: hosted(url))
             if name and has_key:
                 findings.check("model", lambda: probe(name, revision, None, None, url))
-    elif name:
+    elif name and has_device:
         from knowstream.model.load import default_precision
 
         precision = dtype or default_precision(device)
@@ -80,11 +80,15 @@ def free_memory() -> dict[str, float]:
     import psutil
     import torch
 
-    gpus = {f"cuda:{i}": torch.cuda.mem_get_info(i)[0] for i in range(torch.cuda.device_count())}
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = {f"cuda:{i}": torch.cuda.mem_get_info(i)[0] for i in range(count)}
     return {"cpu": psutil.virtual_memory().available, **gpus}
 
 
-def devices() -> str:
+def devices(asked: str | None) -> str:
+    from knowstream.model.load import usable_device
+
+    usable_device(asked)
     return ", ".join(
         f"{name} ({free / GIGABYTE:.0f} GB free)" for name, free in free_memory().items()
     )

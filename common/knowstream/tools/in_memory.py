@@ -16,8 +16,9 @@ from safetensors import safe_open
 from knowstream.errors import UserError
 from knowstream.hashing import digest
 from knowstream.model import checkpoint
-from knowstream.model.identity import IN_MEMORY, Identity, identify, model_name, parts_of
-from knowstream.model.load import GENERATION, auto_class
+from knowstream.model.hub import GENERATION, folder_of
+from knowstream.model.identity import IN_MEMORY, Identity, identify, model_name
+from knowstream.model.load import auto_class
 from knowstream.run.fingerprint import bytes_hash, fingerprint, is_installed, is_library
 
 # Settings that change no result, or that knowstream sets by itself while it measures.
@@ -143,7 +144,7 @@ def is_as_stored(net: Any, weights: dict[str, str]) -> bool:
     config = checkpoint.read_config(name, revision)
     with accelerate.init_empty_weights():
         fresh = auto_class(config).from_config(config)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder_of(name, revision))
     ours, theirs = settings_of(module), settings_of(fresh)
     modules = [[part for part in settings if ":" not in part] for settings in (ours, theirs)]
     if modules[0] != modules[1] or not ours.items() >= theirs.items():
@@ -158,7 +159,7 @@ def is_as_stored(net: Any, weights: dict[str, str]) -> bool:
     stored_ends = checkpoint.eos_tokens(checkpoint.optional_settings(name, revision, GENERATION))
     if ends.union(stored_ends) != ends.union(checkpoint.eos_tokens(module.generation_config)):
         return False
-    folder = parts_of(name, revision)[0].path
+    folder = folder_of(name, revision)
     return has_buffers_of(fresh, module) and has_weights_in(folder, module, weights)
 
 
