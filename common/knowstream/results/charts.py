@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 import json
 import math
+import mmap
+import sys
 from functools import cache
 from typing import Any
 
@@ -13,6 +15,7 @@ import pandas as pd
 import vl_convert
 
 from knowstream.cases.case import CONDITIONS
+from knowstream.errors import warn
 from knowstream.results import stages
 from knowstream.results.stats import count_range, ordered_conditions
 
@@ -45,6 +48,11 @@ COLOURS = {
 }
 VERDICT_COLOURS = {"holds": BLUE, "fails": RED, "undecided": GREY}
 FORMATS = ("vl.json", "svg", "png", "pdf")
+DRAWING_BYTES = 72 * 2**30  # of address space; vl-convert reserves 65 GB, and uses little of it
+# In a page, this stands in for Vega where vl-convert cannot give that.
+NO_VEGA = """window.vegaEmbed = async (holder) => {
+  holder.textContent = "No chart: this page was written under ulimit -v. Write it again elsewhere.";
+};"""
 WIDTH, HEIGHT = 270, 170
 STYLE: dict[str, Any] = {
     "view": {"stroke": None},
@@ -272,8 +280,27 @@ def sample_size(rows: pd.DataFrame) -> str:
 
 
 @cache
+def can_draw() -> bool:
+    """vl-convert ends the whole process if it cannot reserve its addresses, so we try first."""
+    try:
+        if sys.platform == "linux":
+            mmap.mmap(-1, DRAWING_BYTES, flags=mmap.MAP_PRIVATE, prot=0).close()
+    except OSError:
+        warn(
+            "no picture can be drawn under this limit on virtual memory (ulimit -v). Figures are "
+            "saved as .vl.json only, and a report has no charts. To draw them, run the same "
+            "command where there is no such limit, or in Python there: "
+            'altair.Chart.from_json(open("NAME.vl.json").read()).save("NAME.png")'
+        )
+        return False
+    return True
+
+
+@cache
 def vega_script() -> str:
     """Vega, Vega-Lite and vegaEmbed, for a page that opens with no network. This takes seconds."""
+    if not can_draw():
+        return NO_VEGA
     return str(vl_convert.javascript_bundle())  # type: ignore[call-arg]
 
 
@@ -284,11 +311,13 @@ def spec_of(chart: Any) -> str:
 
 
 def render(chart: Any) -> dict[str, str | bytes]:
-    """The figure's file for each of `FORMATS`. Each holds its data, and needs no network."""
+    """The figure's file for each of `FORMATS` that can be made here. Each holds its data."""
     return render_spec(spec_of(chart))
 
 
 def render_spec(spec: str) -> dict[str, str | bytes]:
+    if not can_draw():
+        return {"vl.json": spec}
     svg = vl_convert.vegalite_to_svg(spec)
     return {
         "vl.json": spec,

@@ -111,6 +111,8 @@ class Outputs:
         files = {suffix: path.read_bytes() for suffix, path in paths.items() if path.is_file()}
         if self.redraws or len(files) < len(paths) or files["vl.json"] != spec.encode():
             files = charts.render_spec(spec)
+        for suffix in names.keys() - files.keys():  # A picture of older numbers must not stay.
+            self.run.set_aside(names[suffix])
         self.write({names[suffix]: content for suffix, content in files.items()}, title)
 
     def figures(
@@ -145,4 +147,6 @@ class Outputs:
             self.figure(words, plot(rows), title, *notes, *stats.caveats(rows), group=group)
 
     def listing(self) -> list[str]:
-        return [file for file in self.files if file.endswith((".csv", ".png"))]
+        is_drawn = any(file.endswith(".png") for file in self.files)
+        endings = ".csv", ".png" if is_drawn else ".vl.json"
+        return [file for file in self.files if file.endswith(endings)]

@@ -49,7 +49,7 @@ def draw(out: Path, name: str, runs: dict[str, Run]) -> tuple[list[pd.DataFrame]
             subtitle = "; ".join([charts.sample_size(shown), *stats.caveats(shown), *notes])
             chart = comparison.figure(table, measure, [*runs])
             files = charts.render(charts.finished(chart, title, subtitle))
-            written.append(f"{stem}.png")
+            written.append(f"{stem}.png" if "png" in files else f"{stem}.vl.json")
         for suffix in charts.FORMATS:  # An earlier comparison's figure must not stay.
             if file := files.get(suffix):
                 write_file(out / f"{stem}.{suffix}", file)

@@ -43,6 +43,8 @@ def conclude(run: Run, names: list[str]) -> None:
     files = charts.render(charts.finished(robustness.figure(claims, tests), TITLE, subtitle))
     write_csv(run.reserve("robustness.csv"), claims)
     write_csv(run.reserve("robustness_tests.csv"), tests.drop(columns=["has_interval", "is_large"]))
+    for suffix in charts.FORMATS:  # A picture of older numbers must not stay.
+        run.discard(f"figures/robustness.{suffix}")
     for suffix, content in files.items():
         write_file(run.reserve(f"figures/robustness.{suffix}"), content)
     written = [
@@ -56,9 +58,8 @@ def conclude(run: Run, names: list[str]) -> None:
     for claim in claims.itertuples():
         line = f"{claim.claim:<4}{claim.verdict:<11}{claim.robustness:<{width + 2}}{claim.choices}"
         click.echo(line.rstrip())
-    click.echo(
-        f"\nWrote in {run.path}: robustness.csv, robustness_tests.csv, figures/robustness.png"
-    )
+    figure = "figures/robustness.png" if "png" in files else "figures/robustness.vl.json"
+    click.echo(f"\nWrote in {run.path}: robustness.csv, robustness_tests.csv, {figure}")
 
 
 @start.command(

@@ -238,6 +238,5 @@ def command(
     options["answer"] = [*answers] if len(answers) > 1 else next(iter(answers), None)
     options["chat"] = options["chat"] or None
     picture = show(analysis, options.pop("model"), as_case(case) if case else prompt, **options)
-    for file in files:
-        picture.save(file)
-    click.echo(f"{picture.caption}\n\nWrote {', '.join(map(str, files))}")
+    written = dict.fromkeys(picture.save(file) for file in files)
+    click.echo(f"{picture.caption}\n\nWrote {', '.join(map(str, written))}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -52,16 +53,20 @@ class Picture:
         return f"{self.title}\n{self.caption}"
 
     def _repr_svg_(self) -> str:
-        return vl_convert.vegalite_to_svg(self.spec)
+        return vl_convert.vegalite_to_svg(self.spec) if charts.can_draw() else ""
 
     @property
     def spec(self) -> dict[str, Any]:
         with alt.data_transformers.disable_max_rows():
             return self.chart.to_dict(validate=False)
 
-    def save(self, path: str | Path) -> None:
-        """As PNG, SVG, PDF, HTML with tooltips, or CSV, by the file's ending."""
+    def save(self, path: str | Path) -> Path:
+        """As PNG, SVG, PDF, HTML with tooltips, or CSV, by the file's ending. Returns the file,
+        which is a .vl.json in place of a picture that cannot be drawn here."""
         check_format(path := Path(path).expanduser())
+        if path.suffix.lower() != ".csv" and not charts.can_draw():
+            path.unlink(missing_ok=True)
+            path = path.with_suffix(".vl.json")
         content: str | bytes
         match path.suffix.lower():
             case ".png":
@@ -72,8 +77,10 @@ class Picture:
                 content = self._repr_svg_()
             case ".csv":
                 content = as_csv(self.table)
+            case ".json":
+                content = json.dumps(self.spec)
             case _:
-                vega = vl_convert.javascript_bundle()  # type: ignore[call-arg]
                 page = jinja2.Template(PAGE, autoescape=True)
-                content = page.render(title=self.title, spec=self.spec, vega=vega)
+                content = page.render(title=self.title, spec=self.spec, vega=charts.vega_script())
         write_file(path, content)
+        return path
