@@ -449,7 +449,8 @@ class Step:
     @property
     def model_fields(self) -> dict[str, str]:
         """For an exported file: the fields that say which model it is for."""
-        return dict(vars(self.open().identity))
+        identity = self.open().identity
+        return vars(identity) | {"model": identity.label}
 
     def passages(self, corpus: str | None, count: int) -> list[str]:
         """The texts of a corpus's first passages; by default the bundled sample's."""

@@ -44,6 +44,11 @@ class Identity:
     def __str__(self) -> str:
         return f"{self.model} ({self.commit})"
 
+    @property
+    def label(self) -> str:
+        """For files that are shared, which hold no path: the Hub id, or the folder's own name."""
+        return Path(self.model).name if Path(self.model).is_absolute() else self.model
+
     @classmethod
     def stated_in(cls, stored: Mapping[str, Any]) -> Identity:
         """From run.json, a neuron file or a dial."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -36,6 +36,7 @@ class Run:
 
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
+        self.label = self.path.resolve().name  # for files that are shared, which hold no path
         self.state = self.path / ".state"  # locks, unmerged parts, skips, ids of remote jobs
         self.replaced = self.state / "replaced"  # results that are out of date
         if self.path.is_file():
@@ -52,7 +53,7 @@ class Run:
     @property
     def model(self) -> str:
         """The model's name, as results are labelled with it."""
-        name = str(self.info["model"])
+        name = self.identity.label
         return f"{name} (untrained)" if self.info.get("untrained") else name
 
     @property
@@ -312,6 +313,17 @@ class Run:
             if name in self.info.get("derived", []) and file.is_dir() and not file.is_symlink():
                 shutil.rmtree(file)
             file.unlink(missing_ok=True)
+
+
+def side_by_side(folders: Iterable[Path]) -> list[Run]:
+    """Each of these runs once, for reading. Folders of the same name are told apart by numbers."""
+    runs = [Run(folder) for folder in {path.resolve(): path for path in folders}.values()]
+    is_ambiguous = len({run.label for run in runs}) < len(runs)
+    for number, run in enumerate(runs, 1):
+        run.check()
+        if is_ambiguous:
+            run.label += f" ({number})"
+    return runs
 
 
 def watched(cases: list[Case]) -> list[Case]:

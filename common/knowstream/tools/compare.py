@@ -11,23 +11,22 @@ from knowstream import flags, start
 from knowstream.errors import UserError, warn
 from knowstream.files.storage import write_csv, write_file
 from knowstream.results import charts, stats
-from knowstream.run.folder import Run
+from knowstream.run.folder import Run, side_by_side
 from knowstream.tools.report import comparison
 from knowstream.tools.report.step_state import StepState
 
 
 def named(folders: tuple[Path, ...]) -> dict[str, Run]:
     """The runs by their models' names, or by their folders if two have the same model."""
-    runs = [Run(folder) for folder in {path.resolve(): path for path in folders}.values()]
+    runs = side_by_side(folders)
     for run in runs:
-        run.check()
         for step in run.info.get("steps", {}):
             for experiment in StepState.of(run, step).unfinished:
                 warn(f"in {run.path}, an unfinished experiment is left out ({experiment}).")
     if len(runs) < 2:
         raise UserError("There is only one run. Give two or more run folders.")
     by_model = {Path(run.model).name: run for run in runs}
-    return by_model if len(by_model) == len(runs) else {str(run.path): run for run in runs}
+    return by_model if len(by_model) == len(runs) else {run.label: run for run in runs}
 
 
 def draw(out: Path, name: str, runs: dict[str, Run]) -> tuple[list[pd.DataFrame], list[str]]:
@@ -84,7 +83,7 @@ def command(folders: tuple[Path, ...], out: Path | None) -> None:
         raise UserError(f"{out} holds other files. Give --out a new folder.")
     sharing = "\n".join(comparison.sharing([*runs.values()]))
     click.echo(sharing)
-    listed = "".join(f"{run.path}: {run.model}\n" for run in runs.values())
+    listed = "".join(f"{run.label}: {run.model}\n" for run in runs.values())
     write_file(out / "sharing.txt", f"{listed}\n{sharing}\n")
     summaries, pictures = zip(*(draw(out, name, runs) for name in comparison.MEASURES), strict=True)
     tables = [pd.concat(parts, ignore_index=True) for parts in zip(*summaries, strict=True)]

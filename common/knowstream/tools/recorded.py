@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import re
 import shlex
+from pathlib import Path
 from typing import Any
 
 import click
@@ -14,6 +16,7 @@ from knowstream.run.journal import stopped_commands
 
 NOT_REPEATED = ("model", "overwrite", "shard", "version")  # the run or the step's name has them
 OF_CASES = ("cases", "columns", "encoding")  # the run holds the cases that these have read
+PATH = re.compile(r"^[/.~]|/.*/|\.[a-z]+$")  # A Hub id has one slash, and no suffix.
 OF_SUMMARIES = ("split", "key_source")  # the report needs whole summaries; 06 selects by the second
 
 
@@ -28,6 +31,24 @@ def command_line(run: Run, name: str, with_options: bool = True, on_all_cases: b
         end += ["--as", name.partition("-")[2]]
     each = repeats(name, step, on_all_cases) if with_options else [[]]
     return " && ".join(shlex.join([*start, *options, *end]) for options in each)
+
+
+def without_paths(command: str, run: Run) -> str:
+    """A command for a file that is shared. It is to be run beside the run's folder, and a file
+    outside that folder keeps only its own name."""
+    words = []
+    for word in shlex.split(command):
+        if word == str(run.path) or is_path(word):
+            file = Path(word)
+            inside = Path(run.name_of(file))
+            word = file.name if inside.is_absolute() else str(run.path.resolve().name / inside)
+        words.append(word if word == "&&" else shlex.quote(word))
+    return " ".join(words)
+
+
+def is_path(word: str) -> bool:
+    """Rather than a Hub id or a URL."""
+    return "/" in word and "://" not in word and bool(PATH.search(word) or Path(word).exists())
 
 
 def repeats(name: str, entry: dict[str, Any], on_all_cases: bool = False) -> list[list[str]]:

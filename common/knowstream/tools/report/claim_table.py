@@ -27,15 +27,15 @@ TESTS = ["run", "claim", "test", "claimed", "dataset", *RESULT]
 
 
 def command(run: Run, *steps: str) -> str:
-    folder = shlex.quote(str(run.path))
+    folder = shlex.quote(run.path.resolve().name)
     return " && ".join(f"knowstream {step} --run {folder}" for step in steps)
 
 
 def new_run(run: Run, facts: bool) -> str:
     """The command for a second run, with the kind of cases that this one lacks."""
     dataset, suffix = ("knowns", "facts") if facts else ("FILE", "questions")
-    folder = shlex.quote(f"{run.path}-{suffix}")
-    model = shlex.quote(run.info["model"])
+    folder = shlex.quote(f"{run.path.resolve().name}-{suffix}")
+    model = shlex.quote(run.identity.label)
     return f"knowstream all --run {folder} --model {model} --dataset {dataset} --limit 300"
 
 
@@ -87,7 +87,8 @@ def gap(run: Run, name: str, claim: Claim) -> tuple[str, str]:
         return f"the run has no {kind}{under}", new_run(run, facts)
     stopped = [s for s in claim.commands if StepState.of(run, s.replace("-", "_")).unfinished]
     if stopped:
-        return "", " && ".join(recorded.command_line(run, s.replace("-", "_")) for s in stopped)
+        lines = [recorded.command_line(run, step.replace("-", "_")) for step in stopped]
+        return "", recorded.without_paths(" && ".join(lines), run)
     return "", command(run, *claim.commands)
 
 
@@ -186,7 +187,7 @@ def judge(run: Run) -> tuple[pd.DataFrame, pd.DataFrame]:
         if results:
             notes += caveats(evidence, name, claim, finding.rows)
         row = (
-            {"run": str(run.path), "model": run.model, "claim": name, "words": claim.words}
+            {"run": run.label, "model": run.model, "claim": name, "words": claim.words}
             | {"paper": claim.paper, "ours": finding.in_words()}
             | {"n": questions_in(results), "verdict": outcome}
             | {"note": ". ".join(filter(None, [lack, *notes])), "command": fill}
@@ -210,5 +211,5 @@ def judge(run: Run) -> tuple[pd.DataFrame, pd.DataFrame]:
             twin = beside.get((test["test"], test["dataset"]), {})
             tests.append({"claim": name, **test} | {f"untrained_{c}": twin.get(c) for c in RESULT})
     columns = TESTS + [f"untrained_{column}" for column in RESULT if random_weights]
-    table = pd.DataFrame(tests).assign(run=str(run.path)).reindex(columns=columns)
+    table = pd.DataFrame(tests).assign(run=run.label).reindex(columns=columns)
     return pd.DataFrame(claims), table

@@ -11,7 +11,7 @@ import click
 from knowstream.errors import UserError, warn
 from knowstream.files.storage import write_file
 from knowstream.run.derived import editions, record_snapshot
-from knowstream.run.folder import Run
+from knowstream.run.folder import side_by_side
 from knowstream.tools.report import page
 
 
@@ -31,10 +31,7 @@ def verdict_lines(by_claim: list[list[dict[str, Any]]]) -> Iterator[str]:
 
 def write(folders: tuple[Path, ...], out: Path | None, viewed: int) -> None:
     """Write the page of these run folders and the files beside it, and print the verdicts."""
-    distinct = {path.resolve(): path for path in folders}
-    runs = [Run(folder) for folder in distinct.values()]
-    for run in runs:
-        run.check()
+    runs = side_by_side(folders)
     out = out or runs[0].path / "report.html"
     if out.is_dir():
         raise UserError(f"{out} is a folder. Give --out a file, such as {out / 'report.html'}.")

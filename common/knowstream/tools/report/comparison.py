@@ -30,7 +30,7 @@ def sharing(runs: list[Run]) -> list[str]:
     """In sentences: whether the runs have the same cases, and how those still differ."""
     shared, sizes = shared_cases(runs), [len(run.cases) for run in runs]
     counts = ", ".join(map(str, sizes))
-    advice = f"For the same cases, build with `build-passages --cases-from {runs[0].path}`."
+    advice = f"For the same cases, build with `build-passages --cases-from {runs[0].label}`."
     if not shared:
         outcome = ", so nothing is paired" if len(runs) == 2 else ". Two of them may share some"
         return [f"The runs share none of their cases ({counts}){outcome}.", advice]

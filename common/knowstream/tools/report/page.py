@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import shlex
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +91,7 @@ def step_files(run: Run, name: str, quotes: bool) -> dict[str, Any]:
         warn(f"{name} has files that are out of date, and are left out. Make them again: {command}")
     elif state.is_behind:
         warn(f"{name} lacks the run's newest cases. Measure them: {command}")
+    command = recorded.without_paths(command, run)
     return {"run": run, "state": state, "command": command, "figures": figures, "tables": tables}
 
 
@@ -104,11 +104,11 @@ def introduction(run: Run, claims: pd.DataFrame) -> dict[str, Any]:
         controls["To try other choices"] = claim_table.command(run, "robustness")
     if not any(claims.untrained):
         controls["For the untrained control, add --untrained to a step"] = (
-            f"knowstream attention-flow --run {shlex.quote(str(run.path))} --untrained"
+            claim_table.command(run, "attention-flow") + " --untrained"
         )
     return {
         "run": run,
-        "name": f"{Path(run.model).name} ({run.path})",
+        "name": f"{Path(run.model).name} ({run.label})",
         "uses_sample": opening.uses_sample(run),
         "sentences": opening.sentences(run),
         "tally": claim_figures.tally(claims.verdict),
@@ -146,7 +146,7 @@ def compose(runs: list[Run], viewed: int) -> tuple[str, dict[str, str], list[lis
     for_script = {
         "runs": [
             {
-                "id": str(run.path),
+                "id": run.label,
                 "name": about["name"],
                 "model": run.model,
                 "sample": about["uses_sample"],

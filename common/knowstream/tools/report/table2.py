@@ -27,7 +27,7 @@ LATEX = {
 def table2(runs: list[Run]) -> pd.DataFrame:
     """A row per condition and setting; each data set's EM, CEM, F1 in percent, and n."""
     parts = [(run, read_summary(run, "deactivate_summary.csv")) for run in runs]
-    parts = [part.assign(run=str(run.path), model=run.model) for run, part in parts if len(part)]
+    parts = [part.assign(run=run.label, model=run.model) for run, part in parts if len(part)]
     if not parts:
         return pd.DataFrame()
     rows = pd.concat(parts, ignore_index=True)
