@@ -53,8 +53,7 @@ def test_an_adapter_gives_what_its_merged_model_gives(adapter, own_cases, tmp_pa
 
 def test_an_adapter_that_cannot_run_gets_its_reason(adapter, own_cases, tmp_path, monkeypatch):
     start = "logit-lens", "--run", tmp_path / "run", "--model", adapter, "--cases", own_cases
-    with pytest.raises(UserError, match="runs only locally"):
-        load.load(str(adapter), None, None, None)
+    assert "cannot run the folder" in refused(*start, "--remote")
     with monkeypatch.context() as patch:
         patch.setattr(checkpoint, "find_spec", lambda name: None)
         assert "pip install peft" in refused(*start)

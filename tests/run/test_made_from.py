@@ -475,11 +475,11 @@ def test_a_new_commit_counts_only_if_its_files_differ(hub, model, own_cases, tmp
         info = {name: value for name, value in info_of(run).items() if "hash" not in name}
         (run / "run.json").write_text(json.dumps(info))
     (hub("2") / "README.md").write_text("A new card.")
-    succeed("saliency", "--run", run)
+    succeed("saliency", "--run", run, "--revision", "main")
     config = hub("3") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"rms_norm_eps": 0.1}))
-    assert "has changed" in refused("knockout", "--run", run)
-    succeed("knockout", "--run", run, "--revision", "1" * 40)
+    assert "has changed" in refused("knockout", "--run", run, "--revision", "main")
+    succeed("knockout", "--run", run)  # with its own commit
 
 
 # Earlier releases

@@ -154,11 +154,11 @@ def save(folder, family, **changes):
     return folder
 
 
-def save_adapter(folder, base, dropout=0.5):
+def save_adapter(folder, base):
     """A LoRA adapter that changes every linear layer of the model `base`."""
     import peft
 
-    settings = {"target_modules": "all-linear", "init_lora_weights": False, "lora_dropout": dropout}
+    settings = {"target_modules": "all-linear", "init_lora_weights": False, "lora_dropout": 0.5}
     model = transformers.AutoModelForCausalLM.from_pretrained(base)
     torch.manual_seed(1)
     peft.get_peft_model(model, peft.LoraConfig(r=2, **settings)).save_pretrained(folder)

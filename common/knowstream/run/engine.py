@@ -17,6 +17,7 @@ import click
 from knowstream.cases import prompts
 from knowstream.errors import UserError, warn
 from knowstream.model import hub
+from knowstream.model.checkpoint import base_of
 from knowstream.model.identity import IN_MEMORY, Identity, identify, model_name
 from knowstream.run.folder import Run
 from knowstream.run.migrate import FORMAT
@@ -117,6 +118,8 @@ class Engine:
         if self.hosted:
             with suppress(UserError):
                 hub.download(name, revision, weights=False)
+                if base := base_of(name, revision):
+                    hub.download(*base, weights=False)
             return revision
         commit = self.kept.get("commit", "").partition("+")[0]
         if commit and "revision" not in self.given and hub.cached(name, commit):
@@ -128,10 +131,12 @@ class Engine:
         if self.lent:
             return self.lent
         from knowstream.model import load
+        from knowstream.model.hosting import refuse_unhostable
+        from knowstream.model.remote import resolve_host
 
         name, revision = self.model_name, self.revision
-        if self.hosted and Path(name).is_dir():
-            raise UserError(f"NDIF cannot run the folder {name}. Give --model a Hub id.")
+        if self.hosted:
+            refuse_unhostable(name, revision, resolve_host(self.options.host))
         load.forget_if_changed(name, revision)
         if self.hosted:
             return load.load(name, revision, None, None)
