@@ -49,7 +49,8 @@ def test_no_shared_file_names_the_folder_that_the_work_was_done_in(tmp_path, mon
     shutil.copytree(run, twin)
     succeed("report", run, twin, facts)
     succeed("compare", run, twin)
-    succeed("show", "lens", "--case", run, "--out", run / "lens.html", "--out", run / "lens.csv")
+    pictures = "--out", run / "lens.html", "--out", run / "lens.csv"
+    succeed("show", "lens", "--case", run, "--id", "questions/q04", *pictures)
 
     files = [f for f in (home / "out").rglob("*") if f.suffix in SHARED and f.name != "run.json"]
     files = [file for file in files if ".state" not in file.parts]

@@ -151,17 +151,19 @@ def cut_out(
 ) -> tuple[str, dict[str, list[Range]]]:
     """The text without these ranges, and what is left of its spans. A range goes with the white
     space before it, or with that after it if it opens the text, a message or a longer line."""
-    kept, openings = [True] * len(text), [0, *(start for start, _ in spans.get("body", []))]
+    openings = [0, *(start for start, _ in spans.get("body", []))]
+    # A flag for each character. Bytes can be searched at once, however much has been removed.
+    kept = bytearray([True]) * len(text)
+    is_ink = bytearray(not character.isspace() for character in text)  # and is kept
     for start, end in sorted(removed):
-        while start and not kept[start - 1]:  # neighbours go as one
-            start -= 1
+        start = kept.rfind(True, 0, start) + 1  # neighbours go as one
         opening = max(at for at in openings if at <= start)
-        before = "".join(compress(text[opening:start], kept[opening:start]))
-        if not before.strip() or (before.endswith("\n") and text[end : end + 1] == " "):
+        is_first = is_ink.find(True, opening, start) < 0
+        if is_first or (text[start - 1] == "\n" and text[end : end + 1] == " "):
             end = len(text) - len(text[end:].lstrip())
         else:
             start = len(text[:start].rstrip())
-        kept[start:end] = [False] * (end - start)
+        kept[start:end] = is_ink[start:end] = bytes(end - start)
     at = [0, *accumulate(kept)]
     moved = {
         name: [(at[a], at[b]) for a, b in ranges if at[a] < at[b]] for name, ranges in spans.items()
