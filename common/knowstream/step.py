@@ -27,6 +27,7 @@ from knowstream.errors import NothingToDo, Stopped, UserError, progress, warn
 from knowstream.files.chunks import Chunks
 from knowstream.files.storage import stamp, with_categories
 from knowstream.hashing import digest
+from knowstream.model.identity import label_of
 from knowstream.results import groups, rounding, selection, stages, stats
 from knowstream.results.closing import Closing
 from knowstream.results.counts import Counts
@@ -450,7 +451,7 @@ class Step:
     def model_fields(self) -> dict[str, str]:
         """For an exported file: the fields that say which model it is for."""
         identity = self.open().identity
-        return vars(identity) | {"model": identity.label}
+        return vars(identity) | {"model": label_of(identity.model)}
 
     def passages(self, corpus: str | None, count: int) -> list[str]:
         """The texts of a corpus's first passages; by default the bundled sample's."""

@@ -478,8 +478,11 @@ def test_a_new_commit_counts_only_if_its_files_differ(hub, model, own_cases, tmp
     succeed("saliency", "--run", run, "--revision", "main")
     config = hub("3") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"rms_norm_eps": 0.1}))
-    assert "has changed" in refused("knockout", "--run", run, "--revision", "main")
-    succeed("knockout", "--run", run)  # with its own commit
+    assert "another revision" in refused("knockout", "--run", run, "--revision", "main")
+    succeed("attention-flow", "--run", run)  # with its own commit
+    shutil.rmtree(config.parents[1] / ("1" * 40))
+    assert "has changed" in refused("knockout", "--run", run)
+    succeed("knockout", "--run", run, "--revision", "2" * 40)
 
 
 # Earlier releases

@@ -93,7 +93,7 @@ def test_gaps_name_their_command(tmp_path):
         **dict.fromkeys(["W5", "W10", "W12", "G1"], "not run"),
         **dict.fromkeys(["W8", "W9", "W11"], "undecided"),
     }
-    assert result.command["W10"] == f"knowstream logit-lens --run '{run.path}'"
+    assert result.command["W10"] == "knowstream logit-lens --run 'my run'"
     assert "gradients" in result.note["W5"] and "no `ik` neuron" in result.note["W8"]
     run.write_cases([case for case in run.cases if case.kind == "question"])
     assert "--dataset knowns" in claims(run).command["G2"]
@@ -216,5 +216,5 @@ def test_the_page_takes_the_users_conditions_spans_and_steps(tmp_path):
     page = (run.path / "report.html").read_text().replace("&#39;", "'")
     titles = re.findall(r"<summary><strong>(.*?)</strong>: \w", page)
     assert titles[7:] == ["08 logit lens", "08 logit lens, as v2", "10 heads"]
-    assert f"python 'my lens.py' --run {run.path} --as v2" in page
+    assert f"python 'my lens.py' --run {run.path.name} --as v2" in page
     assert f"knowstream heads --run {run.path}" in page

@@ -67,7 +67,8 @@ def test_table2_holds_the_scores(runs, tmp_path, no_figures):
     assert r"gold & normal & 1.00 & 2.00 & 12.50 &" in (run / "table2.tex").read_text()
 
 
-def test_the_commands_of_a_partial_report_fill_its_gaps(runs, tmp_path, no_figures):
+def test_the_commands_of_a_partial_report_fill_its_gaps(runs, tmp_path, no_figures, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     run = shutil.copytree(runs[1], tmp_path / "a run")
     succeed("report", run)
     before = pd.read_csv(run / "claims.csv", index_col="claim")

@@ -44,11 +44,6 @@ class Identity:
     def __str__(self) -> str:
         return f"{self.model} ({self.commit})"
 
-    @property
-    def label(self) -> str:
-        """For files that are shared, which hold no path: the Hub id, or the folder's own name."""
-        return Path(self.model).name if Path(self.model).is_absolute() else self.model
-
     @classmethod
     def stated_in(cls, stored: Mapping[str, Any]) -> Identity:
         """From run.json, a neuron file or a dial."""
@@ -149,6 +144,11 @@ def model_name(given: str) -> str:
     """A Hub id, or a folder's absolute path."""
     path = Path(given).expanduser()
     return str(path.resolve()) if path.is_dir() else given
+
+
+def label_of(name: str) -> str:
+    """For files that are shared, which hold no path: the Hub id, or the folder's own name."""
+    return Path(name).name if Path(name).is_absolute() else name
 
 
 def parts_of(name: str, revision: str | None) -> list[Folder | Snapshot]:

@@ -20,7 +20,7 @@ from knowstream.errors import UserError, warn
 from knowstream.files.chunk_files import read_chunks
 from knowstream.files.chunks import Chunks
 from knowstream.files.storage import read_parquet, stamp, write_file, write_json
-from knowstream.model.identity import Identity
+from knowstream.model.identity import Identity, label_of
 from knowstream.run.ledger import OF_CASES, Ledger
 from knowstream.run.migrate import FORMAT, migrate, upgraded_info, upgraded_rows
 from knowstream.run.reads import Watched, note_column, unwatched
@@ -53,7 +53,7 @@ class Run:
     @property
     def model(self) -> str:
         """The model's name, as results are labelled with it."""
-        name = self.identity.label
+        name = label_of(self.info["model"])
         return f"{name} (untrained)" if self.info.get("untrained") else name
 
     @property

@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from knowstream.model.identity import label_of
 from knowstream.results import stats
 from knowstream.results.stats import SMALLEST_SET
 from knowstream.run.copies import untrained_of
@@ -35,7 +36,7 @@ def new_run(run: Run, facts: bool) -> str:
     """The command for a second run, with the kind of cases that this one lacks."""
     dataset, suffix = ("knowns", "facts") if facts else ("FILE", "questions")
     folder = shlex.quote(f"{run.path.resolve().name}-{suffix}")
-    model = shlex.quote(run.identity.label)
+    model = shlex.quote(label_of(run.info["model"]))
     return f"knowstream all --run {folder} --model {model} --dataset {dataset} --limit 300"
 
 

@@ -12,6 +12,7 @@ from knowstream.cases.case import Case
 from knowstream.cases.text import contains, mentions
 from knowstream.errors import UserError, warn
 from knowstream.model.encode import Encoder, Offsets
+from knowstream.model.identity import label_of
 from knowstream.model.tokens import Tokens
 from knowstream.model.variant import Variant
 from knowstream.run.by_variants import Measurement
@@ -52,7 +53,8 @@ class Prompt:
     @property
     def origin(self) -> str:
         """The model and the case, for a figure's caption."""
-        case, said = self.case, [f"{self.engine.setup['model']} in {self.engine.runner.precision}."]
+        case = self.case
+        said = [f"{label_of(self.engine.model_name)} in {self.engine.runner.precision}."]
         if self.is_text:
             return said[0]
         name = f"{case.condition} {case.variant}".rstrip()
