@@ -127,7 +127,7 @@ def test_the_models_of_01_take_the_gpu_of_their_process(monkeypatch, gpus, rank,
         for name, value in (("RANK", 4 + rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", 8)):
             monkeypatch.setenv(name, str(value))
     engine = SimpleNamespace(options=SimpleNamespace(device=asked), kept={})
-    choices = {"retriever": "dense", "rerank": "some", "ner": "some", "passages": 1}
+    choices = {"retriever": "dense", "passages": 1, "encoder": ".", "rerank": ".", "ner": "."}
     recipe = SimpleNamespace(**dict.fromkeys(field.name for field in fields(Recipe)) | choices)
     supplier = Supplier(engine, [], recipe, None, None, {})
     retriever = supplier.retriever
@@ -162,4 +162,4 @@ def test_a_device_that_the_named_entity_model_cannot_use_is_named(monkeypatch):
     importlib.import_module("transformers.pipelines")
     monkeypatch.setattr("transformers.pipeline", lambda *a, device, **k: torch.device(device))
     with pytest.raises(UserError, match="Check --device"):
-        Entities(device="nowhere").at("Jane Austen wrote it.", (0, 11))
+        Entities(".", device="nowhere").at("Jane Austen wrote it.", (0, 11))

@@ -217,4 +217,4 @@ def test_the_page_takes_the_users_conditions_spans_and_steps(tmp_path):
     titles = re.findall(r"<summary><strong>(.*?)</strong>: \w", page)
     assert titles[7:] == ["08 logit lens", "08 logit lens, as v2", "10 heads"]
     assert f"python 'my lens.py' --run {run.path.name} --as v2" in page
-    assert f"knowstream heads --run {run.path}" in page
+    assert f"knowstream heads --run {run.path.name}" in page
