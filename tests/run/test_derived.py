@@ -52,7 +52,8 @@ def claims_of(run):
 
 
 @pytest.mark.usefixtures("no_figures")
-def test_an_unfinished_experiment_gets_no_verdict_and_its_summaries_say_so(run):
+def test_an_unfinished_experiment_gets_no_verdict_and_its_summaries_say_so(run, monkeypatch):
+    monkeypatch.chdir(run.parent)  # where the commands of a report are run
     start = ("attention-flow", "--run", run)
     interrupted(*start, after=12)
     said = succeed("report", run)
