@@ -311,10 +311,10 @@ def test_the_opening_the_terms_and_the_navigation(page, folder):
 
 def test_steps_that_are_out_of_date_or_missing(page, folder):
     flow, lens = texts(page.locator(".warning", has_text="Out of date"))
-    assert "cases were added" in flow and flow.endswith(f"attention-flow --run {folder}")
-    assert "stopped early" in lens and lens.endswith(f"logit-lens --run {folder}")
+    assert "cases were added" in flow and flow.endswith(f"attention-flow --run {folder.name}")
+    assert "stopped early" in lens and lens.endswith(f"logit-lens --run {folder.name}")
     assert "attention_flow has not finished" in page.text_content("#W1")
-    assert f"knowstream saliency --run {folder}" in page.inner_text("#flow-saliency")
+    assert f"knowstream saliency --run {folder.name}" in page.inner_text("#flow-saliency")
 
 
 def test_an_answer_is_shown_with_its_sources(page):
