@@ -109,7 +109,7 @@ MODEL = [
     option(
         "--dtype",
         type=click.Choice(["float32", "bfloat16", "float16"]),
-        help="[default: the run's; else bfloat16 on a GPU, float32 on a CPU]",
+        help="[default: the run's; else float32 on a CPU, and float16 on a GPU if that suits]",
     ),
 ]
 SHARED = [

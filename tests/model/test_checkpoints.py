@@ -10,7 +10,7 @@ import transformers
 from nnsight.modeling.transformers import TransformersModel
 
 import tiny
-from helpers import assert_same_results, per_case, refused, succeed
+from helpers import assert_same_results, info_of, per_case, refused, succeed
 from knowstream.errors import UserError
 from knowstream.model import checkpoint, load
 from knowstream.model.borrow import borrowed
@@ -122,6 +122,21 @@ def test_damaged_generation_settings_are_not_passed_over(model, own_cases, tmp_p
 
 def test_mps_is_used_where_there_is_one_in_float32(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    assert (load.default_device(), load.default_precision(None)) == ("mps", "float32")
+    assert (load.default_device(), load.usual_precision(None)) == ("mps", "float32")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    assert (load.default_device(), load.default_precision(None)) == ("cuda", "bfloat16")
+    assert (load.default_device(), load.usual_precision(None)) == ("cuda", "float16")
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(1, "float16"), (1e5, "bfloat16")])
+def test_a_gpu_takes_float16_unless_the_states_are_too_large(
+    own_cases, tmp_path, monkeypatch, scale, expected
+):
+    monkeypatch.setattr(load, "usual_precision", lambda device: "float16")
+    model = tiny.build("llama")
+    model.model.layers[1].mlp.down_proj.weight.data *= scale
+    model.save_pretrained(tmp_path / "model")
+    tiny.tokenizer("bytes").save_pretrained(tmp_path / "model")
+    start = ("--run", tmp_path / "run", "--model", tmp_path / "model", "--cases", own_cases)
+    said = succeed("logit-lens", *start, "--max-new-tokens", 1)
+    assert info_of(tmp_path / "run")["precision"] == expected
+    assert ("may overflow in float16" in said) == (expected == "bfloat16")

@@ -10,6 +10,7 @@ import pytest
 import planted
 from helpers import succeed, table
 from knowstream.files.storage import write_csv
+from knowstream.files.twins import with_twins
 from knowstream.results import stats
 from knowstream.tools.report import (
     case_curves,
@@ -47,6 +48,25 @@ def test_a_planted_effect_its_opposite_and_none(tmp_path, sign, expected):
         }
         assert drawn == pytest.approx(rows.set_index("test")["mean"].to_dict(), rel=1e-5)
         assert claim["tally"] == {expected: len(rows)}
+
+
+@pytest.mark.parametrize(("gap", "expected"), [(1, "holds"), (5, "undecided")])
+def test_an_effect_within_its_rounding_gets_no_verdict(tmp_path, gap, expected):
+    """W1's effect is 3, and here a second measurement moves the first stage's flow by `gap`."""
+
+    def with_some_twins(rows):
+        records = rows.to_dict("records")
+        twins = [row | {"value": row["value"] + gap * (row["layer"] < 2)} for row in records]
+        rows = pd.DataFrame(with_twins(records, twins))
+        return rows.assign(jittered=rows.jittered.where(rows.id.isin(rows.id.unique()[:8]), ""))
+
+    run = planted.run(tmp_path, 1)
+    change(run, "attention_flow", with_some_twins)
+    result, tests = judge(run)
+    w1 = result.set_index("claim").loc["W1"]
+    assert tests[tests.claim == "W1"].rounding.tolist() == pytest.approx([gap])
+    assert w1.verdict == expected and ("within the rounding" in w1.note) == (gap > 3)
+    assert not w1.questions_needed
 
 
 def test_the_figures_are_the_planted_ones(tmp_path):

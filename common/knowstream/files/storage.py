@@ -19,7 +19,7 @@ from knowstream.errors import UserError, gist
 METADATA = b"knowstream"
 ROWS_PER_GROUP = 65536  # a Parquet file is written in groups of rows, to limit memory
 # Only these columns of a summary are parsed. The rest stay text, like a data set named "007".
-NUMBERS = ["mean", "low", "high", "n", "datasets", "layer", "samples", "seed"]
+NUMBERS = ["mean", "low", "high", "n", "datasets", "rounding", "layer", "samples", "seed"]
 FLAGS = ["shown", "control", "corrupt_context"]
 
 

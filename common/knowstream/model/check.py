@@ -164,6 +164,16 @@ def check_cuts(model: Model, pairs: list[Pair], batch: Fork | Tree) -> None:
             pairs.append(("an edge that was cut still has attention", is_cut, torch.ones(())))
 
 
+def suits_float16(model: Model) -> bool:
+    """Of a model in float16: whether its states stay below half of the largest number. The largest
+    states of a model lie on a prompt's first token, and hardly depend on the text."""
+    sizes = []
+    with model.trace(NoPast(1).then([PROBE])):
+        for layer in range(model.layers):
+            sizes.append(float(model.output("residual", layer).abs().max()))
+    return all(size < torch.finfo(torch.float16).max / 2 for size in sizes)
+
+
 def tolerance(precision: str) -> float:
     return 1e-3 if precision == "float32" else 0.15
 
@@ -171,7 +181,7 @@ def tolerance(precision: str) -> float:
 def disagreement(pairs: list[Pair], precision: str) -> str | None:
     for fault, ours, theirs in pairs:
         if not theirs.isfinite().all():
-            return f"its activations are not finite in {precision}; try --dtype float32"
+            return f"its activations are not finite in {precision}; try --dtype bfloat16 or float32"
         theirs = theirs.float()
         gap = float((ours.to(theirs) - theirs).norm() / theirs.norm().clamp(min=1e-12))
         if not gap <= tolerance(precision):

@@ -18,9 +18,11 @@ from nnsight.modeling.transformers import TransformersModel
 
 from knowstream.errors import UserError, gist, warn
 from knowstream.model import checkpoint, hub
+from knowstream.model.check import suits_float16
 from knowstream.model.checkpoint import eos_tokens, longest_prompt, read_config
 from knowstream.model.encode import Encoder
 from knowstream.model.families import find_parts, layout_of
+from knowstream.model.hardware import release_memory
 from knowstream.model.hub import GENERATION
 from knowstream.model.identity import Identity, version_of
 from knowstream.model.traced import Model
@@ -79,9 +81,21 @@ def device_of_rank(rank: int, asked: str | None) -> str | None:
     return f"cuda:{rank % gpus}" if gpus else asked
 
 
-def default_precision(device: str | None) -> str:
+def usual_precision(device: str | None) -> str:
+    """float16 rounds eight times as finely as bfloat16 does."""
     device = default_device() if device is None or device == "auto" else device
-    return "float32" if device.partition(":")[0] in ("cpu", "mps") else "bfloat16"
+    return "float32" if device.partition(":")[0] in ("cpu", "mps") else "float16"
+
+
+def default_precision(name: str, revision: str | None, device: str | None) -> str:
+    """The usual one, unless this model's numbers are too large for float16. Then it is bfloat16."""
+    precision = usual_precision(device)
+    if precision != "float16" or suits_float16(load(name, revision, device, precision).model):
+        return precision
+    warn(f"{name} may overflow in float16, so it is loaded again in bfloat16.")
+    load.cache_clear()
+    release_memory()
+    return "bfloat16"
 
 
 @functools.lru_cache(maxsize=1)  # `knowstream all` loads the model once

@@ -17,6 +17,7 @@ import vl_convert
 from knowstream.cases.case import CONDITIONS
 from knowstream.errors import warn
 from knowstream.results import stages
+from knowstream.results.rounding import ROUNDING, is_below
 from knowstream.results.stats import count_range, ordered_conditions
 
 BLUE, RED, GREEN, ORANGE = "#0072B2", "#D55E00", "#009E73", "#E69F00"
@@ -47,6 +48,8 @@ COLOURS = {
     "memory": RED,
 }
 VERDICT_COLOURS = {"holds": BLUE, "fails": RED, "undecided": GREY}
+IS_BELOW = f"abs(datum.mean) < datum.{ROUNDING}"  # as Vega writes it
+CIRCLED = "a grey circle is a mean below its rounding"
 FORMATS = ("vl.json", "svg", "png", "pdf")
 DRAWING_BYTES = 72 * 2**30  # of address space; vl-convert reserves 65 GB, and uses little of it
 # In a page, this stands in for Vega where vl-convert cannot give that.
@@ -118,14 +121,33 @@ def panels(rows: pd.DataFrame, **columns: Any) -> list[tuple[tuple, pd.DataFrame
     return [(values, parts[values]) for values in itertools.product(*orders) if values in parts]
 
 
+def with_numbers(rows: pd.DataFrame, *labels: str) -> pd.DataFrame:
+    """The columns that a chart needs."""
+    return rows.filter([*dict.fromkeys(labels), "mean", "low", "high", ROUNDING])
+
+
+def circles(base: Any, rows: Any, **place: Any) -> list[Any]:
+    """In 16 bits, a layer that marks the means which are below their rounding."""
+    if ROUNDING not in rows:
+        return []
+    below = base.transform_filter(IS_BELOW)
+    return [below.mark_point(size=22, fill="white", stroke=GREY, opacity=1).encode(**place)]
+
+
 def lines(
-    rows: Any, x: alt.X, shade: alt.Color, y_title: str, behind: list[Any], point: Any = False
+    rows: pd.DataFrame,
+    x: alt.X,
+    shade: alt.Color,
+    y_title: str,
+    behind: list[Any],
+    point: Any = False,
 ) -> Any:
     """One panel of means as lines over their interval bands, in front of the marks `behind`."""
     base = alt.Chart().encode(x, shade)
     band = base.mark_area(opacity=0.16).encode(alt.Y("low:Q", title=y_title), alt.Y2("high:Q"))
     line = base.mark_line(strokeWidth=1.8, point=point).encode(alt.Y("mean:Q", title=y_title))
-    return alt.layer(*behind, band, line, data=rows, width=WIDTH, height=HEIGHT)
+    below = circles(alt.Chart(), rows, x=x, y=alt.Y("mean:Q", title=y_title))
+    return alt.layer(*behind, band, line, *below, data=rows, width=WIDTH, height=HEIGHT)
 
 
 def curves(
@@ -153,14 +175,13 @@ def curves(
     for title, rows in panels.items():
         if rows.duplicated([place, series]).any() and series != "condition":
             raise ValueError(f"`{title}` has several rows for one {place} and {series}.")
-        rows = rows[[place, series, "mean", "low", "high"]]
-        drawn[title] = lines(rows, x, colour_by, y_title, bands)
+        drawn[title] = lines(with_numbers(rows, place, series), x, colour_by, y_title, bands)
     return grid(drawn, columns, same_y=same_y)
 
 
 def bars(rows: pd.DataFrame, x: str, series: str, y_title: str) -> Any:
     """Means as grouped bars, with their intervals. A bar without a mean says so."""
-    base = alt.Chart(rows[[*dict.fromkeys([x, series]), "mean", "low", "high"]]).encode(
+    base = alt.Chart(with_numbers(rows, x, series)).encode(
         alt.X(f"{x}:N", title=label(x), sort=in_order(rows[x]), axis=alt.Axis(labelAngle=0)),
     )
     if series != x:
@@ -170,18 +191,20 @@ def bars(rows: pd.DataFrame, x: str, series: str, y_title: str) -> Any:
     lacking = base.transform_filter("!isValid(datum.mean)")
     note = lacking.mark_text(text="not measured", angle=270, align="left", y=HEIGHT - 4, fontSize=9)
     for_labels = 5 * rows[x].nunique() * max((len(str(name)) for name in rows[x]), default=0)
-    return alt.layer(bar, whisker, note, width=max(WIDTH + 30, for_labels), height=HEIGHT)
+    below = circles(base, rows, y=alt.Y("mean:Q", title=y_title))
+    return alt.layer(bar, whisker, *below, note, width=max(WIDTH + 30, for_labels), height=HEIGHT)
 
 
 def intervals(rows: pd.DataFrame, y: str, x_title: str, shade: alt.Color, blank: str = "") -> Any:
     """A lying bar for each value of a column, with its interval; `blank` where it has no mean."""
     names = alt.Y(f"{y}:N", title=None, sort=in_order(rows[y]))
-    base = alt.Chart(rows[[y, "mean", "low", "high"]]).encode(names)
+    base = alt.Chart(with_numbers(rows, y)).encode(names)
     bar = base.mark_bar().encode(alt.X("mean:Q", title=x_title), shade)
     whisker = base.mark_rule(color="black").encode(alt.X("low:Q", title=x_title), alt.X2("high:Q"))
     lacking = base.transform_filter("!isValid(datum.mean)")
     note = lacking.mark_text(text=blank, align="left", dx=4, color=GREY).encode(x=alt.datum(0))
-    return alt.layer(bar, whisker, note, width=WIDTH, height=HEIGHT)
+    below = circles(base, rows, x=alt.X("mean:Q", title=x_title))
+    return alt.layer(bar, whisker, *below, note, width=WIDTH, height=HEIGHT)
 
 
 def points(
@@ -191,7 +214,7 @@ def points(
     axis = alt.Axis(values=sorted(rows[x].unique().tolist()), format=".4~g")
     along = alt.X(f"{x}:Q", title=x_title, axis=axis, scale=alt.Scale(nice=False, padding=10))
     shade = colour(rows, series).legend(symbolType="square")
-    return lines(rows[[x, series, "mean", "low", "high"]], along, shade, y_title, [], point=True)
+    return lines(with_numbers(rows, x, series), along, shade, y_title, [], point=True)
 
 
 def verdicts(rows: Any, y: alt.Y, x_title: Any, legend: str, claimed: tuple[float, float]) -> Any:
@@ -223,13 +246,17 @@ def heatmap(rows: pd.DataFrame, x: str, y: str, legend: str, reach: float, numbe
         for mean, low, high in zip(rows["mean"], rows["low"], rows["high"], strict=True)
     ]
     axis = alt.Axis(labelAngle=0, labelOverlap=not numbers, labelSeparation=4)
-    base = alt.Chart(rows[[x, y, "mean"]].assign(text=text)).encode(
+    base = alt.Chart(rows.filter([x, y, "mean", ROUNDING]).assign(text=text)).encode(
         alt.X(f"{x}:O", title=label(x), axis=axis),
         alt.Y(f"{y}:N", title=label(y), sort=in_order(rows[y])),
     )
     scale = alt.Scale(domain=[-reach, 0, reach], range=[RED, "#FFFFFF", BLUE], interpolate="lab")
     shade = alt.Color("mean:Q", title=legend, scale=scale, legend=alt.Legend(format=".2~g"))
     marks = [base.mark_rect().encode(shade)]
+    if ROUNDING in rows:  # A mean below it gets no colour.
+        below = base.transform_filter(IS_BELOW)
+        marks += [below.mark_rect(color="white"), *circles(base, rows, size=alt.value(8))]
+        base = base.transform_filter(f"!({IS_BELOW})")
     if numbers:
         # altair 5 would write a numpy number into the figure as "np.float64(0.5)".
         dark = alt.when(abs(alt.datum.mean) > 0.65 * float(reach))
@@ -273,10 +300,11 @@ def finished(chart: Any, title: str, subtitle: str) -> Any:
 
 def sample_size(rows: pd.DataFrame) -> str:
     group = rows["group"].iloc[0]
+    circled = f"; {CIRCLED}" if is_below(rows).any() else ""
     if rows["n"].max() == 1:
-        return f"{group}: n = 1, so no intervals"
+        return f"{group}: n = 1, so no intervals{circled}"
     intervals = " with 95% bootstrap intervals" if rows["low"].notna().any() else ""
-    return f"n = {count_range(rows['n'])} {group}; means{intervals}"
+    return f"n = {count_range(rows['n'])} {group}; means{intervals}{circled}"
 
 
 @cache

@@ -143,7 +143,9 @@ class Engine:
         device, ranks = self.options.device, launched()
         if ranks and device in (None, "cuda"):
             device = load.device_of_rank(ranks[2], device)
-        self.setup["precision"] = self.setup["precision"] or load.default_precision(device)
+        self.setup["precision"] = self.setup["precision"] or load.default_precision(
+            name, revision, device
+        )
         seed = [self.setup["seed"]] if self.setup.get("untrained") else []
         return load.load(name, revision, device, self.setup["precision"], *seed)
 

@@ -14,6 +14,7 @@ from knowstream.cases.case import Case
 from knowstream.errors import UserError
 from knowstream.files.storage import write_parquet
 from knowstream.hashing import digest
+from knowstream.model.identity import label_of
 from knowstream.run.by_variants import Measurement
 from knowstream.run.engine import Engine
 from knowstream.run.experiment import Experiment
@@ -66,7 +67,11 @@ class Selector:
                 (sums, about), record = stored[source], records[source]
             else:
                 sums, tokens = self.add_up(experiments, requests, made_from)
-                about = {**vars(self.run.identity), **sums.attrs}
+                about = {
+                    **vars(self.run.identity),
+                    **sums.attrs,
+                    "model": label_of(self.run.identity.model),
+                }
                 about |= {"counted": counted, "tallies": tallies, "tokens": tokens}
                 about["questions"] = sorted({question_hash(case.question) for case in cases})
                 about, sums.attrs = about | ({"set_aside": aside} if aside else {}), {}

@@ -60,11 +60,11 @@ def doctor(
             if name and has_key:
                 findings.check("model", lambda: probe(name, revision, None, None, url))
     elif name and has_device:
-        from knowstream.model.load import default_precision
+        from knowstream.model.load import usual_precision
 
-        precision = dtype or default_precision(device)
+        precision = dtype or usual_precision(device)
         if findings.check("memory", lambda: memory(name, revision, device, precision)):
-            findings.check("model", lambda: probe(name, revision, device, precision, None))
+            findings.check("model", lambda: probe(name, revision, device, dtype, None))
     if not name:
         click.echo("Add --model to check a model's memory, self-check, precision and gradients.")
     if findings.faults:
@@ -109,7 +109,7 @@ def memory(name: str, revision: str | None, device: str | None, precision: str) 
     if getattr(config, "quantization_config", None):
         return f"{said}, and less while they stay quantised"
     if needed > room:
-        raise UserError(f"{said}. Use --dtype bfloat16, --device auto or --remote.")
+        raise UserError(f"{said}. Use --dtype float16, --device auto or --remote.")
     return f"{said}; --batch-tokens sets the rest"
 
 
@@ -158,10 +158,12 @@ def probe(
     """One job with no measurement in it: only the checks that jobs begin with."""
     from knowstream.model.check import reach
     from knowstream.model.jobs import Runner, Task
-    from knowstream.model.load import load
+    from knowstream.model.load import default_precision, load
     from knowstream.model.remote import Server
     from knowstream.model.tokens import Tokens
 
+    if not (host or precision):
+        precision = default_precision(name, revision, device)
     model, case = load(name, revision, device, precision).model, Tokens(("", "", ""), [])
     if (window := reach(model)) and window <= LONGEST_WINDOW:  # so that the window is checked too
         case.prompt, case.spans = [0] * (window + 1), {"body": [0]}
@@ -173,4 +175,5 @@ def probe(
         except NoGradients:
             gradients = "no gradients for this key, so 03 needs --method ablation"
     neurons = "" if model.neurons else "; 06, 07 and 11 find no neurons in it"
-    return f"{name} passes the self-check in {runner.precision}; {gradients}{neurons}"
+    lacks = "; some steps cannot run there, as the warning says" if model.told else ""
+    return f"{name} passes the self-check in {runner.precision}; {gradients}{neurons}{lacks}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections import Counter
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ import pandas as pd
 
 from knowstream.model.identity import label_of
 from knowstream.results import stats
+from knowstream.results.rounding import ROUNDING
 from knowstream.results.stats import SMALLEST_SET
 from knowstream.run.copies import untrained_of
 from knowstream.run.derived import read_summary
@@ -23,6 +25,7 @@ from knowstream.tools.report.paper_claims import CLAIMS, PAPERS_SIZES, THESES, C
 from knowstream.tools.report.step_state import StepState
 
 LISTED = 8  # if a claim has more tests than this, only those that decide it are written out
+WITHIN_ROUNDING = "within the rounding"
 RESULT = ["mean", "low", "high", "n", "verdict"]
 TESTS = ["run", "claim", "test", "claimed", "dataset", *RESULT]
 
@@ -135,7 +138,16 @@ def examine(evidence: Evidence, name: str) -> Finding:
     evidence.notes = []
     evidence.void = False
     evidence.edited = set()
-    each = [(test, test.results()) for test in CLAIMS[name].tests(evidence)]
+    evidence.twinned = set()
+    tests = CLAIMS[name].tests(evidence)
+    if evidence.twinned:
+        jittered = copy(evidence)
+        jittered.is_jittered, jittered.notes = True, []
+        for test, twin in zip(tests, CLAIMS[name].tests(jittered), strict=True):
+            test.take_rounding_from(twin, evidence.twinned)
+    each = [(test, test.results()) for test in tests]
+    if any(rows and test.is_within_rounding(rows[-1]["mean"]) for test, rows in each):
+        evidence.notes.append(f"a test is {WITHIN_ROUNDING} of {evidence.run.info['precision']}")
     parts = [rows[-1]["verdict"] if rows else "not run" for test, rows in each if test.between]
     return Finding(
         [test for test, _ in each],
@@ -197,7 +209,8 @@ def judge(run: Run) -> tuple[pd.DataFrame, pd.DataFrame]:
             | {"robustness": "out of date" if name in tried else "", "choices": ""}
             | robust.get((name, finding.in_words()), {})
         )
-        if outcome == "undecided" and not finding.is_void:
+        is_rounded_away = any(WITHIN_ROUNDING in note for note in notes)
+        if outcome == "undecided" and not (finding.is_void or is_rounded_away):
             row["questions_needed"] = qualifiers.questions_needed(results, finding.is_whole)
         beside = {}
         untrained = examine(random_weights, name) if random_weights else None
@@ -212,5 +225,7 @@ def judge(run: Run) -> tuple[pd.DataFrame, pd.DataFrame]:
             twin = beside.get((test["test"], test["dataset"]), {})
             tests.append({"claim": name, **test} | {f"untrained_{c}": twin.get(c) for c in RESULT})
     columns = TESTS + [f"untrained_{column}" for column in RESULT if random_weights]
+    if any(ROUNDING in test for test in tests):
+        columns.append(ROUNDING)
     table = pd.DataFrame(tests).assign(run=run.label).reindex(columns=columns)
     return pd.DataFrame(claims), table

@@ -16,6 +16,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import altair as alt
+import pandas as pd
 from jinja2.utils import htmlsafe_json_dumps
 
 from knowstream.results import charts, stages
@@ -55,11 +56,16 @@ def share_scale(figures: list[Figure], *held: float, is_signed: bool = False) ->
         figure["params"]["limits"] = [-reach, 0, reach] if is_signed else [min(values), max(values)]
 
 
-def over_layers(shade: alt.Color, y_title: str, layers: int, x_title: str = "Layer") -> Any:
-    """The steps' lines over the quarters of the depth. Dots show the layers between two gaps."""
+def over_layers(
+    shade: alt.Color, y_title: str, layers: int, x_title: str = "Layer", columns: Iterable[str] = ()
+) -> Any:
+    """The steps' lines over the quarters of the depth, for rows with these further `columns`. Dots
+    show the layers between two gaps."""
     bands = charts.shading(layers, stages.quarters(layers), x_title)
     x = charts.layer_axis(layers, x_title)
-    return charts.lines(alt.Undefined, x, shade, y_title, bands, point={"size": 14})
+    return charts.lines(
+        pd.DataFrame(columns=[*columns]), x, shade, y_title, bands, point={"size": 14}
+    )
 
 
 def strips(encoding: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,9 @@ import pandas as pd
 from knowstream.cases.case import KEY_COLUMNS
 from knowstream.cases.metrics import covers, normalise
 from knowstream.files.chunks import Chunks
+from knowstream.files.twins import JITTERED, has_twin, twins_of
 from knowstream.results import stages, stats
+from knowstream.results.rounding import ROUNDING, of_gaps
 from knowstream.results.stats import SMALLEST_SET
 from knowstream.run import record
 from knowstream.run.fingerprint import version
@@ -30,7 +32,8 @@ ARTICLES = (["a"], ["an"], ["the"])
 BY_KEY = ("attention_flow", "saliency", "knockout")  # the tables whose numbers depend on the key
 EDITED = "measured by an edited script"
 UNFINISHED = "is unfinished, so it is left out"
-UNUSED = ["ran_on", "precision", "token_text"]  # no claim reads them, and text takes much memory
+# No claim reads these columns, and text takes much memory.
+UNUSED = ["ran_on", "precision", "token_text", JITTERED]
 
 
 @dataclass
@@ -45,6 +48,22 @@ class Test:
     arms: list[pd.Series]
     statistic: Callable[..., np.ndarray] = np.subtract
     between: tuple[float, float] | None = (0, math.inf)
+    rounding: float = math.nan  # of one question's statistic, in 16 bits
+
+    def per_question(self) -> pd.Series:
+        paired = pd.concat(self.arms, axis=1, ignore_index=True).dropna()
+        with np.errstate(all="ignore"):
+            return pd.Series(self.statistic(*paired.to_numpy(float).T), paired.index)
+
+    def take_rounding_from(self, twin: Test, ids: set[str]) -> None:
+        """`twin` is the same test on the second measurement, which these questions have."""
+        if not any(arm.empty for arm in [*self.arms, *twin.arms]):
+            gaps = (self.per_question() - twin.per_question()).abs()
+            self.rounding = of_gaps(gaps[gaps.index.isin(ids, level="id")])
+
+    def is_within_rounding(self, mean: float) -> bool:
+        """Whether rounding could move the statistic past a bound of the claim."""
+        return any(abs(mean - bound) < self.rounding for bound in self.between or ())
 
     def results(self) -> list[dict[str, Any]]:
         """A row per data set and then their average, over the questions that have every arm."""
@@ -66,6 +85,10 @@ class Test:
                 low, high = np.percentile(draws[1:], [2.5, 97.5])
             row = {"test": self.name, "claimed": self.claimed, "dataset": dataset, "mean": draws[0]}
             outcome = self.judge(low, high, n if large else 0)
+            if self.is_within_rounding(draws[0]):
+                outcome = "undecided"
+            if not math.isnan(self.rounding):
+                row[ROUNDING] = self.rounding
             results.append(row | {"low": low, "high": high, "n": n, "verdict": outcome})
             results[-1]["is_large"] = bool(large)  # whether some data set is large enough to count
         return results
@@ -180,6 +203,8 @@ class Evidence:
         self.quarters = borders or stages.quarters(self.layers)
         self.tracing = {"corrupt_context": False, **(tracing or {})}
         self.only = only
+        self.is_jittered = False  # whether rows that have a twin are replaced by it
+        self.twinned: set[str] = set()  # the questions of such rows that were read
         self.bare = set()  # a constrained key can be just "The", which is no answer
         for case in run.cases:
             key = case.external_answer or ""
@@ -211,6 +236,10 @@ class Evidence:
         stage = {"stage": where.pop("stage")} if "stage" in where else {}
 
         def described(rows: pd.DataFrame) -> pd.DataFrame:
+            if (is_twinned := has_twin(rows)).any():
+                self.twinned.update(rows.id[is_twinned])
+                if self.is_jittered:
+                    rows = pd.concat([rows[~is_twinned], twins_of(rows[is_twinned])]).sort_index()
             rows = stats.with_members(rows.drop(columns=UNUSED, errors="ignore"), members)
             if "layer" in rows:
                 rows["stage"] = 1 + np.searchsorted(self.quarters, rows.layer, side="right")

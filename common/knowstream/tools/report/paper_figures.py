@@ -14,6 +14,7 @@ from knowstream.cases.case import CONDITIONS
 from knowstream.errors import warn
 from knowstream.files.storage import read_parquet
 from knowstream.results import charts, stats
+from knowstream.results.rounding import ROUNDING, is_below
 from knowstream.run.derived import read_summary
 from knowstream.run.folder import Run
 from knowstream.tools.report import embedding
@@ -307,6 +308,8 @@ def note_on(exhibit: Exhibit, rows: pd.DataFrame) -> str:
     named = [f"{c} {rows[c].iloc[0]}" for c, usual in exhibit.usual.items() if usual is None]
     datasets = rows.dataset[rows.dataset != stats.AVERAGE].unique()
     notes = [*datasets, f"n = {stats.count_range(rows.n)}", *stats.caveats(rows), *named]
+    if is_below(rows).any():
+        notes.append(charts.CIRCLED)
     return "; ".join(filter(None, notes))
 
 
@@ -324,7 +327,7 @@ def chart_of(exhibit: Exhibit, rows: pd.DataFrame, layers: int) -> Any:
     rows = rows.drop_duplicates([exhibit.series, exhibit.x])
     if exhibit.mark == "curves":
         shade = charts.colour(rows, exhibit.series).legend(symbolType="square", title=None)
-        return embedding.over_layers(shade, exhibit.y_title, layers, exhibit.x_title)
+        return embedding.over_layers(shade, exhibit.y_title, layers, exhibit.x_title, rows)
     if exhibit.mark == "bars":
         return charts.bars(rows, exhibit.x, exhibit.series, exhibit.y_title)
     rows = rows.sort_values(exhibit.series, key=partial(order_of, exhibit))
@@ -335,7 +338,7 @@ def chart_of(exhibit: Exhibit, rows: pd.DataFrame, layers: int) -> Any:
 
 def along(exhibit: Exhibit, rows: pd.DataFrame, places: list[Any]) -> list[dict[str, Any]]:
     """Each series with its values at all places on the x axis, and None where it has no row."""
-    measures = ["mean", *(name for name in ("low", "high", "n") if rows[name].notna().any())]
+    measures = ["mean", *rows.filter(["low", "high", "n", ROUNDING]).dropna(axis=1, how="all")]
     by_series: dict[str, dict[Any, dict[str, float]]] = {}
     columns = [rows[name].tolist() for name in (exhibit.series, exhibit.x, *measures)]
     for series, place, *values in zip(*columns, strict=True):
