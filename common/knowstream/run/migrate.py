@@ -24,6 +24,7 @@ from knowstream.cases.prompts import FACT_FORMS
 from knowstream.errors import UserError
 from knowstream.files.chunk_files import joint_schema, write_chunks
 from knowstream.files.storage import open_parquet, read_about, read_parquet, write_parquet
+from knowstream.files.twins import JITTERED
 from knowstream.hashing import digest, file_hash
 from knowstream.run import record as kinds
 from knowstream.run.fingerprint import Description, fingerprint, names_in, version
@@ -185,6 +186,8 @@ def hand_over_commands(step: str, steps: dict[str, Any]) -> None:
 
 
 def upgraded_rows(rows: pd.DataFrame, table: str) -> pd.DataFrame:
+    if JITTERED in rows:  # Rows that are older than this column have no twins.
+        rows = rows.fillna({JITTERED: ""})
     if table != TRACING:
         return rows
     return rows.assign(**{name: value for name, value in ADDED_COLUMNS.items() if name not in rows})
