@@ -33,7 +33,7 @@ NAME = "someone/tiny"
 @pytest.fixture
 def hub(model, tmp_path, monkeypatch):
     """Its `fault` can be set to "busy" or "dropped". Its cache is empty."""
-    hub = SimpleNamespace(requests=[], fault=None, root=tmp_path / "hub")
+    hub = SimpleNamespace(requests=[], fault=None, is_mirror=False, root=tmp_path / "hub")
     hub.repo = shutil.copytree(model, hub.root / NAME)
 
     class Handler(runpy.run_path(str(ROOT / "tests/ndif/hub.py"))["Handler"]):
@@ -45,6 +45,9 @@ def hub(model, tmp_path, monkeypatch):
                 super().do_GET()
 
         do_HEAD = do_GET
+
+        def reply(self, status, headers, body=b""):
+            super().reply(status, {} if hub.is_mirror and status == 404 else headers, body)
 
         def log_message(self, *_):
             pass
@@ -86,6 +89,15 @@ def test_a_model_is_downloaded_once_and_then_needs_no_hub(hub, lens, tmp_path):
     load.cache_clear()
     assert "Downloading" not in succeed(*lens("second"))
     succeed("attention-flow", "--run", tmp_path / "first")
+    assert hub.requests == []
+
+
+def test_a_mirror_need_not_say_why_it_lacks_a_file(hub):
+    hub.is_mirror = True
+    folder = folder_of(NAME, weights=True)
+    assert (folder / "model.safetensors").exists()
+    hub.requests.clear()
+    assert folder_of(NAME, weights=True) == folder
     assert hub.requests == []
 
 

@@ -109,8 +109,11 @@ def download(name: str, revision: str | None, weights: bool) -> Path:
         for file in sorted(filter(SMALL_FILE.fullmatch, small), key=is_vocabulary):
             fetch(file)
         for file in (MODULES, GENERATION):
-            with suppress(huggingface_hub.errors.RemoteEntryNotFoundError):  # the cache notes that
+            if file in sizes:
                 fetch(file)
+            else:
+                with suppress(huggingface_hub.errors.EntryNotFoundError):
+                    fetch(file)  # so that the cache notes that there is none
         folder = fetch(settings).parent
         fetch(settings, revision)  # The cache notes which commit the revision stands for.
         if weights:
