@@ -119,7 +119,8 @@ def download(name: str, revision: str | None, weights: bool) -> Path:
         if weights:
             files = weight_names(folder, sizes)
             gigabytes = sum(sizes[file] for file in files) / 1e9
-            click.echo(f"Downloading {name} ({gigabytes:.2f} GB) to {folder.parents[2]}.", err=True)
+            size = f" ({gigabytes:.2f} GB)" if gigabytes else ""  # A mirror may not know it.
+            click.echo(f"Downloading {name}{size} to {folder.parents[2]}.", err=True)
             for file in files:
                 fetch(file)
     except Exception as error:
