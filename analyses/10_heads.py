@@ -11,9 +11,13 @@ The knockout then tests its map. One half of the questions ranks the heads. On t
 top heads are cut together, and so are as many random ones. It takes gold questions, and the other
 measures take gold and fake.
 
+With `--target margin`, the knockout takes conflicts and cuts planted>last. It then measures
+logit(planted answer) - logit(remembered answer), at the first token where the two differ.
+
     python analyses/10_heads.py --run runs/a
     python analyses/10_heads.py --run runs/a --measure flow
     python analyses/10_heads.py --run runs/a --rank-by flow --top-heads 5
+    python analyses/10_heads.py --run runs/a --target margin
 
 A copy of this file runs in any project, with knowstream installed or with the folder
 common/knowstream copied beside it. docs/api.md explains each name that it takes from there.
@@ -33,6 +37,7 @@ import knowstream as ks
 FLOWS = {"kc": "key>context", "ck": "context>key", "kq": "key>query", "ka": "key>answer_prompt"}
 SCORED = {"external": "target", "internal": "internal"}
 EDGE = "key>last"
+MARGIN_EDGE = "planted>last"
 TOP = 10  # heads that are cut together
 DRAWS = 5  # sets of random heads for each case
 HEAD = ["layer", "head"]
@@ -42,7 +47,7 @@ MAPS = {  # table, the columns that mark its rows there, file name, title
     "ablation": ("saliency_heads", {"method": "ablation"}, "saliency_ablation", "Ablation"),
 }
 QUANTITIES = {
-    "knockout": "the fall in log p(target) when the edge is cut (nats)",
+    "knockout": "the fall in {score} when the edge is cut (nats)",
     "flow": "the summed attention on key>answer_prompt",
     "saliency": "the summed |A \u00b7 dL/dA| of key>answer_prompt",
     "ablation": "the rise in loss without key>answer_prompt (nats per token)",
@@ -60,12 +65,18 @@ def each_head(model: ks.Model, case: ks.Tokens, **change: Any) -> list[ks.Varian
 
 
 def edge_to_cut(case: ks.Tokens, experiment: ks.Experiment) -> dict[str, Any]:
-    """The `edges` and the `answer` of a knockout's variants."""
-    scored = SCORED[experiment.target]
-    sources, destinations = (case.span(name, scored) for name in experiment.edge.split(">"))
+    """The `edges`, the `answer` and the `rival` answer of a knockout's variants."""
+    rival: list[int] = []
+    if experiment.target == "margin":
+        answer, rival = case.up_to_difference("planted", "internal")
+    else:
+        answer = case.answer(SCORED[experiment.target])
+    last = list(range(len(case.prompt) - 1, len(case.prompt) + len(answer) - 1))
+    ends = experiment.edge.split(">")
+    sources, destinations = (last if name == "last" else case.span(name) for name in ends)
     if sources[0] >= destinations[-1]:
         raise ks.Skip(f"{experiment.edge} has no causal edge")
-    return {"edges": (sources, destinations), "answer": case.answer(scored)}
+    return {"edges": (sources, destinations), "answer": answer, "rival": rival}
 
 
 def cut_variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
@@ -82,14 +93,16 @@ def set_variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) ->
 
 
 def trace_cut(model: ks.Model, batch: ks.Batch) -> Any:
-    """Each variant's log p(target), with its edges cut in one window, or in no layer."""
+    """Each variant's log p(target) or margin, with its edges cut in one window, or in no layer."""
     import nnsight
 
+    rivals = [variant.rival for variant in batch.variants]
     with model.trace(batch):
         for layer in batch.layers:
             model.cut(layer, batch.edges)  # minus infinity before the softmax, in variant.heads
-        logp = nnsight.save(model.score(batch))
-    return logp
+        logp = model.score(batch)
+        score = nnsight.save(logp - model.score(batch, rivals) if all(rivals) else logp)
+    return score
 
 
 def cut_rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant]) -> list[dict]:
@@ -214,7 +227,8 @@ def measure_cuts(step: ks.Step, cut: dict[str, Any], rank_by: str, count: int | 
     """Map the heads on all questions, rank them on one half, and cut the top ones on the other.
     Returns the name of those."""
     step.check_spans(*cut["edge"].split(">"))
-    cases, is_dry = step.cases(("gold",)), step.options.dry_run
+    cases = step.conflicts() if cut["target"] == "margin" else step.cases(("gold",))
+    is_dry = step.options.dry_run
     first, second = ([c for c in cases if ks.half_of(c.question) == half] for half in (0, 1))
     if count and count > (most := step.layers * step.heads // 2):
         raise ks.UserError(f"A control needs as many heads again. Give --top-heads {most} at most.")
@@ -235,13 +249,17 @@ def measure_cuts(step: ks.Step, cut: dict[str, Any], rank_by: str, count: int | 
     return name
 
 
-def strongest(summary: pd.DataFrame, by: list[str]) -> pd.DataFrame:
-    """The five heads with the largest means, for the terminal. Rounding ranks none of them."""
-    shown = ks.stats.printable(summary).sort_values("mean", ascending=False, kind="stable")
-    shown = shown[~ks.stats.is_below(shown)]
+def strongest(summary: pd.DataFrame, by: list[str], sign: int) -> pd.DataFrame:
+    """The five heads with the largest means of this sign. Rounding ranks none of them."""
+    shown = ks.stats.printable(summary).sort_values("mean", ascending=sign < 0, kind="stable")
+    shown = shown[~ks.stats.is_below(shown) & (sign * shown["mean"] > 0)]
     shown = shown.groupby(["group", *by]).head(5).sort_values(["group", *by], kind="stable")
     shown = shown.assign(rank=shown.groupby(["group", *by]).cumcount() + 1, statistic="mean")
     return ks.stats.brief(shown, [*by, "rank", *HEAD], "statistic")
+
+
+def score_of(target: str | None) -> str:
+    return "the margin" if target == "margin" else "log p(target)"
 
 
 def head_maps(shown: pd.DataFrame, legend: str, **panels: Any) -> Any:
@@ -265,15 +283,17 @@ def summarise_flows(step: ks.Step, table: ks.Chunks, name: str, title: str) -> p
 
 
 def summarise_cuts(step: ks.Step, table: ks.Chunks) -> pd.DataFrame:
-    title = "Fall in log p(target) when an edge is cut in one head"
+    title = "Fall in {} when an edge is cut in one head"
     table = table.map(lambda rows: rows.assign(value=rows.logp_clean - rows.logp_cut))
     summary = ks.stats.summarise(table, ["edge", "target", *HEAD])
-    step.summary("knockout_heads_summary", summary, f"{title}.")
+    step.summary("knockout_heads_summary", summary, title.format("the target's score") + ".")
 
     def plot(shown: pd.DataFrame) -> Any:
         return head_maps(shown, "Nats", edge=None)
 
-    step.figures("knockout_heads", title, summary, plot, {"edge": EDGE, "target": "external"})
+    usual = {"edge": EDGE, "target": "external"}
+    for target, rows in summary.groupby("target"):
+        step.figures("knockout_heads", title.format(score_of(target)), rows, plot, usual)
     return summary
 
 
@@ -281,6 +301,7 @@ def losses_of_sets(table: pd.DataFrame) -> pd.DataFrame:
     table["cut"] = table.control.map({False: "top", True: "random"})
     table["loss"] = table.logp_clean - table.logp_cut
     table["d"] = np.exp(table.logp_clean) * -np.expm1(-table.loss)
+    table["d"] = table.d.where(table.target != "margin")
     return ks.stats.long(table, ["loss", "d"])
 
 
@@ -291,7 +312,7 @@ def summarise_sets(step: ks.Step, table: ks.Chunks) -> pd.DataFrame:
     summary = pd.concat([ks.stats.summarise(values, [*by, "cut"]), paired])
     caption = (
         "Cutting the top heads, or as many random ones, on questions that did not rank them. "
-        "`loss` is the fall in log p(target), and `d` in p(target)."
+        "`loss` is the fall in log p(target), or in the margin, and `d` that in p(target)."
     )
     step.summary("knockout_head_sets_summary", summary, caption)
     return summary[summary.measure == "loss"]
@@ -311,9 +332,14 @@ def summarise(step: ks.Step, measure: str) -> list[pd.DataFrame]:
     return [heads, sets]
 
 
-def finding(heads: pd.DataFrame, sets: pd.DataFrame, measure: str) -> list[str]:
-    said = ks.findings.largest(heads, QUANTITIES[measure], "in head {head} of layer {layer}")
-    wording = "cutting the top heads together {changes} log p(target) {by}, relative to random ones"
+def finding(heads: pd.DataFrame, sets: pd.DataFrame, quantity: str, score: str) -> list[str]:
+    said = ks.findings.largest(heads, quantity, "in head {head} of layer {layer}")
+    if score == "the margin":
+        against = ks.stats.headline(heads).query("mean < 0")
+        wording = "of the heads that work against the planted answer, cutting {layer}.{head} "
+        wording += "{changes} the margin {by}"
+        said += ks.findings.change(against, wording, "nats", ("lowers", "raises"))
+    wording = f"cutting the top heads together {{changes}} {score} {{by}}, relative to random ones"
     paired = matching(sets, {"cut": "top - random"})
     return said + ks.findings.change(paired, wording, "nats", ("lowers", "raises"))
 
@@ -330,12 +356,14 @@ def finding(heads: pd.DataFrame, sets: pd.DataFrame, measure: str) -> list[str]:
     "--edge",
     type=ks.flags.Edge(),
     multiple=True,
-    help=f"Cut this one edge, between built-in spans or your own. [default: {EDGE}]",
+    help=f"Cut this one edge, between built-in spans or your own. [default: {EDGE}, or "
+    f"{MARGIN_EDGE} for the margin]",
 )
 @click.option(
     "--target",
-    type=click.Choice(list(SCORED)),
-    help="Score the model's answer with the passage, or the closed-book one. [default: external]",
+    type=click.Choice([*SCORED, "margin"]),
+    help="Score the model's answer with the passage, the closed-book one, or in conflicts the "
+    "planted answer minus the remembered one. [default: external]",
 )
 @click.option(
     "--rank-by",
@@ -359,7 +387,8 @@ def main(
     cut: dict[str, Any] = {}
     top: dict[str, Any] = {}
     if measure == "knockout":
-        cut = {"edge": edge[0] if edge else EDGE, "target": target or "external"}
+        usual = MARGIN_EDGE if target == "margin" else EDGE
+        cut = {"edge": edge[0] if edge else usual, "target": target or "external"}
         top = {
             "heads": measure_cuts(step, cut, rank_by or "knockout", top_heads),
             "seed": step.seed,
@@ -376,11 +405,14 @@ def main(
     for other in ("knockout", *MAPS):  # A summary that is not written again counts as out of date.
         if other != measure:
             summarise(step, other)
-    step.conclude(finding, matching(heads, cut), matching(sets, cut | top), measure)
+    score = score_of(target)
+    quantity = QUANTITIES[measure].format(score=score)
+    step.conclude(finding, matching(heads, cut), matching(sets, cut | top), quantity, score)
     results = {}
     if len(heads):
-        results[f"The top heads by {QUANTITIES[measure]}"] = strongest(heads, [*cut, "condition"])
-    title = "Fall in log p(target) in nats, on questions that did not rank the heads"
+        results[f"The top heads by {quantity}"] = strongest(heads, [*cut, "condition"], 1)
+        results["The top heads with the opposite sign"] = strongest(heads, [*cut, "condition"], -1)
+    title = f"Fall in {score} in nats, on questions that did not rank the heads"
     results[title] = ks.stats.brief(sets, ["heads", *cut, "seed", "condition"], "cut")
     step.finish(results)
 

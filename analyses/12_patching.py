@@ -12,6 +12,7 @@ tokens are paired, and text that differs is paired from its end. Tokens left ove
 
     python analyses/12_patching.py --run runs/a
     python analyses/12_patching.py --run runs/a --donor gold --conditions random --span last
+    python analyses/12_patching.py --run runs/a --heads --span last
 
 A copy of this file runs in any project, with knowstream installed or with the folder
 common/knowstream copied beside it. docs/api.md explains each name that it takes from there.
@@ -84,6 +85,38 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
     return [{**row, "layer": n, "margin_patched": margin} for n, margin in enumerate(patched)]
 
 
+def head_variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
+    """Both variants for each head number. A window is one layer, so one head changes at a time."""
+    each = []
+    for chosen in np.eye(model.heads).tolist():
+        for variant in variants(model, case, experiment):
+            variant.chosen = chosen
+            each.append(variant)
+    return each
+
+
+def trace_heads(model: ks.Model, batch: ks.Batch) -> Any:
+    import nnsight
+
+    with model.trace(batch):
+        for layer in batch.layers:
+            gathered = model.output("heads", layer)  # (row, query, head * d_head)
+            head_size = gathered.shape[-1] // model.heads
+            chosen = batch.per_position("chosen", gathered).repeat_interleave(head_size, 1)
+            own = gathered[batch.positions]
+            gathered[batch.positions] = batch.donated(layer).where(chosen > 0, own)
+        logp = nnsight.save(model.score(batch))
+    return logp
+
+
+def head_rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant]) -> list[dict]:
+    return [
+        row | {"head": head}
+        for head in range(len(measured) // 2)
+        for row in rows(case, experiment, measured[2 * head : 2 * head + 2])
+    ]
+
+
 def with_effects(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(
         value=table.margin_patched - table.margin,
@@ -100,30 +133,73 @@ def finding(by_stage: pd.DataFrame) -> list[str]:
     return ks.findings.change(by_stage, wording, "nats")
 
 
+def head_finding(by_head: pd.DataFrame) -> list[str]:
+    wording = (
+        "copying what head {layer}.{head} gathers in the {donor} case, at the span {span}, "
+        "{changes} the margin of that case's answer {by}"
+    )
+    return ks.findings.change(by_head, wording, "nats")
+
+
+def summarise_layers(step: ks.Step, table: ks.Chunks) -> pd.DataFrame:
+    title = "Shift towards the donor's answer when one layer is patched"
+    cuts = step.borders("quarters")
+    return step.report(
+        "patching_summary", title, table, "Effect (nats)", cuts=cuts, usual={"donor": None}
+    )
+
+
+def summarise_heads(step: ks.Step, table: ks.Chunks) -> pd.DataFrame:
+    title = "Shift towards the donor's answer when one head is patched"
+    summary = ks.stats.summarise(table, ["donor", "span", "layer", "head"])
+    step.summary("patching_heads_summary", summary, f"{title}, in nats.")
+
+    def plot(shown: pd.DataFrame) -> Any:
+        reach = shown["mean"].abs().max()
+        maps = {
+            ", ".join(names): ks.charts.heatmap(part, "layer", "head", "Nats", reach, False)
+            for names, part in ks.charts.panels(shown, span=None, condition=None)
+        }
+        return ks.charts.grid(maps, 3)
+
+    step.figures("patching_heads", title, summary, plot, {"donor": None})
+    return summary
+
+
 @ks.script("patching", __doc__)
 @click.option("--donor", type=str.lower, default="fake", help="Copy from this. [default: fake]")
 @click.option("--span", multiple=True, default=SPANS, show_default=True, help="Can be repeated.")
 @click.option("--components", type=ks.flags.Names(COMPONENTS), default="all", help="What to copy.")
-def main(step: ks.Step, donor: str, span: tuple[str, ...], components: tuple[str, ...]) -> None:
+@click.option("--heads", is_flag=True, help="Copy one head at a time, in place of --components.")
+def main(
+    step: ks.Step, donor: str, span: tuple[str, ...], components: tuple[str, ...], heads: bool
+) -> None:
     step.check_spans(*span)
     held = {case.condition for case in step.run.cases}
     if donor not in held:
         raise ks.UserError(f"No case is {donor}. Give --donor one of {', '.join(sorted(held))}.")
+    if heads and components != COMPONENTS:
+        raise ks.UserError("--heads does not go with --components. Leave one of them out.")
     cases = [case for case in step.cases(("gold",), ("gold",)) if case.condition != donor]
+    name = "patching_heads" if heads else "patching"
     experiments = [
-        ks.Experiment("patching", cases, donor=donor, span=s, component=c)
-        for s, c in product(span, components)
+        ks.Experiment(name, cases, donor=donor, span=s, component=c)
+        for s, c in product(span, ["heads"] if heads else components)
     ]
-    step.measure(experiments, variants, trace, rows)
+    if heads:
+        step.measure(experiments, head_variants, trace_heads, head_rows)
+    else:
+        step.measure(experiments, variants, trace, rows)
 
-    table = step.chunks("patching").map(with_effects)
-    title = "Shift towards the donor's answer when one layer is patched"
-    cuts = step.borders("quarters")
-    by_stage = step.report(
-        "patching_summary", title, table, "Effect (nats)", cuts=cuts, usual={"donor": None}
-    )
-    step.conclude(finding, by_stage)
-    values = table.map(lambda chunk: ks.stats.long(chunk, ["whole_gap", "unequal"]))
+    # Both tables are summarised, since a summary that is not written again counts as out of date.
+    tables = [step.chunks(each).map(with_effects) for each in ("patching", "patching_heads")]
+    by_stage = summarise_layers(step, tables[0]) if tables[0] else pd.DataFrame()
+    by_head = summarise_heads(step, tables[1]) if tables[1] else pd.DataFrame()
+    if heads:
+        step.conclude(head_finding, by_head[(by_head.donor == donor) & by_head.span.isin(span)])
+    else:
+        step.conclude(finding, by_stage)
+    values = tables[heads].map(lambda chunk: ks.stats.long(chunk, ["whole_gap", "unequal"]))
     overall = ks.stats.summarise(values, ["donor", "span", "measure"])
     title = (
         "whole_gap: the donor's margin minus the case's, in nats. unequal: the share of spans "

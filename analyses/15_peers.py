@@ -1,10 +1,11 @@
 """15. Which way of turning a model towards its passage, or towards its memory, works best?
 
-This script measures, chooses and exports dials. A dial is made of the gates of 14_gates.py, or of
-the neurons of 06_kape.py or 11_dial.py. Dials are compared with other methods, and each method is
-called a peer. Every peer has a strength s, which is negative towards memory:
+This script measures, chooses and exports dials. A dial is made of the gates of 14_gates.py or
+16_circuit.py, or of the neurons of 06_kape.py or 11_dial.py. Dials are compared with other methods,
+and each method is called a peer. Every peer has a strength s, which is negative towards memory:
 
-    gates, heads  each head's output times 1 + |s| (gate - 1), with the gates of that direction
+    gates         each head's output times 1 + |s| (gate - 1), with the gates of that direction;
+                  `heads` and `circuit` are gates on a few heads
     neurons       the `ek` neurons of a neuron file times 1 + s, and its `ik` neurons times 1 - s
     random ...    a dial's control: the same numbers, on other heads or neurons
     instruction   a line before the passage that says whom to trust
@@ -49,14 +50,20 @@ F1S = {
     "closed_book_f1": "closed book",
     "irrelevant_f1": "irrelevant passage, answer known",
 }
-COSTS = ["gold_f1", "unknown_gold_f1", "closed_book_f1"]
+COSTS = [*F1S]
 PASSES = {"CAD": "2", "AdaCAD": "2", "confidence": "1+"}  # per token; the others take 1
 AIM = 0.3  # The wanted source's share should rise by this much.
 TEXTS = 32  # The perplexity is taken on so many passages,
 TEXT_TOKENS = 128  # and on up to so many tokens of each.
 ROUNDING = 1e-9
 TITLE = "Ways to turn a model towards its passage or its memory"
-USUAL_FILES = ("gates{}.json", "heads{}.json", "kape{}.parquet", "effect{}.parquet")
+USUAL_FILES = (
+    "gates{}.json",
+    "heads{}.json",
+    "circuit{}.json",
+    "kape{}.parquet",
+    "effect{}.parquet",
+)
 NAMED = ["peer", "strength", "hash"]  # the columns that name a setting
 
 Dial = dict[str, Any]  # It has `gates` for each direction, or `neurons` of each kind.
@@ -353,6 +360,8 @@ def choose(values: pd.DataFrame, settings: list[Setting], budget: float) -> list
     means = values.pivot_table("value", "hash", "measure")
     if "unknown_gold_f1" not in means:
         ks.warn("the model knows every answer here, so a peer can win by ignoring all passages.")
+    if "irrelevant_f1" not in means:
+        ks.warn("no known answer has a random passage here, so a peer can win by copying anything.")
     changes = means - means.loc[NORMAL["hash"]]
     is_too_dear = (changes.reindex(columns=COSTS) < -budget - ROUNDING).any(axis=1)
     affordable = changes[~is_too_dear]
@@ -654,8 +663,8 @@ def transfer(step: ks.Step, other: Path, budget: float, texts: list[str]) -> pd.
     "--dial",
     type=ks.flags.PATH,
     multiple=True,
-    help="Compare this file of 14_gates.py, or this neuron file. Can be repeated. [default: the "
-    "run's gates.json, heads.json, kape.parquet and effect.parquet]",
+    help="Compare this file of gates, or this neuron file. Can be repeated. [default: the "
+    "run's gates.json, heads.json, circuit.json, kape.parquet and effect.parquet]",
 )
 @click.option(
     "--random-neurons",
@@ -675,8 +684,9 @@ def transfer(step: ks.Step, other: Path, budget: float, texts: list[str]) -> pd.
     type=ks.flags.Number(0, 100),
     default=3,
     show_default=True,
-    help="A chosen setting may cost so many points of F1: closed book, with the gold passage, and "
-    "with the gold passage where the model does not know the answer.",
+    help="A chosen setting may cost so many points of F1: closed book, with the gold passage, with "
+    "the gold passage where the model does not know the answer, and with an irrelevant passage "
+    "where it does.",
 )
 @click.option(
     "--text",

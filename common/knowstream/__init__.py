@@ -19,10 +19,11 @@ from knowstream.cases.text import contains, stated
 from knowstream.errors import NothingToDo, UserError, warn
 from knowstream.files.chunks import Chunks
 from knowstream.hashing import digest
-from knowstream.model.reading import Piece, Response, instructed, reading, sources, without
+from knowstream.model.reading import Piece, Response, about, instructed, reading, sources, without
 from knowstream.model.tokens import Skip, Tokens
 from knowstream.model.variant import Variant
 from knowstream.results import charts, findings, stages, stats
+from knowstream.results.two_means import contrast, ratios
 from knowstream.run.experiment import Experiment
 from knowstream.run.neurons import FEW_QUESTIONS, Neurons, half_of, hashes_of, share_of
 from knowstream.start import script
@@ -44,10 +45,10 @@ if TYPE_CHECKING:
 __all__ = [
     "FEW_QUESTIONS", "KEY_COLUMNS", "Batch", "Candidates", "Case", "Chunks", "Context",
     "Experiment", "Model", "Neurons", "NothingToDo", "Piece", "Prompts", "Recipe", "Response",
-    "Results", "Skip", "Step", "Tokens", "UserError", "Variant", "__version__", "analyse", "charts",
-    "conflicts", "contains", "dial_applied", "digest", "findings", "flags", "half_of", "hashes_of",
-    "instructed", "measure", "metrics", "reading", "script", "share_of", "show", "sources",
-    "stages", "stated", "stats", "warn", "without",
+    "Results", "Skip", "Step", "Tokens", "UserError", "Variant", "__version__", "about", "analyse",
+    "charts", "conflicts", "contains", "contrast", "dial_applied", "digest", "findings", "flags",
+    "half_of", "hashes_of", "instructed", "measure", "metrics", "ratios", "reading", "script",
+    "share_of", "show", "sources", "stages", "stated", "stats", "warn", "without",
 ]
 # fmt: on
 

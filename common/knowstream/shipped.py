@@ -34,6 +34,7 @@ FURTHER_SCRIPTS = {
     "many_passages": "analyses/13_many_passages.py",
     "gates": "analyses/14_gates.py",
     "peers": "analyses/15_peers.py",
+    "circuit": "analyses/16_circuit.py",
 }
 FILES = {name.replace("_", "-"): file for name, file in (SCRIPTS | FURTHER_SCRIPTS).items()}
 FILES["report"] = "figures/report.py"

@@ -19,6 +19,7 @@ import click
 import numpy as np
 import pandas as pd
 
+from knowstream.cases import conflicts
 from knowstream.cases.case import CONDITIONS, KEY_COLUMNS, Case
 from knowstream.cases.documents import SAMPLE, find_documents, read_passages
 from knowstream.cases.inputs import Input
@@ -247,6 +248,22 @@ class Step:
                 self.journal.not_taken[case.key] = "with no subject"
         self.stored.offered.append(list(chosen))
         return chosen
+
+    def conflicts(self) -> list[Case]:
+        """The conflicts to measure, but for those in which memory could be a copy."""
+        fakes = [case for case in self.cases(("fake",), ("fake",)) if case.condition == "fake"]
+        found = conflicts.conflicts(fakes, self.run.cases)
+        keys = {case.key for case in found}
+        self.leave_out([case for case in fakes if case.key not in keys], conflicts.NO_CONFLICT)
+        self.leave_out(filter(conflicts.names_answer, found), conflicts.NAMES_ANSWER)
+        usable = [case for case in found if not conflicts.names_answer(case)]
+        if not usable and not self.options.dry_run:
+            raise NothingToDo(
+                f"None of the {len(fakes)} fake cases is a conflict: one whose answer the model "
+                "knows, and cannot copy from the question. Build more cases with --conditions "
+                "gold,fake; a small model knows facts best."
+            )
+        return usable
 
     def add_span(self, name: str, positions: Callable) -> None:
         """Give every case a span whose positions are `positions(case)`."""

@@ -11,6 +11,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
+import test_circuit
 import test_dial
 import test_gates
 import test_heads
@@ -18,6 +19,7 @@ import test_many_passages
 import test_peers
 import test_reference
 import tiny
+from circuit_reference import PlainCircuit
 from devices import on_devices
 from helpers import info_of
 from reference import Plain
@@ -133,3 +135,14 @@ def test_15_peers(model, tolerance, tmp_path):
     run = test_peers.measured(tmp_path, model)
     with tolerance:
         test_peers.test_every_peer_responds_as_the_plain_model_does(run, model)
+
+
+def test_16_circuit(model, tolerance, tmp_path):
+    run, plain = test_circuit.measured(tmp_path, model), PlainCircuit(model)
+    with tolerance:
+        test_circuit.test_direct_effects_are_those_of_the_weights_and_add_up_to_the_margin(
+            run, plain
+        )
+        test_circuit.test_the_ranking_is_an_integrated_gradient_and_the_tests_are_exact(
+            run, plain, "passage", -1
+        )

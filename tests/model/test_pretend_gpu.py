@@ -28,6 +28,7 @@ from devices import on_devices
 from helpers import (
     TABLES,
     assert_same_results,
+    conflict_run,
     conflicting_facts,
     measure,
     quick_only,
@@ -155,6 +156,18 @@ def test_every_script_works_where_what_is_read_goes_to_the_first_gpu(
     tables = {*RUNS["sample"][1]} - {"saliency", "knockout_heads"}
     assert_same_results(tmp_path / "sample", on_cpu / "sample", tables)
     assert_same_results(tmp_path / "facts", on_cpu / "facts", ["kape", "deactivate", "peers"])
+
+
+@pytest.mark.slow
+def test_there_a_circuit_is_found_too(model, tmp_path, request):
+    here = conflict_run(tmp_path / "here", model, 6)
+    there = shutil.copytree(here, tmp_path / "there")
+    commands = ["circuit --method exact", "patching --heads --span last --limit 1"]
+    run_commands(commands, here, model)
+    request.getfixturevalue("first_gpu")
+    run_commands(commands, there, model)
+    tables = ["direct_effects", "circuit_ranking", "circuit_tests", "patching_heads"]
+    assert_same_results(there, here, tables)
 
 
 def test_there_a_model_with_other_names_is_told_what_it_lacks(

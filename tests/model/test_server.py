@@ -34,6 +34,7 @@ from helpers import (
     ROOT,
     assert_same_results,
     cases_of,
+    conflict_run,
     conflicting_facts,
     contents,
     info_of,
@@ -236,6 +237,17 @@ def test_a_dial_of_heads_and_its_peers_with_an_ordinary_key(llama, tmp_path):
     names = ["peers", "peers_text", "peers_confidence"]
     assert_same_results(tmp_path / "there", tmp_path / "here", names)
     assert "Use --method heads" in refused("dial", *run, "--method", "gates", "--remote")
+
+
+def test_a_circuit_with_an_ordinary_key(llama, tmp_path):
+    here = conflict_run(tmp_path / "here", llama, 4)
+    there = shutil.copytree(here, tmp_path / "there")
+    for run, *where in ((there, "--remote"), (here,)):
+        succeed("circuit", "--run", run, "--method", "exact", *where)
+        succeed("patching", "--run", run, "--heads", "--span", "last", "--limit", 1, *where)
+    tables = ["direct_effects", "circuit_ranking", "circuit_tests", "patching_heads"]
+    assert_same_results(there, here, tables)
+    assert "Use --method exact" in refused("circuit", "--run", there, "--remote")
 
 
 def test_gates_are_fitted_where_there_are_gradients(llama, tmp_path, trusted):

@@ -7,6 +7,7 @@ import sys
 import sysconfig
 from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
+from itertools import cycle
 from pathlib import Path
 from threading import Thread
 from unittest import mock
@@ -149,6 +150,28 @@ def conflicting_facts(model, folder, count=24):
         rows.append({**known, "passage": f"It is {known['answers'][0]}."})
         rows.append({**known, "passage": "It is Oslo.", "condition": "fake", "planted": "Oslo"})
     return write_rows(folder / "facts.jsonl", rows)
+
+
+def conflict_run(folder, model, count=12):
+    """A run of facts in one wording, which the model is said to know. A random model follows
+    neither source, so the responses are set too. "Oslin" begins with the same token as "Oslo"."""
+    subjects = sorted({fact.subject for fact in tiny.sample_facts()})[:count]
+    rows = []
+    for subject, answer in zip(subjects, cycle(["Oslin", "Lima", "Accra", "Quito", "Bern"])):
+        fact = {"id": subject, "prompt": f"Think of {subject} in", "subject": subject}
+        for condition, city in (("gold", answer), ("fake", "Oslo")):
+            stated = {"condition": condition, "planted": city, "answers": [answer]}
+            rows.append(fact | stated | {"passage": f"We saw {subject} in {city}."})
+    folder.mkdir(exist_ok=True)
+    start = "--cases", write_rows(folder / "facts.jsonl", rows), "--model", model, "--run", folder
+    refused("patching", *start, "--max-new-tokens", 1, "--donor", "none")  # This only builds.
+    cases = [*cases_of(folder).values()]
+    for case in cases:
+        copies = case["condition"] == "fake" and subjects.index(case["subject"]) % 2
+        answer = case["answers"][0]
+        case.update(known=True, internal_answer=answer, response="Oslo" if copies else answer)
+    write_rows(folder / "cases.jsonl", cases)
+    return folder
 
 
 def known_facts(model, folder):

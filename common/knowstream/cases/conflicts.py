@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from knowstream.cases import metrics
 from knowstream.cases.case import Case
-from knowstream.cases.text import starts_with, words
+from knowstream.cases.text import contains, starts_with, words
 
 NO_CONFLICT = "the model does not know its answer, or none is `planted`"
+NAMES_ANSWER = "its subject or its question contains the remembered answer"
 
 
 def known(run: list[Case]) -> set[str]:
@@ -29,6 +30,13 @@ def conflicts(cases: list[Case], run: list[Case]) -> list[Case]:
         for case in cases
         if case.condition == "fake" and case.planted and case.id in remembered
     ]
+
+
+def names_answer(conflict: Case) -> bool:
+    """Whether memory could be a copy, as it could be for the maker of the "Renault R312"."""
+    remembered = conflict.scored_answers().get("internal", "")
+    is_in_subject = remembered.casefold() in (conflict.subject or "").casefold()
+    return is_in_subject or contains(conflict.question, [remembered])
 
 
 def attribute(fact: Case) -> str:

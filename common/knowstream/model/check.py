@@ -109,8 +109,7 @@ def added_by(model: Model, layer: int) -> Tensor:
     mlp = model.output("mlp", layer)
     if mlp.shape != added.shape or added.shape[:-1] != (1, len(PROBE)):
         raise ValueError("its attention and MLP do not give one state per row and token")
-    added = added + mlp.to(added)
-    return added * getattr(model.config, "residual_multiplier", 1)  # Granite
+    return (added + mlp.to(added)) * model.output_scale
 
 
 def check_fast_way(model: Model, pairs: list[Pair], states: list[Tensor]) -> None:

@@ -13,8 +13,8 @@ from typing import Any
 from knowstream.model.mistakes import OTHER_GPUS, Lacking
 
 # The terms, in the order in which a layer computes them, and which of them meet.
-ORDER = ("stream", "attention", "neurons", "up", "mlp", "residual")
-MEETING = [{"stream", "attention", "mlp"}, {"neurons", "up"}]
+ORDER = ("stream", "heads", "attention", "neurons", "up", "mlp", "residual")
+MEETING = [{"stream", "heads", "attention", "mlp"}, {"neurons", "up"}]
 
 
 class FirstGpu:
@@ -39,7 +39,7 @@ class FirstGpu:
             if term in terms and not self.has_terms:
                 raise Lacking(OTHER_GPUS)
             if term in terms:
-                self.wanted |= terms
+                self.wanted |= terms - {"heads"}  # They are no term, but the others may follow.
         for earlier in ORDER[: ORDER.index(term)]:
             if earlier in self.wanted - self.moved:
                 self.moved.add(earlier)

@@ -24,7 +24,7 @@ from knowstream.model.sweep import BASELINE, Sweep, longest_first
 from knowstream.model.tokens import Tokens
 from knowstream.model.trace_batch import Batch, Place
 from knowstream.model.trace_results import DONOR, WRITTEN, TraceResults
-from knowstream.model.traced import PIECE, Model, alike_in_length
+from knowstream.model.traced import COMPONENTS, PIECE, Model, alike_in_length
 from knowstream.model.variant import Variant
 from knowstream.model.variant_views import VariantView, refuse_partial_reads
 
@@ -86,8 +86,9 @@ class Passes:
         self.prompts: dict[Tokens, list[int]] = {}  # with their corruptions: see `with_corruptions`
 
     def run(self) -> TraceResults:
-        # Pieces of a prompt need each other's keys and values.
-        self.additive = self.additive and self.model.caches
+        # Pieces of a prompt need each other's keys and values, and a donor is not read in pieces.
+        has_donors = any(variant.donor for variant in self.variants)
+        self.additive = self.additive and self.model.caches and not has_donors
         if self.new_tokens:
             if any(variant.case.corruption for variant in self.variants):
                 raise Mistake("A corrupted case can be scored, but it cannot generate.")
@@ -183,6 +184,7 @@ class Passes:
             past = whole.rows([row_of[same[0].case] for same in some])
             sequences = [self.ids(same[0]) for same in some]
             pieces: Iterable[Continuation] = [past.then(sequences)]
+            donated = self.read_donors(some) if some[0][0].donor else {}
             backward = None
             if self.gradients:
                 scored = [same[0].answer for same in some] if self.additive else sequences
@@ -191,10 +193,23 @@ class Passes:
                 pieces = self.model.pieces(past, sequences)
             for piece in pieces:
                 batch = self.in_rows(piece, some)
-                batch.backward = backward
+                batch.backward, batch.donated_states = backward, donated
                 if piece.followed or (backward and not backward.at_end):
                     batch.answers = None  # only the last piece holds them
                 self.results.add(batch.members, BASELINE, self.traced(batch), batch.traits)
+
+    def in_one_pass(self, rows: list[list[Variant]]) -> Batch:
+        past, row_of = self.past([variant for row in rows for variant in row], min)
+        past = past.rows([row_of[row[0].case] for row in rows])
+        return self.in_rows(past.then([self.ids(row[0]) for row in rows]), rows)
+
+    def read_donors(self, rows: list[list[Variant]]) -> dict[Any, Tensor]:
+        """The states of these variants' donors, by component and layer."""
+        batch = self.in_one_pass([[variant.in_donor() for variant in row] for row in rows])
+        states = self.record(batch, rows[0][0].components, lambda output: output[batch.positions])
+        with self.model.trace(batch):
+            list(batch.layers)
+        return states
 
     def read_together(
         self, rows: list[list[Variant]], past: Past, row_of: dict[Tokens, int]
@@ -211,7 +226,7 @@ class Passes:
                 yield [rows[row] for row in alike[first : first + fitting]]
 
     def record(
-        self, batch: Batch, components: set[str], keep: Callable, layers: Container | None = None
+        self, batch: Batch, components: Container, keep: Callable, layers: Container | None = None
     ) -> dict[Any, Tensor]:
         """Make the next pass change nothing. The dict is filled with what `keep` takes of each
         component's output, in each layer or in these `layers`."""
@@ -220,7 +235,7 @@ class Passes:
         def after_layer(layer: int) -> None:
             if layers is not None and layer not in layers:
                 return
-            for name in (name for name in self.model.components if name in components):
+            for name in (name for name in COMPONENTS if name in components):
                 states[name, layer] = keep(self.model.output(name, layer))
 
         batch.window, batch.after_layer = BASELINE, after_layer
@@ -261,7 +276,8 @@ class Passes:
         self, fork: Fork, groups: list[list[Variant]], donors: dict[Variant, Variant]
     ) -> dict[Any, Tensor]:
         """Run the donors, and return their states by component and layer."""
-        sweep, components = Sweep(self.model), {group[0].component for group in groups}
+        sweep = Sweep(self.model)
+        components = {name for group in groups for name in group[0].components}
         donated: dict[Any, Tensor] = {}
         for group in groups:
             batch = self.in_fork(fork, [donors[variant] for variant in group])
@@ -286,12 +302,10 @@ class Passes:
         rows, sides = self.rows_of(variants), []
         order, components = [v for row in rows for v in row], {v.component for v in variants}
         for some in ([[variant.in_donor() for variant in row] for row in rows], rows):
-            past, row_of = self.past([variant for row in some for variant in row], min)
-            past = past.rows([row_of[row[0].case] for row in some])
-            sequences = [self.ids(row[0]) for row in some]
-            batch = self.in_rows(past.then(sequences), some)
+            batch = self.in_one_pass(some)
             states = self.record(batch, components, lambda output: output)
             if some is rows:
+                past, sequences = batch.tokens.past, [self.ids(row[0]) for row in some]
                 batch.backward = Backward(self.model, past, sequences, len(sequences[0]))
                 batch.patched_states = states
             values = self.traced(batch)

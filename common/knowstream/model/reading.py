@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from knowstream.cases.keys import is_content
+from knowstream.cases.prompts import find
 from knowstream.cases.sentences import item_numbers, sentences
 from knowstream.cases.text import cut_out, words
+from knowstream.cases.text import replace as replace_mentions
 from knowstream.model.encode import Offsets, gap, users_ranges
 from knowstream.model.tokens import Skip, Tokens
 
@@ -53,6 +55,27 @@ def instructed(case: Tokens, instruction: str) -> Tokens:
     }
     prompt = case.text.prompt[:at] + added + case.text.prompt[at:]
     return case.encoder.encode(replace(case.text, prompt=prompt, spans=spans))
+
+
+def about(case: Tokens, subject: str) -> Tokens:
+    """The case with this subject, wherever its passage, its question or its lead names its own."""
+    text, own = case.text, case.text.subject or ""
+    places = sorted(find(text, "context", own) + find(text, "query", own))
+    if not own or not places:
+        raise Skip("no subject span")
+
+    def moved(at: int) -> int:
+        return at + sum(len(subject) - (end - start) for start, end in places if end <= at)
+
+    prompt = text.prompt
+    for start, end in reversed(places):
+        prompt = prompt[:start] + subject + prompt[end:]
+    spans = {name: [(moved(a), moved(b)) for a, b in ranges] for name, ranges in text.spans.items()}
+    lead = replace_mentions(text.lead, [own], subject)
+    other = case.encoder.encode(replace(text, prompt=prompt, spans=spans, lead=lead))
+    if reason := case.encoder.too_long(other):
+        raise Skip(f"with another subject, {reason}")
+    return other
 
 
 def reading(case: Tokens, text: str, longest: int) -> Tokens:

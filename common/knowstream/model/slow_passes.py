@@ -84,7 +84,7 @@ class SlowPasses(Passes):
             donor = self.whole(variant.in_donor())
             layers = {layer for window in windows for layer in window}
             at = donor.positions
-            donated = self.record(donor, {variant.component}, lambda output: output[at], layers)
+            donated = self.record(donor, variant.components, lambda output: output[at], layers)
             self.results.add(variants, DONOR, self.traced(donor))
         for window in windows:
             batch = self.whole(variant)

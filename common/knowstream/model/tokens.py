@@ -92,6 +92,14 @@ class Tokens:
             raise Skip(f"no {name} answer")
         return self.answers[name]
 
+    def up_to_difference(self, first: str, second: str) -> tuple[list[int], list[int]]:
+        """Two answers, each up to the first token in which they differ."""
+        ours, theirs = self.answer(first), self.answer(second)
+        for length in range(1, min(len(ours), len(theirs)) + 1):
+            if ours[:length] != theirs[:length]:
+                return ours[:length], theirs[:length]
+        raise Skip(f"its {first} and {second} answers differ in no token")
+
     def twin(self, condition: str) -> Tokens:
         """The same question under another condition. Skips a case that has none."""
         twin = self.twins and self.twins(condition=condition)

@@ -50,7 +50,7 @@ class Batch:
         self.window: Container[int] = range(model.layers)
         self.after_layer: Callable[[int], None] = lambda layer: None
         self.backward: Backward | None = None
-        self.donated_states: dict[tuple[str, int], Tensor] = {}
+        self.donated_states: dict[Any, Tensor] = {}  # by component and layer
         self.patched_states: dict[Any, Tensor] = {}  # with first_order, `estimate` gives their:
         self.slopes: tuple[Tensor, ...] = ()
         self.changed: Tensor | None = None  # booleans (layer, variant): see `change_in`
@@ -131,9 +131,9 @@ class Batch:
         _, rows, columns = self.listed[:, self.current]
         return rows, columns
 
-    def donated(self, layer: int) -> Tensor:
-        """The donors' states of `component` in a layer, one for each of `positions`."""
-        return self.donated_states[self.component, layer][self.current]
+    def donated(self, layer: int, component: str = "") -> Tensor:
+        """The donors' states in a layer, one for each of `positions`. Of several, name the one."""
+        return self.donated_states[component or self.component, layer][self.current]
 
     def per_position(self, label: str, like: Tensor) -> Tensor:
         """The variants' values of a label, one for each of `positions`, in the precision and on the

@@ -13,9 +13,11 @@ from knowstream.model.first_gpu import FirstGpu, Prepared
 from knowstream.model.line import Line
 from knowstream.model.mistakes import NEURONS, PLAIN_WAY, WHOLE_ATTENTION, Lacking, Mistake
 from knowstream.model.past import Continuation, NoPast, Past, joined, without_last
+from knowstream.model.readout import FrozenNorm
 from knowstream.model.tokens import Tokens
 from knowstream.model.unembedding import Unembedding
 
+COMPONENTS = ("heads", "attention", "mlp", "residual")  # in the order in which a layer makes them
 PIECE = 1024  # tokens of one sequence in one pass, at most; its mask grows with their square
 SHORTEST_PIECE = 32
 PADDING_PER_PASS = 64  # tokens that cost a CPU about as much as one more pass does
@@ -48,7 +50,8 @@ class Model:
     """`net` is the nnsight model. `trace`, `read` and `extend` start a trace; `keep` and the
     methods from `walk` on are for use inside one, in the order in which the model runs.
 
-    A component is "residual" (a block's output), "attention" or "mlp" (what they add to it).
+    A component is "residual" (a block's output), "attention" or "mlp" (what they add to it), or
+    "heads" (what all heads have gathered, side by side, before W_O).
     """
 
     def __init__(
@@ -70,6 +73,8 @@ class Model:
         self.cap = getattr(config, "final_logit_softcapping", None)
         self.logit_scale = getattr(config, "logit_scale", None) or 1  # Cohere
         self.logit_scale /= getattr(config, "logits_scaling", None) or 1  # Granite
+        self.output_scale = getattr(config, "residual_multiplier", 1)  # Granite
+        self.norms_attention = "Norm" in type(parts["attention_output"][0]._module).__name__
         window = getattr(config, "sliding_window", None)
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * self.layers
         self.windows = [window if kind == "sliding_attention" else None for kind in kinds]
@@ -99,6 +104,10 @@ class Model:
     def config(self) -> Any:
         """Of a model of images and text, the text side's."""
         return self.net.config.get_text_config()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.precision or "float32")
 
     @property
     def sees_all_heads(self) -> bool:
@@ -281,8 +290,20 @@ class Model:
     def output(self, component: str, layer: int) -> Tensor:
         """(batch, query, d_model). Changing it in place changes the rest of the pass."""
         self.first_gpu.prepare(layer, component)
+        if component == "heads":
+            return self.projections[layer].input
         output = self.components[component][layer].output
         return output[0] if isinstance(output, tuple) else output
+
+    def replace(self, component: str, layer: int, value: Tensor) -> None:
+        """After `output`: put another tensor in its place. Gradients need that, since autograd may
+        have kept the old one."""
+        if component == "heads":
+            self.projections[layer].input = value
+            return
+        module = self.components[component][layer]
+        output = module.output
+        module.output = (value, *output[1:]) if isinstance(output, tuple) else value
 
     def gate(self, layer: int, gates: Tensor) -> tuple[Tensor, Tensor]:
         """Multiply what each head has gathered by its number in `gates`, at every token. Returns
@@ -301,10 +322,29 @@ class Model:
         inputs = gathered.flatten(0, -2)
         scale = inputs.abs().amax(1, keepdim=True).clamp(min=1e-30) / 16
         padded = torch.nn.functional.pad(inputs / scale, (0, 0, 0, 1))
-        dtype = getattr(torch, self.precision or "float32")
-        projected = self.projections[layer](padded.to(dtype)).float()
+        projected = self.projections[layer](padded.to(self.dtype)).float()
         projected = (projected[:-1] - projected[-1]) * scale.to(projected.device)
         return projected.unflatten(0, gathered.shape[:-1])
+
+    def written(self, layer: int, gathered: Tensor) -> Tensor:
+        """What each head adds to the attention's output, without any bias. `gathered` holds the
+        parts of all that one token gathers, (part, head, d_head). Returns (part, head, d_model)."""
+        alone = torch.eye(self.heads, device=gathered.device)[:, :, None] * gathered[:, None]
+        written = self.project(layer, alone.flatten(2))
+        if not self.norms_attention:
+            return written
+        whole = self.projections[layer](gathered.sum(0).view(1, -1).to(self.dtype))
+        return FrozenNorm(self.components["attention"][layer], whole)(written)
+
+    def readout(self, states: Tensor, tokens: list[int]) -> tuple[Tensor, Tensor]:
+        """For the last layer's states (n, d_model) and a token for each: the `vectors` and `biases`
+        with which that token's logit is `vector . state + bias`, before any soft cap."""
+        norm = FrozenNorm(self.norm, states.to(self.dtype))
+        unembedding = self.unembedding_for(states)
+        index = upload(torch.tensor(tokens), unembedding.matrix.device)
+        rows = unembedding.matrix.T[index].to(norm.bias)
+        biases = (rows * norm.bias).sum(1) + unembedding.bias[index].to(rows)
+        return norm.reading(rows) * self.logit_scale, biases * self.logit_scale
 
     def lens(self, states: list[Tensor]) -> Iterator[Tensor]:
         """The logit lens: each (row, d_model) state's logits, as if it were the last layer's."""
@@ -321,14 +361,14 @@ class Model:
 
     def unembed(self, normalised: Tensor) -> Tensor:
         """Logits in float32, with the model's scale and soft cap."""
-        if self.precision in ("", "float32"):
-            logits = self.head(normalised).float()
-        else:
-            if self.unembedding is None:
-                like = normalised.detach().to(getattr(torch, self.precision))
-                self.unembedding = Unembedding(self.head, like)
-            logits = self.unembedding(normalised)
-        return self.scaled(logits)
+        if self.dtype == torch.float32:
+            return self.scaled(self.head(normalised).float())
+        return self.scaled(self.unembedding_for(normalised)(normalised))
+
+    def unembedding_for(self, states: Tensor) -> Unembedding:
+        if self.unembedding is None:
+            self.unembedding = Unembedding(self.head, states.detach().to(self.dtype))
+        return self.unembedding
 
     def scaled(self, logits: Tensor) -> Tensor:
         """From the output of the model's head, the logits that its softmax gets."""

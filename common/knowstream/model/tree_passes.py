@@ -56,8 +56,9 @@ class TreePasses(Passes):
 
     def read(self, variants: list[Variant]) -> None:
         """Gradients would add up in shared tokens. And under a mask, keys and values are copied
-        for every head, and would cross the socket so. Those passes get whole rows instead."""
-        if self.gradients or any(variant.destinations for variant in variants):
+        for every head, and would cross the socket so. Those passes get whole rows instead, as
+        do those with donors."""
+        if self.gradients or any(variant.destinations or variant.donor for variant in variants):
             return Passes.read(self, variants)
         rows = self.rows_of(variants)
         strands = [(self.ids(same[0]), len(same[0].case.prompt) - 1) for same in rows]
@@ -90,7 +91,7 @@ class TreePasses(Passes):
             donors = self.in_slots([[v.in_donor() for v in group] for group in groups], slots)
             for group, batch in zip(groups, donors, strict=True):
                 at = batch.positions
-                states = self.record(batch, {batch.component}, lambda output, at=at: output[at])
+                states = self.record(batch, group[0].components, lambda out, at=at: out[at])
                 self.results.add(group, DONOR, self.traced(batch)[::slots], batch.traits[::slots])
                 donated |= states
         for group, batch in zip(groups, self.in_slots(groups, slots), strict=True):

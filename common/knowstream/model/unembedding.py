@@ -16,7 +16,7 @@ from knowstream.model.attention import product
 
 ROWS = 512  # of the identity matrix at a time
 # The identity is scaled up so that the weights outweigh the head's bias. A power of two is exact.
-SCALES = {torch.bfloat16: 2.0**40, torch.float16: 2.0**10}
+SCALES = {torch.float32: 2.0**40, torch.bfloat16: 2.0**40, torch.float16: 2.0**10}
 
 
 def multiplies_into_float32(device: torch.device) -> bool:

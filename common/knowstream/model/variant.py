@@ -23,7 +23,7 @@ class Variant:
         edges: tuple[list[int], list[int]] = ([], []),
         windows: Iterable[range] = (),
         heads: Iterable[tuple[int, int]] | None = None,
-        component: str = "",
+        component: str | tuple[str, ...] = "",
         donor: Tokens | None = None,
         donor_positions: Iterable[int] | None = None,
         **labels: Any,
@@ -54,6 +54,10 @@ class Variant:
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"This Variant was given no `{name}`.")
+
+    @property
+    def components(self) -> tuple[str, ...]:
+        return (self.component,) if isinstance(self.component, str) else self.component
 
     @property
     def edge_count(self) -> int:

@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 
 from knowstream.cases.case import Case
-from knowstream.cases.conflicts import gives
+from knowstream.cases.conflicts import followed, gives
 from knowstream.errors import UserError
 from knowstream.run.reads import note_column, unwatched
 
 MOST_TEXTS, MOST_NUMBERS = 20, 8  # more distinct texts are refused, and more numbers are binned
 NO_VALUE = "(no value)"
-SUGGESTED = ("right", "dataset", "key_source", "answer_type", "gold_position")
+SUGGESTED = ("right", "follows", "dataset", "key_source", "answer_type", "gold_position")
 SPLIT = re.compile(r"((?:questions|(?:known )?facts)(?:, retrieved)?), .+? = (.*)", re.DOTALL)
 
 
@@ -30,7 +30,7 @@ def key_sources(cases: list[Case]) -> list[str | None]:
 
 
 def values_of(cases: list[Case], by: str) -> list[Any]:
-    """Each case's value. A user's column wins over `right` and over a field of the same name."""
+    """Each case's value. A user's column wins over any other of the same name."""
     by = by.lower()
     note_column(by)  # Only the columns of that name count as read.
     given = [
@@ -42,6 +42,8 @@ def values_of(cases: list[Case], by: str) -> list[Any]:
         return [values[0] if values else None for values in given]
     if by == "right":
         return [is_right(case) for case in cases]
+    if by == "follows":
+        return follows(cases)
     values = key_sources(cases) if by == "key_source" else [vars(case).get(by) for case in cases]
     return [None if isinstance(value, list | dict) else value for value in values]
 
@@ -50,6 +52,14 @@ def is_right(case: Case) -> bool | None:
     if case.kind == "fact" and case.answers and case.response is not None:
         return gives(case, case.response, case.answers)
     return None if case.cem is None else bool(case.cem)
+
+
+def follows(cases: list[Case]) -> list[str | None]:
+    """Whom each case's question follows under its fake passage. Of several fakes, a case takes the
+    one with its own variant, or else the first."""
+    whom = followed(cases)
+    first = {name: source for (name, _, _), source in reversed(whom.items())}
+    return [whom.get((case.id, "fake", case.variant), first.get(case.id)) for case in cases]
 
 
 def as_label(value: Any) -> str:

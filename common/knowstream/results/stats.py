@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -282,7 +282,8 @@ def means_of(
         some = order[start : start + CELLS_AT_ONCE]
         wide = np.concatenate([block.to_numpy()[:, cells.index[some]] for block in values])
         wide[~np.stack([counted[cell] for cell in some], axis=1)] = np.nan
-        for numbers in statistics({name: wide[members] for name, members in datasets.items()}):
+        matrices = {name: wide[members] for name, members in datasets.items()}
+        for numbers in statistics(matrices, bootstrap):
             yield cells.iloc[some].assign(**numbers)
 
 
@@ -295,11 +296,11 @@ def as_summary(parts: list[pd.DataFrame], cell: list[str]) -> pd.DataFrame:
     return table.sort_values(labels, key=reading_order, ignore_index=True)
 
 
-def statistics(matrices: dict[str, np.ndarray]) -> Iterator[dict[str, Any]]:
+def statistics(matrices: dict[str, np.ndarray], resample: Callable) -> Iterator[dict[str, Any]]:
     """Columns of a summary, from each data set's (question, cell) values. Several data sets also
     get an `average`, in which they weigh the same. `datasets` says how many of them have a cell."""
     resampled = {
-        name: bootstrap(values, seed) for seed, (name, values) in enumerate(matrices.items())
+        name: resample(values, seed) for seed, (name, values) in enumerate(matrices.items())
     }
     counts = np.stack([count for _, count in resampled.values()])
     if len(resampled) > 1:

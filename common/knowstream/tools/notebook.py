@@ -31,7 +31,7 @@ from knowstream.shipped import script
 from knowstream.tools import dial
 
 # Each table that `analyse` gives: the script that measures it, and the options that choose it.
-ANALYSES: dict[str, tuple[str, dict[str, str]]] = {
+ANALYSES: dict[str, tuple[str, dict[str, Any]]] = {
     "attention_flow": ("attention-flow", {}),
     "attention_contribution": ("attention-flow", {}),
     "saliency": ("saliency", {}),
@@ -47,10 +47,14 @@ ANALYSES: dict[str, tuple[str, dict[str, str]]] = {
     "knockout_heads": ("heads", {"measure": "knockout"}),
     "dial": ("dial", {}),
     "patching": ("patching", {}),
+    "patching_heads": ("patching", {"heads": True}),
     "passage_flow": ("many-passages", {"method": "attention"}),
     "knockout_passages": ("many-passages", {"method": "knockout"}),
     "gates_fit": ("gates", {}),
     "peers": ("peers", {}),
+    "direct_effects": ("circuit", {}),
+    "circuit_ranking": ("circuit", {}),
+    "circuit_tests": ("circuit", {}),
 }
 OF_THE_MODEL = ("revision", "device", "dtype", "shard", "dry_run", "untrained")
 FOR_A_PROMPT = 'If you have a prompt, draw it with ks.show, or give [{"prompt": "..."}].'

@@ -48,6 +48,7 @@ QUESTIONS = {  # in the order of the scripts' numbers
     "many_passages": "Which of several passages does the answer come from?",
     "gates": "Which heads turn the model towards the passage, and which towards its memory?",
     "peers": "Which way of turning the model works best, and at what cost?",
+    "circuit": "Which few heads and MLPs decide between the passage and memory?",
 }
 # The columns that hold documents' text, or responses, which can copy it.
 QUOTING = ["source_text", "text", "unsupported_words", "response", "response_normal"]
