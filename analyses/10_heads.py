@@ -410,6 +410,8 @@ def main(
     step.conclude(finding, matching(heads, cut), matching(sets, cut | top), quantity, score)
     results = {}
     if len(heads):
+        below = ks.stats.is_below(ks.stats.headline(heads)).sum()
+        quantity += f"\n({below} means are below their rounding, and have no rank)" if below else ""
         results[f"The top heads by {quantity}"] = strongest(heads, [*cut, "condition"], 1)
         results["The top heads with the opposite sign"] = strongest(heads, [*cut, "condition"], -1)
     title = f"Fall in {score} in nats, on questions that did not rank the heads"

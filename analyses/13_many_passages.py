@@ -107,9 +107,10 @@ def with_positions(step: ks.Step, table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(planted=table.position == table.passage) if "passage" in table else table
 
 
-def each_condition(table: pd.DataFrame, by: list[str]) -> pd.DataFrame:
+def each_condition(table: pd.DataFrame | ks.Chunks, by: list[str]) -> pd.DataFrame:
     """Conditions are not compared with each other here, so each keeps all of its questions."""
-    parts = (ks.stats.summarise(part, by) for _, part in table.groupby("condition"))
+    names = table.unique("condition") if isinstance(table, ks.Chunks) else table.condition.unique()
+    parts = (ks.stats.summarise(table.query(f"condition == {name!r}"), by) for name in names)
     return pd.concat(parts).sort_values("condition", key=ks.stats.reading_order, kind="stable")
 
 
@@ -137,12 +138,7 @@ def passage_scores(cuts: pd.DataFrame, flows: pd.DataFrame) -> pd.DataFrame:
         means = flows.groupby([*CASE, "passage"], as_index=False)[["value", "tokens"]].mean()
         means["attention per token"] = means.value / means.pop("tokens")
         scores = scores.merge(means.rename(columns={"value": "attention"}), how="left")
-    scores = scores.reindex(columns=[*CASE, "passage", *SCORES])
-    if scores.attention.isna().any():
-        ks.warn(
-            "some passages have no attention score. Run 13_many_passages.py --method attention."
-        )
-    return scores
+    return scores.reindex(columns=[*CASE, "passage", *SCORES])
 
 
 def summarise_sources(step: ks.Step, scores: pd.DataFrame) -> pd.DataFrame:
@@ -169,7 +165,8 @@ def summarise_methods(step: ks.Step, scores: pd.DataFrame) -> pd.DataFrame:
     return summary
 
 
-def summarise_positions(step: ks.Step, scores: pd.DataFrame) -> pd.DataFrame:
+def position_values(step: ks.Step, cuts: pd.DataFrame, flows: pd.DataFrame) -> pd.DataFrame:
+    scores = with_positions(step, passage_scores(cuts, flows))
     scores = scores.assign(flow=scores.attention)
     planted = scores[scores.planted]
     # An empty response has no knockout score, but it still counts as a wrong answer.
@@ -178,18 +175,31 @@ def summarise_positions(step: ks.Step, scores: pd.DataFrame) -> pd.DataFrame:
     answers = ks.stats.with_groups(answers, step.run.cases, None, step.options.split)
     answers = with_positions(step, answers).rename(columns={"right": "accuracy"})
     # For comparison, take the passages without the answer that stand in the same places.
-    others = scores[~scores.planted & scores.passage.isin(planted.position)]
+    positions = {case.gold_position for case in step.run.cases}
+    others = scores[~scores.planted & scores.passage.isin(positions)]
     others = others.assign(
         position=others.passage, other_flow=others.flow, other_knockout=others.knockout
     )
     parts = [ks.stats.long(answers, ["accuracy"]), ks.stats.long(planted, ["flow", "knockout"])]
     if len(others):
         parts.append(ks.stats.long(others, ["other_flow", "other_knockout"]))
-    values = pd.concat(parts)
-    summary = each_condition(values, ["measure", "position"])
+    return pd.concat(parts)
+
+
+def of_knockout(summary: pd.DataFrame) -> pd.DataFrame:
+    """In 16 bits, the rounding that comes with these means is only the knockout's."""
+    if "rounding" in summary:
+        summary["rounding"] = summary.rounding.where(summary.measure.str.endswith("knockout"))
+    return summary
+
+
+def summarise_positions(step: ks.Step, flows: pd.DataFrame) -> pd.DataFrame:
+    values = step.chunks("knockout_passages").map(lambda cuts: position_values(step, cuts, flows))
+    summary = of_knockout(each_condition(values, ["measure", "position"]))
     title = "The answer, and its passage's flow and knockout, by that passage's position"
     step.summary("passage_positions", summary, f"{title}.")
-    paired = ks.stats.differences(values, ["measure"], "position", values.position.min())
+    first = min(values.unique("position"))
+    paired = of_knockout(ks.stats.differences(values, ["measure"], "position", first))
     step.summary("passage_position_differences", paired, f"{title}, minus the first.")
 
     def plot(shown: pd.DataFrame) -> Any:
@@ -258,11 +268,13 @@ def main(step: ks.Step, method: str | None, stages: str | None) -> None:
         results[title] = ks.stats.brief(by_passage, ["condition", "variant"], "passage")
     if len(cuts := step.rows("knockout_passages", compact=False)):
         scores = passage_scores(cuts, flows)
+        if scores.attention.isna().any():
+            ks.warn("some passages have no attention score. Run this with --method attention.")
         sources = summarise_sources(step, scores)
         results["Where the first answers came from (knockout in nats)"] = sources.head(5)
         if len(scores := with_positions(step, scores)):
             title = "By gold position (accuracy as a share, flow as above, knockout in nats)"
-            results[title] = summarise_positions(step, scores)
+            results[title] = summarise_positions(step, flows)
             if scores.right.any():
                 methods = summarise_methods(step, scores[scores.right])
                 shown = ks.stats.brief(methods, ["condition"], "method")

@@ -27,6 +27,7 @@ from knowstream.cases.rows import Columns
 from knowstream.errors import NothingToDo, Stopped, UserError, progress, warn
 from knowstream.files.chunks import Chunks
 from knowstream.files.storage import stamp, with_categories
+from knowstream.files.twins import JITTERED
 from knowstream.hashing import digest
 from knowstream.model.identity import label_of
 from knowstream.results import groups, rounding, selection, stages, stats
@@ -579,6 +580,15 @@ class Step:
         """Summarise and draw the rows. Returns the summary of which `finish` prints a table."""
         self.settle()
         printed = self.reporter.report(name, title, rows, measures, **how)
+        if (
+            isinstance(rows, pd.DataFrame)
+            and JITTERED in rows
+            and "rounding" not in printed.summary
+        ):
+            warn(
+                f"the rounding of {name} is not known, so a small mean can have the wrong sign. "
+                "Compute its values in step.chunks(...).map(...), and not from step.rows."
+            )
         self.closing.reports.append(printed)
         return printed.summary
 

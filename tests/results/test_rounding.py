@@ -39,11 +39,17 @@ def rows_with(gaps, **columns):
 
 def test_the_rounding_is_the_upper_quartile_of_the_gaps_and_follows_a_formula():
     rows = pd.concat(
-        [rows_with([0, -0.1, 0.2, -0.3, 9]), rows_with([0]).assign(id="x", jittered="")]
+        [rows_with([0, -0.1, 0.2, -0.3, 0.4]), rows_with([0]).assign(id="x", jittered="")]
     )
     assert ks.stats.summarise(rows, []).rounding.item() == pytest.approx(0.3)
     tripled = as_chunks(rows).map(lambda chunk: chunk.assign(value=3 * chunk.value))
     assert ks.stats.summarise(tripled, []).rounding.item() == pytest.approx(0.9)
+
+
+def test_a_large_value_without_a_twin_moves_by_the_same_share():
+    large = rows_with([0]).assign(id="x", jittered="", value=996.0)
+    summary = ks.stats.summarise(pd.concat([rows_with([1.5, -1.5, 1.5, -1.5]), large]), [])
+    assert (summary["mean"].item(), summary.rounding.item()) == pytest.approx((200, 300))
 
 
 def test_a_number_that_was_changed_in_a_data_frame_gets_no_rounding_of_another():
@@ -118,15 +124,25 @@ def test_step_each_gets_a_rounding_and_an_effect_of_noise_no_sign(run):
         rows = step.rows("mine")
         step.report("noise", "Noise", rows, "Noise")
         step.report("size", "Size", rows, {"size": "Size"})
+        step.report("twice", "Twice", rows.assign(value=2 * rows.value), "Twice")
         step.finish()
 
     said = as_command(main)("--run", run).output
     assert "Noise. Questions, gold (n = 10, too few for a conclusion): every mean is below" in said
     assert '"below x" is a mean' in said
+    assert said.count("is not known") == said.count("the rounding of twice is not known") == 1
     size = pd.read_csv(run / "size.csv").iloc[0]
     assert 0 < size.rounding < size["mean"] / 50
     twin = json.loads(table(run, "mine").jittered.max())
     assert twin["state"][0] != twin["state"][1]
+
+
+def test_13_gives_the_rounding_of_its_knockout(tmp_path):
+    options = ("--model", GROUPED, "--limit", 2, "--dtype", "bfloat16", "--passages", 2)
+    succeed("build-passages", "--run", tmp_path, *BUILD, *options, "--gold-position", 0)
+    succeed("many-passages", "--run", tmp_path, "--method", "knockout")
+    rounding = pd.read_csv(tmp_path / "passage_positions.csv").set_index("measure").rounding
+    assert rounding["knockout"] > 0 and np.isnan(rounding["accuracy"])
 
 
 @pytest.mark.parametrize("step", ["knockout", "kape"])

@@ -1,7 +1,6 @@
 """How far rounding in 16 bits moves a result, from the questions that were measured twice.
 
-The rounding of a value is the upper quartile of the gaps between those two measurements. A mean of
-the gaps would be ruled by one answer that happens to flip.
+The rounding of a value is the upper quartile of the gaps between those two measurements.
 """
 
 from __future__ import annotations
@@ -16,11 +15,22 @@ from knowstream.files.twins import JITTERED, has_twin
 
 ROUNDING = "rounding"  # the column of a summary
 QUANTILE = 0.75
+LARGEST_SHARE = 2  # of a value, by which it moves. That much turns it into its opposite.
 
 
 def of_gaps(gaps: Any) -> Any:
     """From a Series of gaps between twins, or from groups of them."""
     return gaps.quantile(QUANTILE)
+
+
+def of_means(twins: pd.DataFrame, questions: pd.DataFrame, cells: list[str]) -> pd.Series:
+    """The rounding of each cell's mean. All `questions` have their value's `size`, and the `twins`
+    a `gap` too. A mean of probabilities can be ruled by a few large values that have no twin, so
+    those are taken to move by the same share as the twins do."""
+    by_cell = twins.groupby(cells, observed=True)
+    share = (by_cell["gap"].sum() / by_cell["size"].sum()).clip(upper=LARGEST_SHARE)
+    in_proportion = share * questions.groupby(cells, observed=True)["size"].mean()
+    return pd.concat([of_gaps(by_cell["gap"]), in_proportion], axis=1).max(axis=1)
 
 
 def is_below(rows: Any) -> Any:

@@ -13,7 +13,7 @@ from pandas.api.types import is_string_dtype
 from knowstream.cases.case import CONDITIONS, KEY_COLUMNS, Case
 from knowstream.files.chunks import Chunks, Rows, as_chunks
 from knowstream.results import groups
-from knowstream.results.rounding import ROUNDING, is_below, of_gaps
+from knowstream.results.rounding import ROUNDING, is_below, of_means
 from knowstream.run.neurons import FEW_QUESTIONS
 
 RESAMPLES = 2000
@@ -116,18 +116,23 @@ def with_rounding(
     """Add how far rounding moves one question's value in each mean, if the rows have twins. Few
     questions have one, so all groups share theirs."""
     labels = [name for name in dict.fromkeys(cell) if name != "group"]
-    sides = [side.collect().dropna(subset=value) for side in chunks.twins if side]
+    sides = [side.collect() for side in chunks.twins if side]
     if len(sides) < 2 or summary.empty:
         return summary
-    by = [*dict.fromkeys([*labels, "dataset", "id"])]
-    usual, jittered = (side.groupby(by, observed=True)[value].mean() for side in sides)
-    gaps = (usual - jittered).abs().dropna().rename(ROUNDING).reset_index()
-    if gaps.empty:
+    cells = [*dict.fromkeys([*labels, "dataset"])]
+    usual, jittered = (side.groupby([*cells, "id"], observed=True)[value].mean() for side in sides)
+    twins = pd.DataFrame({"gap": (usual - jittered).abs(), "size": usual.abs()}).dropna()
+    if twins.empty:
         return summary
-    gaps = pd.concat([gaps, gaps.assign(dataset=AVERAGE)])
-    by = [*dict.fromkeys([*labels, "dataset"])]
-    sizes = of_gaps(gaps.groupby(by, observed=True)[ROUNDING])
-    return summary.assign(**{ROUNDING: sizes.reindex(pd.MultiIndex.from_frame(summary[by])).array})
+    sizes = [c.groupby([*cells, "id"], observed=True)[value].mean().abs() for c in chunks]
+    rounding = of_means(with_average(twins), with_average(pd.concat(sizes).to_frame("size")), cells)
+    cell_of_row = pd.MultiIndex.from_frame(summary[cells])
+    return summary.assign(**{ROUNDING: rounding.reindex(cell_of_row).array})
+
+
+def with_average(rows: pd.DataFrame) -> pd.DataFrame:
+    rows = rows.reset_index()
+    return pd.concat([rows, rows.assign(dataset=AVERAGE)])
 
 
 def by_question(chunks: Chunks, cell: list[str], value: str) -> Iterator[tuple[str, Blocks]]:

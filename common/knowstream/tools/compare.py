@@ -100,5 +100,8 @@ def command(folders: tuple[Path, ...], out: Path | None) -> None:
         click.echo("\nVerdicts, each on all of that run's questions")
         click.echo(verdicts.reset_index().to_string(index=False))
     if not any(pictures):
-        warn("no two runs have measured the same thing. Run one of 02 to 05 or 08 on each.")
+        warn(
+            "no two runs have measured the same curve on the same questions. The curves are those "
+            "of 02, 03 and 08, 04's windows, and 05's residual stream."
+        )
     click.echo(f"\nWrote in {out}: {', '.join(written + [p for some in pictures for p in some])}")
