@@ -341,7 +341,8 @@ def test_a_step_prints_its_sentence_above_its_table_and_counts_that_add_up(run):
     assert stored.low.notna().all()
 
     again = succeed(*start, "--limit", 3)
-    assert "measured already" in again and first[: first.index("\nWrote in")] in again
+    results = first[first.index("Questions, gold") : first.index("\nWrote in")]
+    assert "measured already" in again and results in again
     # Summaries take every stored row, so a smaller limit is no reason for a smaller n.
     assert "minus 1 beyond --limit\n" in succeed(*start, "--limit", 1)
 

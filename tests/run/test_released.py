@@ -37,6 +37,7 @@ from released_runs import COMMANDS, commands, counting_passes
 
 FIXTURES = ROOT / "tests/fixtures"
 MODEL = FIXTURES / "model"
+FURTHER_CHECKS = {"passes": 5, "layer_tokens": 100}  # that the self-check has since gained
 OPTIONS = {  # with which the folders format-1 to format-4 were made
     "build_passages": "--dataset sample --limit 3 --max-new-tokens 3 --ner none",
     "causal_tracing": "--samples 2 --limit 1 --kind fact --roles last_subject,last",
@@ -142,6 +143,8 @@ def assert_same_summaries(ours, theirs, renamed=RENAMED):
     for name in names:
         then = pd.read_csv(theirs / name)
         now = pd.read_csv(ours / renamed.get(name, name))[[*then]]
+        # Those runs have no irrelevant passages, which have since become one of a dial's costs.
+        then, now = (table.replace("cost not measured", "met") for table in (then, now))
         labels = [column for column in then if then[column].dtype.kind != "f"]
         then = then.sort_values(labels, ignore_index=True)
         now = now.sort_values(labels, ignore_index=True)
@@ -165,8 +168,8 @@ def test_every_script_gives_the_released_numbers_in_no_more_passes(
             succeed(*words)
         # A trace that generates reads the prompts' shared beginning once for each batch.
         slack = 1.05 if words[0] in ("deactivate", "peers") else 1
-        assert now["passes"] <= slack * then[command]["passes"], command
-        assert now["layer_tokens"] <= slack * then[command]["layer_tokens"], command
+        for count, more in FURTHER_CHECKS.items():
+            assert now[count] <= slack * then[command][count] + more, command
     assert_like_released(tmp_path, released / name)
 
 

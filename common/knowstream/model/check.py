@@ -74,8 +74,7 @@ def survey(model: Model, pairs: list[Pair]) -> None:
 def rebuilt(model: Model, attention: Attention) -> Pair:
     """Inside a trace: the weights that we rebuild must give what the first row's heads gather."""
     heads = attention.gather(attention.weights(0, slice(None)), 0)
-    gathered = model.projections[attention.layer].input[0]
-    return "rebuilt attention is not the layer's", heads.transpose(0, 1).flatten(1), gathered
+    return "rebuilt attention is not the layer's", heads, attention.output[0]
 
 
 def check_layers(model: Model, pairs: list[Pair]) -> list[Tensor]:

@@ -324,11 +324,14 @@ def can_draw() -> bool:
     return True
 
 
-@cache
 def vega_script() -> str:
-    """Vega, Vega-Lite and vegaEmbed, for a page that opens with no network. This takes seconds."""
-    if not can_draw():
-        return NO_VEGA
+    """Vega, Vega-Lite and vegaEmbed, for a page that opens with no network."""
+    return vega_bundle() if can_draw() else NO_VEGA
+
+
+@cache
+def vega_bundle() -> str:
+    """This takes seconds."""
     return str(vl_convert.javascript_bundle())  # type: ignore[call-arg]
 
 
