@@ -189,8 +189,9 @@ ANALYSIS = [
         "--by",
         "split",
         metavar="COLUMN",
-        help="Split summaries and figures by a column of your input, or by `right`, which is "
-        "whether the model's answer was right.",
+        help="Split summaries and figures by a column of your input; by `right`, which is whether "
+        "the model's answer was right; or by `follows`, which is whether it followed the fake "
+        "passage or its memory.",
     ),
     option(
         "--as",

@@ -15,13 +15,13 @@ LACKS = {
     ),
     WHOLE_ATTENTION: (
         "This model's heads are divided between GPUs (tensor parallelism), and a trace sees only "
-        "some of them. So 02, 03, 10 and 13 cannot run, since they look inside attention. For "
-        "those, use a deployment that divides the model by layers, as --device auto does."
+        "some of them. So 02, 03, 10, 13 and 16 cannot run, since they look inside attention. "
+        "For those, use a deployment that divides the model by layers, as --device auto does."
     ),
     OTHER_GPUS: (
         "The server moves whatever a trace reads to its first GPU, as ndif 0.1.2 does. In this "
         "model's other layers, no trace can then reach the neurons, or what attention and MLP add. "
-        "So 06, 07, 08 and 11 cannot run, and 05 and 12 need --components residual."
+        "So 06, 07, 08, 11 and 16 cannot run, and 05 and 12 need --components residual."
     ),
 }
 SERVER_RULES = re.compile(
