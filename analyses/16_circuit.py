@@ -41,6 +41,7 @@ SIZES = (1, 2, 3, 5, 10, 20, 40)
 NAMED = 10  # The figure and the sentences name so many components, and the dial turns so many.
 GRADIENT_STEPS = 8
 CURVE = ["circuit", "size", "test", "control", "found"]  # `found` is a hash of the ranking
+Found = dict[str, dict[str, float]]  # for each circuit and the deciders: mean effects, by name
 
 
 def answers(case: ks.Tokens) -> dict[str, Any]:
@@ -292,15 +293,17 @@ def set_rows(case: ks.Tokens, _: ks.Experiment, measured: list[ks.Variant]) -> l
     ]
 
 
-def by_size(means: pd.Series) -> list[Any]:
-    """Their labels, from the mean that is largest in size, whatever its sign."""
-    return means.abs().sort_values(ascending=False, kind="stable").index.tolist()
+def largest(means: pd.Series, count: int) -> dict[str, float]:
+    """The means that are largest in size, whatever their sign, in that order."""
+    order = means.abs().sort_values(ascending=False, kind="stable").index
+    return means[order[:count]].round(4).to_dict()
 
 
-def rank(step: ks.Step, cases: list[ks.Case], data: dict, method: str) -> dict[str, list[str]]:
-    """For each circuit that these cases allow, the names of its top components."""
+def rank(step: ks.Step, cases: list[ks.Case], subjects: dict[str, str], method: str) -> Found:
+    """The top components of each circuit that these cases allow."""
     experiments = [
-        ks.Experiment("circuit_ranking", cases, data, method=method, circuit=c) for c in DONORS
+        ks.Experiment("circuit_ranking", cases, {"subjects": subjects}, method=method, circuit=c)
+        for c in DONORS
     ]
     if method == "exact":
         step.measure(experiments, rank_variants, trace_patches, rank_rows)
@@ -308,14 +311,15 @@ def rank(step: ks.Step, cases: list[ks.Case], data: dict, method: str) -> dict[s
         how: dict[str, Any] = {"gradients": True, "instead": "--method exact"}
         step.measure(experiments, rank_variants, trace_gradient, rank_rows, **how)
     if step.options.dry_run:  # It may have no rows yet, and any components cost the same.
-        return dict.fromkeys(DONORS, names(step.layers, step.heads)[: max(SIZES)])
+        return {circuit: {} for circuit in DONORS}
     table = step.gathered("circuit_ranking", cases, method=method)
-    ranked = {}
+    found = {}
     for circuit, rows in table.groupby("circuit") if len(table) else ():
-        if (count := rows.id.nunique()) < ks.FEW_QUESTIONS:
+        count = rows.id.nunique()
+        if count < ks.FEW_QUESTIONS:
             ks.warn(f"only {count} conflicts rank the {circuit} circuit; use {ks.FEW_QUESTIONS}.")
-        ranked[circuit] = by_size(rows.pivot_table("value", "id", "name").mean())[: max(SIZES)]
-    return ranked
+        found[circuit] = largest(rows.pivot_table("value", "id", "name").mean(), max(SIZES))
+    return found
 
 
 def with_gaps(rows: pd.DataFrame) -> pd.DataFrame:
@@ -363,17 +367,17 @@ def by_component(rows: pd.DataFrame, followed: dict[tuple, str]) -> pd.DataFrame
     return sums.assign(follows=[followed.get(key) for key in keys])
 
 
-def find_deciders(step: ks.Step, cases: list[ks.Case], followed: dict[tuple, str]) -> list[str]:
+def find_deciders(step: ks.Step, cases: list[ks.Case], followed: dict[tuple, str]) -> dict:
     """The components that differ most between these cases. It exports the dial of the top heads."""
     table = step.gathered("direct_effects", cases)
     effects = by_component(with_names(table), followed) if len(table) else table
     if not len(table) or not {"passage", "memory"} <= set(effects.follows):
         ks.warn("what decides is left out: it needs responses that follow each of the two sources.")
         step.export(f"circuit{step.suffix}.json", None)
-        return []
+        return {}
     means = effects.pivot_table("value", "name", "follows")
-    deciders = by_size(means.passage - means.memory)
-    turned = [name for name in deciders if name.startswith("head")][:NAMED]
+    differences = (means.passage - means.memory).drop(["embedding", "bias"])
+    turned = [*largest(differences.filter(like="head"), NAMED)]
     signs = np.sign(effects.groupby("name").value.mean()[turned])
     every = names(step.layers, int(table["head"].max()) + 1)
     signs = signs.reindex(every, fill_value=0).to_numpy().reshape(step.layers, -1)[:, :-1]
@@ -381,7 +385,7 @@ def find_deciders(step: ks.Step, cases: list[ks.Case], followed: dict[tuple, str
     dial = {"format": 2, **step.model_fields, "gates": gates, "heads": turned}
     dial["found_on"] = sorted(ks.hashes_of(cases))
     step.export(f"circuit{step.suffix}.json", json.dumps(dial) + "\n")
-    return deciders[:NAMED]
+    return largest(differences, NAMED)
 
 
 # The figure and the sentences
@@ -395,7 +399,7 @@ def plot(shown: pd.DataFrame) -> Any:
         title = f"{circuit.capitalize()} circuit" if circuit in DONORS else "What decides"
         if "effects" in parts:
             axis = "Towards the donor" if circuit in DONORS else "Follows passage minus memory"
-            grey = alt.Color("sign:N", legend=None).scale(domain=[], range=[ks.charts.GREY])
+            grey: Any = alt.ColorValue("#BBBBBB")
             bars = ks.charts.intervals(parts["effects"], "name", f"{axis} (logits)", grey)
             panels[f"{title}: top components"] = bars
         panels[f"{title}: what they read"] = stacked(parts["sources"])
@@ -405,10 +409,10 @@ def plot(shown: pd.DataFrame) -> Any:
 
 
 def stacked(rows: pd.DataFrame) -> Any:
-    rows = rows.replace({"source": {"": "none (no head)"}})[["name", "source", "mean"]]
+    rows = rows.replace({"source": {"": "(an MLP)"}})[["name", "source", "mean"]]
     x = alt.X("mean:Q", title="Direct effect on the margin (logits)")
     y = alt.Y("name:N", title=None, sort=ks.charts.in_order(rows.name))
-    order = pd.DataFrame({"source": [*SOURCES, "none (no head)"]})
+    order = pd.DataFrame({"source": [*SOURCES, "(an MLP)"]})
     chart = alt.Chart(rows, width=270, height=170)
     return chart.mark_bar().encode(x, y, ks.charts.colour(order, "source"))
 
@@ -417,12 +421,13 @@ def curve_chart(rows: pd.DataFrame) -> Any:
     patched = rows.test.map({"sufficiency": "only", "necessity": "all but"})
     whose = rows.control.map({False: " the top ones", True: " as many others"})
     rows = rows.assign(patched=patched + whose).sort_values(["control", "test"])
-    return ks.charts.points(rows, "size", "Components", "Share of the gap closed", "patched")
+    y_title = "Share of the gap closed"
+    return ks.charts.points(rows, "size", "Components", y_title, "patched", log_x=True)
 
 
-def draw(step: ks.Step, found: dict[str, list[str]], **summaries: pd.DataFrame) -> None:
+def draw(step: ks.Step, found: Found, **summaries: pd.DataFrame) -> None:
     """Each summary gives the rows of one kind of panel."""
-    top = [(c, name, n) for c, some in found.items() for n, name in enumerate(some[:NAMED])]
+    top = [(c, name, n) for c, some in found.items() for n, name in enumerate([*some][:NAMED])]
     named = pd.DataFrame(top, columns=["circuit", "name", "rank"])
     parts = [
         (rows.merge(named) if "name" in rows else rows).assign(panel=panel)
@@ -434,7 +439,7 @@ def draw(step: ks.Step, found: dict[str, list[str]], **summaries: pd.DataFrame) 
 
 
 def finding(
-    found: dict[str, list[str]], curves: pd.DataFrame, gaps: pd.DataFrame, differences: pd.DataFrame
+    found: Found, curves: pd.DataFrame, gaps: pd.DataFrame, differences: pd.DataFrame
 ) -> list[str]:
     said = []
     for circuit, curve in curves.groupby("circuit"):
@@ -447,22 +452,28 @@ def finding(
             said.append(f"With no clear gap, the {circuit} circuit's shares mean nothing.")
             continue
         size = curve["size"][curve["size"] <= NAMED].max()
-        said.append(f"The {circuit} circuit's top {size} are {', '.join(found[circuit][:size])}.")
+        top = [*found[circuit]][:size]
+        said.append(f"The {circuit} circuit's top {size} components are {', '.join(top)}.")
+        if against := [name for name in top if found[circuit][name] < 0]:
+            said[-1] += f" Of those, these work against the rest: {', '.join(against)}."
         for test, which in (("sufficiency", "only those"), ("necessity", "all but those")):
             rows = curve[(curve["size"] == size) & (curve.test == test)]
             wording = f"copying {which} {{changes}} the gap {{by}}"
             said += ks.findings.change(rows, wording, "%", ("closes", "widens"))
-    wording = (
-        "where the response follows the passage, {name} {changes} {by} than where it follows memory"
-    )
-    verbs = "favours the planted answer more", "favours the planted answer less"
-    if len(differences):
-        said.append(f"The deciders are {', '.join(found['deciders'])}.")
-    return said + ks.findings.change(differences, wording, "logits", verbs)
+    for group, rows in ks.stats.printable(differences).groupby("group"):
+        signs = np.sign(rows.name.map(found["deciders"]))
+        holds = (signs * rows.low > 0) & (signs * rows.high > 0) & ~ks.stats.is_below(rows)
+        again = f"{holds.sum()} differ in the same direction, with an interval that excludes zero"
+        said.append(
+            "Between the responses that follow the passage and those that follow memory, these "
+            f"components differ most: {', '.join(found['deciders'])}. On other {group} (n = "
+            f"{rows.n.max()}), {again if rows.low.notna().all() else 'too few test that'}."
+        )
+    return said
 
 
 def summarise(
-    step: ks.Step, found: dict[str, list[str]], tested: list[ks.Case], method: str, hashes: dict
+    step: ks.Step, found: Found, tested: list[ks.Case], method: str, hashes: dict
 ) -> None:
     direct = step.chunks("direct_effects").map(with_names)
     sources = ks.stats.summarise(direct, ["name", "source"])
@@ -493,7 +504,8 @@ def summarise(
     )
     results = {title: ks.stats.brief(curves, ["circuit", "size"], "patched")}
     title = "Direct effect where the response follows the passage minus where memory, in logits"
-    results[title] = ks.stats.brief(differences.assign(effect="difference"), ["name"], "effect")
+    in_order = differences.sort_values("name", key=lambda n: n.map([*found["deciders"]].index))
+    results[title] = ks.stats.brief(in_order.assign(effect="difference"), ["name"], "effect")
     step.finish(results)
 
 
@@ -537,9 +549,7 @@ def main(step: ks.Step, method: str, find_share: float, found_in: Path | None) -
     if found_in:
         found = stored["components"]
     else:
-        found = rank(
-            step, ranking, {"subjects": other_subjects(ranking, side(known, True))}, method
-        )
+        found = rank(step, ranking, other_subjects(ranking, side(known, True)), method)
     if not (testing and found) and not step.options.dry_run:
         raise ks.NothingToDo(
             f"Of the {len(conflicts)} conflicts, none is left to {'test' if found else 'rank'} a "
@@ -547,10 +557,10 @@ def main(step: ks.Step, method: str, find_share: float, found_in: Path | None) -
         )
 
     subjects = other_subjects(testing, side(known, False))
-    hashes = {circuit: ks.digest(found[circuit])[:8] for circuit in DONORS if circuit in found}
+    hashes = {circuit: ks.digest([*found[circuit]])[:8] for circuit in DONORS if circuit in found}
     experiments = []
     for circuit, name in hashes.items():
-        data = {"ranked": found[circuit], "subjects": subjects}
+        data = {"ranked": [*found[circuit]], "subjects": subjects}
         columns = {"circuit": circuit, "found": name, "seed": step.seed}
         experiments.append(ks.Experiment("circuit_tests", testing, data, **columns))
     step.measure(experiments, set_variants, trace_patches, set_rows, whole=True)
@@ -558,7 +568,7 @@ def main(step: ks.Step, method: str, find_share: float, found_in: Path | None) -
     followed = ks.conflicts.followed(step.run.cases)
     undecided = [case for case in testing if followed.get(case.key) not in DONORS]
     step.explain_n(ranking, "whose subject ranked the components")
-    step.explain_n(ranking + undecided, "that ranked them, or whose response follows neither")
+    step.explain_n(undecided, "whose response follows neither source")
     if not found_in:
         found["deciders"] = find_deciders(step, ranking, followed)
         kept = {**step.model_fields, "components": found, "found_on": sorted(seen)}

@@ -81,7 +81,7 @@ def __dir__() -> list[str]:
 class Package(types.ModuleType):
     def __reduce__(self) -> tuple[Any, ...]:
         """What a server gets as `ks`. The other names need libraries that it may lack."""
-        return types.SimpleNamespace, (), {"Skip": Skip}
+        return types.SimpleNamespace, (), {"Skip": Skip, "Variant": Variant}
 
 
 sys.modules[__name__].__class__ = Package

@@ -168,8 +168,8 @@ def test_every_script_gives_the_released_numbers_in_no_more_passes(
             succeed(*words)
         # A trace that generates reads the prompts' shared beginning once for each batch.
         slack = 1.05 if words[0] in ("deactivate", "peers") else 1
-        for count, more in FURTHER_CHECKS.items():
-            assert now[count] <= slack * then[command][count] + more, command
+        for unit, more in FURTHER_CHECKS.items():
+            assert now[unit] <= slack * then[command][unit] + more, command
     assert_like_released(tmp_path, released / name)
 
 

@@ -58,7 +58,8 @@ def copy(run, tmp_path):
 
 
 def found(run):
-    return json.loads((run / "circuit_found.json").read_text())["components"]
+    stored = json.loads((run / "circuit_found.json").read_text())["components"]
+    return {name: [*effects] for name, effects in stored.items()}
 
 
 def summary(run, name):

@@ -20,8 +20,8 @@ KNOWN = {
         "or in step.measure use `model.attention(layer)`."
     ),
     "'types.SimpleNamespace' object has no attribute": (
-        "On a server, `ks` has only `ks.Skip`, and `case.text` has only its fields. Compute the "
-        "rest beforehand, and pass it as `data` or as a variant's label."
+        "On a server, `ks` has only `ks.Skip` and `ks.Variant`, and `case.text` only its fields. "
+        "Compute the rest beforehand, and pass it as `data` or as a variant's label."
     ),
     "device-side assert": (
         "An index was out of range on the GPU, which cannot go on after that. If the trace finds "

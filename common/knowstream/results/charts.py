@@ -208,11 +208,17 @@ def intervals(rows: pd.DataFrame, y: str, x_title: str, shade: alt.Color, blank:
 
 
 def points(
-    rows: pd.DataFrame, x: str, x_title: str, y_title: str, series: str = "condition"
+    rows: pd.DataFrame,
+    x: str,
+    x_title: str,
+    y_title: str,
+    series: str = "condition",
+    log_x: bool = False,
 ) -> Any:
     """Means at a few values of x, joined by lines and with their interval bands."""
     axis = alt.Axis(values=sorted(rows[x].unique().tolist()), format=".4~g")
-    along = alt.X(f"{x}:Q", title=x_title, axis=axis, scale=alt.Scale(nice=False, padding=10))
+    scale = alt.Scale(nice=False, padding=10, type="log" if log_x else alt.Undefined)
+    along = alt.X(f"{x}:Q", title=x_title, axis=axis, scale=scale)
     shade = colour(rows, series).legend(symbolType="square")
     return lines(with_numbers(rows, x, series), along, shade, y_title, [], point=True)
 
