@@ -90,7 +90,7 @@ def head_variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -
     each = []
     for chosen in np.eye(model.heads).tolist():
         for variant in variants(model, case, experiment):
-            variant.chosen = chosen
+            vars(variant).update(chosen=chosen)  # as if it had been given that label
             each.append(variant)
     return each
 

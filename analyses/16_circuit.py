@@ -238,7 +238,7 @@ def each_alone(model: ks.Model, case: ks.Tokens, **shared: Any) -> list[ks.Varia
 
 
 def rank_variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
-    shared = patching(case, experiment) | {"shape": (model.layers, model.heads)}
+    shared: dict[str, Any] = patching(case, experiment) | {"shape": (model.layers, model.heads)}
     if experiment.method == "exact":
         return each_alone(model, case, **shared)
     return [ks.Variant(case, chosen=np.ones(model.layers * (model.heads + 1), bool), **shared)]
@@ -268,7 +268,7 @@ def others_nearby(members: np.ndarray, draws: np.random.RandomState) -> np.ndarr
 
 
 def set_variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
-    shared = patching(case, experiment) | {"windows": [range(model.layers)]}
+    shared: dict[str, Any] = patching(case, experiment) | {"windows": [range(model.layers)]}
     draws = np.random.RandomState([experiment.seed, case.salt])
     every = np.reshape(names(model.layers, model.heads), (model.layers, -1))
     variants = []

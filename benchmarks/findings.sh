@@ -4,12 +4,12 @@
 #     benchmarks/findings.sh DATA [PART...]
 #
 # DATA is the folder with the files that the page lists. PARTS names the parts; by default all of
-# them run. Those from `controls` to `heads` need the runs of the parts before them. The work goes
-# on in the background, and the same command resumes it.
+# them run. Those from `controls` to `heads`, and the dials, need the runs of the parts before them.
+# The work goes on in the background, and the same command resumes it.
 # RUNS names the folder for the runs and the log. With FOREGROUND=1 the script waits.
 set -euo pipefail
 PARTS=(facts questions controls facts_360m questions_360m facts_1700m questions_1700m instruct
-    comparisons heads passages rome ortu dial dial_gpt2)
+    comparisons heads passages rome ortu circuit circuit_gpt2 dial dial_gpt2)
 S=HuggingFaceTB/SmolLM2
 GPT2=openai-community/gpt2
 
@@ -184,37 +184,78 @@ ortu() {
     done
 }
 
-# A run's chosen settings on Ortu et al.'s facts: transfer RUN MODEL LIMIT MARK
-transfer() {
+# Ortu et al.'s facts, beside a run of ROME's: other_facts RUN MODEL LIMIT
+other_facts() {
     knowstream build-passages --run "$1-other" --model "$2" --limit "$3" --max-new-tokens 3 \
         --dataset "$ORTU" --conditions gold,fake
+}
+
+# A small model knows few questions, so only those get passages: known_questions RUN MODEL
+known_questions() {
+    local common=(--model "$2" --max-new-tokens 6 --subjects given)
+    knowstream build-passages --run "$1-closed" "${common[@]}" --dataset "$TRIVIAQA" \
+        --conditions closed_book
+    python - "$1-closed/cases.jsonl" "$TRIVIAQA" "$1-closed/known.json" <<'END'
+import sys
+import pandas as pd
+
+cases, rows = pd.read_json(sys.argv[1], lines=True), pd.read_json(sys.argv[2])
+known = cases.question[cases.cem == 1]
+rows[rows.question.isin(known)].to_json(sys.argv[3], orient="records")
+END
+    knowstream build-passages --run "$1" "${common[@]}" --dataset "$1-closed/known.json" \
+        --conditions gold,fake
+}
+
+circuit() {
+    local run=$RUNS/dial-135m other
+    knowstream build-passages --run "$run" --model $S-135M --dataset "$DATA/known_1000.json" \
+        --segments 3 --max-new-tokens 3 --conditions gold,fake,random
+    knowstream circuit --run "$run" --find-share 0.6
+    knowstream circuit --run "$run" --find-share 0.6 --untrained --limit 400
+    other_facts "$run" $S-135M 300
+    known_questions "$run-questions" $S-135M
+    for other in other questions; do
+        knowstream circuit --run "$run-$other" --found-in "$run"
+        keep "$run-$other" "135m_$other" circuit_curve.csv
+    done
+    keep "$run" 135m circuit_curve.csv figures/circuit_known_facts.png
+    keep "$run/untrained" 135m_untrained circuit_gap.csv
+}
+
+circuit_gpt2() {
+    local run=$RUNS/dial-gpt2
+    python "$ROOT/benchmarks/ioi.py" "$DATA/oracles/ioi-gpt2.json"
+    knowstream build-passages --run "$run" --model $GPT2 --dataset "$DATA/known_1000.json" \
+        --limit 500 --segments 3 --max-new-tokens 3 --conditions gold,fake,random
+    knowstream circuit --run "$run"
+    other_facts "$run" $GPT2 200
+    knowstream circuit --run "$run-other" --found-in "$run"
+    keep "$run" gpt2 circuit_curve.csv
+    keep "$run-other" gpt2_other circuit_curve.csv
+}
+
+# The gates and the circuit's dial beside their peers, and then on Ortu et al.'s facts:
+# peers RUN MARK [OPTION...]
+peers() {
+    knowstream peers --run "$1" --text "$TEXT" "${@:3}"
     knowstream peers --run "$1-other" --chosen-in "$1" --text "$TEXT"
-    keep "$1" "$4" peers_report.csv
-    keep "$1-other" "$4" peers_transfer.csv
+    keep "$1" "$2" peers_report.csv
+    keep "$1-other" "$2" peers_transfer.csv
 }
 
 dial() {
     local run=$RUNS/dial-135m
-    knowstream build-passages --run "$run" --model $S-135M --dataset "$DATA/known_1000.json" \
-        --segments 3 --max-new-tokens 3 --conditions gold,fake,random
     knowstream gates --run "$run" --find-share 0.6
-    knowstream kape --run "$run" --kind fact --find-share 0.6
-    knowstream dial --run "$run" --select effect --find-share 0.6
-    knowstream heads --run "$run" --kind fact --limit 100
-    knowstream gates --run "$run" --method heads --find-share 0.6
-    knowstream peers --run "$run" --text "$TEXT"
-    transfer "$run" $S-135M 300 135m
+    peers "$run" 135m
     keep "$run" 135m figures/peers_facts.png
     cp "$run"/dial_gates_*.json "$FIGURES"
 }
 
 dial_gpt2() {
     local run=$RUNS/dial-gpt2
-    knowstream build-passages --run "$run" --model $GPT2 --dataset "$DATA/known_1000.json" \
-        --limit 500 --segments 3 --max-new-tokens 3 --conditions gold,fake,random
     knowstream gates --run "$run" --cases-per-step 8
-    knowstream peers --run "$run" --strength 0.5,1 --text "$TEXT"
-    transfer "$run" $GPT2 200 gpt2
+    peers "$run" gpt2 --strength 0.5,1
 }
 
 fail() {

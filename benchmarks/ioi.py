@@ -15,7 +15,6 @@ share of the mean gap that this closes. The command fails if any number is off b
 
 from __future__ import annotations
 
-import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -33,9 +32,7 @@ circuit = script("circuit")
 
 def with_prompt(case: ks.Tokens, text: str) -> ks.Tokens:
     """The file's prompts begin with a control token, which knowstream would take as text."""
-    case = copy.copy(case)
-    case.prompt = case.tokenizer.encode(text)
-    return case
+    return ks.Tokens(case.key, case.tokenizer.encode(text))
 
 
 def answers(case: ks.Tokens, row: dict[str, Any]) -> dict[str, Any]:
@@ -45,8 +42,8 @@ def answers(case: ks.Tokens, row: dict[str, Any]) -> dict[str, Any]:
 
 def direct_effects(rows: list[dict[str, Any]], texts: list[str]) -> np.ndarray:
     def variants(model: ks.Model, case: ks.Tokens, index: int) -> list[ks.Variant]:
-        case = with_prompt(case, rows[index]["prompt"])
-        return [circuit.reading(model, case, **answers(case, rows[index]))]
+        whole = with_prompt(case, rows[index]["prompt"])
+        return [circuit.reading(model, whole, **answers(case, rows[index]))]
 
     measured = [one for (one,) in ks.measure(MODEL, texts, variants, circuit.trace_direct)]
     shape = *measured[0].shape, len(circuit.SOURCES)
@@ -87,7 +84,7 @@ def main(file: Path) -> None:
         worst = np.maximum(worst, difference)
         print(
             f"{measure.__name__}: the {ours.size} heads differ by at most {difference:.5f}. The "
-            f"largest is {layer}.{head}: {ours[layer, head]:.4f}, for {published[layer][head]}."
+            f"largest is {layer}.{head}: {ours[layer, head]:.4f}, for {published[layer][head]:.4f}."
         )
     if not worst <= TOLERANCE:
         raise click.ClickException(f"A grid is off by more than {TOLERANCE}.")

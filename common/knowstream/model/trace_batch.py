@@ -31,7 +31,7 @@ class Batch:
     ) -> None:
         self.model, self.tokens, self.places, self.members = model, tokens, places, [*places]
         self.variants: list[Any] = self.members  # as the trace sees them: see variant_views.py
-        self.component = self.members[0].component
+        self.component: Any = self.members[0].component  # a name, or a tuple of names
         # For `Model.trace` and `Model.score`:
         self.ids, self.inputs, self.beyond = tokens.ids, tokens.inputs, tokens.beyond
         self.logits_to_keep: slice | int = slice(0)
