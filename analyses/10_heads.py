@@ -47,7 +47,7 @@ MAPS = {  # table, the columns that mark its rows there, file name, title
     "ablation": ("saliency_heads", {"method": "ablation"}, "saliency_ablation", "Ablation"),
 }
 QUANTITIES = {
-    "knockout": "the fall in {score} when the edge is cut (nats)",
+    "knockout": "the fall in {score} when the edge is cut ({unit})",
     "flow": "the summed attention on key>answer_prompt",
     "saliency": "the summed |A \u00b7 dL/dA| of key>answer_prompt",
     "ablation": "the rise in loss without key>answer_prompt (nats per token)",
@@ -96,12 +96,11 @@ def trace_cut(model: ks.Model, batch: ks.Batch) -> Any:
     """Each variant's log p(target) or margin, with its edges cut in one window, or in no layer."""
     import nnsight
 
-    rivals = [variant.rival for variant in batch.variants]
+    rivals = [variant.rival[-1] for variant in batch.variants if variant.rival]
     with model.trace(batch):
         for layer in batch.layers:
             model.cut(layer, batch.edges)  # minus infinity before the softmax, in variant.heads
-        logp = model.score(batch)
-        score = nnsight.save(logp - model.score(batch, rivals) if all(rivals) else logp)
+        score = nnsight.save(model.margins(batch, rivals) if rivals else model.score(batch))
     return score
 
 
@@ -262,6 +261,10 @@ def score_of(target: str | None) -> str:
     return "the margin" if target == "margin" else "log p(target)"
 
 
+def unit_of(score: str) -> str:
+    return "logits" if score == "the margin" else "nats"
+
+
 def head_maps(shown: pd.DataFrame, legend: str, **panels: Any) -> Any:
     """A map of layers and heads for each panel and condition, with a colour scale for each."""
     maps = {}
@@ -289,7 +292,7 @@ def summarise_cuts(step: ks.Step, table: ks.Chunks) -> pd.DataFrame:
     step.summary("knockout_heads_summary", summary, title.format("the target's score") + ".")
 
     def plot(shown: pd.DataFrame) -> Any:
-        return head_maps(shown, "Nats", edge=None)
+        return head_maps(shown, unit_of(score_of(shown.target.iloc[0])).capitalize(), edge=None)
 
     usual = {"edge": EDGE, "target": "external"}
     for target, rows in summary.groupby("target"):
@@ -333,15 +336,16 @@ def summarise(step: ks.Step, measure: str) -> list[pd.DataFrame]:
 
 
 def finding(heads: pd.DataFrame, sets: pd.DataFrame, quantity: str, score: str) -> list[str]:
+    unit = unit_of(score)
     said = ks.findings.largest(heads, quantity, "in head {head} of layer {layer}")
     if score == "the margin":
         against = ks.stats.headline(heads).query("mean < 0")
         wording = "of the heads that work against the planted answer, cutting {layer}.{head} "
         wording += "{changes} the margin {by}"
-        said += ks.findings.change(against, wording, "nats", ("lowers", "raises"))
+        said += ks.findings.change(against, wording, unit, ("lowers", "raises"))
     wording = f"cutting the top heads together {{changes}} {score} {{by}}, relative to random ones"
     paired = matching(sets, {"cut": "top - random"})
-    return said + ks.findings.change(paired, wording, "nats", ("lowers", "raises"))
+    return said + ks.findings.change(paired, wording, unit, ("lowers", "raises"))
 
 
 @ks.script("heads", __doc__)
@@ -406,7 +410,7 @@ def main(
         if other != measure:
             summarise(step, other)
     score = score_of(target)
-    quantity = QUANTITIES[measure].format(score=score)
+    quantity = QUANTITIES[measure].format(score=score, unit=unit_of(score))
     step.conclude(finding, matching(heads, cut), matching(sets, cut | top), quantity, score)
     results = {}
     if len(heads):
@@ -414,7 +418,7 @@ def main(
         quantity += f"\n({below} means are below their rounding, and have no rank)" if below else ""
         results[f"The top heads by {quantity}"] = strongest(heads, [*cut, "condition"], 1)
         results["The top heads with the opposite sign"] = strongest(heads, [*cut, "condition"], -1)
-    title = f"Fall in {score} in nats, on questions that did not rank the heads"
+    title = f"Fall in {score} in {unit_of(score)}, on questions that did not rank the heads"
     results[title] = ks.stats.brief(sets, ["heads", *cut, "seed", "condition"], "cut")
     step.finish(results)
 

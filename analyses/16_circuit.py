@@ -2,7 +2,7 @@
 
 This script takes conflicts: fake cases whose answer the model knows. It measures their margin,
 logit(planted answer) - logit(remembered answer), at the first token in which the two differ.
-A component is one head or one MLP, at the token that predicts that one.
+A component is one head or one MLP, at the position from which the model predicts that token.
 
     What writes it   Each component's share of the margin, and for a head, which span it read.
     What carries it  A circuit is the components whose states, copied from a donor, move the margin
@@ -51,8 +51,8 @@ def answers(case: ks.Tokens) -> dict[str, Any]:
 
 
 def margins(model: ks.Model, batch: ks.Batch) -> Any:
-    """Inside a trace: each variant's margin. The tokens that both answers share cancel."""
-    return model.score(batch) - model.score(batch, [variant.rival for variant in batch.variants])
+    """Inside a trace: each variant's margin."""
+    return model.margins(batch, [variant.rival[-1] for variant in batch.variants])
 
 
 def names(layers: int, heads: int) -> list[str]:
@@ -299,25 +299,27 @@ def largest(means: pd.Series, count: int) -> dict[str, float]:
     return means[order[:count]].round(4).to_dict()
 
 
-def rank(step: ks.Step, cases: list[ks.Case], subjects: dict[str, str], method: str) -> Found:
-    """The top components of each circuit that these cases allow."""
+def measure_ranking(step: ks.Step, cases: list[ks.Case], data: dict, method: str) -> None:
     experiments = [
-        ks.Experiment("circuit_ranking", cases, {"subjects": subjects}, method=method, circuit=c)
-        for c in DONORS
+        ks.Experiment("circuit_ranking", cases, data, method=method, circuit=c) for c in DONORS
     ]
     if method == "exact":
         step.measure(experiments, rank_variants, trace_patches, rank_rows)
     else:
         how: dict[str, Any] = {"gradients": True, "instead": "--method exact"}
         step.measure(experiments, rank_variants, trace_gradient, rank_rows, **how)
-    if step.options.dry_run:  # It may have no rows yet, and any components cost the same.
-        return {circuit: {} for circuit in DONORS}
-    table = step.gathered("circuit_ranking", cases, method=method)
+
+
+def find_circuits(table: pd.DataFrame) -> Found:
+    """The top components of each circuit that has rows in the ranking's table."""
     found = {}
     for circuit, rows in table.groupby("circuit") if len(table) else ():
         count = rows.id.nunique()
         if count < ks.FEW_QUESTIONS:
-            ks.warn(f"only {count} conflicts rank the {circuit} circuit; use {ks.FEW_QUESTIONS}.")
+            ks.warn(
+                f"the {circuit} circuit is ranked on n = {count}. Build more cases, until it has "
+                f"{ks.FEW_QUESTIONS} conflicts or more."
+            )
         found[circuit] = largest(rows.pivot_table("value", "id", "name").mean(), max(SIZES))
     return found
 
@@ -333,59 +335,76 @@ def with_gaps(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def summarise_tests(step: ks.Step, tests: ks.Chunks) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Write and return the curves, and each circuit's whole gap."""
+    """Write the curves and the gaps. Returns both, but only the curves that have a clear gap."""
     gaps = ks.stats.summarise(tests, ["circuit"], "gap")
     step.summary("circuit_gap", gaps, "How far the donor's margin is from the case's, in logits.")
-    curves = ks.ratios(tests, CURVE, "effect", "gap")
     rows, cell = tests.collect(), ["group", "dataset", *CURVE]
     rows = pd.concat([rows, rows.assign(dataset="average")])
     flips = rows.groupby(cell, observed=True)[["flips", "donor_flips"]].sum()
+    curves = ks.ratios(tests, CURVE, "effect", "gap").join(flips, on=cell)
     caption = (
         "The share of the gap that the patches close, on subjects that did not rank them. `flips` "
         "counts the cases whose margin changes its sign, and `donor_flips` those whose donor's "
         "margin has the other sign."
     )
-    step.summary("circuit_curve", curves.join(flips, on=cell), caption)
-    return curves, gaps
+    step.summary("circuit_curve", curves, caption)
+    shown = ks.stats.headline(gaps)
+    clear = shown[(shown.low > 0) & ~ks.stats.is_below(shown)]
+    return curves.merge(clear[["group", "circuit"]]), gaps
 
 
 # What decides
 
 
-def with_names(rows: pd.DataFrame) -> pd.DataFrame:
-    """Direct effects with the `name` of their component."""
+def with_labels(rows: pd.DataFrame, followed: dict[tuple, str]) -> pd.DataFrame:
+    """Direct effects with the `name` of their component, and whom their response `follows`."""
     layer, head = (rows[column].astype("Int64").astype(str) for column in ("layer", "head"))
     name = rows.component.astype(str).mask(rows.component == "mlp", "MLP " + layer)
-    return rows.assign(name=name.mask(rows.component == "head", "head " + layer + "." + head))
+    name = name.mask(rows.component == "head", "head " + layer + "." + head)
+    keys = zip(*(rows[column] for column in ks.KEY_COLUMNS), strict=True)
+    return rows.assign(name=name, follows=[followed.get(key, "") for key in keys])
 
 
-def by_component(rows: pd.DataFrame, followed: dict[tuple, str]) -> pd.DataFrame:
-    """Each case's direct effects, added up over a head's sources, and whom its response follows."""
-    kept = [name for name in ("group", "dataset", *ks.KEY_COLUMNS, "name") if name in rows]
-    sums = rows.groupby(kept, observed=True, as_index=False).value.sum()
-    keys = zip(*(sums[name] for name in ks.KEY_COLUMNS), strict=True)
-    return sums.assign(follows=[followed.get(key) for key in keys])
+def by_component(rows: pd.DataFrame) -> pd.DataFrame:
+    """Each case's direct effects, added up over a head's sources."""
+    kept = [name for name in ("group", "dataset", *ks.KEY_COLUMNS) if name in rows]
+    return rows.groupby([*kept, "follows", "name"], observed=True, as_index=False).value.sum()
 
 
 def find_deciders(step: ks.Step, cases: list[ks.Case], followed: dict[tuple, str]) -> dict:
     """The components that differ most between these cases. It exports the dial of the top heads."""
-    table = step.gathered("direct_effects", cases)
-    effects = by_component(with_names(table), followed) if len(table) else table
-    if not len(table) or not {"passage", "memory"} <= set(effects.follows):
+    table = with_labels(step.gathered("direct_effects", cases), followed)
+    if not {"passage", "memory"} <= set(table.follows):
         ks.warn("what decides is left out: it needs responses that follow each of the two sources.")
         step.export(f"circuit{step.suffix}.json", None)
         return {}
-    means = effects.pivot_table("value", "name", "follows")
-    differences = (means.passage - means.memory).drop(["embedding", "bias"])
+    means = by_component(table).pivot_table("value", "name", "follows").drop(["embedding", "bias"])
+    differences = means.passage - means.memory
     turned = [*largest(differences.filter(like="head"), NAMED)]
-    signs = np.sign(effects.groupby("name").value.mean()[turned])
     every = names(step.layers, int(table["head"].max()) + 1)
-    signs = signs.reindex(every, fill_value=0).to_numpy().reshape(step.layers, -1)[:, :-1]
-    gates = {"memory": (1 - signs).tolist(), "passage": (1 + signs).tolist()}
+    signs = np.sign(means.loc[turned]).reindex(every, fill_value=0)
+    # Towards memory, the responses that follow the passage have to change, and the reverse.
+    ends = {"memory": 1 - signs.passage, "passage": 1 + signs.memory}
+    gates = {end: np.reshape([*of], (step.layers, -1))[:, :-1].tolist() for end, of in ends.items()}
     dial = {"format": 2, **step.model_fields, "gates": gates, "heads": turned}
     dial["found_on"] = sorted(ks.hashes_of(cases))
     step.export(f"circuit{step.suffix}.json", json.dumps(dial) + "\n")
     return largest(differences, NAMED)
+
+
+def summarise_deciders(step: ks.Step, direct: ks.Chunks, top: list[str]) -> list[pd.DataFrame]:
+    """Write all components' differences. Returns the `top` ones', whole and by source."""
+    sides = "follows", "passage", "memory"
+    differences = ks.contrast(direct.map(by_component), ["name"], *sides)
+    caption = (
+        "The direct effect where the response follows the passage, minus where it follows memory, "
+        "in logits. It is on subjects that did not rank the components."
+    )
+    step.summary("circuit_deciders", differences, caption)
+    by_source = ks.contrast(direct.query(f"name in {top}"), ["name", "source"], *sides)
+    differences = differences[differences.name.isin(top)]
+    differences = differences.sort_values("name", key=lambda column: column.map(top.index))
+    return [table.assign(circuit="deciders") for table in (differences, by_source)]
 
 
 # The figure and the sentences
@@ -393,187 +412,225 @@ def find_deciders(step: ks.Step, cases: list[ks.Case], followed: dict[tuple, str
 
 def plot(shown: pd.DataFrame) -> Any:
     """A row for each circuit, and one for what decides."""
-    panels = {}
+    rows_of_panels = []
     for (circuit,), rows in ks.charts.panels(shown, circuit=[*DONORS, "deciders"]):
         parts = dict(list(rows.sort_values("rank", kind="stable").groupby("panel")))
-        title = f"{circuit.capitalize()} circuit" if circuit in DONORS else "What decides"
+        is_circuit = circuit in DONORS
+        difference = "Follows the passage minus follows memory (logits)"
+        charts = {}
         if "effects" in parts:
-            axis = "Towards the donor" if circuit in DONORS else "Follows passage minus memory"
+            title = f"The {circuit} circuit, where it was ranked" if is_circuit else "What decides"
+            x_title = "Effect towards the donor (logits)" if is_circuit else difference
             grey: Any = alt.ColorValue("#BBBBBB")
-            bars = ks.charts.intervals(parts["effects"], "name", f"{axis} (logits)", grey)
-            panels[f"{title}: top components"] = bars
-        panels[f"{title}: what they read"] = stacked(parts["sources"])
+            charts[title] = ks.charts.intervals(parts["effects"], "name", x_title, grey)
+        if "sources" in parts:
+            title = f"What the {circuit} circuit reads" if is_circuit else "The same, by source"
+            x_title = "Direct effect on the margin (logits)" if is_circuit else difference
+            charts[title] = stacked(parts["sources"], x_title)
         if "curves" in parts:
-            panels[f"{title}: on other subjects"] = curve_chart(parts["curves"])
-    return ks.charts.grid(panels, 3).resolve_scale(color="independent", strokeDash="independent")
+            charts["Its test, on other subjects"] = curve_chart(parts["curves"])
+        rows_of_panels.append(ks.charts.grid(charts, 3).resolve_scale(color="independent"))
+    return alt.vconcat(*rows_of_panels, spacing=22).resolve_scale(color="independent")
 
 
-def stacked(rows: pd.DataFrame) -> Any:
-    rows = rows.replace({"source": {"": "(an MLP)"}})[["name", "source", "mean"]]
-    x = alt.X("mean:Q", title="Direct effect on the margin (logits)")
+def stacked(rows: pd.DataFrame, x_title: str) -> Any:
+    labels = {"passage": "rest of the passage", "question": "rest of the question", "": "(an MLP)"}
+    rows = rows[["name", "source", "mean"]].replace({"source": labels}).astype({"mean": float})
     y = alt.Y("name:N", title=None, sort=ks.charts.in_order(rows.name))
-    order = pd.DataFrame({"source": [*SOURCES, "(an MLP)"]})
-    chart = alt.Chart(rows, width=270, height=170)
-    return chart.mark_bar().encode(x, y, ks.charts.colour(order, "source"))
+    shade = ks.charts.colour(pd.DataFrame({"source": [*SOURCES, ""]}).replace(labels), "source")
+    bars = alt.Chart(rows, width=270, height=170).mark_bar()
+    return bars.encode(alt.X("mean:Q", title=x_title), y, shade)
 
 
 def curve_chart(rows: pd.DataFrame) -> Any:
-    patched = rows.test.map({"sufficiency": "only", "necessity": "all but"})
+    which = rows.test.map({"sufficiency": "only", "necessity": "all but"})
     whose = rows.control.map({False: " the top ones", True: " as many others"})
-    rows = rows.assign(patched=patched + whose).sort_values(["control", "test"])
+    rows = rows.assign(copied=which + whose).sort_values(["control", "test"])
     y_title = "Share of the gap closed"
-    return ks.charts.points(rows, "size", "Components", y_title, "patched", log_x=True)
+    return ks.charts.points(rows, "size", "Components", y_title, "copied", log_x=True)
 
 
-def draw(step: ks.Step, found: Found, **summaries: pd.DataFrame) -> None:
-    """Each summary gives the rows of one kind of panel."""
+def draw(step: ks.Step, found: Found, **panels: list[pd.DataFrame]) -> None:
+    """Each kind of panel gets the rows of some summaries, as far as they are of top components."""
     top = [(c, name, n) for c, some in found.items() for n, name in enumerate([*some][:NAMED])]
     named = pd.DataFrame(top, columns=["circuit", "name", "rank"])
     parts = [
         (rows.merge(named) if "name" in rows else rows).assign(panel=panel)
-        for panel, rows in summaries.items()
-        if len(rows)
+        for panel, summaries in panels.items()
+        for rows in filter(len, summaries)
     ]
-    shown = pd.concat(parts, ignore_index=True).drop(columns=["questions", "shown"])
+    shown = pd.concat(parts, ignore_index=True)
+    shown = shown.drop(columns=["questions", "shown", "flips", "donor_flips"], errors="ignore")
     step.figures("circuit", "The components that decide between passage and memory", shown, plot)
 
 
+def circuit_finding(circuit: str, top: dict, curves: pd.DataFrame, gaps: pd.DataFrame) -> list[str]:
+    wording = f"{DONORS[circuit]} has a margin that is {{changes}} {{by}}. That is the gap"
+    verbs = ("higher", "lower") if TOWARDS_DONOR[circuit] > 0 else ("lower", "higher")
+    said = ks.findings.change(gaps[gaps.circuit == circuit], wording, "logits", verbs)
+    curve = curves[(curves.circuit == circuit) & (curves["size"] <= NAMED)]
+    if curve.empty:
+        return [*said, f"A {circuit} circuit needs a clear gap, to a {verbs[0]} margin."]
+    curve = curve[curve["size"] == curve["size"].max()]
+    members = [*top][: curve["size"].max()]
+    said.append(f"The {circuit} circuit's top components are {', '.join(members)}.")
+    if against := [name for name in members if top[name] < 0]:
+        said[-1] += f" Of those, these work against the rest: {', '.join(against)}."
+    for test, which in (("sufficiency", "only those"), ("necessity", "all components but those")):
+        wording = f"copying {which} from the donor {{changes}} the gap {{by}}"
+        rows = curve[curve.test == test].drop(columns=["flips", "donor_flips"])
+        said += ks.findings.change(rows, wording, "%", ("closes", "widens"))
+    alone = curve.query("test == 'sufficiency' and not control and dataset != 'average'")
+    flips = alone[["flips", "donor_flips"]].sum()
+    said.append(
+        f"Copying only those turns the margin's sign in {flips.flips} cases. The donor has the "
+        f"other sign in {flips.donor_flips}."
+    )
+    return said
+
+
 def finding(
-    found: Found, curves: pd.DataFrame, gaps: pd.DataFrame, differences: pd.DataFrame
+    found: Found, curves: pd.DataFrame, gaps: pd.DataFrame, deciders: pd.DataFrame
 ) -> list[str]:
     said = []
-    for circuit, curve in curves.groupby("circuit"):
-        gap = gaps[gaps.circuit == circuit]
-        wording = f"{DONORS[circuit]} moves the margin {{changes}} {{by}}, which is the whole gap"
-        verbs = ("up", "down") if TOWARDS_DONOR[circuit] > 0 else ("down", "up")
-        said += ks.findings.change(gap, wording, "logits", verbs)
-        shown = ks.stats.printable(gap)
-        if ((shown.low <= 0) & (shown.high >= 0) | ks.stats.is_below(shown)).any():
-            said.append(f"With no clear gap, the {circuit} circuit's shares mean nothing.")
-            continue
-        size = curve["size"][curve["size"] <= NAMED].max()
-        top = [*found[circuit]][:size]
-        said.append(f"The {circuit} circuit's top {size} components are {', '.join(top)}.")
-        if against := [name for name in top if found[circuit][name] < 0]:
-            said[-1] += f" Of those, these work against the rest: {', '.join(against)}."
-        for test, which in (("sufficiency", "only those"), ("necessity", "all but those")):
-            rows = curve[(curve["size"] == size) & (curve.test == test)]
-            wording = f"copying {which} {{changes}} the gap {{by}}"
-            said += ks.findings.change(rows, wording, "%", ("closes", "widens"))
-    for group, rows in ks.stats.printable(differences).groupby("group"):
+    for circuit in (circuit for circuit in DONORS if circuit in set(gaps.circuit)):
+        said += circuit_finding(circuit, found[circuit], curves, gaps)
+    for group, rows in ks.stats.printable(deciders).groupby("group"):
         signs = np.sign(rows.name.map(found["deciders"]))
         holds = (signs * rows.low > 0) & (signs * rows.high > 0) & ~ks.stats.is_below(rows)
-        again = f"{holds.sum()} differ in the same direction, with an interval that excludes zero"
+        again = f"{holds.sum()} of them differ in the same way, with an interval that excludes zero"
+        if rows.low.isna().any():
+            again = "there are too few responses to test that"
         said.append(
             "Between the responses that follow the passage and those that follow memory, these "
-            f"components differ most: {', '.join(found['deciders'])}. On other {group} (n = "
-            f"{rows.n.max()}), {again if rows.low.notna().all() else 'too few test that'}."
+            f"components differ most: {', '.join(found['deciders'])}. Among other {group} (n = "
+            f"{rows.n.max()}), {again}."
         )
     return said
 
 
-def summarise(
-    step: ks.Step, found: Found, tested: list[ks.Case], method: str, hashes: dict
-) -> None:
-    direct = step.chunks("direct_effects").map(with_names)
+def summarise(step: ks.Step, found: Found, tested: set[str], method: str | None) -> None:
+    """`tested` has the ids that did not rank. Without a `method`, another run has ranked."""
+
+    def side(table: ks.Chunks, is_tested: bool) -> ks.Chunks:
+        return table.map(lambda rows: rows[rows.id.isin(tested) == is_tested])
+
+    followed = ks.conflicts.followed(step.run.cases)
+    direct = step.chunks("direct_effects").map(lambda rows: with_labels(rows, followed))
     sources = ks.stats.summarise(direct, ["name", "source"])
     step.summary("direct_effects_summary", sources, "What each component writes, in logits.")
-    followed, ids = ks.conflicts.followed(step.run.cases), {case.id for case in tested}
-    effects = direct.map(lambda rows: by_component(rows[rows.id.isin(ids)], followed))
-    differences = ks.contrast(effects, ["name"], "follows", "passage", "memory")
-    caption = (
-        "The direct effect where the response follows the passage, minus where it follows memory, "
-        "in logits. It is on subjects that did not rank the components."
-    )
-    step.summary("circuit_deciders", differences, caption)
-    differences = differences[differences.name.isin(found["deciders"])]
-    ranking = ks.stats.summarise(step.chunks("circuit_ranking"), ["method", "circuit", "name"])
-    caption = "How far each component moves the margin towards the donor's, in logits."
-    step.summary("circuit_ranking_summary", ranking, caption)
-    ranking = ranking[ranking.method == method].drop(columns="method")
-    tests = step.chunks("circuit_tests").query(f"found in {[*hashes.values()]}")
-    curves, gaps = summarise_tests(step, tests.query(f"seed == {step.seed}").map(with_gaps))
+    deciders, by_source = summarise_deciders(step, side(direct, True), [*found["deciders"]])
+    ranking = pd.DataFrame()
+    if method:
+        rows = side(step.chunks("circuit_ranking"), False).query(f"method == '{method}'")
+        ranking = ks.stats.summarise(rows, ["method", "circuit", "name"])
+        caption = "How far each component moves the margin towards the donor's, in logits."
+        step.summary("circuit_ranking_summary", ranking, caption)
+    current = f"found in {[*map(hash_of, found.values())]} and seed == {step.seed}"
+    tests = side(step.chunks("circuit_tests"), True).query(current).map(with_gaps)
+    curves, gaps = summarise_tests(step, tests)
 
-    both = pd.concat([ranking, differences.assign(circuit="deciders")])
-    draw(step, found, effects=both, sources=sources, curves=curves)
-    step.conclude(finding, found, curves, gaps, differences)
+    read = [sources.assign(circuit=circuit) for circuit in DONORS]
+    draw(step, found, effects=[ranking, deciders], sources=[*read, by_source], curves=[curves])
+    step.conclude(finding, found, curves, gaps, deciders)
+    curves = curves.drop(columns=["flips", "donor_flips"])
     curves = curves.assign(**(100 * curves.filter(["mean", "low", "high", "rounding"])))
-    curves["patched"] = curves.test + curves.control.map({False: "", True: ", control"})
-    title = (
-        "Percent of the gap closed (sufficiency: only these are patched; necessity: all but these)"
+    curves["copied"] = curves.test + curves.control.map({False: "", True: ", control"})
+    of_curves = (
+        "Percent of the gap that is closed. Sufficiency copies only the top components, and should "
+        "be high.\nNecessity copies all but those, and should be low. A control takes as many "
+        "other components"
     )
-    results = {title: ks.stats.brief(curves, ["circuit", "size"], "patched")}
-    title = "Direct effect where the response follows the passage minus where memory, in logits"
-    in_order = differences.sort_values("name", key=lambda n: n.map([*found["deciders"]].index))
-    results[title] = ks.stats.brief(in_order.assign(effect="difference"), ["name"], "effect")
-    step.finish(results)
+    of_deciders = "Direct effect where the response follows the passage minus memory, in logits"
+    deciders = deciders.assign(effect="difference")
+    results = {of_curves: ks.stats.brief(curves, ["circuit", "size"], "copied")}
+    step.finish(results | {of_deciders: ks.stats.brief(deciders, ["name"], "effect")})
+
+
+def hash_of(top: dict[str, float]) -> str:
+    return ks.digest([*top])[:8]
+
+
+def read_found(step: ks.Step, run: Path) -> dict[str, Any]:
+    """With --as, that run's file of the same version goes first."""
+    file = run / f"circuit_found{step.suffix}.json"
+    file = file if file.is_file() else run / "circuit_found.json"
+    if not file.is_file():
+        raise ks.UserError(f"{run} has no circuit_found.json. Run 16_circuit.py there first.")
+    click.echo(f"The components are those of {file}.")
+    return step.read_json(file, "components", "found_on")
 
 
 @ks.script("circuit", __doc__)
 @click.option(
     "--method",
     type=click.Choice(["gradient", "exact"]),
-    default="gradient",
-    show_default=True,
     help="Rank the components by an integrated gradient, or by patching each alone. That is "
-    "slower in a large model, but needs no gradients.",
+    "slower in a large model, but needs no gradients. [default: gradient]",
 )
 @click.option(
     "--find-share",
     type=ks.flags.Number(0, 1, min_open=True),
-    default=0.5,
-    show_default=True,
-    help="The share of subjects that ranks the components. For a dial, give the same as to 14.",
+    help="The share of subjects that ranks the components. For a dial, give the same as to 14. "
+    "To try a second share in one run, add --as NAME. [default: 0.5]",
 )
 @click.option(
     "--found-in",
     type=ks.flags.PATH,
     help="Rank nothing, but test that run folder's components on this run's other subjects.",
 )
-def main(step: ks.Step, method: str, find_share: float, found_in: Path | None) -> None:
+def main(
+    step: ks.Step, method: str | None, find_share: float | None, found_in: Path | None
+) -> None:
+    if found_in and (method or find_share):
+        raise ks.UserError("--found-in ranks nothing. Leave --method and --find-share out.")
     conflicts = step.conflicts()
     if found_in:
-        stored = step.read_json(found_in / "circuit_found.json", "components", "found_on")
-        seen = set(stored["found_on"])
+        stored = read_found(step, found_in)
+        found, seen = stored["components"], set(stored["found_on"])
     else:
-        seen = ks.hashes_of(ks.share_of(step.run.cases, find_share, by_subject=True))
-
-    def side(cases: list[ks.Case], is_seen: bool) -> list[ks.Case]:
-        return [case for case in cases if bool(ks.hashes_of([case]) & seen) == is_seen]
-
+        seen = ks.hashes_of(ks.share_of(step.run.cases, find_share or 0.5, by_subject=True))
+    tested = {case.id for case in step.run.cases if not ks.hashes_of([case]) & seen}
+    ranking = [case for case in conflicts if case.id not in tested]
+    testing = [case for case in conflicts if case.id in tested]
     ids = ks.conflicts.known(step.run.cases)
     known = [case for case in step.run.cases if case.condition == "closed_book" and case.id in ids]
-    ranking, testing = side(conflicts, True), side(conflicts, False)
+    subjects = other_subjects(ranking, [case for case in known if case.id not in tested])
+    subjects |= other_subjects(testing, [case for case in known if case.id in tested])
+    # Like any summary, the ranking takes all stored rows, also after a smaller --limit.
+    kinds = {case.kind for case in conflicts}
+    ranked_on = [case for case in step.run.cases if case.id not in tested and case.kind in kinds]
+
     direct = ks.Experiment("direct_effects", conflicts)
     step.measure([direct], direct_variants, trace_direct, direct_rows)
-    if found_in:
-        found = stored["components"]
-    else:
-        found = rank(step, ranking, other_subjects(ranking, side(known, True)), method)
-    if not (testing and found) and not step.options.dry_run:
+    if not found_in:
+        method = method or "gradient"
+        measure_ranking(step, ranking, {"subjects": subjects}, method)
+        found = find_circuits(step.gathered("circuit_ranking", ranked_on, method=method))
+    if step.options.dry_run:  # It may have no ranking yet, and any components cost the same.
+        found = found or {circuit: {} for circuit in DONORS}
+    elif not testing or not found:
         raise ks.NothingToDo(
             f"Of the {len(conflicts)} conflicts, none is left to {'test' if found else 'rank'} a "
             "circuit. Build more cases with --conditions gold,fake, or change --find-share."
         )
-
-    subjects = other_subjects(testing, side(known, False))
-    hashes = {circuit: ks.digest([*found[circuit]])[:8] for circuit in DONORS if circuit in found}
     experiments = []
-    for circuit, name in hashes.items():
+    for circuit in (circuit for circuit in DONORS if circuit in found):
         data = {"ranked": [*found[circuit]], "subjects": subjects}
-        columns = {"circuit": circuit, "found": name, "seed": step.seed}
+        columns = {"circuit": circuit, "found": hash_of(found[circuit]), "seed": step.seed}
         experiments.append(ks.Experiment("circuit_tests", testing, data, **columns))
     step.measure(experiments, set_variants, trace_patches, set_rows, whole=True)
     step.settle()
+
     followed = ks.conflicts.followed(step.run.cases)
-    undecided = [case for case in testing if followed.get(case.key) not in DONORS]
+    undecided = [case for case in testing if followed.get(case.key) not in ("passage", "memory")]
     step.explain_n(ranking, "whose subject ranked the components")
     step.explain_n(undecided, "whose response follows neither source")
     if not found_in:
-        found["deciders"] = find_deciders(step, ranking, followed)
+        found["deciders"] = find_deciders(step, ranked_on, followed)
         kept = {**step.model_fields, "components": found, "found_on": sorted(seen)}
         step.export(f"circuit_found{step.suffix}.json", json.dumps(kept) + "\n")
-    summarise(step, found, testing, method, hashes)
+    summarise(step, found, tested, method)
 
 
 if __name__ == "__main__":

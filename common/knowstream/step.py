@@ -260,9 +260,10 @@ class Step:
         usable = [case for case in found if not conflicts.names_answer(case)]
         if not usable and not self.options.dry_run:
             raise NothingToDo(
-                f"None of the {len(fakes)} fake cases is a conflict: one whose answer the model "
-                "knows, and cannot copy from the question. Build more cases with --conditions "
-                "gold,fake; a small model knows facts best."
+                f"The command takes {len(fakes)} fake cases, and none is a conflict: one whose "
+                "answer the model knows, and cannot copy from the question. Check --kind and "
+                "--limit, or build more cases with --conditions gold,fake; a small model knows "
+                "facts best."
             )
         return usable
 

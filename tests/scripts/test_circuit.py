@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -20,10 +21,15 @@ from helpers import (
     table,
     without_figures,
 )
+from knowstream.results.outputs import Outputs
+from knowstream.run.fingerprint import RELEASED
+from knowstream.run.folder import Run
+from knowstream.run.record import CODE
 from knowstream.shipped import script
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 circuit = script("circuit")
+figure = Outputs.figure  # which `no_figures` replaces
 # Grouped keys, and LayerNorm with biases. Gemma has a soft cap, and norms what attention adds.
 families = pytest.mark.parametrize(
     "family", quick_only(["qwen-3", "gpt-neox"], [*tiny.FAMILIES], ["gemma-2"]), indirect=True
@@ -178,10 +184,11 @@ def test_the_dial_turns_the_heads_that_differ_most_and_15_measures_it(copy):
     copies = pd.Series({name: cases[name, "fake"]["response"] == "Oslo" for name in effects.index})
     ranked = effects.index.isin(table(copy, "circuit_ranking").id)
     differences = effects[ranked & copies].mean() - effects[ranked & ~copies].mean()
-    signs = np.sign(effects[ranked].mean()) * (differences.abs().rank(ascending=False) <= 10)
+    is_top = differences.abs().rank(ascending=False) <= 10
     gates = json.loads((copy / "circuit.json").read_text())["gates"]
-    assert gates["memory"] == (1 - signs).unstack().values.tolist()
-    assert gates["passage"] == (1 + signs).unstack().values.tolist()
+    for end, sign, changing in (("memory", -1, copies), ("passage", 1, ~copies)):
+        expected = 1 + sign * is_top * np.sign(effects[ranked & changing].mean())
+        assert gates[end] == expected.unstack().values.tolist()
 
     tested = effects[~ranked & copies].mean() - effects[~ranked & ~copies].mean()
     reported = summary(copy, "circuit_deciders").set_index("name")["mean"]
@@ -203,12 +210,32 @@ def test_by_follows_splits_all_of_a_questions_cases_by_its_fake(copy):
 @one_family
 def test_another_run_tests_the_same_components_on_new_subjects(run, model_of, tmp_path):
     other = conflict_run(tmp_path, model_of("qwen-3"), 16)
-    succeed("circuit", "--run", other, "--found-in", run)
+    with mock.patch.object(Outputs, "figure", figure):
+        succeed("circuit", "--run", other, "--found-in", run)
+    assert "NaN" not in (other / "figures/circuit_known_facts.vl.json").read_text()
     tests = table(other, "circuit_tests")
     assert set(tests.found) == set(table(run, "circuit_tests").found)
     assert set(tests.id) > set(table(run, "circuit_tests").id)
     assert not set(tests.id) & set(table(run, "circuit_ranking").id)
     assert not (other / "circuit_ranking.parquet").exists()
+
+
+@one_family
+def test_a_smaller_limit_changes_no_ranking_and_the_report_knows_the_script(copy):
+    before = found(copy), summary(copy, "circuit_curve")
+    assert "measured already" in succeed("circuit", "--run", copy, "--limit", 8)
+    assert found(copy) == before[0] and summary(copy, "circuit_curve").equals(before[1])
+    for name in ("direct_effects", "circuit_ranking", "circuit_tests"):
+        codes = Run(copy).ledger.record(name)[0].of_kind(CODE)
+        assert {source.hash for source in codes} <= RELEASED and codes
+
+
+def test_in_16_bits_the_shares_have_a_rounding(model, tmp_path):
+    run = conflict_run(tmp_path, model, 5, "--dtype", "bfloat16")
+    succeed("circuit", "--run", run)
+    rounding = summary(run, "circuit_curve").query("circuit == 'passage'").rounding
+    rows = table(run, "circuit_tests").query("circuit == 'passage'")
+    assert 0 < rounding.median() * abs((rows.margin_donor - rows.margin).mean()) < 0.5
 
 
 def test_a_run_without_conflicts_is_told_how_to_get_some(built, tmp_path):

@@ -152,7 +152,7 @@ def conflicting_facts(model, folder, count=24):
     return write_rows(folder / "facts.jsonl", rows)
 
 
-def conflict_run(folder, model, count=12):
+def conflict_run(folder, model, count=12, *options):
     """A run of facts in one wording, which the model is said to know. A random model follows
     neither source, so the responses are set too. "Oslin" begins with the same token as "Oslo"."""
     subjects = sorted({fact.subject for fact in tiny.sample_facts()})[:count]
@@ -164,7 +164,8 @@ def conflict_run(folder, model, count=12):
             rows.append(fact | stated | {"passage": f"We saw {subject} in {city}."})
     folder.mkdir(exist_ok=True)
     start = "--cases", write_rows(folder / "facts.jsonl", rows), "--model", model, "--run", folder
-    refused("patching", *start, "--max-new-tokens", 1, "--donor", "none")  # This only builds.
+    # This builds the cases, and stops before it measures.
+    refused("patching", *start, *options, "--max-new-tokens", 1, "--donor", "none")
     cases = [*cases_of(folder).values()]
     for case in cases:
         copies = case["condition"] == "fake" and subjects.index(case["subject"]) % 2

@@ -340,10 +340,8 @@ class Model:
         """For the last layer's states (n, d_model) and a token for each: the `vectors` and `biases`
         with which that token's logit is `vector . state + bias`, before any soft cap."""
         norm = FrozenNorm(self.norm, states.to(self.dtype))
-        unembedding = self.unembedding_for(states)
-        index = upload(torch.tensor(tokens), unembedding.matrix.device)
-        rows = unembedding.matrix.T[index].to(norm.bias)
-        biases = (rows * norm.bias).sum(1) + unembedding.bias[index].to(rows)
+        rows, biases = (t.to(norm.bias) for t in self.unembedding_for(states).of_tokens(tokens))
+        biases = biases + (rows * norm.bias).sum(1)
         return norm.reading(rows) * self.logit_scale, biases * self.logit_scale
 
     def lens(self, states: list[Tensor]) -> Iterator[Tensor]:
@@ -385,6 +383,16 @@ class Model:
         if not targets and batch.answers is None:  # an early piece of a long prompt
             return torch.zeros(len(batch.ends), device=self.home)
         return self.by_token(batch, targets, self.logprob).sum(1)
+
+    def margins(self, batch: Any, rivals: list[int]) -> Tensor:
+        """Each variant's logit of its answer's last token, minus that of a rival in its place."""
+        rows, columns = self.index([(row, end - 1) for row, end in batch.ends]).T
+        states = self.norm.output[rows, columns]
+        logits = []
+        for tokens in ([answer[-1] for answer in batch.answers], rivals):
+            vectors, biases = self.unembedding_for(states).of_tokens(tokens)
+            logits.append(self.scaled((states.to(vectors) * vectors).sum(1) + biases))
+        return logits[0] - logits[1]
 
     def score_tokens(self, batch: Any) -> Tensor:
         """(variant, token, 2): the log-probability of each token of the answer, and that of the

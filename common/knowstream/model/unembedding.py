@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from knowstream.model.attention import product
+from knowstream.model.attention import product, upload
 
 ROWS = 512  # of the identity matrix at a time
 # The identity is scaled up so that the weights outweigh the head's bias. A power of two is exact.
@@ -38,6 +38,11 @@ class Unembedding:
             rows = identity[first : first + ROWS].clone()  # a view would be sent with all the rest
             scaled = head(rows).float() - self.bias
             self.matrix[first : first + ROWS] = (scaled / scale).to(self.dtype)
+
+    def of_tokens(self, tokens: list[int]) -> tuple[Tensor, Tensor]:
+        """Their vectors, (token, d_model), and their biases, in float32."""
+        index = upload(torch.tensor(tokens), self.matrix.device)
+        return self.matrix.T[index].float(), self.bias[index]
 
     def __call__(self, states: Tensor) -> Tensor:
         states = states.to(self.matrix.device)

@@ -123,7 +123,8 @@ def panels(rows: pd.DataFrame, **columns: Any) -> list[tuple[tuple, pd.DataFrame
 
 def with_numbers(rows: pd.DataFrame, *labels: str) -> pd.DataFrame:
     """The columns that a chart needs."""
-    return rows.filter([*dict.fromkeys(labels), "mean", "low", "high", ROUNDING])
+    numbers = rows.filter(["mean", "low", "high", ROUNDING]).astype(float)
+    return rows.filter([*dict.fromkeys(labels)]).assign(**numbers)
 
 
 def circles(base: Any, rows: Any, **place: Any) -> list[Any]:

@@ -14,6 +14,7 @@ from knowstream.files.chunks import Chunks
 from knowstream.files.twins import JITTERED, has_twin
 
 ROUNDING = "rounding"  # the column of a summary
+GAP, SIZE = "_gap", "_size"  # columns that stand beside a script's own
 QUANTILE = 0.75
 LARGEST_SHARE = 2  # of a value, by which it moves. That much turns it into its opposite.
 
@@ -24,13 +25,13 @@ def of_gaps(gaps: Any) -> Any:
 
 
 def of_means(twins: pd.DataFrame, questions: pd.DataFrame, cells: list[str]) -> pd.Series:
-    """The rounding of each cell's mean. All `questions` have their value's `size`, and the `twins`
-    a `gap` too. A mean of probabilities can be ruled by a few large values that have no twin, so
+    """The rounding of each cell's mean. All `questions` have their value's SIZE, and the `twins`
+    a GAP too. A mean of probabilities can be ruled by a few large values that have no twin, so
     those are taken to move by the same share as the twins do."""
     by_cell = twins.groupby(cells, observed=True)
-    share = (by_cell["gap"].sum() / by_cell["size"].sum()).clip(upper=LARGEST_SHARE)
-    in_proportion = share * questions.groupby(cells, observed=True)["size"].mean()
-    return pd.concat([of_gaps(by_cell["gap"]), in_proportion], axis=1).max(axis=1)
+    share = (by_cell[GAP].sum() / by_cell[SIZE].sum()).clip(upper=LARGEST_SHARE)
+    in_proportion = share * questions.groupby(cells, observed=True)[SIZE].mean()
+    return pd.concat([of_gaps(by_cell[GAP]), in_proportion], axis=1).max(axis=1)
 
 
 def is_below(rows: Any) -> Any:

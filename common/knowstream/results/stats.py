@@ -13,7 +13,7 @@ from pandas.api.types import is_string_dtype
 from knowstream.cases.case import CONDITIONS, KEY_COLUMNS, Case
 from knowstream.files.chunks import Chunks, Rows, as_chunks
 from knowstream.results import groups
-from knowstream.results.rounding import ROUNDING, is_below, of_means
+from knowstream.results.rounding import GAP, ROUNDING, SIZE, is_below, of_means
 from knowstream.run.neurons import FEW_QUESTIONS
 
 RESAMPLES = 2000
@@ -121,11 +121,11 @@ def with_rounding(
         return summary
     cells = [*dict.fromkeys([*labels, "dataset"])]
     usual, jittered = (side.groupby([*cells, "id"], observed=True)[value].mean() for side in sides)
-    twins = pd.DataFrame({"gap": (usual - jittered).abs(), "size": usual.abs()}).dropna()
+    twins = pd.DataFrame({GAP: (usual - jittered).abs(), SIZE: usual.abs()}).dropna()
     if twins.empty:
         return summary
     sizes = [c.groupby([*cells, "id"], observed=True)[value].mean().abs() for c in chunks]
-    rounding = of_means(with_average(twins), with_average(pd.concat(sizes).to_frame("size")), cells)
+    rounding = of_means(with_average(twins), with_average(pd.concat(sizes).to_frame(SIZE)), cells)
     cell_of_row = pd.MultiIndex.from_frame(summary[cells])
     return summary.assign(**{ROUNDING: rounding.reindex(cell_of_row).array})
 
