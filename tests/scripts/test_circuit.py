@@ -29,7 +29,7 @@ from knowstream.shipped import script
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 circuit = script("circuit")
-figure = Outputs.figure  # which `no_figures` replaces
+DRAWING = {"figure": Outputs.figure, "figures": Outputs.figures}  # which `no_figures` replaces
 # Grouped keys, and LayerNorm with biases. Gemma has a soft cap, and norms what attention adds.
 families = pytest.mark.parametrize(
     "family", quick_only(["qwen-3", "gpt-neox"], [*tiny.FAMILIES], ["gemma-2"]), indirect=True
@@ -210,7 +210,7 @@ def test_by_follows_splits_all_of_a_questions_cases_by_its_fake(copy):
 @one_family
 def test_another_run_tests_the_same_components_on_new_subjects(run, model_of, tmp_path):
     other = conflict_run(tmp_path, model_of("qwen-3"), 16)
-    with mock.patch.object(Outputs, "figure", figure):
+    with mock.patch.multiple(Outputs, **DRAWING):
         succeed("circuit", "--run", other, "--found-in", run)
     assert "NaN" not in (other / "figures/circuit_known_facts.vl.json").read_text()
     tests = table(other, "circuit_tests")
