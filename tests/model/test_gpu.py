@@ -31,6 +31,7 @@ pytestmark = pytest.mark.gpu
 SETUPS = {
     "float32": ("llama-3", "float32", 1, ()),
     "bfloat16": ("llama-3", "bfloat16", 1, ()),
+    "float16": ("llama-3", "float16", 1, ()),
     "float32-split": ("llama-3", "float32", 2, ()),
     "bfloat16-split": ("llama-3", "bfloat16", 2, ()),
     "float32-split-eager": ("gemma-2", "float32", 2, ()),
@@ -81,7 +82,7 @@ def dtype(request, model):
 
 @pytest.fixture
 def tolerance(dtype):
-    return allowing_for_bfloat16() if dtype == "bfloat16" else nullcontext()
+    return nullcontext() if dtype == "float32" else allowing_for_bfloat16()
 
 
 @pytest.fixture(scope="module")

@@ -99,7 +99,8 @@ def test_direct_effects_are_those_of_the_weights_and_add_up_to_the_margin(run, p
             )
             assert len(ours) == len(plain.layers) * (5 * plain.heads + 1) + 2
             del ours["bias", None, None, ""]
-            assert ours == pytest.approx(dict.fromkeys(ours, 0) | expected, abs=2e-4)
+            assert expected.keys() <= ours.keys()
+            assert [*ours.values()] == pytest.approx([expected.get(n, 0) for n in ours], abs=2e-4)
 
 
 def patcher(plain, run, rows):
