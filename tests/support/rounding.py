@@ -40,7 +40,8 @@ def nearly_greedy(plain, case, longest):
         if len(written) == longest or plain.tokenizer.eos_token_id in written:
             text = plain.tokenizer.decode(written, skip_special_tokens=True)
             return {text.lstrip().split("\n")[0].split("\r")[0].strip()}
-        logits = plain.model(torch.tensor([plain.prompt(case) + written])).logits[0, -1]
+        ids = plain.encode(case)["input_ids"] + written  # A response begins before its lead.
+        logits = plain.model(torch.tensor([ids])).logits[0, -1]
         rivals = (logits > logits.max() - TIE).nonzero()[:, 0].tolist()
         return {text for token in rivals for text in texts([*written, token])}
 
