@@ -465,7 +465,7 @@ def draw(step: ks.Step, found: Found, **panels: list[pd.DataFrame]) -> None:
 
 
 def circuit_finding(circuit: str, top: dict, curves: pd.DataFrame, gaps: pd.DataFrame) -> list[str]:
-    wording = f"{DONORS[circuit]} has a margin that is {{changes}} {{by}}. That is the gap"
+    wording = f"{DONORS[circuit]} has a margin that is {{changes}} {{by}} (the gap)"
     verbs = ("higher", "lower") if TOWARDS_DONOR[circuit] > 0 else ("lower", "higher")
     said = ks.findings.change(gaps[gaps.circuit == circuit], wording, "logits", verbs)
     curve = curves[(curves.circuit == circuit) & (curves["size"] <= NAMED)]

@@ -257,7 +257,7 @@ class Step:
         keys = {case.key for case in found}
         self.leave_out([case for case in fakes if case.key not in keys], conflicts.NO_CONFLICT)
         self.leave_out(filter(conflicts.names_answer, found), conflicts.NAMES_ANSWER)
-        usable = [case for case in found if not conflicts.names_answer(case)]
+        usable = [conflicts.for_margin(case) for case in found if not conflicts.names_answer(case)]
         if not usable and not self.options.dry_run:
             raise NothingToDo(
                 f"The command takes {len(fakes)} fake cases, and none is a conflict: one whose "

@@ -253,6 +253,16 @@ def test_an_answer_in_the_subject_could_be_a_copy(subject, answer, expected):
     assert ks.conflicts.names_answer(case) == expected
 
 
+@pytest.mark.parametrize(
+    "response, kept",
+    [("It is Oslo", True), ("It is Rome", True), ("It is Bern", False), ("Oslo", False)],
+)
+def test_the_margin_follows_only_words_that_lead_to_one_of_its_answers(response, kept):
+    case = ks.Case("1", "d", "fake", "Where?", ["Rome"], planted="Oslo", lead="It is ")
+    case.response = response
+    assert ks.conflicts.for_margin(case).lead == ("It is " if kept else "")
+
+
 def test_the_margin_is_at_the_first_token_that_differs():
     case = ks.Tokens(("1", "fake", ""), [1])
     case.answers = {"planted": [5, 6, 7], "internal": [5, 8], "target": [5]}

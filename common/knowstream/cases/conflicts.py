@@ -39,6 +39,15 @@ def names_answer(conflict: Case) -> bool:
     return is_in_subject or contains(conflict.question, [remembered])
 
 
+def for_margin(conflict: Case) -> Case:
+    """The conflict keeps its lead only if its response goes on from there with one of the two
+    answers. Words that lead to a third answer would suit neither."""
+    rest = (conflict.response or "").removeprefix(conflict.lead).lstrip()
+    leads_there = starts_with(rest, [conflict.planted or "", *conflict.answers])
+    is_said = (conflict.response or "").startswith(conflict.lead)
+    return conflict if is_said and leads_there else replace(conflict, lead="")
+
+
 def attribute(fact: Case) -> str:
     return next(
         answer for answer in fact.answers if starts_with(fact.internal_answer or "", [answer])
