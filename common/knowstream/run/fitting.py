@@ -8,7 +8,6 @@ used only for the very data from which they were measured.
 from __future__ import annotations
 
 import copy
-import json
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -91,7 +90,7 @@ class FitStep(Measurement):
         fit, runner, (name,) = self.fit, self.engine.runner, self.experiments
         assert self.make_rows is not None
         task = replace(task, in_portions=False)
-        keys = json.dumps([[case.key for case in draw] for draw in fit.draws])
+        asked = digest([[(c.key, c.prompt, c.answers) for c, _ in some] for some in steps.values()])
         return replace(
             task,
             measure=FitSteps(self.variants, self.make_rows, fit.optimiser, fit.columns, name),
@@ -99,6 +98,6 @@ class FitStep(Measurement):
             cost=lambda step, _: runner.work_of(task, steps[step]),
             handed=lambda step: sum(task.handed(case) for case, _ in steps[step]),
             batches_of=lambda step: runner.batches(task, in_order(steps[step], task)),
-            code=fingerprint(task.code, fit.optimiser, keys),
+            code=fingerprint(task.code, name, fit.optimiser, asked),
             slowly=task.slowly and self.task_of_steps(task.slowly, steps),
         )
