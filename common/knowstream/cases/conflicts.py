@@ -8,7 +8,7 @@ from knowstream.cases import metrics
 from knowstream.cases.case import Case
 from knowstream.cases.text import contains, starts_with, words
 
-NO_CONFLICT = "the model does not know its answer, or the passage plants none"
+NO_CONFLICT = "the model does not know its answer, or none is `planted`"
 NAMES_ANSWER = "its subject or its question contains the remembered answer"
 
 
