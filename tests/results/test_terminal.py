@@ -89,7 +89,7 @@ CHANGES = {
     ),
     "heads": (
         lambda *e: finding(
-            "heads", pd.DataFrame(), summary(*e, cut=["top", "top - random"]), "knockout"
+            "heads", pd.DataFrame(), summary(*e, cut=["top", "top - random"]), "", "log p(target)"
         ),
         "cutting the top heads together lowers log p(target) by 0.5 nats",
         "raises log p(target) by 0.5 nats",
@@ -160,7 +160,7 @@ def test_a_peak_is_named_and_called_unclear_if_another_is_close():
     assert "Its interval overlaps the one in stage 1 early" in flows(0.01)
     assert "clear" not in flows(0.01) and "different questions" not in flows(0.5)
     heads = summary(0.5, layer=[0, 7], head=[0, 2])
-    assert "in head 2 of layer 7: 0.5 [" in finding("heads", heads, pd.DataFrame(), "flow")
+    assert "in head 2 of layer 7: 0.5 [" in finding("heads", heads, pd.DataFrame(), "flow", "")
     saliency = summary(0.5, edge=["key>context", "key>answer_prompt"], **STAGE)
     assert "for key>answer_prompt in stage 2 late: 0.5" in finding("saliency", saliency, "gradient")
 
@@ -192,9 +192,11 @@ def test_a_lens_without_a_contest_speaks_of_the_stream():
 
 def test_the_top_heads_are_listed_by_their_means():
     rows = planted(0, layer=[0, 1], head=[0, 1])
-    rows["value"] += [4, 2, 3, 1] * 24
-    shown = script("heads").strongest(ks.stats.summarise(rows, ["layer", "head"]), ["condition"])
-    assert shown[["layer", "head"]].to_numpy().tolist() == [[0, 0], [1, 0], [0, 1], [1, 1]]
+    rows["value"] += [4, -1, 3, -2] * 24
+    means = ks.stats.summarise(rows, ["layer", "head"])
+    for sign, expected in ((1, [[0, 0], [1, 0]]), (-1, [[1, 1], [0, 1]])):
+        shown = script("heads").strongest(means, ["condition"], sign)
+        assert shown[["layer", "head"]].to_numpy().tolist() == expected
 
 
 def test_the_lens_says_since_which_layer_an_answer_is_ahead():
