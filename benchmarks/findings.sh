@@ -4,12 +4,12 @@
 #     benchmarks/findings.sh DATA [PART...]
 #
 # DATA is the folder with the files that the page lists. PARTS names the parts; by default all of
-# them run. Those from `controls` to `heads`, and the dials, need the runs of the parts before them.
+# them run. Those from `controls` to `heads`, and `dial`, need the runs of the parts before them.
 # The work goes on in the background, and the same command resumes it.
 # RUNS names the folder for the runs and the log. With FOREGROUND=1 the script waits.
 set -euo pipefail
 PARTS=(facts questions controls facts_360m questions_360m facts_1700m questions_1700m instruct
-    comparisons heads passages rome ortu circuit circuit_gpt2 dial dial_gpt2)
+    comparisons heads passages rome ortu circuit circuit_gpt2 dial)
 S=HuggingFaceTB/SmolLM2
 GPT2=openai-community/gpt2
 
@@ -235,27 +235,14 @@ circuit_gpt2() {
     keep "$run-other" gpt2_other circuit_curve.csv
 }
 
-# The gates and the circuit's dial beside their peers, and then on Ortu et al.'s facts:
-# peers RUN MARK [OPTION...]
-peers() {
-    knowstream peers --run "$1" --text "$TEXT" "${@:3}"
-    knowstream peers --run "$1-other" --chosen-in "$1" --text "$TEXT"
-    keep "$1" "$2" peers_report.csv
-    keep "$1-other" "$2" peers_transfer.csv
-}
-
 dial() {
     local run=$RUNS/dial-135m
     knowstream gates --run "$run" --find-share 0.6
-    peers "$run" 135m
-    keep "$run" 135m figures/peers_facts.png
+    knowstream peers --run "$run" --text "$TEXT"
+    knowstream peers --run "$run-other" --chosen-in "$run" --text "$TEXT"
+    keep "$run" 135m peers_report.csv figures/peers_facts.png
+    keep "$run-other" 135m peers_transfer.csv
     cp "$run"/dial_gates_*.json "$FIGURES"
-}
-
-dial_gpt2() {
-    local run=$RUNS/dial-gpt2
-    knowstream gates --run "$run" --cases-per-step 8
-    peers "$run" gpt2 --strength 0.5,1
 }
 
 fail() {
