@@ -4,10 +4,12 @@ Reads a log of prompts and responses, or any run's cases. For each sentence r of
 each sentence or passage s of the documents, in nats:
 
     effect(s, r) = log p(r) - log p(r, with s hidden from all that follows the documents)
+    alone(s, r)  = log p(r, with all documents hidden but s) - log p(r, with all of them hidden)
 
-Then it scores every word with the documents and without them. That gives each sentence a verdict:
-`passage` if the documents support it, `memory` if the model would say it anyway, `both` or
-`neither`. It does not check that a sentence is true, or that copied words keep their meaning.
+Their mean ranks the sources. Then it scores every word with the documents and without them. That
+gives each sentence a verdict: `passage` if the documents support it, `memory` if the model would
+say it anyway, `both` or `neither`. A sentence that follows a source but has another number, name or
+word, or differs by a negation, is not supported. It does not check that a sentence is true.
 docs/sources.md says how well this works.
 
     python analyses/09_sources.py --run runs/log --cases log.jsonl \\
@@ -21,8 +23,10 @@ common/knowstream copied beside it. docs/api.md explains each name that it takes
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import numpy as np
@@ -33,14 +37,22 @@ import knowstream as ks
 WITH_PASSAGE = ("gold", "fake", "hard", "hard_minus", "random")
 SENTENCE = [*ks.KEY_COLUMNS, "sentence"]
 VERDICTS = ["neither", "passage", "memory", "both"]
-BEST = ["source", "passage", "source_text", "effect"]
+BEST = ["source", "passage", "source_text", "effect", "score"]
 SUPPORT = [*SENTENCE, "start", "end", "text", "verdict", "unsupported", "unsupported_words"]
-SUPPORT += ["unsupported_spans", *BEST, "logp_with", "logp_without", "author", "read_by"]
-NO_CLAIM = re.compile(r"(?i)\[\d[\d, -]*\]|\byes\b")  # a citation, or a word that no document holds
+SUPPORT += ["unsupported_spans", "changes", *BEST, "file", "page", "sufficient"]
+SUPPORT += ["logp_with", "logp_without", "author", "read_by"]
 # These were chosen on half 0 of the questions; docs/sources.md reports on the other half.
 RAISED = 3.0  # nats by which the documents must raise a word that they do not hold
 KNOWN = 0.1  # nats by which remembered words may trail the model's first choices, together
 SUPPORTED = 0.5  # the share of a sentence that the documents must support
+CHANGED = 5.0  # what a change adds to `unsupported`
+SUFFICES = 0.8  # the share of all documents' effect that a passage must have alone
+CLOSE = 0.5  # a sentence follows a source if they share this much of the shorter one's words
+NEGATION = re.compile(r"(?i)\b(\w+n['\u2019]t|cannot|not(?! only)|never|no(?![,.!:])|without)\b")
+AFFIRMED = {"can't": "can", "cannot": "can", "won't": "will", "without": "with"}
+IGNORED = {"", "a", "an", "the", "do", "does", "did", "yes", "no", "not", "never"}
+NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve"
+DIGITS = {word: str(number) for number, word in enumerate(NUMBERS.split())}
 
 
 def hiding(case: ks.Tokens, response: ks.Response, hidden: list[int], **more: Any) -> ks.Variant:
@@ -52,6 +64,11 @@ def hiding(case: ks.Tokens, response: ks.Response, hidden: list[int], **more: An
     rest = range(min(after, len(case.prompt) - 1), len(case.prompt) + len(response.ids) - 1)
     edges = [p for p in hidden if p], sorted({*rest} - {*hidden} | {len(case.prompt) - 1})
     return ks.Variant(case, edges=edges, positions=rest[:1], answer=response.ids, **more)
+
+
+def others(case: ks.Tokens, kept: ks.Piece | None = None) -> tuple[int, ...]:
+    """The tokens of the documents, without those of one source."""
+    return tuple(sorted({*case.positions("context")} - {*(kept.tokens if kept else [])}))
 
 
 def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
@@ -68,8 +85,11 @@ def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> lis
     if not (sources := ks.sources(case)):
         raise ks.Skip("the prompt has no documents")
     if experiment.table == "sources":
-        sets = dict.fromkeys(tuple(s.tokens) for s in sources + ks.sources(case, "passage"))
-        return [hiding(case, response, [*s], windows=everywhere, source=s) for s in [(), *sets]]
+        sets: list[tuple[int, ...]] = [(), others(case)]
+        for source in sources + ks.sources(case, "passage"):
+            sets += [tuple(source.tokens), others(case, source)]
+        distinct = dict.fromkeys(sets)
+        return [hiding(case, response, [*s], windows=everywhere, source=s) for s in distinct]
     chosen = experiment.chosen.get(case.key, [])
     if experiment.table == "sources_removed":
         numbers = sorted({row["source"] for row in chosen})
@@ -105,7 +125,7 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
     response, first = ks.Response(case), measured[0]
 
     def logp(result: list[list[float]], piece: ks.Piece, of_best: bool = False) -> float:
-        return sum(result[token][of_best] for token in piece.tokens)
+        return sum(result[token][of_best] for token in piece.tokens if token not in response.markup)
 
     def effects(changed: ks.Variant) -> list[dict]:
         pairs = [[logp(v.results[0], s) for v in (first, changed)] for s in response.sentences]
@@ -128,13 +148,21 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
             for unit, n, piece in pieces
         ]
     if experiment.table == "sources":
-        by_tokens = {variant.source: variant for variant in measured}
+        by_hidden = {variant.source: variant.results[0] for variant in measured}
+
+        def about(source: ks.Piece, sentence: ks.Piece) -> dict[str, float]:
+            hidden = (), tuple(source.tokens), others(case, source), others(case)
+            whole, without, alone, nothing = (logp(by_hidden[h], sentence) for h in hidden)
+            both = {"effect": whole - without, "alone": alone - nothing}
+            score = (both["effect"] + both["alone"]) / 2
+            return {"logp": whole, **both, "score": score, "effect_of_all": whole - nothing}
+
         return [
             {"level": level, "source": n, "passage": s.part_of, "start": s.start, "end": s.end}
-            | {"source_text": s.text, **effect}
+            | {"source_text": s.text, "sentence": number, **about(s, sentence)}
             for level in ("sentence", "passage")
             for n, s in enumerate(ks.sources(case, level))
-            for effect in effects(by_tokens[tuple(s.tokens)])
+            for number, sentence in enumerate(response.sentences)
         ]
     if experiment.table == "sources_removed":
         return [{"source": v.source} | effect for v in measured[1:] for effect in effects(v)]
@@ -147,8 +175,9 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
 
 
 def strongest(table: pd.DataFrame, count: int) -> pd.DataFrame:
-    """For each sentence of each response, the rows with the largest effects."""
-    return table.sort_values("effect", ascending=False, kind="stable").groupby(SENTENCE).head(count)
+    """For each sentence of each response, the rows with the largest scores or effects."""
+    measure = "score" if "score" in table else "effect"
+    return table.sort_values(measure, ascending=False, kind="stable").groupby(SENTENCE).head(count)
 
 
 def measure_strongest(
@@ -164,17 +193,142 @@ def measure_strongest(
     step.measure([experiment], variants, trace, rows, whole=True, **columns)
 
 
+def stem(word: str) -> str:
+    """A word without its English ending, so that "refunded" is a copy of "refunds"."""
+    return DIGITS.get(word) or re.sub(r"(?<=[a-z]{3})(ing|ed|es|ly|e|s)$", "", word)
+
+
 def stems(text: str) -> set[str]:
-    """The words without their English endings, so that "refunded" is a copy of "refunds"."""
-    return {
-        re.sub(r"(?<=\w{3})(ing|ed|es|ly|e|s)$", "", w) for w in re.findall(r"\w+", text.lower())
-    }
+    mended = re.sub(r"-\n", "", text)  # a PDF breaks words at the end of a line
+    return {stem(word.text) for word in (*ks.words(text), *ks.words(mended))}
+
+
+class Term(NamedTuple):
+    """A word, as it is compared with a source's. A sentence's two borders are terms too."""
+
+    stem: str
+    kind: str = ""  # "number", "name" or "word"; empty for a border and for a word such as "of"
+    start: int = 0
+    end: int = 0
+    negated_at: int | None = None  # where a "not" stands between the last content word and this one
+
+
+class Sentence:
+    """A sentence's terms. Each of its `places` is a whole name, or another content word."""
+
+    def __init__(self, text: str, passage: int | None = None) -> None:
+        self.text, self.passage = text, passage
+        self.terms = [Term("^"), *terms_of(text), Term("$")]
+        self.content = {term.stem for term in self.terms if term.kind}
+        self.places: list[Place] = []
+        for at, term in enumerate(self.terms):
+            before = self.terms[at - 1]
+            if term.kind == before.kind == "name" and term.start == before.end + 1:
+                self.places[-1] = Place(self, self.places[-1].first, at)
+            elif term.kind:
+                self.places.append(Place(self, at, at))
+
+
+class Place:
+    def __init__(self, sentence: Sentence, first: int, last: int) -> None:
+        terms = sentence.terms[first : last + 1]
+        self.sentence, self.first = sentence, first
+        self.before, self.after = sentence.terms[:first][::-1], sentence.terms[last + 1 :]
+        self.stems = {term.stem for term in terms}
+        self.kind, self.is_negated = terms[0].kind, terms[0].negated_at is not None
+        self.start = terms[0].start if terms[0].negated_at is None else terms[0].negated_at
+        self.end = terms[-1].end
+        is_opening = first == last and not re.search(r"\w", sentence.text[: terms[0].start])
+        self.may_be_word = self.kind == "word" or (self.kind == "name" and is_opening)
+
+
+def terms_of(text: str) -> Iterator[Term]:
+    negations = {match.start(): match for match in NEGATION.finditer(text)}
+    negated_at, done = None, 0
+    for word in ks.words(text):
+        if word.start < done:
+            continue  # the rest of a word such as "isn't"
+        if negation := negations.get(word.start):
+            written = negation[0].lower().replace("\u2019", "'")
+            verb = AFFIRMED.get(written, written.removesuffix("n't"))
+            if verb not in IGNORED:
+                yield Term(stem(verb))
+            negated_at, done = negation.span()
+        elif word.text in IGNORED or not re.search(r"\w", word.text):
+            continue
+        elif not ks.is_content(word):
+            yield Term(stem(word.text))
+        else:
+            kind = "name" if text[word.start].isupper() else "word"
+            kind = "number" if re.search(r"\d", stem(word.text)) else kind
+            yield Term(stem(word.text), kind, word.start, word.end, negated_at)
+            negated_at = None
+
+
+def alike(ours: list[Term], theirs: list[Term]) -> list[Term]:
+    """The terms with which two lists begin alike."""
+    pairs = zip(ours, theirs, strict=False)
+    return [term for term, _ in takewhile(lambda pair: pair[0].stem == pair[1].stem, pairs)]
+
+
+def compare(ours: Place, theirs: Place, is_copy: bool) -> tuple[int, str] | None:
+    """How many terms stand alike around two places, and how the places differ: by a "negation", a
+    "number", a "name" or a "word", or "" if not at all. None if they have too little in common.
+    `is_copy` says that the rest of our sentence has no new word."""
+    before, after = alike(ours.before, theirs.before), alike(ours.after, theirs.after)
+    fit = len(before) + len(after)
+    is_same = ours.stems <= theirs.stems or theirs.stems <= ours.stems
+    if is_same and ours.is_negated == theirs.is_negated:
+        return fit, ""
+    is_anchored = any(term.kind for term in before + after) or (is_copy and before and after)
+    if fit < 2 or not is_anchored:
+        return None
+    if is_same:
+        return (fit, "negation") if before else None
+    if ours.may_be_word or theirs.may_be_word:  # any paraphrase has other words, so ask for more
+        is_swapped = before and after and fit >= 3 and is_copy
+        is_alike = ours.kind == theirs.kind or (ours.may_be_word and theirs.may_be_word)
+        return (fit, "word") if is_swapped and is_alike else None
+    # In a shortened sentence, a later name or number of the source can take an earlier one's place.
+    is_moved = ours.stems <= theirs.sentence.content and theirs.stems - ours.sentence.content
+    is_framed = all(any(t.kind or t.stem in "^$" for t in side) for side in (before, after))
+    return (fit, ours.kind) if ours.kind == theirs.kind and (is_framed or not is_moved) else None
+
+
+def changes_in(sentence: Sentence, sources: list[Sentence]) -> list[dict[str, Any]]:
+    """Where a sentence follows a source closely, but says something else. Each of its places is
+    compared with that place of the sources which has most of the same words around it."""
+    shared = {source: len(sentence.content & source.content) for source in sources}
+    related = [source for source in sources if shared[source] >= 2]
+    followed = [
+        source
+        for source in related
+        if shared[source] >= CLOSE * min(len(sentence.content), len(source.content))
+    ]
+    new = sentence.content.difference(*(source.content for source in followed))
+    changes = []
+    for ours in sentence.places:
+        candidates = []
+        for theirs in (place for source in related for place in source.places):
+            fit, kind = compare(ours, theirs, is_copy=new <= ours.stems) or (0, None)
+            if kind == "" or (kind and theirs.sentence in followed):
+                candidates.append((fit, kind, theirs))
+        if not candidates:
+            continue
+        _, kind, theirs = max(candidates, key=lambda found: (found[0], found[1] == ""))
+        if kind:
+            source = theirs.sentence
+            change = {"kind": kind, "start": ours.start, "end": ours.end}
+            change["said"] = " ".join(sentence.text[ours.start : ours.end].split())
+            change["source_says"] = source.text[theirs.start : theirs.end]
+            change["source_text"] = source.text
+            changes.append(change | {"source": sources.index(source), "passage": source.passage})
+    return changes
 
 
 def judge_words(words: pd.DataFrame, case: ks.Case) -> pd.DataFrame:
     """Adds what is known of each word of one response. A name or a number has to match exactly."""
-    aside = {at for m in NO_CLAIM.finditer(case.response or "") for at in range(*m.span())}
-    words = words[~words.start.isin(aside)]
+    words = words[words.text.str.lower() != "yes"]  # which no document has to hold
     is_name = np.array([word != word.lower() or not word.isalpha() for word in words.text], bool)
 
     def stands_in(text: str) -> np.ndarray:
@@ -216,50 +370,102 @@ def judge_sentence(words: pd.DataFrame) -> dict[str, Any]:
     }
 
 
-def judged(rows: pd.DataFrame, case: ks.Case, reader: str) -> list[dict]:
+def with_changes(verdict: dict[str, Any], changes: list[dict], response: str) -> dict[str, Any]:
+    """A changed sentence does not rest on the documents, however much of it is copied."""
+    if not changes:
+        return verdict | {"changes": []}
+    spans = [[change["start"], change["end"]] for change in changes]
+    for start, end in verdict["unsupported_spans"]:
+        if not any(a < end and start < b for a, b in spans):
+            spans.append([start, end])
+    return {
+        "verdict": "memory" if verdict["verdict"] in ("memory", "both") else "neither",
+        "unsupported": verdict["unsupported"] + CHANGED,
+        "unsupported_words": [response[start:end] for start, end in sorted(spans)],
+        "unsupported_spans": sorted(spans),
+        "changes": changes,
+    }
+
+
+def sources_of(case: ks.Case) -> list[Sentence]:
+    """The documents' sentences, in the order of `ks.sources`."""
+    sources = []
+    for number, (start, end) in enumerate(case.spans.get("context", [])):
+        passage = case.prompt[start:end]
+        sources += [Sentence(passage[a:b], number) for a, b in ks.sentences(passage)]
+    return sources
+
+
+def judged(rows: pd.DataFrame, case: ks.Case, reader: str) -> Iterator[dict]:
     """A row for each sentence of one response."""
     words = judge_words(rows[rows.unit == "word"], case)
     is_given = case.served.get("response") is not None
     author = str(case.columns.get("model", "unknown")) if is_given else reader
-    return [
-        {**sentence, "author": author, "read_by": reader}
-        | judge_sentence(words[words.sentence == sentence["sentence"]])
-        for sentence in rows[rows.unit == "sentence"].to_dict("records")
-    ]
+    response, sources = case.response or "", sources_of(case)
+    claims = ks.claims_only(response)
+    for sentence in rows[rows.unit == "sentence"].to_dict("records"):
+        start = sentence["start"]
+        changes = changes_in(Sentence(claims[start : sentence["end"]]), sources)
+        changes = [c | {"start": start + c["start"], "end": start + c["end"]} for c in changes]
+        verdict = judge_sentence(words[words.sentence == sentence["sentence"]])
+        names = {"author": author, "read_by": reader}
+        yield sentence | names | with_changes(verdict, changes, response)
 
 
-def best_sources(step: ks.Step, cases: list[ks.Case]) -> pd.DataFrame:
-    """Each sentence's strongest source. Where the best few were removed, that decides."""
-    effects = step.gathered("sources", cases).reindex(columns=[*SENTENCE, "level", *BEST])
-    effects = effects[(effects.level == "sentence") & (effects.effect > 0)]
-    best = strongest(effects, 1)
-    if len(removed := step.gathered("sources_removed", cases)):
-        removed = removed.drop_duplicates([*SENTENCE, "source"])[[*SENTENCE, "source", "effect"]]
-        refined = strongest(effects.drop(columns="effect").merge(removed), 1)
-        best = pd.concat([refined, best]).drop_duplicates(SENTENCE)
-    return best.loc[best.effect > 0, [*SENTENCE, *BEST]].astype({"source_text": object})
+def chosen_sources(row: dict, sources: pd.DataFrame, removed: pd.DataFrame) -> dict[str, Any]:
+    """A sentence's best source, and one from each passage that would suffice alone. Where the best
+    few were removed, that decides. A changed sentence's source is the one that it differs from."""
+    ranked = sources[sources.level == "sentence"].sort_values("score", ascending=False)
+    if row["changes"]:
+        measured = ranked[ranked.source == row["changes"][0]["source"]].to_dict("records")
+        return next(iter(measured), row["changes"][0])
+    ranked = ranked[ranked.score > 0]
+    if row["verdict"] not in ("passage", "both") or ranked.empty:
+        return {}
+    passages = sources[(sources.level == "passage") & (sources.effect_of_all > RAISED)]
+    enough = passages.passage[passages.alone >= SUFFICES * passages.effect_of_all]
+    sufficient = ranked[ranked.passage.isin(enough)].drop_duplicates("passage").source.tolist()
+    refined = ranked.drop(columns="effect").merge(removed[["source", "effect"]])
+    if (refined.effect > 0).any():
+        ranked = refined.sort_values("effect", ascending=False, kind="stable")
+    return ranked.iloc[0].to_dict() | {"sufficient": sufficient}
 
 
 def support_of(step: ks.Step, cases: list[ks.Case]) -> pd.DataFrame:
-    by_key, reader = {case.key: case for case in cases}, step.run.model
-    responses = step.gathered("response_logp", cases).groupby(ks.KEY_COLUMNS)
-    support = pd.DataFrame(row for k, rows in responses for row in judged(rows, by_key[k], reader))
-    best = best_sources(step, cases).astype(support[SENTENCE].dtypes.to_dict())
-    best = best.merge(support.loc[support.verdict.isin(["passage", "both"]), SENTENCE])
-    support = support.merge(best, how="left").fillna({"source_text": ""})
-    types = {"source": "Int64", "passage": "Int64", "effect": float, "source_text": str}
-    return support.astype(types)[SUPPORT]
+    by_key = {case.key: case for case in cases}
+    columns = [*SENTENCE, "level", *BEST, "alone", "effect_of_all"]
+    sources = step.gathered("sources", cases).reindex(columns=columns)
+    removed = step.gathered("sources_removed", cases).reindex(columns=columns)
+    sources_at, removed_at = sources.groupby(SENTENCE).indices, removed.groupby(SENTENCE).indices
+    support = []
+    for key, words in step.gathered("response_logp", cases).groupby(ks.KEY_COLUMNS):
+        origins = by_key[key].served.get("origins")
+        for row in judged(words, by_key[key], step.run.model):
+            at = (*key, row["sentence"])
+            of_row = sources.iloc[sources_at.get(at, [])], removed.iloc[removed_at.get(at, [])]
+            best = chosen_sources(row, *of_row)
+            row |= {name: best[name] for name in BEST if name in best}
+            row |= origins[best["passage"]] if origins and best else {}
+            support.append(row | {"sufficient": best.get("sufficient", [])})
+    texts = ["source_text", "file", "page"]
+    table = pd.DataFrame(support, columns=SUPPORT).astype(dict.fromkeys(texts, object))
+    types = {"source": "Int64", "passage": "Int64", "effect": float, "score": float}
+    return table.fillna(dict.fromkeys(texts, "")).astype(types | dict.fromkeys(texts, str))
 
 
 def finding(summary: pd.DataFrame) -> list[str]:
     if summary.empty:
-        return ["No verdict is measured. The table `sources` has each source's effect, in nats."]
+        return ["No verdict is measured. The table `sources` has each source's score, in nats."]
     wording = (
         "as this model reads them, the average response has {passage} of its sentences resting on "
         "the passages alone, {memory} on memory alone, {both} on both and {neither} on neither. "
         "These are means of each response's shares, so a short one weighs as much as a long one"
     )
     return ks.findings.shares(summary, "measure", wording)
+
+
+def in_words(changes: list[dict]) -> str:
+    return "; ".join(f'"{change["said"]}" for "{change["source_says"]}"' for change in changes)
 
 
 def summarise(step: ks.Step, support: pd.DataFrame) -> dict[str, pd.DataFrame]:
@@ -277,17 +483,26 @@ def summarise(step: ks.Step, support: pd.DataFrame) -> dict[str, pd.DataFrame]:
     step.conclude(finding, summary)
     shown = support[["id", "variant", "sentence", "verdict", "unsupported", "text", "source_text"]]
     shown = shown.assign(unsupported_words=support.unsupported_words.map(", ".join))
+    shown = shown.assign(
+        changes=support.changes.map(in_words), file=support.file, page=support.page
+    )
+    shown = shown.assign(sufficient_sources=support.sufficient.map(len))
     step.summary("support_sentences", shown, "Each sentence, its verdict and its best source.")
-    short = {name: shown[name].str.slice(0, 40) for name in shown.columns[-3:]}
-    first = "The first sentences (unsupported: doubtful words, a name or number counting twice)"
-    first += f"\nsupport{step.suffix}.parquet has them all."
+    doubtful = shown.assign(is_changed=shown.changes != "")
+    doubtful = doubtful.sort_values(["is_changed", "unsupported"], ascending=False, kind="stable")
+    short = {
+        name: doubtful[name].str.slice(0, 50) for name in ("text", "unsupported_words", "changes")
+    }
+    doubtful = doubtful[["id", "variant", "sentence", "verdict", "unsupported"]].assign(**short)
+    first = "The most doubtful sentences (unsupported: about how many words lack support)"
+    first += f"\nsupport_sentences{step.suffix}.csv has all sentences, with their sources."
     return {
         title: ks.stats.brief(summary, ["condition"], "measure"),
-        first: shown.assign(**short).head(8).round(1),
+        first: doubtful.head(8).round(1),
     }
 
 
-@ks.script("sources", __doc__)
+@ks.script("sources", __doc__, reads_log=True)
 @click.option(
     "--only",
     type=click.Choice(["sources", "verdicts"]),
@@ -314,10 +529,7 @@ def main(step: ks.Step, only: str | None, remove: int | None, heads: int | None)
     experiments += [ks.Experiment("response_logp", cases, twin="closed_book")] * (only != "sources")
     step.measure(experiments, variants, trace, rows, unchanged=False)
     if count := sum(case.served.get("response") is None for case in cases):
-        ks.warn(
-            f"{count} cases came with no `response`, so the model's answers are explained. If a "
-            "column of your file holds the served ones, name it, as in --columns response=answer."
-        )
+        ks.warn(f"{count} cases came with no `response`, so the model's own answers are explained.")
     if remove:
         measure_strongest(step, "sources_removed", cases, "sources", remove, unchanged=False)
     if heads:

@@ -42,9 +42,13 @@ MEASURES = ["top 1", "top 3", "correlation"]
 class Sentences(BaseContextPartitioner):
     """09's sentences. Each is removed with the white space before it."""
 
-    def __init__(self, context: str) -> None:
-        super().__init__(context)
-        self.ranges = sentences(context)
+    def __init__(self, passages: list[str]) -> None:
+        super().__init__("\n\n".join(passages))
+        self.ranges = []
+        start = 0
+        for passage in passages:
+            self.ranges += [(start + a, start + b) for a, b in sentences(passage)]
+            start += len(passage) + 2
 
     @property
     def num_sources(self) -> int:
@@ -73,7 +77,7 @@ def passages_of(question: Question, count: int) -> list[str]:
 class Prompt:
     def __init__(self, model: Any, tokenizer: Any, question: str, passages: list[str]) -> None:
         self.model, self.tokenizer, self.question = model, tokenizer, question
-        self.sentences = Sentences("\n\n".join(passages))
+        self.sentences = Sentences(passages)
 
     def messages(self, mask: Any = None) -> list[dict[str, str]]:
         context = self.sentences.get_context(mask)
@@ -177,7 +181,7 @@ def main(
     started = time.process_time()
     effects = ks.analyse("sources", lent, served, only="sources", max_new_tokens=1)
     seconds = (time.process_time() - started) / len(served)
-    ours = effects[effects.level == "sentence"].groupby(["id", "source"]).effect.sum()
+    ours = effects[effects.level == "sentence"].groupby(["id", "source"]).score.sum()
     rows = []
     for case, (dataset, prompt, kept) in prompts.items():
         names = {"dataset": dataset, "id": case, "sources": prompt.sentences.num_sources}

@@ -15,7 +15,9 @@ from knowstream import (
 )
 from knowstream.cases import conflicts, metrics
 from knowstream.cases.case import KEY_COLUMNS, Case, Context
-from knowstream.cases.text import contains, stated
+from knowstream.cases.keys import is_content
+from knowstream.cases.sentences import claims_only, sentences
+from knowstream.cases.text import contains, stated, words
 from knowstream.errors import NothingToDo, UserError, warn
 from knowstream.files.chunks import Chunks
 from knowstream.hashing import digest
@@ -46,9 +48,10 @@ __all__ = [
     "FEW_QUESTIONS", "KEY_COLUMNS", "Batch", "Candidates", "Case", "Chunks", "Context",
     "Experiment", "Model", "Neurons", "NothingToDo", "Piece", "Prompts", "Recipe", "Response",
     "Results", "Skip", "Step", "Tokens", "UserError", "Variant", "__version__", "about", "analyse",
-    "charts", "conflicts", "contains", "contrast", "dial_applied", "digest", "findings", "flags",
-    "half_of", "hashes_of", "instructed", "measure", "metrics", "ratios", "reading", "script",
-    "share_of", "show", "sources", "stages", "stated", "stats", "warn", "without",
+    "charts", "claims_only", "conflicts", "contains", "contrast", "dial_applied", "digest",
+    "findings", "flags", "half_of", "hashes_of", "instructed", "is_content", "measure", "metrics",
+    "ratios", "reading", "script", "sentences", "share_of", "show", "sources", "stages", "stated",
+    "stats", "warn", "without", "words",
 ]
 # fmt: on
 

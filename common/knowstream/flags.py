@@ -127,7 +127,11 @@ SHARED = [
         help=f"Compute only some of {','.join(CONDITIONS)}, or of your own.",
     ),
     option("--overwrite", is_flag=True, help="Compute again and replace what is there."),
-    option("--columns", help="Your input's names for fields, such as question=q,answers=gold."),
+    option(
+        "--columns",
+        help="Your input's names for fields, such as question=q,answers=gold. With "
+        "response=none, no column is read as the response.",
+    ),
     option(
         "--encoding",
         metavar="NAME",

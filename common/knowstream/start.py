@@ -77,8 +77,11 @@ def calling(is_dry: bool) -> Iterator[Caller]:
         dry_run.show(caller.estimates, caller.unusable, is_shard)
 
 
-def script(name: str, doc: str | None, analysis: bool = True) -> Callable[[Any], click.Command]:
-    """Make `main(step, **its own options)` a command with the shared options."""
+def script(
+    name: str, doc: str | None, analysis: bool = True, reads_log: bool = False
+) -> Callable[[Any], click.Command]:
+    """Make `main(step, **its own options)` a command with the shared options. With `reads_log`, it
+    stops at a --cases file whose documents or responses are not found."""
 
     def decorate(main: Any) -> click.Command:
         function = inspect.unwrap(main)
@@ -95,7 +98,8 @@ def script(name: str, doc: str | None, analysis: bool = True) -> Callable[[Any],
             shared = {option: given.pop(option) for option in sorted(names)}
             script_text.begin_command(file, text)
             with declaring(shared.get("encoding")), calling(shared["dry_run"]) as caller:
-                step = Step(name, Options(**shared, caller=caller), given, function)
+                settings = Options(**shared, reads_log=reads_log, caller=caller)
+                step = Step(name, settings, given, function)
                 caller.step = step
                 if analysis and step.options.untrained:
                     step.turn_to_untrained()

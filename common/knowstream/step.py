@@ -53,7 +53,7 @@ from knowstream.run.stored_rows import StoredRows
 from knowstream.run.unfinished import in_lines
 
 SPANS = ("context", "key", "query", "answer_prompt", "subject", "context_subject", "body", "last")
-UNRECORDED = ("run", "remote", "host", "dry_run", "untrained", "redraw", "caller")
+UNRECORDED = ("run", "remote", "host", "dry_run", "untrained", "redraw", "reads_log", "caller")
 REDRAWN = "Everything asked for was measured already; the summaries are made again."
 
 

@@ -370,10 +370,15 @@ def test_a_broken_line_is_a_counted_skip(tmp_path, capsys, lines):
     "whole",
     [
         {"q1": CAPITAL, "q2": CAPITAL},
-        {"export": {"rows": [CAPITAL, CAPITAL]}},
         {"prompt": "Answer briefly.", "rows": [CAPITAL, CAPITAL]},
     ],
 )
 def test_rows_deep_in_one_object_get_advice_that_works(tmp_path, whole):
     with pytest.raises(UserError, match="save them as a list"):
         read_sources([str(write_rows(tmp_path / "a.json", [whole]))])
+
+
+def test_a_list_of_rows_is_found_deep_in_one_object(tmp_path):
+    whole = {"export": {"rows": [CAPITAL, CAPITAL | {"id": 1, "question": "And which other?"}]}}
+    (source,) = read_sources([str(write_rows(tmp_path / "a.json", [whole]))])
+    assert len(source.questions) == 2

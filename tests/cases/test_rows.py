@@ -87,8 +87,9 @@ def test_a_subject_that_is_not_in_the_question_is_dropped_with_a_warning(capsys)
     assert "'Literature' is not in the question" in capsys.readouterr().err
 
 
-def test_the_advice_for_nested_fields_works():
-    file = INPUTS / "ragtruth_nested.jsonl"
+def test_the_advice_for_nested_fields_works(tmp_path):
+    file = tmp_path / "nested.jsonl"  # under a name by which RAGTruth's layout is not known
+    file.write_text((INPUTS / "ragtruth_nested.jsonl").read_text().replace('"input"', '"sent"'))
     with pytest.raises(UserError) as error:
         questions(file)
     columns = f"{advice(error.value.message)},passages=context.passages,answers=output"

@@ -49,8 +49,9 @@ def test_the_model_reads_a_chat_log_as_it_was_sent(model, tmp_path):
         assert case["response"] == row["response"]
         assert texts(case, "query") == texts(twin, "query") == [case["question"]]
         assert f"Question: {case['question']}" in row["messages"][-1]["content"]
-        assert texts(twin, "body") == [f"Question: {case['question']}"]
-    assert "The Stratus is Acme's 4K camera." in texts(cases["r3", "retrieved"], "context")
+        assert len(texts(case, "context")) == 3
+        assert not any(passage in twin["prompt"] for passage in texts(case, "context"))
+    assert "The Stratus is Acme's 4K camera." in cases["r3", "closed_book"]["prompt"]
     assert "4 responses came with the file" in output
     assert set(table(tmp_path / "run", "support").author) == {"SmolLM2-135M-Instruct"}
 
@@ -271,5 +272,5 @@ def test_removing_sentences_keeps_the_lines_and_the_template(removed, left):
 
 
 def test_an_answer_that_the_model_had_to_write_is_named(model, tmp_path):
-    output, _ = built(tmp_path, model, [LAYOUTS["documents first"] | {"completion": "In Norway."}])
+    output, _ = built(tmp_path, model, [LAYOUTS["documents first"]])
     assert "1 cases came with no `response`" in output

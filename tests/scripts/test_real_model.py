@@ -89,6 +89,19 @@ def test_the_answers_of_a_chat_log_get_their_right_readings(tmp_path, no_figures
 
 
 @pytest.mark.slow
+def test_twin_chunks_are_both_sources_and_paraphrases_score_below_inventions(tmp_path, no_figures):
+    files = [ROOT / f"tests/inputs/logs/{name}.jsonl" for name in ("llamaindex", "langchain")]
+    rows = [json.loads(line) for file in files for line in file.read_text().splitlines()]
+    log = "--cases", write_rows(tmp_path / "log.jsonl", rows[:2] + rows[3:]), "--max-new-tokens", 1
+    succeed("sources", "--run", tmp_path, "--model", f"{MODEL}-Instruct", *log)
+    support = table(tmp_path, "support")
+    assert {*support[support.text.str.contains("Solberg")].iloc[0].sufficient} == {1, 3}
+    paraphrases = support[support.text.str.contains("headache|back off")].unsupported
+    inventions = support[support.text.str.contains("grapefruit|Enterprise")].unsupported
+    assert len(paraphrases) == len(inventions) == 2 and paraphrases.max() < inventions.min()
+
+
+@pytest.mark.slow
 def test_a_dial_file_of_89b75f4_scales_its_neurons():
     file = ROOT / "tests/fixtures/dial-format-1.json"
     dial = json.loads(file.read_text())

@@ -23,7 +23,7 @@ from reference import Plain
 DOCUMENTS = ["Oslo lies in Norway. It is cold.", "Bern is small."]
 TEXT, QUESTION = "\n".join(DOCUMENTS), "Where is Oslo?"
 PROMPTS = {"after": f"{TEXT}\n{QUESTION}", "before": f"{QUESTION}\n{TEXT}\nBe <b>brief</b>."}
-SAID = ["In Norway.", "It has <i>nine</i> hills."]
+SAID = ["In Norway.", "It has nine hills."]
 ROWS = [
     {"id": name, "prompt": f"Read this.\n{prompt}\nAnswer:", "passages": DOCUMENTS}
     | {"response": " ".join(SAID)}
@@ -72,9 +72,19 @@ def test_every_effect_equals_the_plain_one(family, model_of, explained, tmp_path
             cut = sentence_logp(plain, case, row.sentence, [(row.start, row.end)], plain.layers)
             expected = whole[row.sentence], whole[row.sentence] - cut
             assert (row.logp, row.effect) == pytest.approx(expected, abs=1e-4)
+            documents = case["spans"]["context"]
+            level = rows[(rows.level == row.level) & (rows.source != row.source)]
+            rest = [*zip(level.start, level.end, strict=True)]
+            alone, nothing = (
+                sentence_logp(plain, case, row.sentence, hidden, plain.layers)
+                for hidden in (rest, documents)
+            )
+            assert row.alone == pytest.approx(alone - nothing, abs=1e-4)
+            assert row.effect_of_all == pytest.approx(whole[row.sentence] - nothing, abs=1e-4)
+            assert row.score == pytest.approx((row.effect + row.alone) / 2)
         rows = rows[rows.level == "sentence"]
         places = {row.source: (row.start, row.end) for row in rows.itertuples()}
-        best = rows.loc[rows.groupby("sentence").effect.idxmax()].source.tolist()
+        best = rows.loc[rows.groupby("sentence").score.idxmax()].source.tolist()
         removed, layers, heads = (stored[n][stored[n].id == case["id"]] for n in TABLES[2:])
         assert {*best} <= {*removed.source} and len(layers) == 2 * len(plain.layers)
         for row in removed.itertuples():
@@ -112,6 +122,15 @@ def test_words_and_sentences_are_scored_with_and_without_the_documents(explained
             )
             assert word[f"logp_{side}"] == pytest.approx(written, abs=1e-4)
             assert word[f"best_{side}"] == pytest.approx(float(logprobs.amax(1).sum()), abs=1e-4)
+
+
+def test_a_citation_is_in_no_score(model, tmp_path, no_figures):
+    said = {"bare": "In Norway", "cited": "In Norway [oslo.pdf]"}
+    rows = [ROWS[0] | {"id": name, "response": response} for name, response in said.items()]
+    log = write_rows(tmp_path / "log.jsonl", rows)
+    succeed("sources", "--run", tmp_path, "--model", model, "--cases", log, "--max-new-tokens", 1)
+    bare, cited = (rows for _, rows in table(tmp_path, "sources").groupby("id"))
+    assert list(cited.score) == pytest.approx(list(bare.score), abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -165,7 +184,7 @@ INVENTED, COMMON = ("1048", -9, -9, -1), ("hills", -9, -9, -1)
         ([("Gehry", -0.1, -0.1, -0.1), COPIED], "passage", ["Gehry"], 2),
         ([("Gehry", -0.1, -0.1, -0.1), RECALLED], "memory", [], 2 * 0.181),
         ([("fjords", -0.1, -0.1, -0.1)], "neither", ["fjords"], 1),  # from an earlier answer
-        ([("Yes", -9, -9, -1), COPIED, ("[1]", -9, -9, -1)], "passage", [], 0),
+        ([("Yes", -9, -9, -1), COPIED], "passage", [], 0),
         ([], "neither", [], 0),
     ],
 )

@@ -1,6 +1,7 @@
 """The report's page in Chromium: `make test-browser`. planted_rivers.py has its numbers."""
 
 import io
+import json
 import shutil
 from contextlib import contextmanager
 from urllib.parse import urlencode
@@ -10,7 +11,7 @@ import pandas as pd
 import pytest
 
 import planted_rivers
-from helpers import ROOT, succeed
+from helpers import ROOT, succeed, without_figures, write_rows
 from knowstream.files.storage import as_csv, read_csv
 from planted_rivers import HOSTILE, IDS, MEASURED
 
@@ -321,11 +322,73 @@ def test_an_answer_is_shown_with_its_sources(page):
     buttons, source = page.locator(".answer button"), page.locator(".answer .source")
     assert texts(buttons) == ["No neither", "idea passage"]
     assert source.text_content() == planted_rivers.case(23, "gold").passage
-    assert source.get_attribute("title") == "3 nats"
+    assert source.get_attribute("title") == "4 nats"  # the first sentence has no source
     assert not page.locator(".answer ol").count()  # not every part of a prompt is a document
     buttons.last.click()
     assert [button.get_attribute("aria-pressed") for button in buttons.all()] == ["false", "true"]
     assert source.evaluate("node => getComputedStyle(node).backgroundColor").endswith(", 0.8)")
+
+
+@pytest.fixture(scope="module")
+def log_report(model, folder):
+    """The page of 40 answers, and what `knowstream report` printed."""
+    rows = [*map(json.loads, (ROOT / "tests/inputs/logs/langchain.jsonl").read_text().splitlines())]
+    rows = [row | {"id": name} for name, row in zip(("plans", "drug"), rows, strict=True)]
+    for number in range(38):
+        said = f"Pier {number} has a refund policy." if number < 3 else f"Pier {number} is open."
+        rows.append({"id": number, "query": f"And pier {number}?", "docs": [said], "result": said})
+    log, run = write_rows(folder / "log.jsonl", rows), folder / "log"
+    with without_figures():
+        succeed("sources", "--run", run, "--model", model, "--cases", log, "--max-new-tokens", 1)
+    return (run / "report.html").as_uri(), succeed("report", run)
+
+
+def test_a_logs_report_has_its_answers_and_none_of_the_papers(tab, log_report):
+    address, printed = log_report
+    assert "not run" not in printed and "differs from its source in 4" in printed
+    with tab(address) as page:
+        assert texts(page.locator("h2")) == ["Where each answer came from", "Every file"]
+        assert "not run" not in page.text_content("nav ~ div, #files ~ details").lower()
+        rows = page.locator(".answer:visible > summary")
+        assert rows.count() == 40 == page.locator("summary .tally:has(.said)").count()
+        page.select_option("#verdict", "changed")
+        assert rows.count() == 2 and all("2 changed" in text for text in texts(rows))
+        page.select_option("#verdict", "")
+        page.fill("#find", '"Refund policy?"')
+        found = texts(rows)  # policy.pdf speaks of refunds too
+        assert len(found) == 4 and sum("has a refund policy" in text for text in found) == 3
+
+
+def test_an_answers_address_opens_it_with_its_verdicts(tab, log_report):
+    with tab(log_report[0]) as page:
+        page.click(".answer[data-name='30'] > summary")
+        address = page.url
+    with tab(address) as page:
+        sentence = page.locator(".answer[data-name='30'] button")
+        assert "Pier 30 is open." in sentence.inner_text()
+        assert 0 < sentence.bounding_box()["y"] < 800
+        visit(page, "sources-of-answers", answer="nothing")
+        assert "does not hold" in page.inner_text("#no-answer")
+
+
+def test_a_sentence_says_its_source_in_words_and_an_invented_one_has_none(tab, log_report):
+    with tab(log_report[0]) as page:
+        page.set_viewport_size({"width": 400, "height": 700})
+        visit(page, "sources-of-answers", answer="drug")
+        answer = page.locator(".answer[data-name=drug]")
+
+        def choose(text):
+            sentence = answer.locator(".sentence", has=page.locator("button", has_text=text))
+            sentence.locator("button").focus()
+            page.keyboard.press("Enter")
+            box = sentence.locator(".why").bounding_box()
+            assert 0 < box["y"] < 700 and box["x"] + box["width"] <= 400
+            return sentence.locator(".why").inner_text()
+
+        assert "leaflet.pdf, page 1" in choose("during pregnancy")
+        assert "should not be taken during pregnancy" in choose("during pregnancy")
+        assert choose("grapefruit").startswith("No source")
+        assert {s.get_attribute("title") for s in answer.locator(".source").all()} == {"0 nats"}
 
 
 def test_several_runs_stand_side_by_side(both):
@@ -341,10 +404,10 @@ def test_several_runs_stand_side_by_side(both):
         cells = first_figure(both, place).locator(".mark-rect.role-mark").first
         assert cells.locator("path").count() == marks
 
-    both.select_option("#run", str(STORED))
+    both.select_option("#run", STORED.name)
     both.select_option("#question", "sample-questions/q04")
     both.reload()
-    assert both.input_value("#run") == str(STORED) and "Canada" in both.inner_text("#about")
+    assert both.input_value("#run") == STORED.name and "Canada" in both.inner_text("#about")
     assert "token no. " in first_figure(both, "curves").text_content()  # it has no `token_text`
 
 

@@ -1,4 +1,4 @@
-"""Public data sets that are read with no --columns. Each is known by a few of its columns."""
+"""Data sets and logs that are read with no --columns. Each is known by a few of its columns."""
 
 from __future__ import annotations
 
@@ -59,6 +59,33 @@ LAYOUTS: dict[frozenset[str], dict[str, str]] = {
     # RAGAS before 0.2. Its `answer` is a model's.
     frozenset({"contexts", "ground_truth"}): {"answers": "ground_truth", "response": "answer"},
     frozenset({"contexts", "ground_truths"}): {"answers": "ground_truths", "response": "answer"},
+    # DeepEval. Its `context` is the ideal one, which the model did not see.
+    frozenset({"input", "retrieval_context"}): {
+        "question": "input",
+        "answers": "expected_output",
+        "passages": "retrieval_context",
+        "response": "actual_output",
+    },
+    frozenset({"input", "retrievalcontext"}): {
+        "question": "input",
+        "answers": "expectedoutput",
+        "passages": "retrievalcontext",
+        "response": "actualoutput",
+    },
+    # RAGTruth (Niu et al., 2024), as published and as in RAGLens
+    frozenset({"source_info", "prompt", "response"}): {
+        "question": "source_info.question",
+        "passages": "source_info.passages",
+    },
+    frozenset({"context", "input", "output"}): {
+        "prompt": "input",
+        "question": "context.question",
+        "passages": "context.passages",
+        "response": "output",
+    },
+    # LangChain's chains, whose `answer` is a model's
+    frozenset({"source_documents", "answer"}): {"response": "answer"},
+    frozenset({"input", "context", "answer"}): {"question": "input", "response": "answer"},
 }
 
 

@@ -1,51 +1,147 @@
-"""A row of a log: the prompt that was sent, as chat messages, and the response that came back.
+"""Chat messages and replies, from the forms of OpenAI, Anthropic, Gemini, LangChain and ShareGPT.
 
-Their texts are kept character for character, since the model has to read what was served.
+Their texts are kept character for character, since the model has to read what was served. Only a
+model's reasoning is left out, and the escapes in a tool's JSON are written as their letters.
 """
 
 from __future__ import annotations
 
+import json
 import re
 from typing import Any
 
-from knowstream.cases.passages import passage_rows, read_passage
-from knowstream.cases.rows import PROSE, Row
+from knowstream.cases.rows import PROSE, Row, descend, literal
 
-Message = dict[str, Any]  # `role`, `content`, and what else a chat template may read
-ROLES = {"developer": "system", "human": "user", "ai": "assistant"}
+# `role`, `content`, the `spans` in that content, and what else a chat template may read
+Message = dict[str, Any]
+ROLE_FIELDS = ("role", "from", "type")
+CONTENT_FIELDS = ("content", "value", "parts", "output")
 TOOL_FIELDS = ("name", "tool_calls", "tool_call_id")
-# RAGTruth (Niu et al., 2024), by its column of source material: as published, and as in RAGLens.
-RAGTRUTH = {"source_info": ("prompt", "response"), "context": ("input", "output")}
-NUMBERED_PASSAGE = re.compile(r"(?m)^passage \d+:")  # RAGTruth's passages are one text
+ROLES = {
+    "system": "system developer",
+    "user": "user human",
+    "assistant": "assistant ai gpt model bot chatbot function_call",
+    "tool": "tool observation function function_response function_call_output ipython",
+}
+# The kinds of a message's parts that are not plain text. Reasoning is left out.
+REASONING = ("thinking", "redacted_thinking", "reasoning")
+CALLS = ("tool_use", "server_tool_use", "function_call", "file_search_call", "web_search_call")
+RESULTS = ("tool_result", "mcp_tool_result")
+DOCUMENTS = ("document", "search_result")
+# Where an object that an API returned has its text, or the next object on the way to it.
+INSIDE = "choices.0 candidates.0 body message kwargs content parts output answer result response"
+INSIDE += " text source.data source.content"
+OPENING_KEYS = "|".join(path.partition(".")[0] for path in INSIDE.split())
+WHOLE_REPLY = re.compile(rf"""(?s)\[?\s*\{{.*['"]({OPENING_KEYS})['"]:""")  # in a table's cell
+THOUGHT = re.compile(
+    r"(?is)\A.*?</think>|<(think|thinking|reasoning)>.*?(?:</\1>|\Z)"
+    r"|\A.*<\|channel\|>final<\|message\|>"
+)
+JSON_STRING = re.compile(r'"(?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"')
 
 
 def exact(row: Row, value: Any, field: str) -> str:
-    """A text as it was written. A message's content can be a list of parts."""
-    if isinstance(value, list):
-        parts = [part.get("text") if isinstance(part, dict) else part for part in value]
-        if not all(isinstance(part, str) for part in parts):
-            raise row.error(f"`{field}` has a part that is not text, such as an image; remove it")
-        value = "\n".join(map(str, parts))
+    """A text as it was written."""
     if not isinstance(value, str):
         return "" if value is None else row.as_text(value, field)
     value = re.sub("[\ud800-\udfff]", "\ufffd", value)  # half an emoji, which no tokenizer takes
     return value.replace("\r\n", "\n") if row.has_cells else value
 
 
-def name_log_columns(row: Row) -> None:
-    for source, (prompt, response) in RAGTRUTH.items():
-        if row.fields.keys() >= {source, prompt, response} and "messages" not in row.fields:
-            paths = {"prompt": prompt, "response": response, "question": f"{source}.question"}
-            for field, path in paths.items():
-                if field not in row.columns.names:
-                    row.map(field, path)
-            if "passages" in row.columns.names or row.map("passages", f"{source}.passages"):
-                continue
-            if isinstance(row.fields[source], str):  # an article that is to be summarised
-                row.map("passages", source)
-    if isinstance(row.fields.get("user_input"), list):  # a conversation, in RAGAS
-        row.mapped.pop("question", None)
-        row.mapped.setdefault("messages", "user_input")
+def texts_in(row: Row, value: Any, field: str) -> list[str]:
+    """The texts of a content, which can be a list of parts, or of a whole reply."""
+    if isinstance(value, list):
+        return [text for part in value for text in texts_in(row, part, field)]
+    if not isinstance(value, dict):
+        return [exact(row, value, field)]
+    if value.get("type") in (*REASONING, *CALLS) or value.get("thought"):
+        return []
+    if descend(value, ["source", "type"]) != "base64":
+        for path in INSIDE.split():
+            if (inner := descend(value, path.split("."))) is not None:
+                return texts_in(row, inner, field)
+    if value.get("tool_calls"):
+        return []
+    raise row.error(f"`{field}` has a part that is not text, such as an image; remove it")
+
+
+def reply_text(row: Row, value: Any) -> str:
+    """What an assistant said. An API cuts that into parts, even inside a sentence."""
+    if row.has_cells and isinstance(value, str) and WHOLE_REPLY.match(value):
+        value = literal(value) or value
+    text = "".join(texts_in(row, value, "response"))
+    return THOUGHT.sub("", text).lstrip() if THOUGHT.search(text) else text
+
+
+def unescaped(text: str) -> str:
+    """JSON with letters for its escapes, such as an accented one. Any other text stays as it is."""
+    if not isinstance(literal(text), dict | list | str):
+        return text
+    return JSON_STRING.sub(lambda string: f'"{json.loads(string[0], strict=False)}"', text)
+
+
+def is_message(entry: Any) -> bool:
+    return isinstance(entry, dict) and bool(entry.keys() & {*ROLE_FIELDS})
+
+
+def joined(role: str, parts: list[tuple[str, bool]]) -> Message:
+    """A message from its texts, each with whether it is a document."""
+    ranges = []
+    at = 0
+    for text, is_document in parts:
+        if is_document and text.strip():
+            start = at + len(text) - len(text.lstrip())
+            ranges.append((start, start + len(text.strip())))
+        at += len(text) + 1
+    content = "\n".join(text for text, _ in parts)
+    return {"role": role, "content": content, "spans": {"context": ranges} if ranges else {}}
+
+
+def tool_says(row: Row, content: Any) -> Message:
+    """A tool's result is a document."""
+    if isinstance(content, dict):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    texts = [exact(row, unescaped(text), "content") for text in texts_in(row, content, "content")]
+    return joined("tool", [(text, True) for text in texts])
+
+
+def kind_of(part: Any) -> str | None:
+    return part.get("type") if isinstance(part, dict) else None
+
+
+def read_message(row: Row, entry: dict[str, Any]) -> list[Message]:
+    """Anthropic puts tools' results into a user's message. Each becomes a message of its own."""
+    if entry.get("type") == "constructor":  # LangChain names the class
+        entry = entry | {"type": entry["id"][-1].removesuffix("Message")}
+    for wrapper in ("data", "kwargs"):
+        if isinstance(entry.get(wrapper), dict):
+            entry = entry[wrapper] | entry
+    said = next((str(entry[name]).lower() for name in ROLE_FIELDS if entry.get(name)), None)
+    content = next((entry[name] for name in CONTENT_FIELDS if entry.get(name) is not None), None)
+    if said in (*REASONING, *CALLS) and "value" not in entry:
+        return []
+    if said is None or not entry.keys() & {*CONTENT_FIELDS, "tool_calls"}:
+        raise row.error("each of the `messages` needs a `role` and a `content`")
+    role = next((role for role, names in ROLES.items() if said in names.split()), said)
+    extras = {name: entry[name] for name in TOOL_FIELDS if entry.get(name)}
+    parts: list[Any] = content if isinstance(content, list) else [content]
+    if role == "tool":
+        return [tool_says(row, content) | extras]
+    if role == "assistant":
+        for call in (part for part in parts if kind_of(part) == "tool_use"):
+            function = {"name": call.get("name"), "arguments": call.get("input")}
+            made = {"id": call.get("id"), "type": "function", "function": function}
+            extras["tool_calls"] = [*extras.get("tool_calls", []), made]
+        return [joined(role, [(reply_text(row, content), False)]) | extras]
+    messages = []
+    texts = []
+    for part in parts:
+        if kind_of(part) in RESULTS:
+            answered = {"tool_call_id": part.get("tool_use_id")}
+            messages.append(tool_says(row, part.get("content")) | answered)
+        else:
+            texts.append(("\n".join(texts_in(row, part, "content")), kind_of(part) in DOCUMENTS))
+    return [*messages, joined(role, texts) | extras] if texts else messages
 
 
 def read_messages(row: Row) -> list[Message]:
@@ -54,45 +150,11 @@ def read_messages(row: Row) -> list[Message]:
         raise row.error('`messages` must be a list like [{"role": "user", "content": "..."}]')
     if row.get("tools"):
         row.warn_once("tools", "`tools` is not put into the prompt; give a whole `prompt` for that")
-    messages = []
-    for entry in listed:
-        role = entry.get("role") or entry.get("type")  # RAGAS and LangChain write `type`
-        if not isinstance(role, str) or not entry.keys() & {"content", "tool_calls"}:
-            raise row.error("each of the `messages` needs a `role` and a `content`")
-        message = {"role": ROLES.get(role.lower(), role.lower())}
-        message["content"] = exact(row, entry.get("content"), "content")
-        messages.append(message | {name: entry[name] for name in TOOL_FIELDS if entry.get(name)})
-    system = row.get("system") or row.get("system_prompt")  # where Anthropic's API has it
+    messages = [message for entry in listed for message in read_message(row, entry)]
+    if not messages:
+        raise row.error("the prompt has no question; end `messages` with what the user asked")
+    system = row.get("system")  # where Anthropic's API has it
     if system and messages[0]["role"] != "system" and PROSE.search(str(system)):
-        messages.insert(0, {"role": "system", "content": exact(row, system, "system")})
+        texts = texts_in(row, system, "system")
+        messages.insert(0, joined("system", [(text, False) for text in texts]))
     return messages
-
-
-def read_response(row: Row) -> str | None:
-    """None if the row has no such column. An empty one is a response that said nothing."""
-    values = [row.fields[name] for name in row.names("response")]
-    if (
-        not values
-        or values[0] is None
-        or values[0] != values[0]
-        or (row.has_cells and not values[0])
-    ):
-        return None
-    value = values[0]
-    if isinstance(value, dict) and isinstance(value.get("choices"), list) and value["choices"]:
-        value = value["choices"][0]  # a whole reply of OpenAI's API
-        value = value.get("message", value.get("text")) if isinstance(value, dict) else value
-    if isinstance(value, dict) and "content" in value:
-        value = value["content"]
-    return exact(row, value, "response")
-
-
-def documents(row: Row) -> list[tuple[str, str]]:
-    """The title and text of each passage that the row names."""
-    named = []
-    for entry in passage_rows(row):
-        if passage := read_passage(entry):
-            text = exact(row, entry.get("text") or passage.text, "text").strip()
-            parts = NUMBERED_PASSAGE.split(text) if NUMBERED_PASSAGE.match(text) else [text]
-            named += [(passage.title, part.strip()) for part in parts if part.strip()]
-    return named

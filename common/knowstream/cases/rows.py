@@ -39,14 +39,17 @@ FIELDS = {
     "key": ("key",),
     "condition": ("condition",),
     "spans": ("spans",),
-    "text": ("text", "passage_text"),
+    "text": ("text", "passage_text", "page_content"),
     "title": ("title",),
 }
 OF_A_PASSAGE = ("text", "title", "relevant")
+# Where a framework's document has its text, if not under one of the names above.
+DOCUMENT_TEXT = ("node.text", "node.text_resource.text", "kwargs.page_content", "content")
 MORE_PASSAGES = ("positives", "negatives", "fake")
 MAY_BE_TEXT = ("answers", "planted", "passages", *MORE_PASSAGES)  # the other lists never are
 # A table's header has one of these.
-HEADER_WORDS = ("question", "prompt", "user_input", "query", "messages")
+HEADER_WORDS = ["question", "prompt", "user_input", "query", "input", "messages", "conversations"]
+HEADER_WORDS += ["request", "inputs"]
 STRUCTURE = re.compile(r"""\[\s*(\]$|[\[(]?\s*['"{])|\{\s*['"]|\(['"].*['"],.*\)$""")
 STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 PROSE = re.compile(r"\w \w|[^\0-\x7f]")  # two words, or a script that may have no spaces
@@ -95,6 +98,7 @@ class Columns:
         """In a `counterfactual` file, the passages are fakes and the answers are planted ones."""
         self.names: dict[str, str] = {}
         self.forms: dict[str, str] = {}  # "text" or "list", where the user says which a field is
+        self.absent: set[str] = set()  # the fields that are given as "none"
         self.used: set[str] = set()
         self.warned: set[tuple[str, str]] = set()
         self.counterfactual = counterfactual
@@ -110,13 +114,17 @@ class Columns:
                 )
             if theirs.endswith((":text", ":list")):
                 theirs, _, self.forms[field] = theirs.rpartition(":")
-            self.names[field] = theirs
+            if theirs == "none":
+                self.absent.add(field)
+            else:
+                self.names[field] = theirs
         if counterfactual and "passages" in self.forms:
             self.forms.setdefault("fake", self.forms["passages"])
 
     def header_words(self) -> list[str]:
         """The column names by which the header of a table of questions or facts is known."""
-        return [*HEADER_WORDS, *self.names.get("question", "question").split(".")[:1]]
+        named = [self.names[field] for field in ("question", "response") if field in self.names]
+        return [*HEADER_WORDS, *(path.split(".")[0] for path in named)]
 
     def check(self, *fields: str) -> None:
         """Refuse a column name in --columns that no row had, since it is probably mistyped."""
@@ -145,6 +153,9 @@ class Row:
             if (field in OF_A_PASSAGE or not is_entry) and self.map(field, field_name(path)):
                 self.columns.used.add(field)
         if is_entry:
+            for path in DOCUMENT_TEXT:
+                if not self.names("text"):
+                    self.map("text", path)
             return
         for field, path in layout_of(self.fields.keys()).items():
             if field not in self.columns.names:
@@ -201,6 +212,8 @@ class Row:
 
     def names(self, field: str) -> list[str]:
         """The columns of this row that hold a field."""
+        if field in self.columns.absent:
+            return []
         if field in self.mapped:
             return [self.mapped[field]]
         usual = FIELDS.get(field, (field,))

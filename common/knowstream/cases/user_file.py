@@ -10,6 +10,7 @@ from pathlib import Path
 from knowstream.cases.answers import holds_answer, read_answers, read_parts, read_planted
 from knowstream.cases.case import CONDITIONS, Case
 from knowstream.cases.inputs import Input
+from knowstream.cases.logs import check_log
 from knowstream.cases.named_spans import add_named_spans, span_entries
 from knowstream.cases.passages import (
     TRAINING_LISTS,
@@ -20,22 +21,23 @@ from knowstream.cases.passages import (
 )
 from knowstream.cases.records import cloze_prompt, no_question, read_subject
 from knowstream.cases.rows import FIELDS, Columns, OddRow, OddRows, Row, shared_columns
-from knowstream.cases.served import Served, read_served, texts_of, without_documents
+from knowstream.cases.served import SUMMARISE, Served, read_served, texts_of, without_documents
 from knowstream.cases.text import contains, stated
 from knowstream.errors import warn
 from knowstream.hashing import digest
 
 
 def read_cases(
-    path: Path, columns: Columns | None = None, serves: bool = True
+    path: Path, columns: Columns | None = None, serves: bool = True, is_log: bool = False
 ) -> dict[str, list[Case]]:
     """The cases of each id, closed book first. The model has yet to answer them. Without `serves`,
-    every row goes into the template, even one that has a prompt of its own."""
+    every row goes into the template, even one that has a prompt of its own. With `is_log`, the
+    file's responses are to be explained, so they and their documents have to be found."""
     by_id: dict[str, list[Case]] = {}
     rows_by_id: dict[str, list[Case]] = {}  # as read, with repeated and closed-book rows
     doubts: dict[str, str] = {}  # each warning, and the first row that it is about
     place, columns = Input(path), columns or Columns()
-    for row, case in readable_cases(place, columns, serves):
+    for row, case in readable_cases(place, columns, serves, is_log):
         for meant in get_close_matches(case.condition, CONDITIONS, 1, 0.75):
             if meant != case.condition:
                 doubt = f"{case.condition!r} counts as a new condition. Did you mean {meant}?"
@@ -81,17 +83,28 @@ def read_cases(
     return by_id
 
 
-def readable_cases(place: Input, columns: Columns, serves: bool) -> Iterator[tuple[Row, Case]]:
+def readable_cases(
+    place: Input, columns: Columns, serves: bool, is_log: bool
+) -> list[tuple[Row, Case]]:
     odd, read = OddRows(), 0
+    found = []
     for read, row in enumerate(place.rows(columns, *columns.header_words()), 1):
         try:
             case = read_case(row, place.name, read_served(row) if serves else None)
-            cases = [case, *labelled_cases(case, row)]
+            found += [(row, one) for one in (case, *labelled_cases(case, row))]
         except OddRow as error:
             odd.add(error, read)
-        else:
-            yield from ((row, case) for case in cases)
+    if found and is_log and serves and "origin" not in found[0][0].fields:  # as in cases.jsonl
+        columns.check(*FIELDS)
+        rows, served = [row for row, _ in found], [case.served for _, case in found]
+        check_log(rows, served, any(case.passage for _, case in found))
+        if any(one.get("response") is not None for one in served):
+            for row, case in found:
+                if case.served.get("response") is None:
+                    odd.add(row.error("it has no response, though other rows have one"), 0)
+            found = [(row, case) for row, case in found if case.served.get("response") is not None]
     odd.report(read)
+    return found
 
 
 def labelled_cases(case: Case, row: Row) -> Iterator[Case]:
@@ -175,9 +188,9 @@ def read_case(row: Row, dataset: str, served: Served | None = None) -> Case:
     several = passages if len(passages) > 1 else []
     stating = [*filter(None, [planted]), *answers * (like == "gold")]
     places = [index for index, text in enumerate(several) if contains(text, stating)]
+    asked = without_documents(served) if served else question
     case = Case(
-        id=row.line("id")
-        or digest(without_documents(served) if served else question, answers, subject),
+        id=row.line("id") or digest(passage if question == SUMMARISE else asked, answers, subject),
         dataset=row.line("dataset") or dataset,
         condition=condition,
         question=question,

@@ -115,10 +115,19 @@ def rows_in(path: Path, value: Any, words: set[str], is_alone: bool) -> list[Any
         return value if isinstance(value, list) else [value]
     # Among several objects, only those of joined files such as SQuAD's have rows under a key.
     keys = [key for key in value if is_alone or key.lower() == "data"]
-    lists = [(key, value[key]) for key in keys if is_list_of_objects(value[key])]
+    lists = [*lists_under({key: value[key] for key in keys})]
     if not lists or is_row(value, words):
         return [value]
     return list(rows_under_key(path, lists, words)) or [value]
+
+
+def lists_under(fields: dict[str, Any], path: str = "") -> Iterator[tuple[str, list[Any]]]:
+    """The outermost lists of objects, each with its dotted path. A chat's messages are no rows."""
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            yield from lists_under(value, f"{path}{key}.")
+        elif is_list_of_objects(value) and not any("role" in item for item in value[:1]):
+            yield path + key, value
 
 
 def is_list_of_objects(value: Any) -> bool:

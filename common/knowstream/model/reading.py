@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from knowstream.cases.keys import is_content
 from knowstream.cases.prompts import find
-from knowstream.cases.sentences import item_numbers, sentences
+from knowstream.cases.sentences import claims_only, item_numbers, response_sentences, sentences
 from knowstream.cases.text import cut_out, words
 from knowstream.cases.text import replace as replace_mentions
 from knowstream.model.encode import Offsets, gap, users_ranges
@@ -93,12 +93,13 @@ class Response:
     """A case's whole response: its token `ids`, its `sentences` and its `words`.
 
     A sentence has all tokens up to the next one's first, so theirs add up to the response's. The
-    words leave out punctuation, a list's numbers, and words such as "the" and "of".
+    tokens of Markdown, links and citations are its `markup`. The words leave those out, and
+    punctuation, a list's numbers, and words such as "the" and "of".
     """
 
     def __init__(self, case: Tokens) -> None:
         self.text: str = case.text.response or ""
-        if not (ranges := sentences(self.text)):
+        if not (ranges := response_sentences(self.text)):
             raise Skip("the response has no word")
         encoder, prompt, space = case.encoder, case.text.prompt, gap(case.text)
         before = encoder.split_prompt(case.text)[0]
@@ -112,13 +113,21 @@ class Response:
         if not all(held):
             raise Skip("the model has no tokens for a sentence of the response")
         firsts = [0, *(tokens[0] for tokens in held[1:]), len(self.ids)]
-        self.sentences, self.words, numbering = [], [], item_numbers(self.text)
+        claims = claims_only(self.text)
+        blanks = [at for at, letter in enumerate(self.text) if claims[at] != letter]
+        blanks += [at - 1 for at in blanks if self.text[at - 1 : at] == " "]
+        letters = [at for at, letter in enumerate(claims) if not letter.isspace()]
+        self.markup = tokens_at(offsets, blanks) - tokens_at(offsets, letters)
+        self.sentences, self.words, numbering = [], [], item_numbers(claims)
         for number, (start, end) in enumerate(ranges):
             tokens = [*range(*firsts[number : number + 2])]
             self.sentences.append(Piece(self.text[start:end], start, end, tokens, 0))
-            for word in filter(is_content, words(self.text[start:end])):
+            for word in filter(is_content, words(claims[start:end])):
                 a, b = start + word.start, start + word.end
-                tokens = offsets.overlapping((a, b))
-                self.words += [Piece(self.text[a:b], a, b, tokens, number)] * (
-                    (a, b) not in numbering
-                )
+                if (a, b) not in numbering:
+                    tokens = offsets.overlapping((a, b))
+                    self.words.append(Piece(self.text[a:b], a, b, tokens, number))
+
+
+def tokens_at(offsets: Offsets, characters: list[int]) -> set[int]:
+    return {token for at in characters for token in offsets.overlapping((at, at + 1))}

@@ -290,7 +290,7 @@ def use_cases_file(engine: Engine, journal: Journal) -> Engine:
     if file is None or (engine.run.info and is_stored):
         return engine
     serves = engine.kept.get("serves_prompts", True) or engine.options.overwrite
-    by_id = read_cases(file, Columns(engine.options.columns), serves)
+    by_id = read_cases(file, Columns(engine.options.columns), serves, engine.options.reads_log)
     if is_stored:
         raise UserError(f"{file} is where the run keeps its own cases. Use another --run folder.")
     for cases in by_id.values():

@@ -68,6 +68,7 @@ class Options:
     redraw: bool = False
     split: str | None = None  # --by
     version: str | None = None  # --as
+    reads_log: bool = False  # the script explains the responses of --cases
     caller: Caller = field(default_factory=Caller, compare=False, hash=False)
 
     def check_conditions(self, further: Iterable[str]) -> None:

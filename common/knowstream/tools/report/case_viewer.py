@@ -13,7 +13,7 @@ from knowstream.results.groups import is_right
 from knowstream.run.building import sample
 from knowstream.run.derived import read_summary
 from knowstream.run.folder import Run
-from knowstream.tools.report import case_curves, case_lens
+from knowstream.tools.report import answers, case_curves, case_lens
 from knowstream.tools.report.terms import terms_in
 
 MARKED = ("key", "subject", "answer_prompt", "query", "context")  # earlier ones are drawn on top
@@ -47,6 +47,9 @@ def described(case: Case) -> dict[str, Any]:
         "condition": case.condition,
         "prompt": marked(case),
         "response": case.response,
+        "is_served": case.served.get("response") is not None,
+        "is_readers": bool(case.served) and case.passage is None,  # it was never served
+        "answer": answers.name_of(case),
         "key": case.external_answer and f"{case.external_answer} ({case.key_source})",
         "planted": case.planted,
         "right": is_right(case),

@@ -12,7 +12,7 @@ from knowstream.errors import UserError, warn
 from knowstream.files.storage import write_file
 from knowstream.run.derived import editions, record_snapshot
 from knowstream.run.folder import side_by_side
-from knowstream.tools.report import page
+from knowstream.tools.report import opening, page
 
 
 def verdict_lines(by_claim: list[list[dict[str, Any]]]) -> Iterator[str]:
@@ -48,5 +48,6 @@ def write(folders: tuple[Path, ...], out: Path | None, viewed: int) -> None:
     old = out.with_name(f"{prefix}table2.csv")
     if old not in beside and old.exists():
         warn(f"this report has no Table 2, so {old} and its .md and .tex are another report's.")
-    click.echo("\n" + "\n".join(verdict_lines(by_claim)))
+    lines = [*filter(None, map(opening.served_answers, runs)), *verdict_lines(by_claim)]
+    click.echo("\n" + "\n".join(lines))
     click.echo(f"\nBeside the report: {', '.join(file.name for file in beside)}\nReport: {out}")

@@ -156,10 +156,13 @@ def served_answers(run: Run) -> str:
         return ""
     responses = len(support.drop_duplicates(["id", "condition", "variant"]))
     supported = support.verdict.isin(["passage", "both"]).sum()
-    return (
+    text = (
         f"Of {counted(len(support), 'sentence')} in {counted(responses, 'response')}, the model "
         f"finds support in the documents for {supported}."
     )
+    if changed := sum(map(bool, map(len, support.get("changes", [])))):
+        text += f" A number, a name, a negation or a word differs from its source in {changed}."
+    return text
 
 
 def sentences(run: Run) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 import pandas as pd
 
+from knowstream.cases.case import KEY_COLUMNS
 from knowstream.errors import warn
 from knowstream.files.storage import as_csv, read_csv
 from knowstream.results import charts
@@ -51,7 +52,15 @@ QUESTIONS = {  # in the order of the scripts' numbers
     "circuit": "Which few heads and MLPs decide between the passage and memory?",
 }
 # The columns that hold documents' text, or responses, which can copy it.
-QUOTING = ["source_text", "text", "unsupported_words", "response", "response_normal"]
+QUOTING = [
+    "source_text",
+    "text",
+    "unsupported_words",
+    "changes",
+    "file",
+    "response",
+    "response_normal",
+]
 
 
 def as_base64(content: bytes) -> str:
@@ -119,7 +128,7 @@ def introduction(run: Run, claims: pd.DataFrame) -> dict[str, Any]:
 
 
 def compose(runs: list[Run], viewed: int) -> tuple[str, dict[str, str], list[list[dict[str, Any]]]]:
-    """The page, the files that go beside it, and for each claim its row in every run."""
+    """The page, the files that go beside it, and for each of its claims the row in every run."""
     names = set(SCRIPTS).union(*(run.info.get("steps", {}) for run in runs))
     steps = [
         {
@@ -143,7 +152,15 @@ def compose(runs: list[Run], viewed: int) -> tuple[str, dict[str, str], list[lis
     by_claim = claim_figures.side_by_side(claims, tests)
     wang = [paper_figures.described(exhibit, runs) for exhibit in paper_figures.WANG]
     ghosh = [paper_figures.described(exhibit, runs) for exhibit in paper_figures.GHOSH]
-    questions = [case_viewer.questions(run, viewed) for run in runs]
+    explained = [len(run.table("support").drop_duplicates(KEY_COLUMNS)) for run in runs]
+    # A log's report leaves out the papers, unless something of theirs was measured on it.
+    is_measured = any(map(len, tests)) or any(exhibit["views"] for exhibit in wang + ghosh)
+    has_papers = is_measured or not any(explained)
+    has_viewer = has_papers or not all(case.served for run in runs for case in run.cases)
+    if not has_papers:
+        by_claim, wang, ghosh = [], [], []
+        steps = [s for s in steps if any(s["name"] in r.info.get("steps", {}) for r in runs)]
+    questions = [case_viewer.questions(run, viewed if has_viewer else 0) for run in runs]
     for_script = {
         "runs": [
             {
@@ -167,7 +184,9 @@ def compose(runs: list[Run], viewed: int) -> tuple[str, dict[str, str], list[lis
         introductions=introductions,
         steps=steps,
         claims=by_claim,
-        any_tested=any(map(len, tests)),
+        has_papers=has_papers,
+        has_viewer=has_viewer,
+        explained=explained,
         wang=wang,
         ghosh=ghosh,
         viewer_terms=case_viewer.terms(questions),

@@ -11,7 +11,7 @@ import altair as alt
 import pandas as pd
 
 from knowstream.cases.case import Case
-from knowstream.cases.sentences import sentences
+from knowstream.cases.sentences import response_sentences, split
 from knowstream.errors import UserError
 from knowstream.run.answering import Answering, unusual_gap
 from knowstream.run.experiment import Experiment
@@ -21,7 +21,7 @@ from knowstream.tools.show.prompt import Prompt
 
 FULL_COLOUR = 5.0  # nats at least, so that a weak best source stays pale
 CUE = re.compile(r"\w+:")
-LEGEND = "Fall in log p (nats)"
+LEGEND = "Gain in log p (nats)"
 
 
 def with_passage(prompt: Prompt) -> Case:
@@ -29,7 +29,7 @@ def with_passage(prompt: Prompt) -> Case:
     such as "Answer:" goes with the sentence before it."""
     case = prompt.case
     start, end = case.spans.get("query", case.spans["body"])[0]
-    *passage, question = [(start + a, start + b) for a, b in sentences(case.prompt[start:end])]
+    *passage, question = [(start + a, start + b) for a, b in split(case.prompt[start:end])]
     if len(passage) > 1 and CUE.fullmatch(case.prompt, *question):
         question = passage.pop()[0], question[1]
     if not passage:
@@ -76,7 +76,7 @@ def sources(prompt: Prompt, *, answer: str | None = None, sentence: int | None =
         prompt, case=replace(with_response(prompt, case, answer), lead="", target=None)
     )
     text = prompt.case.response or ""
-    response = [text[start:end] for start, end in sentences(text)]
+    response = [text[start:end] for start, end in response_sentences(text)]
     if sentence is not None and response and sentence >= len(response):
         raise UserError(f"The response has the sentences 0 to {len(response) - 1}. Choose one.")
     script, tokens = prompt.script("sources"), prompt.encode(lead="")
@@ -85,13 +85,14 @@ def sources(prompt: Prompt, *, answer: str | None = None, sentence: int | None =
     prompt.measure(tokens, variants, script.trace, "take fewer passages", unchanged=False)
     table = pd.DataFrame(script.rows(tokens, experiment, variants)).query("level == 'sentence'")
     table = table if sentence is None else table[table.sentence == sentence]
-    table = table.drop(columns="level").rename(columns={"effect": "value"})
+    table = table.drop(columns="level").rename(columns={"score": "value"})
     table = table.assign(sentence_text=[response[index] for index in table.sentence])
 
     panels = []
     caption = [
         f"{prompt.origin} Each panel is for one sentence of the response. It paints each sentence "
-        "of the passages by the fall in log p of that response sentence when this source is hidden."
+        "of the passages by how much it adds to the log p of that response sentence: the mean of "
+        "what it adds to the other sources, and what it adds alone."
         f" Each panel's colours reach its largest value, or at least {FULL_COLOUR:g} nats."
     ]
     if prompt.is_text:
@@ -106,7 +107,7 @@ def sources(prompt: Prompt, *, answer: str | None = None, sentence: int | None =
         caption.append(
             f"Sentence {index} needs most: {source} ({best.value:.1f} nats)."
             if best.value >= 0.05
-            else f"Sentence {index} is no less likely without any one source."
+            else f"Sentence {index} is made likelier by no source."
         )
     chart = alt.vconcat(*panels, spacing=24).resolve_scale(color="independent")
     return Picture(chart, table.reset_index(drop=True), "Sources of the response", caption)

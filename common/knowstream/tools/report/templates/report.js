@@ -17,7 +17,8 @@ function go(place, changes = {}, { replace = false } = {}) {
 function show() {
   const { state } = address();
   for (const select of document.querySelectorAll(".exhibit select")) showExhibit(select.closest(".exhibit"), state);
-  showViewer(state);
+  if (answers.length) showAnswers(state);
+  if (byId("viewer")) showViewer(state);
 }
 
 function showExhibit(section, state) {
@@ -32,9 +33,10 @@ function showExhibit(section, state) {
   replaceFigures(section.querySelector(".panels"), view.panels.flatMap((byRun) => byRun.map(panel)));
 }
 
-// Scrolls to the address's place, and unfolds it if it is a claim or a step.
+// Scrolls to the address's place, and unfolds it if it is a claim, an answer or a step.
 function reveal() {
-  const target = byId(address().place);
+  const { place, state } = address();
+  const target = (place === ANSWERS && answerNamed(state.get("answer"))) || byId(place);
   if (target instanceof HTMLDetailsElement) target.open = true;
   target?.scrollIntoView();
 }
@@ -51,7 +53,7 @@ for (const select of document.querySelectorAll(".exhibit select")) {
   select.onchange = () => go(id, { [id]: select.value });
 }
 
-for (const name of ["run", "search", "only", "question", "condition"]) {
+for (const name of byId("viewer") ? ["run", "search", "only", "question", "condition"] : []) {
   byId(name).addEventListener(name === "search" ? "input" : "change", () => {
     const { state } = address();
     const run = data.runs.length > 1 ? choice(state).run.id : null;
@@ -73,19 +75,3 @@ for (const link of document.querySelectorAll("a[href^='#']")) {
 addEventListener("hashchange", () => (show(), reveal()));
 show();
 reveal();
-
-// Paints an answer's sources by their effect on one of its sentences, or with none chosen on all.
-for (const answer of document.querySelectorAll(".answer")) {
-  const paintings = JSON.parse(answer.dataset.paintings);
-  const buttons = [...answer.querySelectorAll("button")];
-  const paint = (chosen) => {
-    answer.querySelectorAll(".source").forEach((source, index) => {
-      const [effect, strength] = paintings[chosen + 1][index];
-      source.style.setProperty("--strength", strength);
-      source.title = `${effect} nats`;
-    });
-    buttons.forEach((button, index) => (button.ariaPressed = index === chosen));
-  };
-  buttons.forEach((button, index) => (button.onclick = () => paint(button.ariaPressed === "true" ? -1 : index)));
-  paint(-1);
-}

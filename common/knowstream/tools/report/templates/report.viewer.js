@@ -11,14 +11,15 @@ const FOLLOWED = {
 const PLAIN = { ø: "o", ł: "l", đ: "d", ð: "d", ħ: "h", ŧ: "t", ı: "i", ß: "ss", æ: "ae", œ: "oe", þ: "th" };
 const WHOLE = new RegExp(`[${Object.keys(PLAIN).join("")}]`, "g");
 const folded = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase().replace(WHOLE, (letter) => PLAIN[letter]);
-const wordsOf = (text) => folded(text).match(/\S+/g) ?? [];
+// Without the quotes and the punctuation around them.
+const wordsOf = (text) => folded(text).match(/[^\s\p{P}](?:\S*[^\s\p{P}])?/gu) ?? [];
 const holdsAll = (text, words) => words.every((word) => text.includes(word));
 
 // The prompt's instruction and examples are in no span. They are in every case, and are not searched.
 function searchedText(question, entry) {
   const inSpans = entry.prompt.map(([text, span]) => (span ? text : " ")).join("");
   const flipped = entry.flips.map((flip) => flip.at(-1));
-  return folded([question.id, question.question, ...question.answers, inSpans, entry.response, ...flipped].join("\n"));
+  return folded([question.id, question.question, ...question.answers, inSpans, entry.is_readers ? "" : entry.response, ...flipped].join("\n"));
 }
 
 const isKept = (entry, only) => !only || (only === "flipped" ? entry.flips.length > 0 : entry.followed === only);
@@ -100,7 +101,8 @@ function showCase(run, question, entry) {
   byId("about").replaceChildren(element("strong", "", question.question), element("span", "note", ` ${known}${question.id}`));
   const outcome = FOLLOWED[entry.followed] ?? { true: "That is right.", false: "That is wrong." }[entry.right] ?? "";
   const planted = entry.planted ? [" The passage states ", element("mark", "context planted", entry.planted), "."] : [];
-  const said = entry.response === null ? [" there is no response."] : [" the response is “", element("strong", "", entry.response), "”."];
+  const whose = entry.is_readers ? "this model's own answer, which was never served," : entry.is_served ? "the served response" : "the response";
+  const said = entry.response === null ? [" there is no response."] : [` ${whose} is “`, element("strong", "", entry.response), "”."];
   byId("response").replaceChildren(`Under ${entry.name}`, ...said, ...planted, ` ${outcome}`);
   const flips = [element("h4", "", `Flipped under ${entry.name} by silencing neurons`), table(["Neurons", "Setting", "Before", "After"], entry.flips)];
   byId("flips").replaceChildren(...(entry.flips.length ? flips : []));
@@ -112,7 +114,12 @@ function showCase(run, question, entry) {
   };
   byId("prompt").replaceChildren(...entry.prompt.map(marked));
   const figures = entry.figures.map((figure) => embed(figure, run, `${question.id}, ${entry.name}: ${question.question}`));
-  replaceFigures(byId("curves"), figures.length ? figures : [element("p", "note", "No analysis has measured this case.")]);
+  const answer = data.runs.length > 1 ? `${run.id}: ${entry.answer}` : entry.answer;
+  if (!entry.is_readers && answerNamed(answer)) {
+    const href = `#${ANSWERS}?${new URLSearchParams({ answer })}`;
+    byId("response").append(" ", Object.assign(element("a", "", "See its verdicts and sources."), { href }));
+  }
+  replaceFigures(byId("curves"), figures.length ? figures : [element("p", "note", "This case has no curves over the layers.")]);
 
   const header = ["Condition", "Response", "Right", "Planted answer", "Key (how it was chosen)", "Flipped by"];
   const row = (c) => [c.name, c.response, { true: "yes", false: "no" }[c.right], c.planted, c.key, c.flips.map((flip) => flip[1]).join(", ")];
