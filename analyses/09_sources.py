@@ -41,11 +41,13 @@ BEST = ["source", "passage", "source_text", "effect", "score"]
 SUPPORT = [*SENTENCE, "start", "end", "text", "verdict", "unsupported", "unsupported_words"]
 SUPPORT += ["unsupported_spans", "changes", *BEST, "file", "page", "sufficient"]
 SUPPORT += ["logp_with", "logp_without", "author", "read_by"]
+NO_CLAIM = ["Yes", "yes", "may", "might", "must", "should"]  # no document has to hold these
 # These were chosen on half 0 of the questions; docs/sources.md reports on the other half.
 RAISED = 3.0  # nats by which the documents must raise a word that they do not hold
 KNOWN = 0.1  # nats by which remembered words may trail the model's first choices, together
 SUPPORTED = 0.5  # the share of a sentence that the documents must support
-CHANGED = 5.0  # what a change adds to `unsupported`
+HALVES = 10.0  # nats by which the documents must raise a sentence to halve its `unsupported`
+CHANGED = 2.0  # what a change adds to `unsupported`: as much as an invented name
 SUFFICES = 0.8  # the share of all documents' effect that a passage must have alone
 CLOSE = 0.5  # a sentence follows a source if they share this much of the shorter one's words
 NEGATION = re.compile(r"(?i)\b(\w+n['\u2019]t|cannot|not(?! only)|never|no(?![,.!:])|without)\b")
@@ -328,7 +330,7 @@ def changes_in(sentence: Sentence, sources: list[Sentence]) -> list[dict[str, An
 
 def judge_words(words: pd.DataFrame, case: ks.Case) -> pd.DataFrame:
     """Adds what is known of each word of one response. A name or a number has to match exactly."""
-    words = words[words.text.str.lower() != "yes"]  # which no document has to hold
+    words = words[~words.text.isin(NO_CLAIM)]
     is_name = np.array([word != word.lower() or not word.isalpha() for word in words.text], bool)
 
     def stands_in(text: str) -> np.ndarray:
@@ -350,9 +352,10 @@ def judge_words(words: pd.DataFrame, case: ks.Case) -> pd.DataFrame:
     )
 
 
-def judge_sentence(words: pd.DataFrame) -> dict[str, Any]:
+def judge_sentence(words: pd.DataFrame, raised: float = 0.0) -> dict[str, Any]:
     """Words that repeat the question or the instructions decide only if there are no others, as in
-    the answer to "Ann or Bob?". But a name that no document has may be a false premise."""
+    the answer to "Ann or Bob?". But a name that no document has may be a false premise.
+    The more the documents have `raised` the sentence's log p, the likelier it is a paraphrase."""
     premise = words.repeated & words.hinted & words.is_name & ~words.supported
     new = next((words[rows] for rows in (~words.repeated, premise) if rows.any()), words)
     surprise = 1e-3 - new.logp_without  # never zero, so that it can be a weight
@@ -363,7 +366,7 @@ def judge_sentence(words: pd.DataFrame) -> dict[str, Any]:
     doubt = 1 - np.exp(lacking.logp_with) * ~lacking.hinted
     marked = lacking[(doubt > 0.5) & (not from_memory)]
     return {
-        "unsupported": float((doubt * (1 + lacking.is_name)).sum()),
+        "unsupported": float((doubt * (1 + lacking.is_name)).sum()) / (1 + max(raised, 0) / HALVES),
         "verdict": VERDICTS[from_passage + 2 * from_memory],
         "unsupported_words": marked.text.tolist(),
         "unsupported_spans": marked[["start", "end"]].to_numpy().tolist(),
@@ -407,7 +410,8 @@ def judged(rows: pd.DataFrame, case: ks.Case, reader: str) -> Iterator[dict]:
         start = sentence["start"]
         changes = changes_in(Sentence(claims[start : sentence["end"]]), sources)
         changes = [c | {"start": start + c["start"], "end": start + c["end"]} for c in changes]
-        verdict = judge_sentence(words[words.sentence == sentence["sentence"]])
+        raised = sentence["logp_with"] - sentence["logp_without"]
+        verdict = judge_sentence(words[words.sentence == sentence["sentence"]], raised)
         names = {"author": author, "read_by": reader}
         yield sentence | names | with_changes(verdict, changes, response)
 

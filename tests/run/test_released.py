@@ -14,6 +14,7 @@ from unittest import mock
 import pandas as pd
 import pytest
 
+import released_runs
 from helpers import (
     ELSEWHERE,
     ROOT,
@@ -33,7 +34,7 @@ from knowstream.run.made_from import Code
 from knowstream.run.migrate import FORMAT
 from knowstream.shipped import FILES, SCRIPTS
 from knowstream.tools import recorded
-from released_runs import COMMANDS, commands, counting_passes
+from released_runs import COMMANDS, counting_passes
 
 FIXTURES = ROOT / "tests/fixtures"
 MODEL = FIXTURES / "model"
@@ -59,6 +60,14 @@ def only_released_code(monkeypatch):
     yield
     missing = taken - fingerprint.RELEASED
     assert not missing, f"If the numbers are the same, add {missing} to run/released_code.txt."
+
+
+# 09's method has changed since. scripts/test_sentence_sources.py has the test of its upgrade.
+OF_09 = re.compile("sources|support|response_logp")
+
+
+def commands(*arguments):
+    return [one for one in released_runs.commands(*arguments) if not OF_09.match(one[0])]
 
 
 def arguments(name, folder):
@@ -138,7 +147,7 @@ def assert_same_summaries(ours, theirs, renamed=RENAMED):
     """Each summary of the steps has all the columns that it had, with the same numbers."""
     steps = info_of(theirs)["steps"].values()
     names = [name for step in steps for name in step.get("outputs", {}) if name.endswith(".csv")]
-    names = [name for name in names if renamed.get(name, name)]
+    names = [name for name in names if renamed.get(name, name) and not OF_09.match(name)]
     assert names
     for name in names:
         then = pd.read_csv(theirs / name)
@@ -154,7 +163,8 @@ def assert_same_summaries(ours, theirs, renamed=RENAMED):
 
 
 def assert_like_released(ours, theirs, renamed=RENAMED):
-    assert_same_results(ours, theirs, [file.stem for file in theirs.glob("*.parquet")])
+    tables = [file.stem for file in theirs.glob("*.parquet") if not OF_09.match(file.stem)]
+    assert_same_results(ours, theirs, tables)
     assert_same_summaries(ours, theirs, renamed)
 
 

@@ -1,5 +1,6 @@
 """Script 09 against plain passes, and its verdicts on planted numbers."""
 
+import runpy
 import shutil
 
 import pandas as pd
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from helpers import (
+    ROOT,
     assert_same_results,
     cases_of,
     per_case,
@@ -16,7 +18,7 @@ from helpers import (
     without_figures,
     write_rows,
 )
-from knowstream.cases.case import Case
+from knowstream.cases.case import KEY_COLUMNS, Case
 from knowstream.shipped import script
 from reference import Plain
 
@@ -152,6 +154,27 @@ def test_shards_finish_what_is_left(explained, tmp_path, no_figures):
     assert_same_results(folder, explained, TABLES)
     assert list(table(folder, "support").verdict) == list(table(explained, "support").verdict)
     assert "Leave --only" in refused("sources", "--run", folder, "--only", "verdicts", "--heads", 1)
+
+
+def test_a_run_of_3520f13_opens_and_keeps_its_effects_when_it_is_measured_again(
+    tmp_path, no_figures
+):
+    shutil.unpack_archive(ROOT / "tests/fixtures/runs-3520f13.zip", tmp_path)
+    shutil.unpack_archive(ROOT / "tests/fixtures/scripts-3520f13.zip", tmp_path / "scripts")
+    run = tmp_path / "passages"
+    then, said = table(run, "sources"), table(run, "support")
+    succeed("report", run)
+    assert (run / "report.html").read_text().count('<div class="sentence">') == len(said) > 0
+    options = "--run", run, "--model", ROOT / "tests/fixtures/model", "--limit", 1, "--remove", 1
+    assert "Add --overwrite" in refused("sources", *options)
+    assert len(table(run, "sources")) == len(then)
+    copy = runpy.run_path(str(tmp_path / "scripts/analyses/09_sources.py"))
+    copy["main"]([*map(str, options), "--as", "old"], standalone_mode=False)
+    succeed("sources", *options, "--overwrite")
+    for name in ("sources", "sources-old"):
+        both = then.merge(table(run, name), on=[*KEY_COLUMNS, "level", "source", "sentence"])
+        assert len(both) == len(then)
+        assert list(both.effect_x) == pytest.approx(list(both.effect_y), abs=1e-4)
 
 
 def test_it_explains_the_cases_of_step_01(run, no_figures):
