@@ -345,7 +345,7 @@ def log_report(model, folder):
 
 def test_a_logs_report_has_its_answers_and_none_of_the_papers(tab, log_report):
     address, printed = log_report
-    assert "not run" not in printed and "differs from its source in 4" in printed
+    assert "not run" not in printed and "finds 4 sentences in which" in printed
     with tab(address) as page:
         assert texts(page.locator("h2")) == ["Where each answer came from", "Every file"]
         assert "not run" not in page.text_content("nav ~ div, #files ~ details").lower()

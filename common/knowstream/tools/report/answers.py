@@ -52,11 +52,12 @@ def passage_names(case: Case) -> list[str]:
 
 
 def quotations(row: dict[str, Any], case: Case, ranges: list[Any]) -> list[tuple[str, str]]:
-    """A sentence's sources, each as its passage's name and its text."""
-    chosen: list[Any] = [*row.get("sufficient", []), row.get("source")]
+    """A sentence's best source, or those that would each suffice: a passage's name and a text."""
+    sufficient = [*row.get("sufficient", [])]
+    chosen: list[Any] = sufficient if len(sufficient) > 1 else [row.get("source")]
     places = list(zip(passage_names(case), case.spans.get("context", []), strict=True))
     quoted = []
-    for number in dict.fromkeys(n for n in chosen if ranges and not pd.isna(n)):
+    for number in (n for n in chosen if ranges and not pd.isna(n)):
         start, end = ranges[int(number)]
         name = next(name for name, (a, b) in places if a <= start < b)
         quoted.append((name, case.prompt[start:end]))

@@ -161,7 +161,7 @@ def served_answers(run: Run) -> str:
         f"finds support in the documents for {supported}."
     )
     if changed := sum(map(bool, map(len, support.get("changes", [])))):
-        text += f" A number, a name, a negation or a word differs from its source in {changed}."
+        text += f" It finds {counted(changed, 'sentence')} in which a source's word is changed."
     return text
 
 
