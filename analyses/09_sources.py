@@ -24,7 +24,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,9 +50,26 @@ HALVES = 10.0  # nats by which the documents must raise a sentence to halve its 
 CHANGED = 2.0  # what a change adds to `unsupported`: as much as an invented name
 SUFFICES = 0.8  # the share of all documents' effect that a passage must have alone
 CLOSE = 0.5  # a sentence follows a source if they share this much of the shorter one's words
-NEGATION = re.compile(r"(?i)\b(\w+n['\u2019]t|cannot|not(?! only)|never|no(?![,.!:])|without)\b")
-AFFIRMED = {"can't": "can", "cannot": "can", "won't": "will", "without": "with"}
-IGNORED = {"", "a", "an", "the", "do", "does", "did", "yes", "no", "not", "never"}
+NEGATION = re.compile(
+    r"(?i)\b(\w+n['\u2019]t|cannot|not(?! only)|never|no longer|no(?![,.!:])|neither|nor|without)\b"
+)
+AFFIRMED = {"can't": "can", "cannot": "can", "won't": "will", "without": "with", "nor": "or"}
+IGNORED = {
+    "a",
+    "an",
+    "the",
+    "do",
+    "does",
+    "did",
+    "yes",
+    "no",
+    "no longer",
+    "not",
+    "never",
+    "neither",
+}
+TELLING = {"on", "am", "A", "$", "\u20ac", "\u00a3"}  # as against "off", "pm" and "Vitamin C"
+PASSIVE = {"is", "are", "was", "were"}
 NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve"
 DIGITS = {word: str(number) for number, word in enumerate(NUMBERS.split())}
 
@@ -197,7 +214,7 @@ def measure_strongest(
 
 def stem(word: str) -> str:
     """A word without its English ending, so that "refunded" is a copy of "refunds"."""
-    return DIGITS.get(word) or re.sub(r"(?<=[a-z]{3})(ing|ed|es|ly|e|s)$", "", word)
+    return DIGITS.get(word) or re.sub(r"(?<=[a-z]{3})(ing|ed|es|ly|e|s)$|(?<=\d)\.0+$", "", word)
 
 
 def stems(text: str) -> set[str]:
@@ -215,12 +232,15 @@ class Term(NamedTuple):
     negated_at: int | None = None  # where a "not" stands between the last content word and this one
 
 
+BORDER = Term("|")
+
+
 class Sentence:
     """A sentence's terms. Each of its `places` is a whole name, or another content word."""
 
     def __init__(self, text: str, passage: int | None = None) -> None:
         self.text, self.passage = text, passage
-        self.terms = [Term("^"), *terms_of(text), Term("$")]
+        self.terms = [BORDER, *in_active_voice([*terms_of(text)]), BORDER]
         self.content = {term.stem for term in self.terms if term.kind}
         self.places: list[Place] = []
         for at, term in enumerate(self.terms):
@@ -240,8 +260,28 @@ class Place:
         self.kind, self.is_negated = terms[0].kind, terms[0].negated_at is not None
         self.start = terms[0].start if terms[0].negated_at is None else terms[0].negated_at
         self.end = terms[-1].end
-        is_opening = first == last and not re.search(r"\w", sentence.text[: terms[0].start])
+        # The names of a list, such as "Oslo and Rome", can stand in any order.
+        sides = (takewhile(is_of_list, side) for side in (self.before, self.after))
+        listed = [term.stem for side in sides for term in side] if self.kind == "name" else []
+        self.listed = self.stems | {*listed} if {"and", "or"} & {*listed} else self.stems
+        # A sentence's first word has a capital anyway.
+        is_opening = first == last == 1 and not re.search(r"\w", sentence.text[: terms[0].start])
         self.may_be_word = self.kind == "word" or (self.kind == "name" and is_opening)
+
+
+def is_of_list(term: Term) -> bool:
+    return term.kind == "name" or term.stem in ("and", "or")
+
+
+def in_active_voice(terms: list[Term]) -> list[Term]:
+    """Turns "Bob was fired by Ann" into "Ann fired Bob", where both are names."""
+
+    codes = {"name": "N", "word": "V", "by": "b"} | dict.fromkeys(PASSIVE, "p")
+    letters = "".join(codes.get(term.kind or term.stem, "-") for term in terms)
+    if not (passive := re.search("(N+)p(V)b(N+)", letters)):
+        return terms
+    patient, verb, agent = (terms[slice(*passive.span(part))] for part in (1, 2, 3))
+    return terms[: passive.start()] + agent + verb + patient + terms[passive.end() :]
 
 
 def terms_of(text: str) -> Iterator[Term]:
@@ -256,6 +296,8 @@ def terms_of(text: str) -> Iterator[Term]:
             if verb not in IGNORED:
                 yield Term(stem(verb))
             negated_at, done = negation.span()
+        elif text[word.start : word.end] in TELLING and word.start > 0:
+            yield Term(word.text, "name" if word.text == "a" else "word", word.start, word.end)
         elif word.text in IGNORED or not re.search(r"\w", word.text):
             continue
         elif not ks.is_content(word):
@@ -278,30 +320,45 @@ def compare(ours: Place, theirs: Place, is_copy: bool) -> tuple[int, str] | None
     "number", a "name" or a "word", or "" if not at all. None if they have too little in common.
     `is_copy` says that the rest of our sentence has no new word."""
     before, after = alike(ours.before, theirs.before), alike(ours.after, theirs.after)
-    fit = len(before) + len(after)
-    is_same = ours.stems <= theirs.stems or theirs.stems <= ours.stems
+    around = before + after
+    fit = len(around) + 2 * sum(term.kind == "number" for term in around)  # as a year picks a sum
+    is_same = ours.stems <= theirs.listed or theirs.stems <= ours.stems
     if is_same and ours.is_negated == theirs.is_negated:
         return fit, ""
-    is_anchored = any(term.kind for term in before + after) or (is_copy and before and after)
-    if fit < 2 or not is_anchored:
-        return None
+    is_anchored = any(term.kind for term in around) or (is_copy and before and after)
+    if len(around) < 2 or not is_anchored:
+        is_new = ours.stems.isdisjoint(theirs.sentence.content)
+        is_lost = theirs.stems.isdisjoint(ours.sentence.content)
+        is_only_difference = is_copy and is_new and is_lost and ours.kind == theirs.kind == "number"
+        return (0, "number") if is_only_difference else None
     if is_same:
         return (fit, "negation") if before else None
     if ours.may_be_word or theirs.may_be_word:  # any paraphrase has other words, so ask for more
-        is_swapped = before and after and fit >= 3 and is_copy
+        is_swapped = before and after and len(around) >= (3 if is_copy else 8)
         is_alike = ours.kind == theirs.kind or (ours.may_be_word and theirs.may_be_word)
         return (fit, "word") if is_swapped and is_alike else None
     # In a shortened sentence, a later name or number of the source can take an earlier one's place.
     is_moved = ours.stems <= theirs.sentence.content and theirs.stems - ours.sentence.content
-    is_framed = all(any(t.kind or t.stem in "^$" for t in side) for side in (before, after))
-    return (fit, ours.kind) if ours.kind == theirs.kind and (is_framed or not is_moved) else None
+    is_framed = all(any(t.kind or t is BORDER for t in side) for side in (before, after))
+    is_fixed = is_framed or (ours.kind == "number" and fit > len(around))
+    return (fit, ours.kind) if ours.kind == theirs.kind and (is_fixed or not is_moved) else None
+
+
+def own_sources(sentence: Sentence, sources: list[Sentence]) -> list[Sentence]:
+    """Those that hold all of a sentence's words, alone or else with a neighbour. Without any, all
+    that share two words with it."""
+    alone = [source for source in sources if sentence.content <= source.content]
+    pairs = [(a, b) for a, b in pairwise(sources) if a.passage == b.passage]
+    paired = [one for a, b in pairs if sentence.content <= a.content | b.content for one in (a, b)]
+    chosen = dict.fromkeys(alone or paired or sources)
+    return [source for source in chosen if len(sentence.content & source.content) >= 2]
 
 
 def changes_in(sentence: Sentence, sources: list[Sentence]) -> list[dict[str, Any]]:
     """Where a sentence follows a source closely, but says something else. Each of its places is
     compared with that place of the sources which has most of the same words around it."""
     shared = {source: len(sentence.content & source.content) for source in sources}
-    related = [source for source in sources if shared[source] >= 2]
+    related = own_sources(sentence, sources)
     followed = [
         source
         for source in related

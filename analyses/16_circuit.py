@@ -71,9 +71,8 @@ def source_of_tokens(case: ks.Tokens, length: int) -> list[int]:
     sources = np.full(length, SOURCES.index("other"))
     sources[case.positions("query")] = SOURCES.index("question")
     sources[case.positions("context")] = SOURCES.index("passage")
-    sources[case.positions("subject") + case.positions("context_subject")] = SOURCES.index(
-        "subject"
-    )
+    subject = case.positions("subject") + case.positions("context_subject")
+    sources[subject] = SOURCES.index("subject")
     sources[case.positions("planted")] = SOURCES.index("planted")
     return sources.tolist()
 

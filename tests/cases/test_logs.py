@@ -73,6 +73,31 @@ THINKS = {"type": "thinking", "thinking": "Maybe 25?"}
 FORMS = {
     "retrieval chain": {"input": ASKED, "context": DOCUMENTS, "answer": SAID},
     "chat chain": {"question": ASKED, "source_documents": DOCUMENTS, "answer": SAID},
+    "a chain of one's own": {"question": ASKED, "context": DOCUMENTS, "answer": SAID},
+    "a search on OpenAI's server": {
+        "instructions": "Be brief.",
+        "input": ASKED,
+        "output": [
+            {"type": "file_search_call", "results": [{"text": text} for text in BOTH]},
+            {"type": "message", "content": [{"type": "output_text", "text": SAID}]},
+        ],
+        "output_text": SAID,
+    },
+    "a tool on Anthropic's server": {
+        "messages": [
+            user(ASKED),
+            {
+                "role": "assistant",
+                "content": [
+                    {"type": "text", "text": "I will look."},
+                    {"type": "mcp_tool_use", "input": {}},
+                    {"type": "mcp_tool_result", "content": [{"text": text} for text in BOTH]},
+                    {"type": "text", "text": SAID},
+                ],
+            },
+        ],
+        "result": "passed",
+    },
     "a trace": {
         "inputs": {"question": ASKED},
         "outputs": {"answer": SAID, "documents": [{"kwargs": one} for one in DOCUMENTS]},
@@ -143,6 +168,22 @@ def test_each_form_gives_the_same_parts_also_as_a_table(form, tmp_path):
         assert parts(case) == (ASKED, BOTH, SAID)
 
 
+def test_documents_that_pandas_has_printed_are_read(tmp_path):
+    printed = ", ".join(f"Document(metadata={{}}, page_content={text!r})" for text in BOTH)
+    row = {"query": ASKED, "source_documents": f"[{printed}]", "result": SAID}
+    pd.DataFrame([row]).to_csv(tmp_path / "log.csv")
+    assert parts(read(tmp_path / "log.csv")[0]) == (ASKED, BOTH, SAID)
+
+
+def test_neither_an_instruction_nor_an_earlier_answer_passes_for_the_documents(tmp_path):
+    earlier = {"role": "assistant", "content": TICKETS}
+    row = {"system": "Be a helpful assistant.", "messages": [earlier, user(ASKED)], "reply": SAID}
+    with pytest.raises(UserError, match="no documents were found"):
+        read(write_rows(tmp_path / "log.jsonl", [row]))
+    (case,) = read(write_rows(tmp_path / "log.jsonl", [row | {"system": TICKETS}]))
+    assert case.passage == TICKETS
+
+
 def test_escapes_in_a_tools_json_change_nothing():
     escaped, plain = read(LOGS / "escaped_tool_json.jsonl")
     assert escaped.passage == plain.passage and "\u00c5sa" in plain.passage
@@ -158,7 +199,8 @@ def test_a_summary_needs_no_question(tmp_path):
 @pytest.mark.parametrize(
     ("row", "cause", "columns"),
     [
-        ({"query": ASKED, "hits": BOTH, "result": SAID}, "no documents", "passages=hits"),
+        ({"query": ASKED, "hits": BOTH, "result": SAID}, "could be the", "passages=hits"),
+        ({"query": ASKED, "hit": TICKETS, "result": SAID}, "no documents", None),
         ({"query": ASKED, "docs": BOTH, "said": SAID}, "response=said", "response=said"),
         (
             {"question": ASKED, "contexts": BOTH, "answer": SAID},
@@ -187,7 +229,7 @@ def test_what_is_not_found_or_could_be_two_things_stops_the_file(row, cause, col
     file = write_rows(tmp_path / "log.jsonl", [row])
     with pytest.raises(UserError, match=cause):
         read(file)
-    assert parts(read(file, columns)[0]) == (ASKED, BOTH, SAID)
+    assert not columns or parts(read(file, columns)[0]) == (ASKED, BOTH, SAID)
 
 
 def test_the_script_stops_before_it_makes_a_run_and_names_the_columns(model, tmp_path):
@@ -226,6 +268,7 @@ def test_footnotes_do_not_hide_the_document_that_they_end(tmp_path):
         ("It is old [a.pdf#page=2]. See [fares](https://a.example/7).", ["It is old .", "See ."]),
         ("It is old.[1] It is new (Passage 2).", ["It is old.", "It is new ( )."]),
         ("- It is old\n- It is new\n\n**Sources:**\n1. fleet.pdf", ["It is old", "It is new"]),
+        ("Based on the provided context, it is old.", [", it is old."]),
         ("1998.", ["1998."]),
         ("<answer>\nIt is old.\n</answer>", ["It is old."]),
         ("Okonde et al. [2011] counted 62.", ["Okonde et al. counted 62."]),

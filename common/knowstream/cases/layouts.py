@@ -83,6 +83,8 @@ LAYOUTS: dict[frozenset[str], dict[str, str]] = {
         "passages": "context.passages",
         "response": "output",
     },
+    # A request to Anthropic's API together with its reply
+    frozenset({"messages", "content", "stop_reason"}): {"response": "content"},
     # LangChain's chains, whose `answer` is a model's
     frozenset({"source_documents", "answer"}): {"response": "answer"},
     frozenset({"input", "context", "answer"}): {"question": "input", "response": "answer"},

@@ -9,23 +9,26 @@ import re
 from itertools import product
 from typing import Any, NamedTuple
 
+from knowstream.cases.case import Case
+from knowstream.cases.keys import is_content
 from knowstream.cases.messages import exact, is_message, reply_text
 from knowstream.cases.passages import MARKED_LISTS, passage_rows, read_passage
 from knowstream.cases.rows import FIELDS, PROSE, Row, descend, filled, literal
+from knowstream.cases.text import folded, words
 
 # The names that are tried where --columns, a layout of layouts.py and our own names give none.
 NAMES = {
     "messages": "messages conversations conversation contents input user_input",
     "system": "system system_prompt instructions",
-    "question": "question query input user_input query_str user_query",
+    "question": "question query input user_input query_str user_query user_question",
     "passages": "source_documents source_nodes retrieval_context retrievalcontext documents docs "
     "retrieved_contexts retrieved_documents retrieved_docs retrieved_chunks chunks context "
-    "contexts document article source_info",
+    "contexts input_documents document article source_info",
     "response": "response result output outputs actual_output actualoutput completion output_text "
     "choices reply generation generated_answer summary",
 }
 # The objects in which a log can keep those columns.
-WRAPPERS = "request body request.body inputs input outputs output response result"
+WRAPPERS = "request params body request.body inputs input outputs output response result"
 # Where a document says which file and page it is from.
 ORIGIN = {"file": "source file_name filename url", "page": "page_label page page_number"}
 METADATA = ("metadata.", "node.metadata.", "kwargs.metadata.", "meta.", "")
@@ -73,6 +76,9 @@ def find_column(row: Row, field: str) -> bool:
     theirs = [path for path, value in values.items() if can_be(field, value)]
     if not theirs:
         return False
+    if field == "response":
+        values = {path: reply_text(row, values[path]) for path in theirs}
+        ours = ["answer"] if "answer" in unread(row) else []
     if ours or any(values[path] != values[theirs[0]] for path in theirs):
         raise row.rivals(field, ours + theirs)
     return row.map(field, theirs[0])
@@ -83,16 +89,19 @@ def name_columns(row: Row) -> None:
     column. So only a row that is a log anyway has its response looked for under other names."""
     if isinstance(row.fields.get(row.mapped.get("question", "")), list):  # a conversation, in RAGAS
         del row.mapped["question"]
-    is_log = find_column(row, "messages") or bool(row.get("messages"))
-    if is_log:
-        find_column(row, "system")
+    if find_column(row, "messages") or row.get("messages"):
+        is_log = True
     elif row.get("prompt"):
         is_log = not row.get("subject")  # or else it is a cloze fact
     else:
         is_log = find_column(row, "question")
     if not any(map(row.get, ["text", *MARKED_LISTS])):
         is_log |= find_column(row, "passages")
-    if is_log:
+    is_langchain = any("page_content" in entry.fields for entry in passage_rows(row))
+    if is_langchain and "answer" in unread(row) and not row.names("response"):
+        row.map("response", "answer")
+    elif is_log:
+        find_column(row, "system")
         find_column(row, "response")
 
 
@@ -129,7 +138,7 @@ def documents(row: Row) -> list[Document]:
 
 def unread(row: Row) -> dict[str, Any]:
     """The row's columns that hold prose or have a response's name, and are no field of ours."""
-    read = {name for field in (*FIELDS, *MARKED_LISTS, "system") for name in row.names(field)}
+    read = {name for field in (*FIELDS, *MARKED_LISTS) for name in row.names(field)}
     if "answers" not in row.mapped:
         read.discard("answer")  # a data set's is the right one, and a log's is the served one
     left = {}
@@ -143,27 +152,43 @@ def unread(row: Row) -> dict[str, Any]:
     return left
 
 
-def check_log(rows: list[Row], served: list[dict[str, Any]], has_documents: bool) -> None:
-    """Stop, if explaining these rows would pass over their documents or their responses.
-    `served` is each row's `Case.served`."""
+def has_only_instructions(cases: list[Case]) -> bool:
+    """Whether all that could be documents is one system prompt, which most responses take no word
+    from. That is a chat whose documents were not logged."""
+    messages = [message for case in cases for message in case.served.get("messages", [])]
+    roles = {message["role"] for message in messages if "context" in message["spans"]}
+    if roles != {"system"} or len({case.passage for case in cases}) > 1:
+        return False
+    held = {word.text for word in words(cases[0].passage or "") if is_content(word)}
+    served = [case for case in cases if case.served.get("response")]
+    taking = [case for case in served if held & {*folded(case.served["response"])}]
+    return 2 * len(taking) < len(served)
+
+
+def check_log(rows: list[Row], cases: list[Case]) -> None:
+    """Stop, if explaining these rows would pass over their documents or their responses."""
+    served = [case.served for case in cases]
     absent = rows[0].columns.absent
     left = {path: value for row in rows for path, value in unread(row).items()}
     lists = [path for path, value in left.items() if isinstance(value, list)]
+    lists = [path for path in lists if path not in NAMES["response"].split()]
     has = ", ".join(dict.fromkeys(path for row in rows for path in row.paths()))
 
     def stop(cause: str, fix: str) -> Exception:
         return rows[0].refusal(f"{cause}. The file has the columns {has}. {fix}")
 
-    if not has_documents:
-        raise stop(
-            "no documents were found, here or in any other row",
-            "Name theirs with --columns passages=NAME, or a whole prompt's with prompt=NAME",
-        )
     is_unnamed = not any(one.get("named", True) for one in served)
     if is_unnamed and lists and "passages" not in absent:
         raise stop(
             f"`{lists[0]}` could be the documents",
             f"Add --columns passages={lists[0]}, or passages=none to look for them in the prompt",
+        )
+    is_chat = "passages" not in absent and has_only_instructions(cases)
+    if is_chat or not any(case.passage for case in cases):
+        raise stop(
+            "no documents were found, here or in any other row",
+            "Name theirs with --columns passages=NAME. If a prompt holds them, name that with "
+            "prompt=NAME, or for a system prompt add passages=none",
         )
     if left and "response" not in absent and all(one.get("response") is None for one in served):
         likeliest = min(left, key=lambda path: path not in ("answer", *NAMES["response"].split()))

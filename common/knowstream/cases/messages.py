@@ -15,22 +15,22 @@ from knowstream.cases.rows import PROSE, Row, descend, literal
 # `role`, `content`, the `spans` in that content, and what else a chat template may read
 Message = dict[str, Any]
 ROLE_FIELDS = ("role", "from", "type")
-CONTENT_FIELDS = ("content", "value", "parts", "output")
+CONTENT_FIELDS = ("content", "value", "parts")
 TOOL_FIELDS = ("name", "tool_calls", "tool_call_id")
 ROLES = {
     "system": "system developer",
     "user": "user human",
     "assistant": "assistant ai gpt model bot chatbot function_call",
-    "tool": "tool observation function function_response function_call_output ipython",
+    "tool": "tool observation function function_response ipython",
 }
 # The kinds of a message's parts that are not plain text. Reasoning is left out.
 REASONING = ("thinking", "redacted_thinking", "reasoning")
-CALLS = ("tool_use", "server_tool_use", "function_call", "file_search_call", "web_search_call")
-RESULTS = ("tool_result", "mcp_tool_result")
+OF_A_TOOL = re.compile(r"(tool_use|tool_result|_call|_call_output|_list_tools)$")
+RESULT_FIELDS = ("results", "output", "content")
 DOCUMENTS = ("document", "search_result")
 # Where an object that an API returned has its text, or the next object on the way to it.
 INSIDE = "choices.0 candidates.0 body message kwargs content parts output answer result response"
-INSIDE += " text source.data source.content"
+INSIDE += " text refusal source.data source.content"
 OPENING_KEYS = "|".join(path.partition(".")[0] for path in INSIDE.split())
 WHOLE_REPLY = re.compile(rf"""(?s)\[?\s*\{{.*['"]({OPENING_KEYS})['"]:""")  # in a table's cell
 THOUGHT = re.compile(
@@ -51,16 +51,18 @@ def exact(row: Row, value: Any, field: str) -> str:
 def texts_in(row: Row, value: Any, field: str) -> list[str]:
     """The texts of a content, which can be a list of parts, or of a whole reply."""
     if isinstance(value, list):
-        return [text for part in value for text in texts_in(row, part, field)]
+        tools = [at for at, part in enumerate(value) if OF_A_TOOL.search(kind_of(part))]
+        parts = value[tools[-1] + 1 :] if tools else value  # what leads up to a tool is no answer
+        return [text for part in parts for text in texts_in(row, part, field)]
     if not isinstance(value, dict):
         return [exact(row, value, field)]
-    if value.get("type") in (*REASONING, *CALLS) or value.get("thought"):
+    if kind_of(value) in REASONING or value.get("thought"):
         return []
     if descend(value, ["source", "type"]) != "base64":
         for path in INSIDE.split():
             if (inner := descend(value, path.split("."))) is not None:
                 return texts_in(row, inner, field)
-    if value.get("tool_calls"):
+    if value.get("tool_calls") or "encrypted_content" in value:
         return []
     raise row.error(f"`{field}` has a part that is not text, such as an image; remove it")
 
@@ -75,7 +77,7 @@ def reply_text(row: Row, value: Any) -> str:
 
 def unescaped(text: str) -> str:
     """JSON with letters for its escapes, such as an accented one. Any other text stays as it is."""
-    if not isinstance(literal(text), dict | list | str):
+    if "\\" not in text or not isinstance(literal(text), dict | list | str):
         return text
     return JSON_STRING.sub(lambda string: f'"{json.loads(string[0], strict=False)}"', text)
 
@@ -99,18 +101,30 @@ def joined(role: str, parts: list[tuple[str, bool]]) -> Message:
 
 def tool_says(row: Row, content: Any) -> Message:
     """A tool's result is a document."""
-    if isinstance(content, dict):
+    if isinstance(content, dict) and not kind_of(content).endswith("_result"):
         content = json.dumps(content, ensure_ascii=False, default=str)
     texts = [exact(row, unescaped(text), "content") for text in texts_in(row, content, "content")]
     return joined("tool", [(text, True) for text in texts])
 
 
-def kind_of(part: Any) -> str | None:
-    return part.get("type") if isinstance(part, dict) else None
+def kind_of(part: Any) -> str:
+    return str(part.get("type", "")) if isinstance(part, dict) else ""
+
+
+def tool_results(row: Row, value: Any) -> list[Message]:
+    """A message for each result of a tool that stands inside a content or a whole reply."""
+    if isinstance(value, list):
+        return [message for part in value for message in tool_results(row, part)]
+    if not isinstance(value, dict):
+        return []
+    if not OF_A_TOOL.search(kind_of(value)):
+        return tool_results(row, [*value.values()])
+    answered = {"tool_call_id": value["tool_use_id"]} if "tool_use_id" in value else {}
+    return [tool_says(row, value[name]) | answered for name in RESULT_FIELDS if value.get(name)]
 
 
 def read_message(row: Row, entry: dict[str, Any]) -> list[Message]:
-    """Anthropic puts tools' results into a user's message. Each becomes a message of its own."""
+    """Anthropic puts tools' results into other messages. Each becomes a message of its own."""
     if entry.get("type") == "constructor":  # LangChain names the class
         entry = entry | {"type": entry["id"][-1].removesuffix("Message")}
     for wrapper in ("data", "kwargs"):
@@ -118,8 +132,8 @@ def read_message(row: Row, entry: dict[str, Any]) -> list[Message]:
             entry = entry[wrapper] | entry
     said = next((str(entry[name]).lower() for name in ROLE_FIELDS if entry.get(name)), None)
     content = next((entry[name] for name in CONTENT_FIELDS if entry.get(name) is not None), None)
-    if said in (*REASONING, *CALLS) and "value" not in entry:
-        return []
+    if said in REASONING or (OF_A_TOOL.search(kind_of(entry)) and "role" not in entry):
+        return tool_results(row, entry)
     if said is None or not entry.keys() & {*CONTENT_FIELDS, "tool_calls"}:
         raise row.error("each of the `messages` needs a `role` and a `content`")
     role = next((role for role, names in ROLES.items() if said in names.split()), said)
@@ -132,16 +146,20 @@ def read_message(row: Row, entry: dict[str, Any]) -> list[Message]:
             function = {"name": call.get("name"), "arguments": call.get("input")}
             made = {"id": call.get("id"), "type": "function", "function": function}
             extras["tool_calls"] = [*extras.get("tool_calls", []), made]
-        return [joined(role, [(reply_text(row, content), False)]) | extras]
-    messages = []
-    texts = []
-    for part in parts:
-        if kind_of(part) in RESULTS:
-            answered = {"tool_call_id": part.get("tool_use_id")}
-            messages.append(tool_says(row, part.get("content")) | answered)
-        else:
-            texts.append(("\n".join(texts_in(row, part, "content")), kind_of(part) in DOCUMENTS))
-    return [*messages, joined(role, texts) | extras] if texts else messages
+        texts = [(reply_text(row, content), False)]
+    else:
+        spoken = [part for part in parts if not OF_A_TOOL.search(kind_of(part))]
+        texts = [("\n".join(texts_in(row, p, "content")), kind_of(p) in DOCUMENTS) for p in spoken]
+    results = tool_results(row, parts)
+    return [*results, joined(role, texts) | extras] if texts else results
+
+
+def system_messages(row: Row) -> list[Message]:
+    """The system prompt, where an API has it beside the messages."""
+    system = row.get("system")
+    if not system or not PROSE.search(str(system)):
+        return []
+    return [joined("system", [(text, False) for text in texts_in(row, system, "system")])]
 
 
 def read_messages(row: Row) -> list[Message]:
@@ -153,8 +171,4 @@ def read_messages(row: Row) -> list[Message]:
     messages = [message for entry in listed for message in read_message(row, entry)]
     if not messages:
         raise row.error("the prompt has no question; end `messages` with what the user asked")
-    system = row.get("system")  # where Anthropic's API has it
-    if system and messages[0]["role"] != "system" and PROSE.search(str(system)):
-        texts = texts_in(row, system, "system")
-        messages.insert(0, joined("system", [(text, False) for text in texts]))
-    return messages
+    return messages if messages[0]["role"] == "system" else system_messages(row) + messages

@@ -32,6 +32,7 @@ FIELDS = {
     "subject": ("subject", "subj"),
     "prompt": ("prompt",),
     "messages": ("messages",),
+    "system": ("system",),
     "response": ("response",),
     "attribute": ("attribute",),
     "relation": ("relation", "relation_id"),
@@ -50,7 +51,7 @@ MAY_BE_TEXT = ("answers", "planted", "passages", *MORE_PASSAGES)  # the other li
 # A table's header has one of these.
 HEADER_WORDS = ["question", "prompt", "user_input", "query", "input", "messages", "conversations"]
 HEADER_WORDS += ["request", "inputs"]
-STRUCTURE = re.compile(r"""\[\s*(\]$|[\[(]?\s*['"{])|\{\s*['"]|\(['"].*['"],.*\)$""")
+STRUCTURE = re.compile(r"""\[\s*(\]$|Document\(|[\[(]?\s*['"{])|\{\s*['"]|\(['"].*['"],.*\)$""")
 STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 PROSE = re.compile(r"\w \w|[^\0-\x7f]")  # two words, or a script that may have no spaces
 # A cell that is a number or a truth value. "007" is not: it would lose its zeros.
@@ -337,12 +338,24 @@ def looks_like_a_list(value: Any, field: str) -> bool:
     return bool(STRUCTURE.match(text)) or (field in ("answers", "planted") and text[:1] == "[")
 
 
+class CallsAsObjects(ast.NodeTransformer):
+    """pandas writes LangChain's documents as `Document(page_content="...")`. Nothing is called."""
+
+    def visit_Call(self, call: ast.Call) -> ast.AST:
+        keys: list[ast.expr | None] = [ast.Constant(keyword.arg) for keyword in call.keywords]
+        return call if call.args else ast.Dict(keys, [self.visit(k.value) for k in call.keywords])
+
+
+def python_value(text: str) -> Any:
+    return ast.literal_eval(CallsAsObjects().visit(ast.parse(text, mode="eval")))
+
+
 def literal(text: str) -> Any:
     """The value that a text spells in JSON or Python. None if it is broken or nested too deep."""
     text = text.strip()
     if re.fullmatch(rf"\[({STRING}\s*)+\]", text):  # as NumPy prints it, with no commas
         text = f"[{','.join(re.findall(STRING, text))}]"
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, python_value):
         with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
             value = parse(text)
             return None if too_deep(value) else value

@@ -18,6 +18,7 @@ LINE = re.compile(r"\S(?:[^\n]*\S)?")
 ITEM = re.compile(r"(\d{1,3})[.)](?!\S)")
 ANSWER = re.compile(r"\d{4,}\.|\d+\.(?=\s*\Z)")  # such as "1998.", which Markdown takes for an item
 JSON = re.compile(r'\s*[\[{][\[{\s]*"')
+JSON_MARKS = str.maketrans('"{[]}', "    \n")
 MARKDOWN = (
     pyromark.Options.ENABLE_TABLES
     | pyromark.Options.ENABLE_STRIKETHROUGH
@@ -31,7 +32,9 @@ CITATION = re.compile(
     | (?m:^\ *(?:sources?|references?|citations?|step\ \d+)\ *:)
     | \b (?:passage|doc|document|source|chunk)s? [ _]? \#? \d+ (?: (?:,?\ and\ |,\ ?|-) \d\d? )* \b
     | https?://\S*[^\s.,;:)]
-    | (?<![\w./-]) [\w./-]+ \.(?:pdf|md|txt|html?|docx?) \b (?:\#\S*\w)?
+    | (?<![\w./-]) [\w./-]+ \.(?:pdf|md|txt|html?|docx?) \b (?:\#\S*\w | ,?\ (?:page|p\.)\ ?\d+)?
+    | \b (?:based\ on | according\ to | as\ (?:stated|mentioned)\ in) \ the\ (?:given\ |provided\ )?
+      (?:context|passages?|documents?|sources?|information|text) (?:\ (?:given|provided))? (?=[,.:])
     | </?[a-z][^<>\n]*> | &\#?\w+;                             # HTML
     """
 )
@@ -73,7 +76,7 @@ def unwrapped(document: str) -> str:
         if kind == "SoftBreak":
             letters[start:end] = " " * (end - start)
     text = "".join(letters)
-    return re.sub(r'["{}\[\]]', " ", text) if JSON.match(text) else text
+    return text.translate(JSON_MARKS) if JSON.match(text) else text
 
 
 def language_of(text: str) -> str:

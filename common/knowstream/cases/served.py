@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from knowstream.cases.answers import read_answers
-from knowstream.cases.logs import Document, documents, name_columns, read_response, unread
-from knowstream.cases.messages import Message, exact, read_messages
+from knowstream.cases.logs import Document, documents, name_columns, read_response, unread, value_at
+from knowstream.cases.messages import Message, exact, read_messages, system_messages, tool_results
 from knowstream.cases.rows import Row
 from knowstream.cases.sentences import lines, sentences, split
 from knowstream.cases.text import Range, cut_out
@@ -46,10 +46,15 @@ def read_served(row: Row) -> Served | None:
     name_columns(row)
     response, named = read_response(row), documents(row)
     question = row.text("question")
+    results = [m for name in row.names("response") for m in tool_results(row, value_at(row, name))]
     if row.get("messages"):
         form, messages = "messages", read_messages(row)
         if messages[-1]["role"] == "assistant":
             response = last_answer(row, messages.pop()["content"], response)
+        else:
+            messages += results
+    elif response is not None and question and not named and (results or system_messages(row)):
+        form, messages = "messages", [*system_messages(row), user_says(question), *results]
     elif is_whole_prompt(row, response, named):
         form, messages = "prompt", [user_says(exact(row, row.get("prompt"), "prompt"))]
     elif response is not None and question and holds_documents(question, named):
@@ -74,7 +79,7 @@ def read_served(row: Row) -> Served | None:
     if form != "parts" and not named:
         mark_numbered(messages)
         if not any("context" in message["spans"] for message in messages):
-            mark_lines(messages)
+            mark_lines(row, messages)
     served = {"form": form, "messages": messages, "named": is_named, "response": response}
     if any(document.origin for document in named):
         served["origins"] = origins(texts_of(served, "context"), named, form == "parts")
@@ -83,7 +88,8 @@ def read_served(row: Row) -> Served | None:
 
 def last_answer(row: Row, last: str, response: str | None) -> str | None:
     """The response of a row whose messages end with the assistant's."""
-    if response is not None and response.strip() != last.strip():
+    is_named = row.names("response") == ["response"] or "response" in row.columns.names
+    if is_named and response is not None and response.strip() != last.strip():
         raise row.error("its last message and its `response` are two answers; keep one")
     return None if "response" in row.columns.absent else last
 
@@ -222,9 +228,10 @@ def mark_numbered(messages: list[Message]) -> None:
                 mark(message, "context", place)
 
 
-def mark_lines(messages: list[Message]) -> None:
-    """Marks every line that is free. Lines that share a sentence are one passage."""
-    for message in messages:
+def mark_lines(row: Row, messages: list[Message]) -> None:
+    """Marks every line that is free. Lines that share a sentence are one passage. An earlier answer
+    is no document, since it may be invented too."""
+    for message in (message for message in messages if message["role"] != "assistant"):
         for start, end in free_ranges(message):
             text = message["content"][start:end]
             ranges: list[Range] = []
@@ -235,6 +242,12 @@ def mark_lines(messages: list[Message]) -> None:
                 ranges.append((a, b))
             for a, b in ranges:
                 mark(message, "context", (start + a, start + b))
+    if any("context" in message["spans"] for message in messages):
+        row.warn_once(
+            "lines",
+            "nothing says which part of the prompt is documents, so every line but the question "
+            "counts as one, instructions too. To name the documents, give such rows `passages`",
+        )
 
 
 def put_together(named: list[Document], question: str) -> Message:

@@ -96,9 +96,8 @@ def readable_cases(
             odd.add(error, read)
     if found and is_log and serves and "origin" not in found[0][0].fields:  # as in cases.jsonl
         columns.check(*FIELDS)
-        rows, served = [row for row, _ in found], [case.served for _, case in found]
-        check_log(rows, served, any(case.passage for _, case in found))
-        if any(one.get("response") is not None for one in served):
+        check_log([row for row, _ in found], [case for _, case in found])
+        if any(case.served.get("response") is not None for _, case in found):
             for row, case in found:
                 if case.served.get("response") is None:
                     odd.add(row.error("it has no response, though other rows have one"), 0)
