@@ -54,21 +54,10 @@ NEGATION = re.compile(
     r"(?i)\b(\w+n['\u2019]t|cannot|not(?! only)|never|no longer|no(?![,.!:])|neither|nor|without)\b"
 )
 AFFIRMED = {"can't": "can", "cannot": "can", "won't": "will", "without": "with", "nor": "or"}
-IGNORED = {
-    "a",
-    "an",
-    "the",
-    "do",
-    "does",
-    "did",
-    "yes",
-    "no",
-    "no longer",
-    "not",
-    "never",
-    "neither",
-}
-TELLING = {"on", "am", "A", "$", "\u20ac", "\u00a3"}  # as against "off", "pm" and "Vitamin C"
+IGNORED = {"a", "an", "the", "do", "does", "did", "yes"}  # when two sentences are compared
+IGNORED |= {"no", "no longer", "not", "never", "neither"}
+# Small words that matter, as in "turn it on", "9 am" and "Vitamin A", and signs of currencies.
+TELLING = {"on", "am", "A", "$", "\u20ac", "\u00a3"}
 PASSIVE = {"is", "are", "was", "were"}
 NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve"
 DIGITS = {word: str(number) for number, word in enumerate(NUMBERS.split())}
@@ -321,12 +310,14 @@ def compare(ours: Place, theirs: Place, is_copy: bool) -> tuple[int, str] | None
     `is_copy` says that the rest of our sentence has no new word."""
     before, after = alike(ours.before, theirs.before), alike(ours.after, theirs.after)
     around = before + after
-    fit = len(around) + 2 * sum(term.kind == "number" for term in around)  # as a year picks a sum
+    # A number weighs more, since it says which of several is meant, as a year does.
+    fit = len(around) + 2 * sum(term.kind == "number" for term in around)
     is_same = ours.stems <= theirs.listed or theirs.stems <= ours.stems
     if is_same and ours.is_negated == theirs.is_negated:
         return fit, ""
     is_anchored = any(term.kind for term in around) or (is_copy and before and after)
     if len(around) < 2 or not is_anchored:
+        # A copy's only new number replaces the one that it lacks, wherever the two stand.
         is_new = ours.stems.isdisjoint(theirs.sentence.content)
         is_lost = theirs.stems.isdisjoint(ours.sentence.content)
         is_only_difference = is_copy and is_new and is_lost and ours.kind == theirs.kind == "number"

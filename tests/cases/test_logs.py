@@ -247,9 +247,9 @@ def test_the_model_does_not_answer_for_a_row_that_lost_its_response(tmp_path, ca
 
 
 def test_an_ordinary_case_keeps_a_column_with_a_responses_name(tmp_path):
-    row = {"question": ASKED, "passage": TICKETS, "output": SAID}
+    row = {"question": ASKED, "passage": TICKETS, "output": SAID, "article": "The ferry"}
     ((_, case),) = read_cases(write_rows(tmp_path / "cases.jsonl", [row])).values()
-    assert not case.served and case.columns == {"output": SAID}
+    assert not case.served and case.columns == {"output": SAID, "article": "The ferry"}
 
 
 def test_footnotes_do_not_hide_the_document_that_they_end(tmp_path):

@@ -1,6 +1,6 @@
 """Which column of a log holds what. Every name that a framework writes is in the tables below.
 
-Nothing is guessed from a column's content. If a name is not known, `check_log` stops and asks.
+If the documents or the responses stand under no known name, `check_log` stops and asks.
 """
 
 from __future__ import annotations
@@ -51,11 +51,13 @@ def value_at(row: Row, path: str) -> Any:
     return descend(value, steps) if isinstance(value, dict) or not steps else None
 
 
-def can_be(field: str, value: Any) -> bool:
+def can_be(row: Row, field: str, value: Any) -> bool:
     if field == "messages":
         return isinstance(value, list) and any(map(is_message, value))
     if field == "passages":
-        return isinstance(value, list | str) and bool(PROSE.search(str(value)))
+        # Beside our own names, a single text such as an `article` may be a mere title.
+        is_ours = row.fields.keys() & {"question", "subject", *FIELDS["passages"]}
+        return isinstance(value, list if is_ours else list | str) and bool(PROSE.search(str(value)))
     if field == "question":
         return isinstance(value, str) and filled(value)
     return filled(value)
@@ -73,7 +75,7 @@ def find_column(row: Row, field: str) -> bool:
         wrappers = []  # `reply_text` looks inside
     paths = map("".join, product(["", *wrappers], NAMES[field].split()))
     values = {p: value_at(row, p) for p in paths if p not in [*ours, *row.mapped.values()]}
-    theirs = [path for path, value in values.items() if can_be(field, value)]
+    theirs = [path for path, value in values.items() if can_be(row, field, value)]
     if not theirs:
         return False
     if field == "response":
