@@ -244,6 +244,8 @@ def test_the_model_does_not_answer_for_a_row_that_lost_its_response(tmp_path, ca
     rows.append({"query": TELL, "docs": BOTH, "result": None})
     assert [case.question for case in read(write_rows(tmp_path / "log.jsonl", rows))] == [ASKED]
     assert "row 2: it has no response" in capsys.readouterr().err
+    rows[1] = {"query": None, "docs": BOTH, "result": SAID}  # nor is this one a summary
+    assert len(read(write_rows(tmp_path / "log.jsonl", rows))) == 1
 
 
 def test_an_ordinary_case_keeps_a_column_with_a_responses_name(tmp_path):

@@ -121,8 +121,8 @@ def origin_of(entry: Row) -> dict[str, str]:
     for part, names in ORIGIN.items():
         for path in map("".join, product(METADATA, names.split())):
             value = descend(entry.fields, path.split("."))
-            if isinstance(value, str | int) and filled(value):
-                origin.setdefault(part, str(value))
+            if isinstance(value, str | int | float) and filled(value):
+                origin.setdefault(part, entry.as_text(value, part))
     return origin
 
 

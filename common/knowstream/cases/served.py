@@ -14,7 +14,15 @@ from __future__ import annotations
 from typing import Any
 
 from knowstream.cases.answers import read_answers
-from knowstream.cases.logs import Document, documents, name_columns, read_response, unread, value_at
+from knowstream.cases.logs import (
+    NAMES,
+    Document,
+    documents,
+    name_columns,
+    read_response,
+    unread,
+    value_at,
+)
 from knowstream.cases.marking import (
     mark,
     mark_passages,
@@ -84,7 +92,7 @@ def last_answer(row: Row, last: str, response: str | None) -> str | None:
 
 def is_summary(row: Row, named: list[Document]) -> bool:
     """Whether the row has documents, and no column that is or could be a question."""
-    could_be = row.names("question") or unread(row)
+    could_be = row.fields.keys() & {*NAMES["question"].split()} or unread(row)
     return bool(named) and ("question" in row.columns.absent or not could_be)
 
 
