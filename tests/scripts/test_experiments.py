@@ -11,8 +11,10 @@ import torch
 
 import knowstream as ks
 from helpers import ROOT, cases_of, measure, per_case, refused, succeed, table, write_rows
+from knowstream.cases.case import Case
 from knowstream.hashing import number
 from knowstream.model.load import load
+from knowstream.results import groups
 from reference import Plain
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -237,3 +239,10 @@ def test_edges_are_read_only_in_a_variants_heads(model):
     loaded = load(str(model), None, "cpu", "float32").model
     every, one = (torch.tensor(v.result) for v in measure(loaded, variants, trace))
     assert one.nonzero().tolist() == [[1, 2]] and one[1, 2] == every[1, 2] and every.all()
+
+
+def test_a_text_among_numbers_is_a_group_of_its_own():
+    scores = [*range(12), "n/a", "1,5", None]
+    cases = [Case(str(n), "d", "gold", "Who?", columns={"score": s}) for n, s in enumerate(scores)]
+    bins = ["0 to 2"] * 3 + ["3 to 5"] * 3 + ["6 to 8"] * 3 + ["9 to 11"] * 3
+    assert groups.labels(cases, "score") == [*bins, "n/a", "1,5", groups.NO_VALUE]

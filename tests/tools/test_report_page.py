@@ -152,6 +152,8 @@ def test_a_chart_is_saved_as_shown(page, folder):
     download = saved(figure, "CSV")
     assert download.suggested_filename.replace("_", "").removesuffix(".csv").isalnum()
     table = pd.read_csv(download.path()).dropna().reset_index(drop=True)
+    assert table.pop("of")[0].endswith(HOSTILE) and "made-up" in table.pop("run")[0]
+    assert table.pop("figure")[0].startswith("kc")
     assert "low" not in table  # of 14 questions
     expected = pd.read_csv(io.StringIO(as_csv(rows[[*table]])))  # with its guard against formulas
     pd.testing.assert_frame_equal(table, expected, check_dtype=False)
@@ -198,6 +200,62 @@ def test_the_tooltip_and_the_table_give_every_series_at_a_layer(page):
     visit(page, "flow")
     mean, low, high, n = map(float, tooltip_at(page, first_figure(page, "flow"), 1)["fake"])
     assert low < mean < high and n == 24
+
+
+def test_a_phone_shows_the_layer_beside_its_values(tab, folder):
+    with tab((folder / "report.html").as_uri()) as page:
+        page.set_viewport_size({"width": 400, "height": 700})
+        figure = first_figure(page, "flow")
+        for layer in (1, 4, 7):
+            tooltip_at(page, figure, layer)
+            box = page.locator("#vg-tooltip-element table").bounding_box()
+            assert box["x"] >= 0 and box["x"] + box["width"] <= 400
+        figure.get_by_role("button", name="Table").click()
+        figure.locator(".scroll").evaluate("node => node.scrollLeft = 1000")
+        assert figure.locator("tbody td").nth(1).bounding_box()["x"] >= 0
+
+
+def test_two_data_sets_are_saved_under_two_names(page):
+    names = set()
+    for view in ("questions, rivers", "questions, all data sets"):
+        visit(page, "flow", flow=view)
+        assert page.is_hidden("#flow .absent")
+        names.add(saved(first_figure(page, "flow"), "CSV").suggested_filename)
+    assert len(names) == 2
+    visit(page, "flow", flow="questions, lakes")
+    assert "lakes" in page.inner_text("#flow .absent") and page.is_visible("#flow .absent")
+
+
+def test_a_claims_link_leads_to_its_panel_with_the_focus_and_back(tab, folder):
+    with tab((folder / "report.html").as_uri()) as page:
+        page.click("#W2 > summary b")
+        link = page.locator("#W2 a[data-claim]")
+        link.focus()
+        before = page.evaluate("scrollY")
+        page.keyboard.press("Enter")
+        page.keyboard.press("Tab")
+        assert page.evaluate("document.activeElement.closest('.exhibit').id") == "flow"
+        assert page.locator("#flow figcaption strong").first.inner_text().startswith("kq")
+        assert "stage 2" in page.inner_text("#flow .tested") and page.evaluate("scrollY") != before
+        page.go_back()
+        page.wait_for_function("y => scrollY === y", arg=before, timeout=5000)
+
+
+def test_back_undoes_one_whole_search(tab, folder):
+    with tab((folder / "report.html").as_uri()) as page:
+        page.locator("#search").press_sequentially('"Cairo?"')
+        assert not page.inner_text("#matches").startswith("0 ")
+        first = menus(page)
+        page.locator("#search").select_text()
+        page.locator("#search").press_sequentially("nothing")
+        page.go_back()
+        page.wait_for_function("() => document.querySelector('#search').value.includes('Cairo')")
+        assert menus(page) == first
+
+
+def test_the_lens_names_a_forced_key_as_such(both):
+    visit(both, "viewer", run=STORED.name, question="sample-questions/q04", condition="fake")
+    assert "It never gave the external answer" in first_figure(both, "curves").text_content()
 
 
 def test_missing_layers_are_gaps(page):

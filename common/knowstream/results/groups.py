@@ -71,15 +71,16 @@ def as_label(value: Any) -> str:
 
 
 def labels(cases: list[Case], by: str) -> list[str]:
-    """Each case's value as text, or the range of its quartile if there are many numbers."""
+    """Each case's value as text, or the range of its quartile if there are many numbers. A text
+    among those, such as "n/a", is a group of its own."""
     texts = [as_label(value) for value in values_of(cases, by)]
     # A question counts once for each value that it has, however many conditions it has.
     pairs = {(case.id, text) for case, text in zip(cases, texts, strict=True)}
     given = pd.Series([text for _, text in pairs if text != NO_VALUE], dtype=object)
     numbers = pd.to_numeric(given, errors="coerce")
-    if numbers.notna().all() and numbers.nunique() > MOST_NUMBERS:
-        ranges = dict(zip(given, quartiles(numbers), strict=True))
-        return [ranges.get(text, NO_VALUE) for text in texts]
+    if numbers.nunique() > MOST_NUMBERS and given[numbers.isna()].nunique() <= MOST_TEXTS:
+        ranges = dict(zip(given[numbers.notna()], quartiles(numbers.dropna()), strict=True))
+        return [ranges.get(text, text) for text in texts]
     if not 0 < given.nunique() <= MOST_TEXTS:
         problem = f"has {given.nunique()} different texts, and a split takes {MOST_TEXTS} at most"
         names = [*sorted({name for case in cases for name in case.columns}), *SUGGESTED]

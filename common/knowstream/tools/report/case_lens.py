@@ -116,6 +116,13 @@ def figure(readings: list[Reading], layers: int) -> Figure:
     return made
 
 
+def forced_key(case: Case) -> str:
+    return (
+        f"The model answered {quoted(case.response or '')}. It never gave the external answer, "
+        "which is what it writes when it is forced to copy from the passage."
+    )
+
+
 def figures_by_case(run: Run, cases: list[Case]) -> Iterator[tuple[tuple, Figure]]:
     where = {"id": tuple({case.id for case in cases}), "component": "residual"}
     rows = papers_table(run, "logit_lens", where)
@@ -136,5 +143,9 @@ def figures_by_case(run: Run, cases: list[Case]) -> Iterator[tuple[tuple, Figure
             text = row["token_text"] if isinstance(row.get("token_text"), str) else None
             read = row["token"], text, row["offset"], row["differ"]
             readings.append(Reading([target], answer, *read, logprobs[*case.key, target]))
-        if readings:
-            yield case.key, figure(readings, layers)
+        if not readings:
+            continue
+        made = figure(readings, layers)
+        if case.key_source == "constrained":
+            made["note"] = f"{forced_key(case)} {made['note']}".strip()
+        yield case.key, made

@@ -174,6 +174,7 @@ def compose(runs: list[Run], viewed: int) -> tuple[str, dict[str, str], list[lis
             for run, about, shown in zip(runs, introductions, questions, strict=True)
         ],
         "claims": {row[0]["claim"]: [claim["figures"] for claim in row] for row in by_claim},
+        "tested": paper_figures.TESTED,
         "exhibits": {exhibit["name"]: exhibit["views"] for exhibit in wang + ghosh},
     }
 
@@ -187,6 +188,7 @@ def compose(runs: list[Run], viewed: int) -> tuple[str, dict[str, str], list[lis
         has_papers=has_papers,
         has_viewer=has_viewer,
         explained=explained,
+        tested=paper_figures.TESTED,
         wang=wang,
         ghosh=ghosh,
         viewer_terms=case_viewer.terms(questions),

@@ -53,6 +53,13 @@ TOTAL = {"measure": ["total"], "condition": ["gold", "fake", "retrieved"]}
 BY_RELEVANCE = ["gold", "hard", "hard_minus", "random"]
 CUT = {"target": "external", "seed": 1}
 TRACED = {**USUAL, **SUBJECT_CORRUPTED, "method": "exact"}
+# The claims that are tested on one panel of an exhibit: its flow, and the stages.
+TESTED = {
+    "W1": {"exhibit": "flow", "where": ["kc", "stage 1 against stage 4"]},
+    "W2": {"exhibit": "flow", "where": ["kq", "stage 2 against stages 1 and 4"]},
+    "W3": {"exhibit": "flow", "where": ["ka", "stage 3 against stages 1 and 4"]},
+    "W6": {"exhibit": "relevance", "where": ["kq", "stage 2"]},
+}
 WANG = [
     Exhibit(
         "Attention flow by depth, under gold and fake passages",
@@ -95,8 +102,9 @@ WANG = [
     ),
     Exhibit(
         "Flow by the passage's relevance",
-        "The claim is that the curves drop in the order gold, hard, random. Its test leaves out "
-        "keys that are only an article, such as \u201cThe\u201d, and these curves keep them.",
+        "W6 claims that in the panel kq, in stage 2, gold lies above hard and hard above random. "
+        "Its test leaves out keys that are only an article, such as \u201cThe\u201d, and these "
+        "curves keep them.",
         "attention-flow",
         "attention_flow_summary",
         "curves",

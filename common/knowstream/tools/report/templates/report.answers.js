@@ -48,7 +48,7 @@ for (const answer of answers) {
 
 for (const name of answers.length ? ["find", "verdict"] : []) {
   byId(name).addEventListener(name === "find" ? "input" : "change", () => {
-    const replace = name === "find" && address().state.has("find");
+    const replace = name === "find" && goesOn(byId(name), address().state.get(name));
     go(ANSWERS, { [name]: byId(name).value, answer: null, sentence: null }, { replace });
   });
 }

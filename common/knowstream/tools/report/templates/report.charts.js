@@ -59,7 +59,8 @@ async function picture(spec, shown, [text, ...notes], format) {
 }
 
 function download(words, format, blob) {
-  const name = words.toLowerCase().match(/[\p{L}\p{N}]+/gu).join("_").slice(0, 80);
+  const whole = words.toLowerCase().match(/[\p{L}\p{N}]+/gu).join("_");
+  const name = whole.length > 100 ? `${whole.slice(0, 50)}_${whole.slice(-50)}` : whole; // the data set comes last
   const link = Object.assign(element("a", ""), { href: URL.createObjectURL(blob), download: `${name}.${format}` });
   link.click();
   setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
@@ -95,9 +96,9 @@ function embed(figure, run, about) {
   unfold.ariaExpanded = false;
   const lines = [figure.title, about, run.model + (run.sample ? ", on the bundled sample" : ""), figure.note];
   const save = async (format) => {
-    const csv = () => new Blob([asCsv(rows)], { type: "text/csv" });
+    const csv = () => new Blob([asCsv(rows.map((row) => ({ ...row, figure: figure.title, of: about, run: run.name })))], { type: "text/csv" });
     const blob = format === "csv" ? csv() : await picture(spec, (await holder.draw()).view, lines, format);
-    download(`${figure.title} ${about}`, format, blob);
+    download(`${data.runs.length > 1 ? run.id : ""} ${figure.title} ${about}`, format, blob);
   };
   const saves = ["svg", "png", "csv"].map((format) => button(format.toUpperCase(), () => save(format)));
   const note = [data.runs.length > 1 && run.name, figure.note].filter(Boolean).join(": ");
