@@ -24,7 +24,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from itertools import pairwise, takewhile
+from itertools import pairwise, product, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -267,7 +267,7 @@ def in_active_voice(terms: list[Term]) -> list[Term]:
 
     codes = {"name": "N", "word": "V", "by": "b"} | dict.fromkeys(PASSIVE, "p")
     letters = "".join(codes.get(term.kind or term.stem, "-") for term in terms)
-    if not (passive := re.search("(N+)p(V)b(N+)", letters)):
+    if not (passive := re.search("(N+)p?(V)b(N+)", letters)):
         return terms
     patient, verb, agent = (terms[slice(*passive.span(part))] for part in (1, 2, 3))
     return terms[: passive.start()] + agent + verb + patient + terms[passive.end() :]
@@ -332,7 +332,19 @@ def compare(ours: Place, theirs: Place, is_copy: bool) -> tuple[int, str] | None
     is_moved = ours.stems <= theirs.sentence.content and theirs.stems - ours.sentence.content
     is_framed = all(any(t.kind or t is BORDER for t in side) for side in (before, after))
     is_fixed = is_framed or (ours.kind == "number" and fit > len(around))
-    return (fit, ours.kind) if ours.kind == theirs.kind and (is_fixed or not is_moved) else None
+    if ours.kind != theirs.kind or (is_moved and not is_fixed):
+        return None
+    return None if is_reworded(ours, theirs) and not is_framed else (fit, ours.kind)
+
+
+def is_reworded(ours: Place, theirs: Place) -> bool:
+    """Whether both sentences have both names, though these have not swapped places. An example is
+    "Ann follows the faith of Islam" for "The faith of Ann is Islam"."""
+    ours_there = [place for place in theirs.sentence.places if place.stems == ours.stems]
+    theirs_here = [place for place in ours.sentence.places if place.stems == theirs.stems]
+    pairs = [*product(theirs_here, ours_there)]
+    is_swapped = any(alike(a.before, b.before) or alike(a.after, b.after) for a, b in pairs)
+    return bool(pairs) and not is_swapped
 
 
 def own_sources(sentence: Sentence, sources: list[Sentence]) -> list[Sentence]:

@@ -60,6 +60,18 @@ def report(rows: pd.DataFrame) -> None:
     click.echo("\n" + pd.DataFrame(table, columns=columns).to_string(index=False))
 
 
+def report_changes(rows: pd.DataFrame, support: pd.DataFrame) -> None:
+    """How often 09 finds a change in the sentences that people marked, and in the others."""
+    spans = rows.set_index("variant").hall_info
+    is_marked = [
+        any(span["start"] < row.end and row.start < span["end"] for span in spans[row.variant])
+        for row in support.itertuples()
+    ]
+    for marked, is_changed in (support.changes.map(len) > 0).groupby(is_marked):
+        whose = "marked" if marked else "unmarked"
+        click.echo(f"A change in {is_changed.mean():.1%} of {len(is_changed)} {whose} sentences")
+
+
 @click.command(help=__doc__)
 @click.argument("file", type=ks.flags.PATH)
 @click.option("--out", type=ks.flags.PATH, required=True)
@@ -73,9 +85,11 @@ def main(file: Path, out: Path, model: str, half: int) -> None:
     rows.drop(columns=["bad", "hall_info"]).to_json(out / "log.jsonl", orient="records", lines=True)
     options = [f"--run={out}", f"--model={model}", f"--cases={out / 'log.jsonl'}"]
     script("sources").main([*options, "--only=verdicts"], standalone_mode=False)
-    worst = ks.Results(out).table("support").groupby("variant").unsupported.max()
+    support = ks.Results(out).table("support")
+    worst = support.groupby("variant").unsupported.max()
     rows["new words"] = [*map(new_words, rows.input, rows.output)]
     report(rows.join(worst, on="variant", how="inner"))
+    report_changes(rows, support)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,8 @@ SOURCES = [
     "The Harlow tunnel dates from 1932.",
     "It carries four lanes.",
     "Tolls are low.",
+    "The official religion of Hyder Ali is Islam.",
+    "The Lexus is developed by Toyota.",
     "The Tamm tunnel carries two lanes.",
 ]
 
@@ -48,6 +50,8 @@ SOURCES = [
         ("Ann was fired by Bob.", [("name", "Ann", "Bob")]),
         ("From 1923 dates the Harlow tunnel.", [("number", "1923", "1932")]),
         ("Bob was fired by Ann.", []),
+        ("Hyder Ali follows the religion of Islam.", []),
+        ("The Lexus, developed by Toyota.", []),
         ("Revenue was 12 million in 2021.", []),
         ("The Harlow tunnel carries four lanes.", []),
         ("The film stars Tom Lund, Eva Holm and Ida Berg.", []),
