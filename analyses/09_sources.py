@@ -370,14 +370,14 @@ def changes_in(sentence: Sentence, sources: list[Sentence]) -> list[dict[str, An
     new = sentence.content.difference(*(source.content for source in followed))
     changes = []
     for ours in sentence.places:
-        candidates = []
+        readings = []
         for theirs in (place for source in related for place in source.places):
             fit, kind = compare(ours, theirs, is_copy=new <= ours.stems) or (0, None)
             if kind == "" or (kind and theirs.sentence in followed):
-                candidates.append((fit, kind, theirs))
-        if not candidates:
+                readings.append((fit, kind, theirs))
+        if not readings:
             continue
-        _, kind, theirs = max(candidates, key=lambda found: (found[0], found[1] == ""))
+        _, kind, theirs = max(readings, key=lambda found: (found[0], found[1] == ""))
         if kind:
             source = theirs.sentence
             change = {"kind": kind, "start": ours.start, "end": ours.end}

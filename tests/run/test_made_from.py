@@ -310,7 +310,7 @@ def test_rows_of_the_old_effect_do_not_decide_the_support(run, edited, tmp_path)
     fresh = shutil.copytree(run, tmp_path / "fresh")
     succeed("sources", *start, run, "--remove", 2)
     copy = edited(
-        "sources", ('"effect": a - b', '"effect": 100 + a - b'), ("RAISED = 3.0", "RAISED = -99")
+        "sources", ("whole - without", "100 + whole - without"), ("RAISED = 3.0", "RAISED = -99")
     )
     assert (
         "sources_removed.parquet was measured by other code"

@@ -185,7 +185,7 @@ def test_sources_are_09s(model):
     table = ks.show("sources", model, row).table
     both = table.merge(expected, on=["source", "sentence", "source_text"])
     assert len(both) == len(table) == 6 and both.value.abs().max() > 0.01
-    assert np.allclose(both.value, both.effect, atol=1e-4)
+    assert np.allclose(both.value, both.score, atol=1e-4)
     one = ks.show("sources", model, row, sentence=1).table
     assert {*one.sentence_text} == {"Ann only ran."} and np.allclose(one.value, table.value[1::2])
 
@@ -200,7 +200,7 @@ def test_a_strings_sources_are_its_sentences_before_the_last(model):
     hidden = plain.span(case, "won")
     after = range(hidden[-1] + 1, len(plain.prompt(case)) + len(plain.answer(case, "Bo")) - 1)
     cut = plain.knockout(case, "Bo", hidden, after, plain.layers)
-    assert table.value[1] == pytest.approx(plain.knockout(case, "Bo", [], [], []) - cut, abs=2e-4)
+    assert table.effect[1] == pytest.approx(plain.knockout(case, "Bo", [], [], []) - cut, abs=2e-4)
 
 
 def test_a_runs_case_keeps_its_prompt_key_and_target(model, built):
