@@ -13,8 +13,9 @@ from unittest import mock
 
 import torch
 
+import uncompared
 from helpers import without_figures
-from knowstream.model import jobs
+from knowstream.model import jobs, measure
 from knowstream.model.traced import Model
 from knowstream.run import sums
 from knowstream.tools.command import main
@@ -40,6 +41,8 @@ def watched(event=lambda: None, finished=lambda keys: None):
 
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(jobs, "LOCAL_JOB_SECONDS", 0))
+        # A child has no fixtures. Without this it would make more passes than its parent counted.
+        stack.enter_context(mock.patch.object(measure, "compare", uncompared.compare))
         stack.enter_context(mock.patch.object(sums, "WORK_PER_SAVE", 0))
         stack.enter_context(mock.patch.object(jobs.Runner, "accept", accept))
         stack.enter_context(mock.patch.object(Model, "trace", before(Model.trace)))
