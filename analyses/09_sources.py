@@ -241,6 +241,8 @@ class Sentence:
 
 
 class Place:
+    """The terms `first` to `last`, with those before and after them, nearest first."""
+
     def __init__(self, sentence: Sentence, first: int, last: int) -> None:
         terms = sentence.terms[first : last + 1]
         self.sentence, self.first = sentence, first
@@ -263,9 +265,9 @@ def is_of_list(term: Term) -> bool:
 
 
 def in_active_voice(terms: list[Term]) -> list[Term]:
-    """Turns "Bob was fired by Ann" into "Ann fired Bob", where both are names."""
-
-    codes = {"name": "N", "word": "V", "by": "b"} | dict.fromkeys(PASSIVE, "p")
+    """Turns "Bob was fired by Ann" into "Ann fired Bob", where both are names. To find that, each
+    term gets a letter: N for a name, V for another content word, p for "was" and b for "by"."""
+    codes = {"name": "N", "word": "V", "by": "b"} | dict.fromkeys(map(stem, PASSIVE), "p")
     letters = "".join(codes.get(term.kind or term.stem, "-") for term in terms)
     if not (passive := re.search("(N+)p?(V)b(N+)", letters)):
         return terms

@@ -170,6 +170,9 @@ def test_a_run_of_3520f13_opens_and_keeps_its_effects_when_it_is_measured_again(
     assert len(table(run, "sources")) == len(then)
     copy = runpy.run_path(str(tmp_path / "scripts/analyses/09_sources.py"))
     copy["main"]([*map(str, options), "--as", "old"], standalone_mode=False)
+    succeed("sources", *options[:6], "--only", "verdicts", "--overwrite")
+    succeed("report", run)
+    assert 'class="source"' not in (run / "report.html").read_text()  # those are the old ones
     succeed("sources", *options, "--overwrite")
     for name in ("sources", "sources-old"):
         both = then.merge(table(run, name), on=[*KEY_COLUMNS, "level", "source", "sentence"])

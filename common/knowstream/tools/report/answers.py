@@ -67,7 +67,8 @@ def quotations(row: dict[str, Any], case: Case, ranges: list[Any]) -> list[tuple
 def answer(case: Case, support: pd.DataFrame, sources: pd.DataFrame) -> dict[str, Any]:
     """Earlier releases stored no `changes`, no `sufficient` sources and no `score`."""
     ranges = []
-    if len(sources):
+    # Tables of two releases can split the same response into other sentences.
+    if len(sources) and ("score" in sources) == ("changes" in support):
         ranges = sources.groupby("source")[["start", "end"]].first().to_numpy().tolist()
     names = passage_names(case)
     sentences = support.sort_values("sentence").to_dict("records")
