@@ -157,20 +157,24 @@ def rows(case: ks.Tokens, experiment: ks.Experiment, measured: list[ks.Variant])
         ]
     if experiment.table == "sources":
         by_hidden = {variant.source: variant.results[0] for variant in measured}
+        all_hidden = by_hidden[others(case)]
 
-        def about(source: ks.Piece, sentence: ks.Piece) -> dict[str, float]:
-            hidden = (), tuple(source.tokens), others(case, source), others(case)
-            whole, without, alone, nothing = (logp(by_hidden[h], sentence) for h in hidden)
-            both = {"effect": whole - without, "alone": alone - nothing}
-            score = (both["effect"] + both["alone"]) / 2
-            return {"logp": whole, **both, "score": score, "effect_of_all": whole - nothing}
+        def about(source: ks.Piece) -> Iterator[dict[str, float]]:
+            """For each sentence of the response."""
+            hidden = (), tuple(source.tokens), others(case, source)
+            results = [*(by_hidden[tokens] for tokens in hidden), all_hidden]
+            for sentence in response.sentences:
+                whole, without, alone, nothing = (logp(result, sentence) for result in results)
+                both = {"effect": whole - without, "alone": alone - nothing}
+                score = (both["effect"] + both["alone"]) / 2
+                yield {"logp": whole, **both, "score": score, "effect_of_all": whole - nothing}
 
         return [
             {"level": level, "source": n, "passage": s.part_of, "start": s.start, "end": s.end}
-            | {"source_text": s.text, "sentence": number, **about(s, sentence)}
+            | {"source_text": s.text, "sentence": number, **scores}
             for level in ("sentence", "passage")
             for n, s in enumerate(ks.sources(case, level))
-            for number, sentence in enumerate(response.sentences)
+            for number, scores in enumerate(about(s))
         ]
     if experiment.table == "sources_removed":
         return [{"source": v.source} | effect for v in measured[1:] for effect in effects(v)]

@@ -232,6 +232,12 @@ def test_what_is_not_found_or_could_be_two_things_stops_the_file(row, cause, col
     assert not columns or parts(read(file, columns)[0]) == (ASKED, BOTH, SAID)
 
 
+def test_a_log_with_a_column_named_origin_is_checked_like_any_other(tmp_path):
+    row = {"query": ASKED, "docs": BOTH, "said": SAID, "origin": "web"}
+    with pytest.raises(UserError, match="no served response was found"):
+        read(write_rows(tmp_path / "log.jsonl", [row]))
+
+
 def test_the_script_stops_before_it_makes_a_run_and_names_the_columns(model, tmp_path):
     file = write_rows(tmp_path / "log.jsonl", [{"query": ASKED, "docs": BOTH, "said": SAID}])
     error = refused("sources", "--run", tmp_path / "run", "--model", model, "--cases", file)

@@ -13,7 +13,7 @@ from knowstream.cases.case import Case
 from knowstream.cases.keys import is_content
 from knowstream.cases.messages import exact, is_message, reply_text
 from knowstream.cases.passages import MARKED_LISTS, passage_rows, read_passage
-from knowstream.cases.rows import FIELDS, PROSE, Row, descend, filled, literal
+from knowstream.cases.rows import FIELDS, PROSE, Row, descend, filled
 from knowstream.cases.text import folded, words
 
 # The names that are tried where --columns, a layout of layouts.py and our own names give none.
@@ -27,6 +27,7 @@ NAMES = {
     "response": "response result output outputs actual_output actualoutput completion output_text "
     "choices reply generation generated_answer summary",
 }
+LIKE_A_RESPONSE = ("answer", *NAMES["response"].split())
 # The objects in which a log can keep those columns.
 WRAPPERS = "request params body request.body inputs input outputs output response result"
 # Where a document says which file and page it is from.
@@ -47,7 +48,7 @@ def value_at(row: Row, path: str) -> Any:
     column, *steps = path.split(".")
     value = row.fields.get(column)
     if row.has_cells and isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        value = literal(value) or value
+        value = row.parsed_cell(column) or value
     return descend(value, steps) if isinstance(value, dict) or not steps else None
 
 
@@ -147,8 +148,7 @@ def unread(row: Row) -> dict[str, Any]:
     for path in row.paths():
         is_read = any(f"{path}.".startswith(f"{name}.") for name in read)
         value = value_at(row, path)
-        is_named = path in ("answer", *NAMES["response"].split())
-        is_text = filled(value) and (is_named or PROSE.search(str(value)))
+        is_text = filled(value) and (path in LIKE_A_RESPONSE or PROSE.search(str(value)))
         if is_text and not is_read and not {*path.split(".")} & {*OTHER_TEXTS}:
             left[path] = value
     return left
@@ -193,7 +193,7 @@ def check_log(rows: list[Row], cases: list[Case]) -> None:
             "prompt=NAME, or for a system prompt add passages=none",
         )
     if left and "response" not in absent and all(one.get("response") is None for one in served):
-        likeliest = min(left, key=lambda path: path not in ("answer", *NAMES["response"].split()))
+        likeliest = min(left, key=lambda path: path not in LIKE_A_RESPONSE)
         raise stop(
             "no served response was found, here or in any other row",
             f"Name its column, as in --columns response={likeliest}. To have the model's own "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 
 from knowstream.cases.logs import Document
 from knowstream.cases.messages import Message
@@ -122,16 +121,16 @@ def mark_tagged(messages: list[Message]) -> None:
 def mark_numbered(messages: list[Message]) -> None:
     """Marks the documents that open with a label such as [1], each up to the next label or the
     question. If they are less than half of a message, its labels may be a document's footnotes."""
-    for message in messages:
+    for message in (message for message in messages if message["role"] != "assistant"):
         text, ranges = message["content"], []
         for start, end in free_ranges(message):
             labels = [*NUMBERED.finditer(text, start, end)]
             ends = [*(label.start() for label in labels[1:]), end]
             for label, until in zip(labels, ends, strict=False):
-                if inside := lines(text[label.end() : until]):
-                    ranges.append((label.end() + inside[0][0], label.end() + inside[-1][1]))
+                if inside := lines(text, label.end(), until):
+                    ranges.append((inside[0][0], inside[-1][1]))
         free = sum(end - start for start, end in free_lines(message))
-        if message["role"] != "assistant" and 2 * sum(b - a for a, b in ranges) >= free:
+        if 2 * sum(b - a for a, b in ranges) >= free:
             for place in ranges:
                 mark(message, "context", place)
 
@@ -163,8 +162,8 @@ def mark_question(row: Row, messages: list[Message], question: str | None, is_na
     asking = [message for message in messages if message["role"] == "user"]
     if not asking or not lines(asking[-1]["content"]):
         raise row.error("the prompt has no question; end `messages` with what the user asked")
-    if not any(free_lines(asking[-1])):
-        asking = [m for m in messages if m["role"] in ("system", "user") and any(free_lines(m))]
+    if not free_lines(asking[-1]):
+        asking = [m for m in messages if m["role"] in ("system", "user") and free_lines(m)]
     if not asking:
         raise row.error("the prompt has passages but no question or instruction; add a `question`")
     if (cue := CUE.search(messages[-1]["content"])) and is_free(messages[-1], cue.span()):
@@ -183,7 +182,7 @@ def mark_question(row: Row, messages: list[Message], question: str | None, is_na
 def likely_question(row: Row, message: Message, is_named: bool) -> Range:
     """In the user's last message: what follows "Question:", else all of it if the passages are
     elsewhere, else a sentence that asks, else the last sentence."""
-    text, free = message["content"], [*free_lines(message)]
+    text, free = message["content"], free_lines(message)
     if not free:
         raise row.error("the user's last message has a cue but no question; add a `question`")
     said = [(start + a, start + b) for start, end in free for a, b in split(text[start:end])]
@@ -216,6 +215,5 @@ def free_ranges(message: Message) -> list[Range]:
     return ranges
 
 
-def free_lines(message: Message) -> Iterator[Range]:
-    for start, end in free_ranges(message):
-        yield from ((start + a, start + b) for a, b in lines(message["content"][start:end]))
+def free_lines(message: Message) -> list[Range]:
+    return [line for free in free_ranges(message) for line in lines(message["content"], *free)]

@@ -149,6 +149,7 @@ class Row:
         self.fault = fields if isinstance(fields, UserError) else None  # of a broken line
         self.fields = {field_name(name): value for name, value in self.written.items()}
         self.mapped: dict[str, str] = {}  # for a field, its column
+        self.parsed_cells: dict[str, Any] = {}
         self.plants_its_answers = False
         for field, path in self.columns.names.items():
             if (field in OF_A_PASSAGE or not is_entry) and self.map(field, field_name(path)):
@@ -175,13 +176,24 @@ class Row:
             column, *steps = path.split(".")
             value = self.fields.get(column)
             if self.has_cells and value:
-                value = literal(value)
+                value = self.parsed_cell(column)
             value = descend(value, steps)
             if value is None:
                 return False
             self.fields[path] = value
         self.mapped[field] = path
         return True
+
+    @property
+    def is_stored_case(self) -> bool:
+        """Whether it is a line of a run's cases.jsonl. A log may have a column `origin` too."""
+        return "origin" in self.fields and "spans" in self.fields
+
+    def parsed_cell(self, column: str) -> Any:
+        """The value that a table's cell spells, or None. Many paths can lead into one cell."""
+        if column not in self.parsed_cells:
+            self.parsed_cells[column] = literal(self.fields[column])
+        return self.parsed_cells[column]
 
     def error(self, cause: str) -> OddRow:
         if self.fault:

@@ -40,9 +40,10 @@ CITATION = re.compile(
 )
 
 
-def lines(text: str) -> list[Range]:
-    """The lines that hold a word, without the white space around them."""
-    return [line.span() for line in LINE.finditer(text) if has_word(line[0])]
+def lines(text: str, *within: int) -> list[Range]:
+    """The lines that hold a word, without the white space around them. `within` is the start and
+    the end of the part that is searched, if that is not the whole text."""
+    return [line.span() for line in LINE.finditer(text, *within) if has_word(line[0])]
 
 
 def events(text: str) -> Iterator[tuple[str, Any, Range]]:

@@ -42,7 +42,7 @@ SUMMARISE = "Summarise this text."  # the question of a row that has only docume
 
 def read_served(row: Row) -> Served | None:
     """None for a row that is to be put into our template."""
-    if "origin" in row.fields and "spans" in row.fields:  # a line of a run's cases.jsonl
+    if row.is_stored_case:
         return row.structure("served")
     name_columns(row)
     response, named = read_response(row), documents(row)

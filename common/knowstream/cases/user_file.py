@@ -94,16 +94,23 @@ def readable_cases(
             found += [(row, one) for one in (case, *labelled_cases(case, row))]
         except OddRow as error:
             odd.add(error, read)
-    if found and is_log and serves and "origin" not in found[0][0].fields:  # as in cases.jsonl
+    if found and is_log and serves and not found[0][0].is_stored_case:
         columns.check(*FIELDS)
         check_log([row for row, _ in found], [case for _, case in found])
-        if any(case.served.get("response") is not None for _, case in found):
-            for row, case in found:
-                if case.served.get("response") is None:
-                    odd.add(row.error("it has no response, though other rows have one"), 0)
-            found = [(row, case) for row, case in found if case.served.get("response") is not None]
+        found = with_responses(found, odd)
     odd.report(read)
     return found
+
+
+def with_responses(found: list[tuple[Row, Case]], odd: OddRows) -> list[tuple[Row, Case]]:
+    """The rows that have a response. If none has, the model is to answer them all."""
+    answered = [(row, case) for row, case in found if case.served.get("response") is not None]
+    if not answered:
+        return found
+    for row, case in found:
+        if case.served.get("response") is None:
+            odd.add(row.error("it has no response, though other rows have one"), 0)
+    return answered
 
 
 def labelled_cases(case: Case, row: Row) -> Iterator[Case]:
@@ -162,7 +169,7 @@ def read_case(row: Row, dataset: str, served: Served | None = None) -> Case:
     holds = stated(passage or "", answers)
     condition = (row.line("condition") or implied).lower()
     spans = span_entries(row)
-    from_run = "origin" in row.fields and "query" in (spans or {})  # a line of a run's cases.jsonl
+    from_run = row.is_stored_case and "query" in (spans or {})
     if (condition == "closed_book") != (passage is None):
         fix = "takes no `passage`" if passage else "needs a `passage`; or call it closed_book"
         raise row.error(f"a {condition} row {fix}")

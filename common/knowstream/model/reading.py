@@ -114,10 +114,10 @@ class Response:
             raise Skip("the model has no tokens for a sentence of the response")
         firsts = [0, *(tokens[0] for tokens in held[1:]), len(self.ids)]
         claims = claims_only(self.text)
-        blanks = [at for at, letter in enumerate(self.text) if claims[at] != letter]
-        blanks += [at - 1 for at in blanks if self.text[at - 1 : at] == " "]
-        letters = [at for at, letter in enumerate(claims) if not letter.isspace()]
-        self.markup = tokens_at(offsets, blanks) - tokens_at(offsets, letters)
+        blanks = [(at, at + 1) for at, letter in enumerate(self.text) if claims[at] != letter]
+        blanks += [(at - 1, at) for at, _ in blanks if self.text[at - 1 : at] == " "]
+        letters = [(at, at + 1) for at, letter in enumerate(claims) if not letter.isspace()]
+        self.markup = {*offsets.overlapping(*blanks)} - {*offsets.overlapping(*letters)}
         self.sentences, self.words, numbering = [], [], item_numbers(claims)
         for number, (start, end) in enumerate(ranges):
             tokens = [*range(*firsts[number : number + 2])]
@@ -127,7 +127,3 @@ class Response:
                 if (a, b) not in numbering:
                     tokens = offsets.overlapping((a, b))
                     self.words.append(Piece(self.text[a:b], a, b, tokens, number))
-
-
-def tokens_at(offsets: Offsets, characters: list[int]) -> set[int]:
-    return {token for at in characters for token in offsets.overlapping((at, at + 1))}

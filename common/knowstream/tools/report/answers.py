@@ -51,17 +51,11 @@ def passage_names(case: Case) -> list[str]:
     return names
 
 
-def quotations(row: dict[str, Any], case: Case, ranges: list[Any]) -> list[tuple[str, str]]:
-    """A sentence's best source, or those that would each suffice: a passage's name and a text."""
+def quotations(row: dict[str, Any], texts: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Of all sources' `texts`, a sentence's best, or those that would each suffice."""
     sufficient = [*row.get("sufficient", [])]
     chosen: list[Any] = sufficient if len(sufficient) > 1 else [row.get("source")]
-    places = list(zip(passage_names(case), case.spans.get("context", []), strict=True))
-    quoted = []
-    for number in (n for n in chosen if ranges and not pd.isna(n)):
-        start, end = ranges[int(number)]
-        name = next(name for name, (a, b) in places if a <= start < b)
-        quoted.append((name, case.prompt[start:end]))
-    return quoted
+    return [texts[int(number)] for number in chosen if texts and not pd.isna(number)]
 
 
 def answer(case: Case, support: pd.DataFrame, sources: pd.DataFrame) -> dict[str, Any]:
@@ -71,6 +65,9 @@ def answer(case: Case, support: pd.DataFrame, sources: pd.DataFrame) -> dict[str
     if len(sources) and ("score" in sources) == ("changes" in support):
         ranges = sources.groupby("source")[["start", "end"]].first().to_numpy().tolist()
     names = passage_names(case)
+    passages = [between(case.prompt, ranges, *place) for place in case.spans.get("context", [])]
+    named = list(zip(names, passages, strict=True))
+    texts = [(name, text) for name, pieces in named for text, index in pieces if index is not None]
     sentences = support.sort_values("sentence").to_dict("records")
     for row in sentences:
         spans = row["unsupported_spans"]
@@ -78,7 +75,7 @@ def answer(case: Case, support: pd.DataFrame, sources: pd.DataFrame) -> dict[str
         row["changes"] = [c | {"place": names[c["passage"]]} for c in row.get("changes", [])]
         row["label"] = "changed" if row["changes"] else row["verdict"]
         row["is_sourced"] = row["label"] in ("changed", "passage", "both")
-        row["quotations"] = [] if row["changes"] else quotations(row, case, ranges)
+        row["quotations"] = [] if row["changes"] else quotations(row, texts)
     colours = []
     if ranges:
         scores = sources.pivot_table(
@@ -86,7 +83,6 @@ def answer(case: Case, support: pd.DataFrame, sources: pd.DataFrame) -> dict[str
         )
         colours = paintings(scores.to_numpy(), [row["is_sourced"] for row in sentences])
     labels = [row["label"] for row in sentences]
-    passages = [between(case.prompt, ranges, *place) for place in case.spans.get("context", [])]
     return {
         "name": name_of(case),
         "question": case.question,
@@ -94,7 +90,7 @@ def answer(case: Case, support: pd.DataFrame, sources: pd.DataFrame) -> dict[str
         "sentences": sentences,
         "tally": {label: labels.count(label) for label in LABELS if label in labels},
         "marked": sum(len(row["unsupported_spans"]) for row in sentences),
-        "passages": list(zip(names, passages, strict=True)),
+        "passages": named,
         "paintings": colours,
     }
 
