@@ -4,8 +4,9 @@ With A[l,h,d,s] the attention that position d pays to the earlier position s (Wa
 
     flow(X>Y, l) = sum over heads h, s in X, d in Y, s != d of A[l,h,d,s]
 
-for key>context (kc), context>key (ck), key>query (kq) and key>answer prompt (ka). And what each
-token s contributes to the last prompt token T (Ghosh et al.), averaged over a span:
+for key>context (kc), context>key (ck), key>query (kq) and key>answer prompt (ka). A longer key has
+a larger sum, so the first table and figure divide it by the key's tokens. And what each token s
+contributes to the last prompt token T (Ghosh et al.), averaged over a span:
 
     contribution(s, l) = || sum over h of A[l,h,T,s] * W_O[h] v[l,h,s] ||
 
@@ -37,11 +38,6 @@ SOURCES = {  # a span, and the part of it to leave out
 }
 WITH_PASSAGE = ("gold", "fake", "hard", "hard_minus", "random")
 WITH_AND_WITHOUT = ("closed_book", "gold", "random")
-AXES = {
-    "total": "Summed attention",
-    "per_key_token": "Summed attention per key token",
-    "per_edge": "Summed attention per edge",
-}
 
 
 def variants(model: ks.Model, case: ks.Tokens, experiment: ks.Experiment) -> list[ks.Variant]:
@@ -101,9 +97,20 @@ def with_measures(table: pd.DataFrame) -> pd.DataFrame:
     )
 
 
+def flow_axes(table: ks.Chunks) -> dict[str, str]:
+    """The measures, with the one that compares conditions fairly first."""
+    is_of_key = all(chunk.flow.isin([*FLOWS]).all() for chunk in table)
+    return {
+        "per_key_token": f"Attention per {'key token' if is_of_key else 'token of the span'}",
+        "total": "Total attention",
+        "per_edge": "Attention per pair of tokens",
+    }
+
+
 def flow_finding(by_stage: pd.DataFrame, flow: str) -> list[str]:
     place = "in stage {stage} (averaged over layers {layers})"
-    return ks.findings.largest(by_stage[by_stage.flow == flow], "the attention flow {edge}", place)
+    quantity = "the attention flow {edge}" + (" per key token" if flow in FLOWS else " per token")
+    return ks.findings.largest(by_stage[by_stage.flow == flow], quantity, place)
 
 
 def contribution_finding(overall: pd.DataFrame) -> list[str]:
@@ -137,11 +144,11 @@ def main(step: ks.Step, flow: tuple[str, ...], stages: str | None) -> None:
     cuts = step.borders(stages)
     results = {}
     if table := step.chunks("attention_flow").map(with_measures):
-        title = "Attention flow: weights summed over heads and edges"
-        same_y = bool(flow)  # to compare a flow with its control
-        by_stage = step.report(
-            "attention_flow_summary", title, table, AXES, by=["edge"], cuts=cuts, same_y=same_y
-        )
+        title = "Attention flow: weights summed over heads"
+        how: dict[str, Any] = {"by": ["edge"], "cuts": cuts, "same_y": False}
+        if any(chunk.flow.str.contains(", control").any() for chunk in table):
+            how["same_y"] = True  # to compare a flow with its control
+        by_stage = step.report("attention_flow_summary", title, table, flow_axes(table), **how)
         for name in flow or ("kq", "ka"):
             step.conclude(flow_finding, by_stage, name)
         if stages == "fit":

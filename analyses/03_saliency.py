@@ -6,8 +6,9 @@ the target's tokens (Wang et al., Eq. 5):
     gradient         S[l,d,s] = sum over heads h of |A[l,h,d,s] * dL/dA[l,h,d,s]|
     gradient_summed  S[l,d,s] = |sum over h of A * dL/dA|, as in "Label Words are Anchors"
 
-summed over the edges of each flow in FLOWS. NDIF gives most users no gradients. The third method
-needs none, and measures what saliency estimates:
+summed over the edges of each flow in FLOWS. A longer key has a larger sum, so the first table and
+figure divide it by the key's tokens. NDIF gives most users no gradients. The third method needs
+none, and measures what saliency estimates:
 
     ablation         L with one flow's edges in one layer set to zero after the softmax, minus L
 
@@ -31,7 +32,7 @@ import knowstream as ks
 
 FLOWS = {"kc": "key>context", "ck": "context>key", "kq": "key>query", "ka": "key>answer_prompt"}
 METHODS = {  # file name, title, axis
-    "gradient": ("saliency", "Saliency", "Summed |A \u00b7 dL/dA|"),
+    "gradient": ("saliency", "Saliency", "|A \u00b7 dL/dA|"),
     "gradient_summed": (
         "saliency_summed",
         "Saliency, heads summed first",
@@ -107,11 +108,16 @@ def with_measures(table: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def finding(by_stage: pd.DataFrame, method: str) -> list[str]:
-    if method != "ablation":
-        return ks.findings.largest(by_stage, "saliency", "for {edge} in stage {stage}")
-    wording = "removing {edge} in one layer of stage {stage} {changes} the target's loss {by}"
-    return ks.findings.change(by_stage, wording, "nats per token")
+def finding(by_stage: pd.DataFrame) -> list[str]:
+    place = "for {edge} in stage {stage} (averaged over layers {layers})"
+    return ks.findings.largest(by_stage, "saliency per key token", place)
+
+
+def ablation_finding(table: ks.Chunks) -> list[str]:
+    """One layer is ablated at a time, so a mean over layers would hide the one that matters."""
+    by_layer = ks.stats.summarise(table, ["edge", "layer"], "per_key_token")
+    wording = "removing {edge} in layer {layer} {changes} the target's loss {by}"
+    return ks.findings.change(by_layer, wording, "nats per key token")
 
 
 @ks.script("saliency", __doc__)
@@ -136,13 +142,16 @@ def main(step: ks.Step, method: str, stages: str | None) -> None:
     for stored, (name, title, axis) in METHODS.items():  # each method has files of its own
         table = step.chunks("saliency").query(f"method == {stored!r}").map(with_measures)
         axes = {
-            "total": axis,
             "per_key_token": f"{axis} per key token",
-            "per_edge": f"{axis} per edge",
+            "total": f"{axis}, total",
+            "per_edge": f"{axis} per pair of tokens",
         }
         how = {"by": ["edge"], "cuts": cuts, "usual": {"method": stored}, "same_y": False}
         by_stage = step.report(f"{name}_summary", title, table, axes, **how)
-        step.conclude(finding, by_stage, stored)
+        if stored != "ablation":
+            step.conclude(finding, by_stage)
+        elif table:
+            step.conclude(ablation_finding, table)
     step.finish()
 
 

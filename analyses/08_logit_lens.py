@@ -14,6 +14,9 @@ log-probability and rank of three answers:
 
 Each is read where the response gives its answer: after the words that come before the key.
 
+In early layers the lens often gives even the model's own answer less than a blind guess would.
+Those layers are grey in the figures, and are in no mean over layers and in no conclusion.
+
 Takes gold, fake and random questions.
 
     python analyses/08_logit_lens.py --run runs/a
@@ -95,6 +98,24 @@ def with_log_rank(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(log10_rank=np.log10(table["rank"]))
 
 
+def first_readable(step: ks.Step, table: ks.Chunks) -> dict[str, int]:
+    """For each group, the layer from which on the lens beats guessing. That is, it gives the
+    external answer a mean log-probability above log(1 / vocabulary), under some condition."""
+    # An older run does not record the vocabulary, which is at least as large as every rank.
+    vocabulary = step.run.info.get("vocabulary") or max(chunk["rank"].max() for chunk in table)
+    guess = -np.log(vocabulary)
+    stream = table.query("component == 'residual' and target == 'external'")
+    means = ks.stats.printable(ks.stats.summarise(stream, ["layer"], "logprob"))
+    first = {}
+    for group, part in means.groupby("group", observed=True) if len(means) else ():
+        best = part.groupby("layer")["mean"].max()
+        first[group] = int(max(best.index[best <= guess], default=-1)) + 1
+    listed = pd.DataFrame({"group": [*first], "first_layer": [*first.values()], "guess": guess})
+    caption = "The layer from which on the lens beats guessing, and a guess's log-probability."
+    step.summary("logit_lens_readable", listed, caption)
+    return first
+
+
 def comparable(table: pd.DataFrame) -> pd.DataFrame:
     """Where the internal answer is read depends on the external one, and so on the condition."""
     gold = table[(table.condition == "gold") & (table.target == "internal")]
@@ -118,7 +139,9 @@ def rivals(step: ks.Step, table: ks.Chunks) -> ks.Chunks:
     return table.map(lambda rows: rows[~pd.MultiIndex.from_frame(rows[ks.KEY_COLUMNS]).isin(keys)])
 
 
-def compare_logits(step: ks.Step, table: ks.Chunks, cuts: list[int]) -> pd.DataFrame:
+def compare_logits(
+    step: ks.Step, table: ks.Chunks, cuts: list[int], first: dict[str, int]
+) -> pd.DataFrame:
     """Conditions against gold, and one answer against the other. Returns the stream's contest."""
     logits = table.map(lambda chunk: ks.stats.long(chunk, ["logit"]))
     minus_gold = ks.stats.differences(logits.map(comparable), BY, "condition", "gold")
@@ -127,26 +150,30 @@ def compare_logits(step: ks.Step, table: ks.Chunks, cuts: list[int]) -> pd.DataF
     contest = ks.stats.differences(rivals(step, logits), BY, "target", "internal")
     title = "External minus internal logit, where the two answers differ"
     step.summary("logit_lens_contest", contest, f"{title}.")
-    plot = step.plot("External minus internal logit", ["component"], cuts=cuts)
+    plot = step.plot("External minus internal logit", ["component"], cuts=cuts, first=first)
     step.figures("logit_lens_contest", title, contest, plot)
-    return contest[contest.component == "residual"]
+    return ks.stages.from_layer(contest[contest.component == "residual"], first)
 
 
-def finding(by_stage: pd.DataFrame, contest: pd.DataFrame) -> list[str]:
+def finding(by_stage: pd.DataFrame, contest: pd.DataFrame, first: dict[str, int]) -> list[str]:
     """Which answer is ahead after the last layer, and since when. It is about the fake passages
     if there are any, since those contradict the model."""
+    if by_stage.empty:
+        return ["The lens beats guessing in no layer, so nothing is concluded from it."]
     if contest.empty:  # no case has two answers that differ
         stream = by_stage[by_stage.component == "residual"]
-        place = "for the {target} answer in stage {stage}"
+        place = "for the {target} answer in stage {stage} (averaged over layers {layers})"
         return ks.findings.largest(stream, "the stream's log-probability", place, "nats")
     shown = ks.stats.printable(contest).sort_values("layer")
     is_fake = shown.condition == "fake"
     shown = shown[is_fake | ~shown.group.isin(shown.group[is_fake])]
     ends = []
-    for _, curve in shown.groupby(["group", "condition"]):
+    for (group, _), curve in shown.groupby(["group", "condition"], observed=True):
         signs = np.sign(curve["mean"].mask(ks.stats.is_below(curve), 0).to_numpy())
-        since = max(curve.layer[signs != signs[-1]], default=-1) + 1
+        since = max(curve.layer[signs != signs[-1]] + 1, default=curve.layer.min())
         lasting = f", and the mean has that sign from layer {since} on" if signs[-1] else ""
+        if first.get(group):
+            lasting += f" (the lens beats guessing only from layer {first[group]} on)"
         ends.append(curve.tail(1).assign(lasting=lasting))
     wording = "the external answer {changes} the internal one {by} after the last layer{lasting}"
     return ks.findings.change(pd.concat(ends), wording, "logits", ("leads", "trails"))
@@ -161,19 +188,20 @@ def main(step: ks.Step, stages: str | None) -> None:
     step.measure(experiments, variants, trace, rows)
 
     table = step.chunks("logit_lens").map(with_log_rank)
+    first = first_readable(step, table)
     title = "Logit lens, by answer and component"
     how: dict[str, Any] = {"cuts": cuts, "usual": {"measure": "logit"}, "same_y": False}
     # Not every reading can be paired with gold's, so `compare_logits` takes the differences.
     by_stage = step.report(
-        "logit_lens_summary", title, table, AXES, by=["component"], minus=None, **how
+        "logit_lens_summary", title, table, AXES, by=["component"], minus=None, first=first, **how
     )
-    contest = compare_logits(step, table, cuts)
-    step.conclude(finding, by_stage, contest)
+    contest = compare_logits(step, table, cuts, first)
+    step.conclude(finding, by_stage, contest, first)
     title = (
         "External minus internal answer's logit, after these layers\nBoth are the model's own, "
         "right or wrong: external with the passage, and internal closed book"
     )
-    ends = contest[contest.layer.isin([first - 1 for first in [*cuts, step.layers]])]
+    ends = contest[contest.layer.isin([cut - 1 for cut in [*cuts, step.layers]])]
     step.finish({title: ks.stats.brief(ends, ["condition"], "layer")})
 
 

@@ -125,12 +125,14 @@ def with_effects(table: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def finding(by_stage: pd.DataFrame) -> list[str]:
+def finding(by_layer: pd.DataFrame) -> list[str]:
+    """Each component's peak. The stream comes last, since it can hold the whole difference."""
     wording = (
-        "copying the {donor} case's {component} states at the span {span}, in one layer of stage "
-        "{stage}, {changes} the margin of that case's answer {by}"
+        "copying the {donor} case's {component} states at the span {span}, in layer {layer}, "
+        "{changes} the margin of that case's answer {by}"
     )
-    return ks.findings.change(by_stage, wording, "nats")
+    parts = (by_layer[by_layer.component == name] for name in ("attention", "mlp", "residual"))
+    return [said for part in parts for said in ks.findings.change(part, wording, "nats")]
 
 
 def head_finding(by_head: pd.DataFrame) -> list[str]:
@@ -144,9 +146,8 @@ def head_finding(by_head: pd.DataFrame) -> list[str]:
 def summarise_layers(step: ks.Step, table: ks.Chunks) -> pd.DataFrame:
     title = "Shift towards the donor's answer when one layer is patched"
     cuts = step.borders("quarters")
-    return step.report(
-        "patching_summary", title, table, "Effect (nats)", cuts=cuts, usual={"donor": None}
-    )
+    step.report("patching_summary", title, table, "Effect (nats)", cuts=cuts, usual={"donor": None})
+    return ks.stats.summarise(table, ["donor", "span", "component", "layer"])
 
 
 def summarise_heads(step: ks.Step, table: ks.Chunks) -> pd.DataFrame:
@@ -193,12 +194,11 @@ def main(
 
     # Both tables are summarised, since a summary that is not written again counts as out of date.
     tables = [step.chunks(each).map(with_effects) for each in ("patching", "patching_heads")]
-    by_stage = summarise_layers(step, tables[0]) if tables[0] else pd.DataFrame()
+    by_layer = summarise_layers(step, tables[0]) if tables[0] else pd.DataFrame()
     by_head = summarise_heads(step, tables[1]) if tables[1] else pd.DataFrame()
-    if heads:
-        step.conclude(head_finding, by_head[(by_head.donor == donor) & by_head.span.isin(span)])
-    else:
-        step.conclude(finding, by_stage)
+    asked = by_head if heads else by_layer[by_layer.component.isin(components)]
+    asked = asked[(asked.donor == donor) & asked.span.isin(span)]
+    step.conclude(head_finding if heads else finding, asked)
     values = tables[heads].map(lambda chunk: ks.stats.long(chunk, ["whole_gap", "unequal"]))
     overall = ks.stats.summarise(values, ["donor", "span", "measure"])
     title = (

@@ -35,7 +35,7 @@ import pandas as pd
 
 import knowstream as ks
 from knowstream.build.sources import read_sources
-from knowstream.cases.keys import has_content
+from knowstream.cases.keys import content_words
 from knowstream.shipped import script
 
 NUMBER = re.compile(r"(?<![\w.,])\d+(?![\w]|[.,]\d)")
@@ -59,7 +59,7 @@ def replaced(text: str, match: re.Match, new: str) -> Edit:
 
 
 def names_in(text: str) -> list[re.Match]:
-    return [name for name in NAME.finditer(text) if has_content(name[0])]
+    return [name for name in NAME.finditer(text) if content_words(name[0])]
 
 
 def other_number(text: str, passages: str, draw: random.Random) -> Edit | None:
@@ -164,7 +164,7 @@ def outcomes(row: dict[str, Any], support: pd.DataFrame) -> list[dict[str, Any]]
         is_marked = bool(marks)
         if kind not in FAITHFUL:
             gaps = [row["response"][min(b, d) : max(a, c)] for c, d in marks]
-            is_near = not all(map(has_content, gaps))
+            is_near = not all(map(content_words, gaps))
             is_marked = is_near and not said.verdict.isin(["passage", "both"]).all()
         found.append({"id": row["id"], "kind": kind, "marked": is_marked})
     return found

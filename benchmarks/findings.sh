@@ -38,8 +38,8 @@ keep_claims() {
 ghosh() {
     knowstream attention-flow --kind known --run "$@"
     knowstream knockout --kind known --edge 'subject>last' --run "$@"
-    knowstream causal-tracing --kind known --conditions closed_book,gold \
-        --roles last_subject --components residual --samples 2 --run "$@"
+    knowstream causal-tracing --kind known --roles last_subject --components residual \
+        --samples 2 --run "$@"
 }
 
 # What Wang's claims need, but for W8 and W9: wang RUN [OPTION...]
@@ -63,11 +63,25 @@ borders() {
     keep "$1" "$2" robustness_tests.csv
 }
 
+# The claims leave out a subject that is a prompt's first token, so those facts are not measured.
+# This writes the other facts: later_subjects FILE
+later_subjects() {
+    python - "$DATA/known_1000.json" "$1" <<'END'
+import sys
+import pandas as pd
+
+facts = pd.read_json(sys.argv[1], dtype=False)
+opens = [fact.prompt.startswith(fact.subject) for fact in facts.itertuples()]
+facts[~pd.Series(opens)].to_json(sys.argv[2], orient="records")
+END
+}
+
 # Ghosh's claims on SmolLM2-135M, with random weights, and under other choices.
 facts() {
     local run=$RUNS/facts-135m
-    knowstream build-passages --run "$run" --model $S-135M --dataset "$DATA/known_1000.json" \
-        --limit 330 --segments 3 --max-new-tokens 3 --conditions gold,random
+    later_subjects "$RUNS/later_subjects.json"
+    knowstream build-passages --run "$run" --model $S-135M --dataset "$RUNS/later_subjects.json" \
+        --segments 3 --max-new-tokens 3 --conditions gold,random
     ghosh "$run"
     ghosh "$run" --untrained
     knowstream robustness --run "$run"
@@ -79,7 +93,7 @@ facts_360m() {
     local run=$RUNS/facts-360m
     knowstream build-passages --run "$run" --model $S-360M --cases-from "$RUNS/facts-135m" \
         --max-new-tokens 3 --conditions gold,random
-    ghosh "$run" --limit 210
+    ghosh "$run"
     keep_claims "$run" 360m_facts
 }
 
@@ -115,7 +129,7 @@ questions_360m() {
 facts_1700m() {
     local run=$RUNS/facts-1.7b
     knowstream build-passages --run "$run" --model $S-1.7B --cases-from "$RUNS/facts-135m" \
-        --limit 50 --max-new-tokens 3 --conditions gold,random
+        --limit 70 --max-new-tokens 3 --conditions gold,random
     ghosh "$run"
     keep_claims "$run" 1.7b_facts
 }

@@ -10,7 +10,8 @@ import platform
 import re
 import sys
 from contextlib import suppress
-from importlib import metadata
+from importlib import import_module, metadata
+from typing import Any
 
 OLDEST_PYTHON = "3.11"
 OLDEST = {
@@ -62,6 +63,23 @@ def refuse_unsupported() -> None:
         raise refusal(
             f"Error: knowstream does not work with {unsupported}. Run: pip install {ranges}"
         )
+
+
+def import_without_jax(name: str) -> Any:
+    """Import a library as if JAX were not installed. JAX itself can be imported afterwards.
+
+    Where bm25s finds JAX, it runs a small computation with it, and JAX then reserves most of the
+    GPU's memory. Nothing here uses the part of bm25s that JAX speeds up.
+    """
+    hidden = ("jax", "jax.lax")
+    imported = {module: sys.modules[module] for module in hidden if module in sys.modules}
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None makes an import fail
+    try:
+        return import_module(name)
+    finally:
+        for module in hidden:
+            del sys.modules[module]
+        sys.modules.update(imported)
 
 
 refuse_unsupported()

@@ -182,7 +182,8 @@ ANALYSIS = [
     option(
         "--kind",
         type=click.Choice(["question", "fact", "known"]),
-        help="Take questions, facts or known facts, whether or not this analysis does by default.",
+        help="Take questions, facts or known facts, whether or not this analysis does by default. "
+        "--limit then counts only those.",
     ),
     option(
         "--key-source",

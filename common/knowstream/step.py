@@ -222,8 +222,9 @@ class Step:
         click.echo("Untrained control: random weights, on the trained model's cases and keys.")
 
     def sample(self) -> set[str]:
-        """The ids within --limit."""
-        return building.sample(self.open().cases, self.options.limit, self.run.info["seed"])
+        """The ids within --limit, which counts only the cases of the --kind that is asked for."""
+        of_kind = [case for case in self.open().cases if case.is_of(self.options.kind)]
+        return building.sample(of_kind, self.options.limit, self.run.info["seed"])
 
     def cases(self, questions: tuple[str, ...] = (), subjects: tuple[str, ...] = ()) -> list[Case]:
         """The cases to measure. `questions` gives the default conditions for questions, and
@@ -236,8 +237,7 @@ class Step:
             usual = questions if case.kind == "question" else ()
             usual += subjects if case.kind == "fact" or case.subject else ()
             if options.kind:
-                taken = case.known if options.kind == "known" else case.kind == options.kind
-                usual = (usual or questions + subjects) if taken else ()
+                usual = (usual or questions + subjects) if case.is_of(options.kind) else ()
             usual += ("retrieved", *further) if "gold" in usual else ()
             if usual and case.condition in (asked or usual) and case.id in ids:
                 chosen.append(case)
@@ -424,7 +424,8 @@ class Step:
         if self.options.split:
             raise UserError("Neurons are selected on all cases together. Leave --by out.")
         self.journal.name = "kape" + self.suffix  # All selections share one summary.
-        limited = len({case.id for case in self.open().cases}) > len(self.sample())
+        of_kind = {case.id for case in self.open().cases if case.is_of(self.options.kind)}
+        limited = of_kind > self.sample()
         options = options | {"limit": self.options.limit if limited else None}
         options |= {"kind": self.options.kind, "key_source": self.options.key_source}
         method = self.measurement(variants, trace, additive=True, **how)
@@ -678,8 +679,9 @@ class Step:
         self.summary(f"{name}_skipped", skipped, "What was left out, and why.")
         self.state_rounding()
         self.record()
-        sample = building.sample(self.run.cases, self.options.limit, self.run.info["seed"])
-        counts = Counts(self.run.cases, self.members, sample, journal, self.measurer.asked)
+        others = {case.id for case in self.run.cases if not case.is_of(self.options.kind)}
+        within = self.sample() | others  # those are left out by --kind, and not by --limit
+        counts = Counts(self.run.cases, self.members, within, journal, self.measurer.asked)
         self.engine.close()
         for parts in journal.attempts:
             parts.clear()

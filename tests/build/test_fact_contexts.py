@@ -5,7 +5,7 @@ import json
 import pytest
 
 import tiny
-from helpers import cases_of, info_of, succeed, write_rows
+from helpers import cases_of, info_of, refused, succeed, write_rows
 from knowstream.build.fact_contexts import FactContexts
 from knowstream.build.writer import compose, first_sentence
 from knowstream.cases.case import Unbuildable
@@ -163,3 +163,23 @@ def test_facts_without_a_relation_swap_attributes_only_within_a_wording(model, t
     cases, _ = build(model, tmp_path, write_rows(tmp_path / "f.jsonl", rows))
     fakes = {subject: case["planted"] for (subject, name), case in cases.items() if name == "fake"}
     assert fakes == {"The Eiffel Tower": "Rome", "The Colosseum": "Paris"}
+
+
+def test_english_fillers_are_refused_for_german_facts(model, tmp_path):
+    wordings = {
+        "fluss": ["Durch die Stadt {} fließt die", "Der wichtigste Fluss von {} ist die"],
+        "land": ["Die Stadt {} liegt in", "Wer nach {} will, der reist nach"],
+    }
+    facts = [("Berlin", "Spree"), ("Wien", "Donau"), ("Bern", "Europa"), ("Oslo", "Norwegen")]
+    templates = [(name, template) for name, some in wordings.items() for template in some]
+    rows = [
+        {"subject": subject, "attribute": attribute, "prompt": template, "relation": relation}
+        for (subject, attribute), (relation, template) in zip(facts, templates, strict=True)
+    ]
+    file = write_rows(tmp_path / "fakten.jsonl", rows)
+    error = refused(
+        "build-passages", "--run", tmp_path / "run", "--model", model, "--dataset", file
+    )
+    assert "`de`" in error and "--contexts other-subjects" in error
+    cases, _ = build(model, tmp_path, file, "--contexts", "other-subjects", "--segments", 2)
+    assert "Der wichtigste Fluss von Berlin ist die Spree." in cases["Berlin", "gold"]["passage"]

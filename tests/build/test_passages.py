@@ -13,7 +13,7 @@ from knowstream.build.retrieval import Retriever
 from knowstream.build.sources import read_sources
 from knowstream.build.subjects import find_subject
 from knowstream.cases.case import Case, Unbuildable
-from knowstream.cases.keys import has_content
+from knowstream.cases.keys import content_words
 from knowstream.cases.passages import Passage
 from knowstream.cases.records import Question
 from knowstream.cases.rows import Columns
@@ -212,7 +212,7 @@ def test_a_constrained_key_is_greedy_among_the_passages_runs(built, model):
             written += (best,)
         said, kept = plain.tokenizer.decode(written).strip(), stored.get("lead", "")
         assert said.startswith(kept := kept + case["external_answer"])
-        assert not has_content(said.removeprefix(kept))
+        assert not content_words(said.removeprefix(kept))
 
 
 def test_a_larger_limit_changes_no_earlier_case(run, built, model, tmp_path):

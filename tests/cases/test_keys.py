@@ -111,7 +111,7 @@ def test_the_key_is_scored_after_its_lead_and_random_scores_golds(sentence, tmp_
     cases, plain = cases_of(tmp_path / "run"), Plain(tmp_path / "model")
     gold, random = cases["a", "gold"], cases["a", "random"]
     assert (gold["target"], gold["lead"], gold["key_source"]) == ("1903", "It was in ", "answer")
-    assert random["key_source"] == "constrained" and keys.has_content(random["target"])
+    assert random["key_source"] == "constrained" and keys.content_words(random["target"])
     for case, rows in per_case(tmp_path / "run", "knockout"):
         before = plain.tokenizer.encode(case["prompt"] + " It was in")
         expected = float(plain.logprob(before, plain.tokenizer.encode(" 1903")))
@@ -195,3 +195,17 @@ def test_another_model_takes_a_runs_passages_and_stated_keys(model, model_of, tm
     assert "holds no cases" in refused(*start[:-1], tmp_path / "none")
     assert "either" in refused(*start, "--dataset", "sample")
     assert "--passages would have no effect" in refused(*start, "--passages", 3)
+
+
+@pytest.mark.parametrize(
+    ("question", "passage", "response", "key"),
+    [
+        ("Durch Berlin fließt", "Mitten durch Berlin fließt die Spree.", "die", None),
+        ("Durch Berlin fließt", "Mitten durch Berlin fließt die Spree.", "oft die Spree", "Spree"),
+        ("Qui a peint ce tableau ?", "C'est le tableau de Claude Monet.", "le peintre", None),
+        ("What is cast in the saying?", "Caesar said that the die is cast.", "die", "die"),
+    ],
+)
+def test_a_stop_word_of_the_cases_language_is_no_key(question, passage, response, key):
+    case = Case("1", "d", "gold", question, passage=passage, response=response)
+    assert (keys.key_in_response(case) or [None])[0] == key

@@ -382,3 +382,11 @@ def test_a_list_of_rows_is_found_deep_in_one_object(tmp_path):
     whole = {"export": {"rows": [CAPITAL, CAPITAL | {"id": 1, "question": "And which other?"}]}}
     (source,) = read_sources([str(write_rows(tmp_path / "a.json", [whole]))])
     assert len(source.questions) == 2
+
+
+def test_a_placeholder_is_filled_in_or_named(tmp_path):
+    row = CAPITAL | {"context": "Norway is ruled from [ENTITY].", "other": "Bergen"}
+    cases = built(tmp_path, row, columns="planted=other")
+    assert (cases["gold"][0], cases["fake"][0]) == (TRUE, FALSE) and "hard" not in cases
+    with pytest.raises(UserError, match=r"placeholder \[ENTITY\]"):
+        built(tmp_path, row)

@@ -36,6 +36,11 @@ def summary(size, n=24, conditions=("gold",), **levels):
     return ks.stats.summarise(planted(size, n, conditions, **levels), [*levels])
 
 
+def lens(contest, by_stage=None, first=0):
+    by_stage = contest if by_stage is None else by_stage
+    return finding("logit-lens", by_stage, contest, {"questions": first})
+
+
 def finding(name, *data, function="finding"):
     return " ".join(getattr(script(name), function)(*data))
 
@@ -44,9 +49,13 @@ def finding(name, *data, function="finding"):
 CHANGES = {
     "ablation": (
         lambda *e: finding(
-            "saliency", summary(*e, edge=["key>context", "key>query"], **STAGE), "ablation"
+            "saliency",
+            planted(*e, edge=["key>context", "key>query"], layer=[0, 5]).eval(
+                "per_key_token = value"
+            ),
+            function="ablation_finding",
         ),
-        "removing key>query in one layer of stage 2 late raises the target's loss by 0.5 nats",
+        "removing key>query in layer 5 raises the target's loss by 0.5 nats",
         "lowers the target's loss by 0.5 nats",
     ),
     "stages": (
@@ -83,7 +92,7 @@ CHANGES = {
         "silencing the ek neurons lowers F1 by 0.5",
     ),
     "lens": (
-        lambda *e: finding("logit-lens", None, summary(*e, layer=[0, 1, 2])),
+        lambda *e: lens(summary(*e, layer=[0, 1, 2])),
         "the external answer leads the internal one by 0.5 logits",
         "the external answer trails the internal one by 0.5 logits",
     ),
@@ -103,9 +112,9 @@ CHANGES = {
     ),
     "patching": (
         lambda *e: finding(
-            "patching", summary(*e, donor=["gold"], span=["last"], component=["mlp"], **STAGE)
+            "patching", summary(*e, donor=["gold"], span=["last"], component=["mlp"], layer=[0, 5])
         ),
-        "gold case's mlp states at the span last, in one layer of stage 2 late, raises the margin",
+        "gold case's mlp states at the span last, in layer 5, raises the margin",
         "lowers the margin of that case's answer by 0.5 nats",
     ),
 }
@@ -162,7 +171,8 @@ def test_a_peak_is_named_and_called_unclear_if_another_is_close():
     heads = summary(0.5, layer=[0, 7], head=[0, 2])
     assert "in head 2 of layer 7: 0.5 [" in finding("heads", heads, pd.DataFrame(), "flow", "")
     saliency = summary(0.5, edge=["key>context", "key>answer_prompt"], **STAGE)
-    assert "for key>answer_prompt in stage 2 late: 0.5" in finding("saliency", saliency, "gradient")
+    said = finding("saliency", saliency.assign(layers="3 to 5"))
+    assert "for key>answer_prompt in stage 2 late (averaged over layers 3 to 5): 0.5" in said
 
 
 def test_means_over_different_questions_are_not_ranked_in_silence():
@@ -176,8 +186,8 @@ def test_means_over_different_questions_are_not_ranked_in_silence():
 
 
 def test_a_sentence_is_about_the_conditions_that_matter():
-    lens = summary(0.5, conditions=("gold", "fake"), layer=[0, 1])
-    assert re.fullmatch(r"Questions, fake [^:]*: [^:]*", finding("logit-lens", None, lens))
+    contest = summary(0.5, conditions=("gold", "fake"), layer=[0, 1])
+    assert re.fullmatch(r"Questions, fake [^:]*: [^:]*", lens(contest))
     cuts = summary(0.5, conditions=("gold", "closed_book"), edge=["s>last"], target=["external"])
     closed, gold = script("knockout").window_finding(cuts)
     assert "closed_book" in closed and "by 50%" in closed and "gold (n = 24): no clear" in gold
@@ -186,8 +196,10 @@ def test_a_sentence_is_about_the_conditions_that_matter():
 def test_a_lens_without_a_contest_speaks_of_the_stream():
     rows = summary(0.5, component=["residual", "mlp"], target=["external"], **STAGE)
     rows.loc[(rows.component == "residual") & (rows.stage == "1 early"), "mean"] = 0.25
-    said = finding("logit-lens", rows, pd.DataFrame())
-    assert "largest mean for the external answer in stage 1 early: 0.25 nats" in said
+    said = lens(pd.DataFrame(), rows.assign(layers="0 to 2"))
+    assert (
+        "for the external answer in stage 1 early (averaged over layers 0 to 2): 0.25 nats" in said
+    )
 
 
 def test_the_top_heads_are_listed_by_their_means():
@@ -202,7 +214,7 @@ def test_the_top_heads_are_listed_by_their_means():
 def test_the_lens_says_since_which_layer_an_answer_is_ahead():
     rows = planted(0, layer=[0, 1, 2, 3, 4])
     rows["value"] += rows.layer.map(dict(enumerate([1, -1, -1, 1, 2])))
-    said = finding("logit-lens", None, ks.stats.summarise(rows, ["layer"]))
+    said = lens(ks.stats.summarise(rows, ["layer"]))
     assert re.search("leads the internal one by 2 logits .* from layer 3 on", said)
 
 

@@ -1,4 +1,7 @@
-"""Made-up run folders in which every claim is true (sign 1), false (-1) or neither (0)."""
+"""Made-up run folders in which every claim is true (sign 1), false (-1) or neither (0).
+
+With sign 0, each effect lies on the bound at which its claimed range begins.
+"""
 
 import itertools
 import json
@@ -13,8 +16,8 @@ from knowstream.run.migrate import FORMAT
 LAYERS = range(8)
 ASKED = ("closed_book", "gold", "fake", "hard", "hard_minus", "random")
 FACTS = ("closed_book", "gold", "random")
-FLOWS = {"kc": [3, 2, 1, 0], "ck": [0, 0, 0, 0], "kq": [0, 3, 1, 0], "ka": [0, 1, 3, 0]}
-SALIENCY = {"kc": [0, 0, 0, 0], "ck": [3, 0, 0, 0], "kq": [0, 0, 0, 0], "ka": [0, 0, 0, 3]}
+PEAKS = {"kc": 1, "ck": 0, "kq": 2, "ka": 3}  # the stage in which a flow differs
+ORDER = {"kc": 0, "ck": -1, "kq": 0, "ka": 1}  # of the centres of saliency
 F1 = {("gold", "no_ek"): -1, ("hard_minus", "no_ek"): 1, ("hard_minus", "no_ik"): -1}
 
 
@@ -25,12 +28,6 @@ def rows(names, conditions, **levels):
     noise = np.random.RandomState(0).randn(len(names) // 2, 1, len(table) // len(names))
     table["noise"] = 0.5 * np.concatenate([noise, -noise], 1).flatten()
     return table
-
-
-def by_stage(table, shapes):
-    return np.array(
-        [shapes[flow][layer // 2] for flow, layer in zip(table.flow, table.layer, strict=True)]
-    )
 
 
 def run(folder, sign, count=40):
@@ -48,15 +45,19 @@ def run(folder, sign, count=40):
     Run(folder).write_cases(cases)
     tables = {}
 
-    t = rows(asked, ASKED[1:], flow=FLOWS, layer=LAYERS)
-    relevance = t.condition.map({"gold": 1, "fake": 1, "hard": 0.5}).fillna(0)
+    ratio = 1.1 * 1.2**sign
+    t = rows(asked, ASKED[1:], flow=PEAKS, layer=LAYERS)
+    relevance = t.condition.map({"gold": 1, "fake": 1, "hard": 0}).fillna(-1)
+    is_peak = t.flow.map(PEAKS) == t.layer // 2 + 1
     fake = np.where(t.condition == "fake", {1: 1, -1: 2, 0: 1.25}[sign], 1)
     tokens = np.where(t.condition == "random", 3, 1)  # so that only per key token is it the least
-    value = tokens * (fake * (10 + sign * relevance * by_stage(t, FLOWS)) + t.noise)
+    value = tokens * (fake * 10 * ratio ** (relevance * is_peak) + t.noise)
     tables["attention_flow"] = t.assign(value=value, key_tokens=tokens)
 
-    t = rows(asked, ["gold"], flow=FLOWS, layer=LAYERS, method=["gradient"])
-    tables["saliency"] = t.assign(value=10 + sign * by_stage(t, SALIENCY) + t.noise)
+    t = rows(asked, ["gold"], flow=ORDER, layer=LAYERS, method=["gradient"])
+    centre = 0.5 + (0.02 + 0.03 * sign) * t.flow.map(ORDER)
+    in_stage_1 = 40 * (0.5 - centre) / (centre - 0.125)  # what moves the centre there
+    tables["saliency"] = t.assign(value=10 + in_stage_1 * (t.layer < 2) + t.noise)
 
     def for_facts(table, where):
         """Facts that are not known say the opposite, and loudly."""
@@ -73,7 +74,7 @@ def run(folder, sign, count=40):
     )
     stages = t.assign(logp_cut=-2 - sign * ((t.condition == "gold") & (t.layer == 2)) + t.noise)
     t = rows(facts + unknown, FACTS, layer=LAYERS, edge=["subject>last"], sweep=["window 9"], **cut)
-    windows = t.assign(logp_cut=-2 - for_facts(t, t.condition == "closed_book") + t.noise)
+    windows = t.assign(logp_cut=-2 - for_facts(t, t.condition != "gold") + t.noise)
     tables["knockout"] = pd.concat([stages, windows])
 
     settings = ("normal", "no_ik", "no_ek", "random_ik", "random_ek")
@@ -89,13 +90,14 @@ def run(folder, sign, count=40):
     )
 
     t = rows(facts + unknown, FACTS, layer=LAYERS, component=["residual"], role=["last_subject"])
-    restored = 0.5 + 0.1 * (for_facts(t, t.condition == "closed_book") + t.noise)
+    restored = 0.5 + 0.1 * (for_facts(t, t.condition != "gold") + t.noise)
     t = t.assign(p_restored=restored, p_corrupt=0.1, p_clean=0.9, noise="3 sigma", samples=10)
     tables["causal_tracing"] = t.assign(seed=1, corrupt_context=False, method="exact")
 
     t = rows(facts + unknown, FACTS, layer=LAYERS, source=["subject", "key"])
     lowered = (t.condition == "gold") & (t.source == "subject")
-    tables["attention_contribution"] = t.assign(value=5 - for_facts(t, lowered) + t.noise)
+    lowering = np.where(t.id.isin(unknown), ratio**-9, ratio) ** lowered
+    tables["attention_contribution"] = t.assign(value=5 / lowering + t.noise)
 
     for name, table in tables.items():
         table.to_parquet(folder / f"{name}.parquet", index=False)

@@ -123,13 +123,13 @@ def tokenizer(style):
     )
 
 
-def build(model_type, **settings):
+def build(model_type, draw=0, **settings):
     """No norm is 1 and no bias 0, and attention is far from even, so forgetting one shows."""
     shape = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 4}
     shape["n_inner" if model_type in ("gpt2", "gptj") else "intermediate_size"] = 48
     ids = {"bos_token_id": 1, "eos_token_id": 0, "pad_token_id": None, "vocab_size": VOCABULARY}
     settings = {**shape, **ids, "max_position_embeddings": 512, **settings}
-    torch.manual_seed(0)
+    torch.manual_seed(draw)
     auto = transformers.AutoModelForCausalLM
     if model_type in WITH_VISION:
         auto, (text_type, more) = transformers.AutoModelForImageTextToText, WITH_VISION[model_type]

@@ -50,13 +50,13 @@ def test_a_planted_effect_its_opposite_and_none(tmp_path, sign, expected):
         assert claim["tally"] == {expected: len(rows)}
 
 
-@pytest.mark.parametrize(("gap", "expected"), [(1, "holds"), (5, "undecided")])
+@pytest.mark.parametrize(("gap", "expected"), [(0.1, "holds"), (0.3, "undecided")])
 def test_an_effect_within_its_rounding_gets_no_verdict(tmp_path, gap, expected):
-    """W1's effect is 3, and here a second measurement moves the first stage's flow by `gap`."""
+    """W1's ratio is 0.22 above its bound, and here a second measurement moves it by `gap`."""
 
     def with_some_twins(rows):
         records = rows.to_dict("records")
-        twins = [row | {"value": row["value"] + gap * (row["layer"] < 2)} for row in records]
+        twins = [row | {"value": row["value"] + 10 * gap * (row["layer"] < 2)} for row in records]
         rows = pd.DataFrame(with_twins(records, twins))
         return rows.assign(jittered=rows.jittered.where(rows.id.isin(rows.id.unique()[:8]), ""))
 
@@ -64,23 +64,24 @@ def test_an_effect_within_its_rounding_gets_no_verdict(tmp_path, gap, expected):
     change(run, "attention_flow", with_some_twins)
     result, tests = judge(run)
     w1 = result.set_index("claim").loc["W1"]
-    assert tests[tests.claim == "W1"].rounding.tolist() == pytest.approx([gap])
-    assert w1.verdict == expected and ("within the rounding" in w1.note) == (gap > 3)
+    assert tests[tests.claim == "W1"].rounding.tolist() == pytest.approx([gap], rel=0.1)
+    assert w1.verdict == expected and ("within the rounding" in w1.note) == (gap > 0.22)
     assert not w1.questions_needed
 
 
 def test_the_figures_are_the_planted_ones(tmp_path):
     tests = judge(planted.run(tmp_path, 1))[1].groupby("claim")["mean"].agg(list)
     expected = {
-        "W1": [3],
-        "W3": [3, 3],
+        "W1": [1.32],
+        "W3": [1.32, 1.32],
         "W4": [1] * 16,
-        "W6": [1.5, 1.5],
+        "W6": [1.32, 1.32],
         "W8": [10, 10],
         "W10": [3, 3],
-        "W11": [10 / 13, 1.3 - 10 / 13],
-        "G1": [0.1, 1.25, 0.1, 0.5, 0.4, 0.4, 0],
-        "G3": [1, 0],
+        "W11": [1.32, 1.32],
+        "G1": [0.1, 0.1, 1.25, 0.5, 0.4, 0.5, 0],
+        "G2": [1.32, 1.32, 5, 5 / 1.32, 5],
+        "G3": [1.32, 1],
     }
     for name, means in expected.items():
         assert tests[name] == pytest.approx(means), name
@@ -161,18 +162,48 @@ def test_an_article_is_no_key(tmp_path):
     )
     result = claims(run).loc["W6"]
     assert (result.verdict, result.n) == ("holds", "30-40") and "10 random" in result.note
-    assert "with articles as keys too, hard \u2212 random: -73.5" in result.ours
+    assert "with articles as keys too, hard / random: 0.12" in result.ours
 
 
 def test_figures_beside_a_claim_are_on_its_facts(tmp_path):
     run = planted.run(tmp_path, 1)
-    for case in run.cases:
-        case.subject, case.prompt = "Oslo", "Oslo is" if case.id < "f/10" else "In Oslo"
-    run.write_cases(run.cases)
     change(run, "attention_contribution", lambda t: t[(t.condition != "gold") | (t.id >= "f/04")])
-    result, tests = judge(run)
-    assert tests.n[tests.claim == "G2"].tolist() == [36] * 6 + [30]
-    assert "opens 6 of 36" in result.set_index("claim").note["G2"]
+    tests = judge(run)[1]
+    assert tests.n[tests.claim == "G2"].tolist() == [36] * 5
+
+
+@pytest.mark.parametrize(("has_bos", "n"), [(False, "30"), (True, "40")])
+def test_a_subject_in_the_very_first_token_is_left_out(tmp_path, has_bos, n):
+    run = planted.run(tmp_path, 1)
+    run.info["has_bos"] = has_bos
+    for case in run.cases:
+        opens = case.id < "f/10" and case.condition == "closed_book"
+        case.spans = {"subject": [(0, 4) if opens else (3, 7)]}
+    run.write_cases(run.cases)
+    result = claims(run).loc["G1":]
+    assert set(result.n) == {n}
+    assert {"left out: 10 facts" in note for note in result.note} == {not has_bos}
+
+
+def test_an_effect_that_is_sure_but_tiny_does_not_hold(tmp_path):
+    run = planted.run(tmp_path, 1)
+    change(run, "attention_flow", lambda t: t.assign(value=t.value + 90 * t.key_tokens))
+    change(run, "saliency", lambda t: t.assign(value=t.value + 90))
+    change(run, "attention_contribution", lambda t: t.assign(value=t.value + 90))
+    result = claims(run).verdict
+    assert set(result[["W1", "W2", "W3", "W5", "W6", "W11", "G2", "G3"]]) == {"fails"}
+
+
+def test_what_any_prefix_does_is_no_effect_of_the_context(tmp_path):
+    def random_as_gold(rows):
+        gold = rows[(rows.condition == "gold") & rows.id.str.startswith("f/")]
+        is_kept = (rows.condition != "random") | rows.id.str.startswith("q/")
+        return pd.concat([rows[is_kept], gold.assign(condition="random")])
+
+    run = planted.run(tmp_path, 1)
+    for name in ("causal_tracing", "attention_contribution", "knockout"):
+        change(run, name, random_as_gold)
+    assert "holds" not in set(claims(run).verdict[["G1", "G2", "G4"]])
 
 
 def test_the_users_spans_and_flows_change_no_claim(tmp_path):

@@ -100,7 +100,8 @@ def test_every_measure_and_claim_is_compared(tmp_path):
     tracing = differences["causal_tracing"].groupby("condition")["mean"].mean().to_dict()
     assert tracing == pytest.approx({"closed_book": -0.2, "gold": 0})
     claims = comparison.claims(runs).query("run == 'b'").set_index("claim")
-    assert set(claims.claim_verdict) == {"fails"} and claims.change_mean["W1"] == pytest.approx(-6)
+    assert set(claims.claim_verdict) == {"fails"}
+    assert claims.change_mean["W1"] == pytest.approx(1.1 / 1.2 - 1.32)
 
 
 def test_bad_arguments(tmp_path):

@@ -90,10 +90,10 @@ def test_the_sample_is_known_by_its_questions_and_not_only_by_its_name():
     assert not opening.uses_sample(run)
 
 
-def lens(external, **other):
+def lens(external, readable=0, **other):
     internal = case_lens.Reading(["internal"], "Nile", 1, " N", 0, True, np.zeros(4))
     rival = case_lens.Reading(["external"], "Volga", 2, " V", 0, True, np.array(external, float))
-    return case_lens.figure([internal, replace(rival, **other)], 4)
+    return case_lens.figure([internal, replace(rival, **other)], 4, readable)
 
 
 @pytest.mark.parametrize(
@@ -109,6 +109,13 @@ def lens(external, **other):
 def test_where_an_answer_overtakes(external, words, layers):
     chart = lens(external)
     assert words in chart["note"] and chart["params"]["overtaken"] == layers
+
+
+def test_nothing_is_concluded_from_layers_that_the_lens_cannot_read():
+    chart = lens([-1, 1, 1, 1], readable=2)
+    assert "at every layer from 2 on. Below layer 2, the lens does not beat" in chart["note"]
+    assert not chart["params"]["overtaken"] and "not readable" in chart["chart"].to_json()
+    assert "overtakes" not in lens([-1, 1, 1, 1], readable=None)["note"]
 
 
 @pytest.mark.parametrize("other", [{"answer": "the Nile"}, {"offset": 1}, {"token": 1}])

@@ -49,7 +49,9 @@ def test_a_verdict_is_robust_or_depends_on_a_named_choice(tmp_path):
     assert outcomes(true)[0] == {"no choice applies"}
     verdicts, tests = outcomes(true, prompt=false, key=none)
     assert verdicts == {"depends on prompt, key"}
-    assert tests.query("claim == 'W1'").change_mean.tolist()[1:] == pytest.approx([-6, -3])
+    assert tests.query("claim == 'W1'").change_mean.tolist()[1:] == pytest.approx(
+        [1.1 / 1.2 - 1.32, -0.22]
+    )
 
 
 def with_flow(folder, *by_stage):
@@ -65,7 +67,7 @@ def with_flow(folder, *by_stage):
     [
         ((10, 0, 20, 30), (30, 0, 20, 10), "depends on prompt", "stage 1"),  # another test fails
         ((10, 0, 20, 30), (30, 0, 20, 40), "robust", "stage 4"),  # one test fails both times
-        ((20, 0, 20, 30), (10, 0, 20, 20), "depends on prompt", "stage 4"),  # it stops failing
+        ((20, 0, 22, 30), (10, 0, 22, 20), "depends on prompt", "stage 4"),  # it stops failing
     ],
 )
 def test_a_failure_is_followed_to_its_test(tmp_path, before, after, outcome, shown):
@@ -73,7 +75,7 @@ def test_a_failure_is_followed_to_its_test(tmp_path, before, after, outcome, sho
     choice = robustness.Alternative("chat", "prompt", {"W3": theirs})
     claims, tests = robustness.judge(["W3"], ours, [choice], None)
     assert (claims.verdict[0], claims.robustness[0]) == ("fails", outcome)
-    assert set(tests.test[tests.shown]) == {f"ka, stage 3 \u2212 {shown}"}
+    assert set(tests.test[tests.shown]) == {f"ka, stage 3 / {shown}"}
 
 
 def test_a_robust_failure_needs_one_test_that_fails_under_every_choice(tmp_path):
@@ -139,7 +141,7 @@ def test_other_borders_regroup_the_layers(tmp_path):
     assert judge(Run(tmp_path))[0].set_index("claim").robustness["W3"] == "depends on stages"
     succeed("report", tmp_path, "--viewed", 0)
     assert "effect under each choice" in (tmp_path / "report.html").read_text()
-    flows.eval("value = 2 * value").to_parquet(tmp_path / "attention_flow.parquet")
+    flows.eval("value = value + 1").to_parquet(tmp_path / "attention_flow.parquet")
     assert judge(Run(run.path))[0].set_index("claim").robustness["W3"] == "out of date"
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
-import sys
 from array import array
 from collections.abc import Iterable
 from itertools import pairwise
@@ -16,29 +14,13 @@ import regex
 from knowstream.build.corpus import BATCH, Corpus
 from knowstream.cases.passages import Passage
 from knowstream.cases.text import SPACELESS, fold, folded
+from knowstream.dependencies import import_without_jax
 from knowstream.errors import progress
 
 # A run of letters in a script without spaces, with endings or prefixes, or with vowel marks.
 OTHER_SCRIPT = regex.compile(
     rf"(?V1)[{SPACELESS}&&\w]+|[[\p{{Hangul}}\u0600-\u06ff\u0900-\u0dff]&&[\p{{L}}\p{{M}}]]+"
 )
-
-
-def import_without_jax(name: str) -> Any:
-    """Import a library as if JAX were not installed. JAX itself can be imported afterwards.
-
-    Where bm25s finds JAX, it runs a small computation with it, and JAX then reserves most of the
-    GPU's memory. Nothing here uses the part of bm25s that JAX speeds up.
-    """
-    hidden = ("jax", "jax.lax")
-    imported = {module: sys.modules[module] for module in hidden if module in sys.modules}
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]  # None makes an import fail
-    try:
-        return importlib.import_module(name)
-    finally:
-        for module in hidden:
-            del sys.modules[module]
-        sys.modules.update(imported)
 
 
 bm25s = import_without_jax("bm25s")

@@ -18,9 +18,10 @@ from knowstream.build.corpus import Corpus
 from knowstream.build.fakes import clashes, closest_fake
 from knowstream.cases.case import Context, Unbuildable
 from knowstream.cases.cutting import cut
+from knowstream.cases.language import language_of
 from knowstream.cases.records import Fact
 from knowstream.cases.text import contains, replace, stated
-from knowstream.errors import warn
+from knowstream.errors import NotApplicable, warn
 from knowstream.hashing import shuffled
 
 # Fillers that fit any subject. None begins with it: heads park their attention on the first token.
@@ -57,6 +58,18 @@ def fits_attribute(fact: Fact) -> bool:
 def name_in_fillers(fact: Fact) -> str:
     """A subject such as "Toyota Camry" would put the attribute into every segment."""
     return "this subject" if contains(fact.subject, [fact.attribute]) else fact.subject
+
+
+def refuse_foreign_fillers(dataset: str, facts: list[Fact]) -> None:
+    """The fillers on a subject are English. The subjects are names, and so do not count."""
+    wordings = sorted({fact.template.replace("{}", "") for fact in facts})
+    language = language_of("\n".join(wordings))
+    if language != "en":
+        raise NotApplicable(
+            f"The facts of {dataset} seem to be in the language `{language}`, and the sentences "
+            "that fill an on-subject context are English.",
+            "Add --contexts other-subjects to fill it with the other facts, or --segments 1.",
+        )
 
 
 class FactContexts:

@@ -12,7 +12,7 @@ from typing import Any
 from knowstream.build.conditions import Candidates, QuestionContexts
 from knowstream.build.corpus import Corpus
 from knowstream.build.entities import Entities
-from knowstream.build.fact_contexts import FactContexts
+from knowstream.build.fact_contexts import FactContexts, refuse_foreign_fillers
 from knowstream.build.recipe import Recipe
 from knowstream.build.retrieval import Retriever
 from knowstream.build.sources import Source
@@ -67,6 +67,8 @@ class Supplier:
                 self.refuse_to_search(source)
             if source.facts and recipe.contexts == "file" and not has_passages(source):
                 raise UserError(f"{source.name} has no `context` column. Leave --contexts out.")
+            if source.facts and self.way(source) == "on-subject" and recipe.segments > 1:
+                refuse_foreign_fillers(source.name, source.pool)
         self.rankings: dict[str, dict[str, list[Passage]]] = {}
         self.contexts: dict[str, dict[str, str | Unbuildable]] = {}
 

@@ -95,6 +95,10 @@ class Case:
                 setattr(case, name, sys.intern(label))
         return case
 
+    def is_of(self, kind: str | None) -> bool:
+        """Whether --kind takes this case."""
+        return bool(self.known) if kind == "known" else kind in (None, self.kind)
+
     def as_row(self) -> dict[str, Any]:
         """Its fields. Those that a later release added are left out while they are empty, so
         that the hashes of older runs still match."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -26,6 +27,7 @@ from knowstream.hashing import digest
 
 # The fields that hold a file's labels. A record's hash leaves them out while they are empty.
 LABELS = ("parts", "relevant", "irrelevant", "fakes", "planted")
+GAP = "[ENTITY]"
 
 Fake = tuple[str, str | None]  # a file's false passage, and the wrong answer that it states
 
@@ -165,6 +167,7 @@ def read_passages(row: Row, answers: tuple[str, ...]) -> tuple[Question, int]:
         if (passage := read_passage(entry)) is None:
             blank += 1
             continue
+        passage = filled_in(passage, row, answers)
         given.passages.append(passage)
         given.ranked &= "is_supporting" not in entry.fields
         if truth(entry.get("is_supporting")):
@@ -178,6 +181,19 @@ def read_passages(row: Row, answers: tuple[str, ...]) -> tuple[Question, int]:
     false = {text for text, _ in given.fakes}
     given.passages = [p for p in dict.fromkeys(given.passages) if str(p) not in false]
     return given, blank
+
+
+def filled_in(passage: Passage, row: Row, answers: Sequence[str]) -> Passage:
+    """Some files leave a gap in the passage, for the right answer or the planted one. Without a
+    planted answer, the gap may as well be a name that was struck out."""
+    if GAP not in passage.text:
+        return passage
+    if not (answers and read_planted(row)):
+        raise row.error(
+            f"a passage has the placeholder {GAP}; put the words in that it stands for. If it "
+            "stands for the answer, you can instead name a wrong one with --columns planted=NAME"
+        )
+    return Passage(passage.title, passage.text.replace(GAP, answers[0]))
 
 
 def read_fakes(
@@ -245,6 +261,7 @@ def read_fact(row: Row) -> Fact:
     if not template or template.count("{}") != 1:
         template = prompt.replace(subject, "{}", 1)
     contexts = [passage for entry in passage_rows(row) if (passage := read_passage(entry))]
+    contexts = [filled_in(passage, row, [attribute]) for passage in contexts]
     joined = [Passage("", " ".join(map(str, contexts)))] if contexts else []  # as one passage
     fakes, planted = read_fakes(row, [attribute], joined)
     joined = [passage for passage in joined if passage.text not in dict(fakes)]

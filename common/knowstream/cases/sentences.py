@@ -12,6 +12,7 @@ from typing import Any
 import pyromark
 import sentencex
 
+from knowstream.cases.language import language_of
 from knowstream.cases.text import Range, has_word
 
 LINE = re.compile(r"\S(?:[^\n]*\S)?")
@@ -80,20 +81,10 @@ def unwrapped(document: str) -> str:
     return text.translate(JSON_MARKS) if JSON.match(text) else text
 
 
-def language_of(text: str) -> str:
-    """Its abbreviations and ordinals do not end a sentence. A few words are easily taken for
-    another language, so a text in English letters counts as English."""
-    if all(letter.isascii() for letter in text if letter.isalpha()):
-        return "en"
-    import py3langid  # which takes half a second
-
-    return py3langid.classify(text)[0]
-
-
 def split(text: str) -> list[Range]:
     """The sentences that hold a word. A line break ends one. An item's number goes with it."""
     ranges: list[Range] = []
-    language = language_of(text)
+    language = language_of(text)  # for its abbreviations and ordinals, which end no sentence
     for start, end in lines(text):
         for boundary in sentencex.get_sentence_boundaries(language, text[start:end]):
             first = start + boundary["start_index"]

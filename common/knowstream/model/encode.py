@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import Any
 
 from knowstream.cases.case import Case
-from knowstream.cases.keys import bare, is_content
+from knowstream.cases.keys import bare, is_content, stop_words_of
 from knowstream.cases.prompts import joint
 from knowstream.cases.text import Range, mentions, words
 from knowstream.errors import UserError
@@ -153,13 +153,14 @@ class Encoder:
         # The cue stands in front, so that each run is tokenised as it would be in the response.
         cue = case.prompt[-32:]
         cue_ids, lead = self.split(cue)[0], gap(case)
-        stretches = []
+        stop, stretches = stop_words_of(case), []
         for index, word in enumerate(all_words):
             if not word.text[:1].isalnum():
                 continue
             following = all_words[index : index + max_new_tokens + 1]
             # A key needs a content word, so a run cannot stop before the end of its first one.
-            least = next((other.end for other in following if is_content(other)), len(passage) + 1)
+            content = (other.end for other in following if is_content(other, stop))
+            least = next(content, len(passage) + 1)
             until = following[-1].end
             line = LINE_BREAK.split(passage[word.start : until])[0]
             ids, token_ends = self.after(cue, cue_ids, lead + line)

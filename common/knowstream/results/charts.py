@@ -114,6 +114,18 @@ def shading(layers: int, cuts: list[int], x_title: str) -> list[Any]:
     ]
 
 
+def veil(layers: int, unread: int, x_title: str = "Layer") -> list[Any]:
+    """Marks that grey out the first `unread` layers, in which a measure means nothing."""
+    if not unread:
+        return []
+    base = alt.Chart(pd.DataFrame({"layer": [-0.5], "end": [unread - 0.5]}))
+    base = base.encode(layer_axis(layers, x_title))
+    return [
+        base.mark_rect(color="#DDDDDD", opacity=0.65).encode(alt.X2("end:Q")),
+        base.mark_text(text="not readable", align="left", dx=3, y=8, fontSize=10, color=BLACK),
+    ]
+
+
 def panels(rows: pd.DataFrame, **columns: Any) -> list[tuple[tuple, pd.DataFrame]]:
     """The rows of each combination of some columns' values, in the order given (None: any)."""
     parts = dict(list(rows.groupby([*columns], observed=True)))
@@ -161,9 +173,11 @@ def curves(
     x_title: str = "Layer",
     same_y: bool = False,
     colour_by: str | alt.Color = "condition",
+    unread: int = 0,
 ) -> Any:
     """A panel for each title that has rows, with a line and an interval band for each value of the
-    column `colour_by`. Without `layers`, x is the column `depth`, from 0 to 1."""
+    column `colour_by`. Without `layers`, x is the column `depth`, from 0 to 1. The first
+    `unread` layers are greyed out."""
     panels = {title: rows for title, rows in panels.items() if len(rows)}
     if isinstance(colour_by, str):  # one scale for all panels, since some lack a value
         colour_by = colour(pd.concat(panels.values()), colour_by).legend(symbolType="square")
@@ -177,6 +191,7 @@ def curves(
         if rows.duplicated([place, series]).any() and series != "condition":
             raise ValueError(f"`{title}` has several rows for one {place} and {series}.")
         drawn[title] = lines(with_numbers(rows, place, series), x, colour_by, y_title, bands)
+        drawn[title].layer += veil(layers or 0, unread, x_title)
     return grid(drawn, columns, same_y=same_y)
 
 

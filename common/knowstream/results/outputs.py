@@ -139,7 +139,8 @@ class Outputs:
             figures.append((" ".join([name, *special]), special, group, rows))
         # Experiments such as "C" and "C++" have the same slug, so a hash tells their files apart.
         uses = Counter(map(slug, {words for words, *_ in figures}))
-        for words, special, group, rows in sorted(figures, key=lambda f: groups.sort_key(f[2])):
+        figures.sort(key=lambda figure: (groups.sort_key(figure[2]), bool(figure[1])))
+        for words, special, group, rows in figures:
             if special and uses[slug(words)] > 1:
                 words += f" {digest(words)[:8]}"
             notes = [*(note.replace("_", " ") for note in special), charts.sample_size(rows)]

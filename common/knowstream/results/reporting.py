@@ -51,6 +51,7 @@ class Reporter:
         minus: str | None = "gold",
         usual: dict[str, Any] | None = None,
         same_y: bool = True,
+        first: dict[str, int] | None = None,
     ) -> Printed:
         """Write the summaries and figures. docs/api.md explains the arguments."""
         chunks = as_chunks(rows)
@@ -83,8 +84,11 @@ class Reporter:
         summary = stats.summarise(values, cell)
         self.outputs.summary(name, summary, f"{caption}. By {over}.")
         panels = [label for label in labels if label not in usual]
-        plot = self.plot(axes, panels, over=over, cuts=cuts, same_y=same_y)
+        plot = self.plot(axes, panels, over=over, cuts=cuts, same_y=same_y, first=first)
         self.outputs.figures(stem, title, summary, plot, usual)
+        values = values.map(lambda chunk: stages.from_layer(chunk, first or {}))
+        if (summary := stages.from_layer(summary, first or {})).empty:
+            return Printed(title, pd.DataFrame(), [], pd.DataFrame())
 
         # A mean for each layer is too much to print or to compare, so layers are averaged.
         if cuts:
@@ -122,6 +126,7 @@ class Reporter:
         over: str = "layer",
         cuts: list[int] | None = None,
         same_y: bool = True,
+        first: dict[str, int] | None = None,
     ) -> Callable[[pd.DataFrame], Any]:
         """A function that draws a summary's rows, as curves over layers or else as bars. It gives
         each combination of the columns `panels` a panel."""
@@ -137,10 +142,9 @@ class Reporter:
                     parts = {repr(values): part for values, part in grouped}
             columns = 2 if len(parts) == 4 else 3
             if over == "layer":
-                layers = self.layers
-                return charts.curves(
-                    parts, y_title, layers, columns=columns, cuts=cuts, same_y=same_y
-                )
+                how: dict[str, Any] = {"columns": columns, "cuts": cuts, "same_y": same_y}
+                how["unread"] = (first or {}).get(shown["group"].iloc[0], 0)
+                return charts.curves(parts, y_title, self.layers, **how)
             bars = {
                 title: charts.bars(part, "condition", over, y_title)
                 for title, part in parts.items()
@@ -248,12 +252,12 @@ def by_stage(
 ) -> list[pd.DataFrame]:
     """The means over each stage's layers, and their differences. `layers` names those layers."""
     staged = values.map(lambda chunk: stages.with_stage(chunk, cuts))
-    measured = stages.with_stage(by_layer, cuts).groupby("stage", observed=True)["layer"]
-    names = {stage: f"{layers.min()} to {layers.max()}" for stage, layers in measured}
+    measured = stages.with_stage(by_layer, cuts).groupby(["group", "stage"], observed=True)["layer"]
+    names = {place: f"{layers.min()} to {layers.max()}" for place, layers in measured}
     tables = [stats.summarise(staged, cell), paired(staged, cell, minus)]
     for table in tables:
         if "stage" in table:
-            table["layers"] = table["stage"].map(names)
+            table["layers"] = [*map(names.get, zip(table["group"], table["stage"], strict=True))]
     return tables
 
 

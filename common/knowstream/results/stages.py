@@ -116,3 +116,10 @@ def fit_spread(flows: Rows) -> pd.DataFrame:
     low, high = np.percentile(draws, [2.5, 97.5], axis=0, method="nearest")
     columns = {"first_layer": best_split(curves.mean(0)), "low": low, "high": high}
     return pd.DataFrame({"stage": STAGES[1:], **columns, "n": len(curves)})
+
+
+def from_layer(rows: pd.DataFrame, first: dict[str, int]) -> pd.DataFrame:
+    """The rows from their group's `first` layer on. A group that is not listed keeps all."""
+    if rows.empty or not first:
+        return rows
+    return rows[rows["layer"] >= rows["group"].astype(object).map(first).fillna(0)]

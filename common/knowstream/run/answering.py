@@ -73,7 +73,7 @@ class Answering:
         copied = self.decode("constrained answers", keyless, constrained=True)
         for case in cases:
             written = case.response or ""
-            if key := keys.constrained_key(copied.get(case.key, "")):
+            if case.key in copied and (key := keys.constrained_key(case, copied[case.key])):
                 case.external_answer, case.key_source, written = (
                     key,
                     "constrained",

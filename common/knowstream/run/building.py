@@ -75,6 +75,11 @@ def update_cases(engine: Engine, journal: Journal, supply: Supply) -> Engine:
     engine.open_run()
     update_columns(run, supply.columns)
     chosen = sample(closed, options.limit, engine.seed)
+    if options.kind == "known":  # Only the answers show which facts --limit has to count.
+        chosen |= {case.id for case in closed if case.kind == "fact"}
+    elif options.kind:
+        of_kind = [case for case in closed if case.kind == options.kind]
+        chosen |= sample(of_kind, options.limit, engine.seed)
     wanted = missing(run, [case for case in closed if case.id in chosen])
     if wanted and options.dry_run:
         add_stand_ins(engine, journal, wanted, supply)

@@ -295,6 +295,8 @@ class Engine:
             "serves_prompts": True,
             "layers": self.loaded.model.layers,
             "heads": self.loaded.model.heads,
+            "vocabulary": self.loaded.model.config.vocab_size,
+            "has_bos": bool(self.loaded.encoder.opening),
             "has_neurons": bool(self.loaded.model.neurons),
             "versions": versions(),
             "made_from": [],

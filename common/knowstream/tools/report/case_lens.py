@@ -16,7 +16,7 @@ from knowstream.results import charts
 from knowstream.run.folder import Run
 from knowstream.tools.report import case_curves
 from knowstream.tools.report.embedding import Figure
-from knowstream.tools.report.evidence import papers_table
+from knowstream.tools.report.evidence import first_readable, papers_table
 
 TITLE = "Logit lens"
 TARGETS = ("internal", "external", "planted")
@@ -64,18 +64,20 @@ def quoted(answer: str) -> str:
     return f"\u201c{words if len(words) <= 24 else words[:23] + chr(0x2026)}\u201d"
 
 
-def contest(one: Reading, other: Reading) -> tuple[str, int | None]:
+def contest(one: Reading, other: Reading, first: int) -> tuple[str, int | None]:
     """Which answer ends ahead, in words, and the layer from which it stays so if it was not
-    always. Only layers at which both were measured count."""
+    always. Only layers from `first` on count, and only if both were measured there."""
     margins = one.logprobs - other.logprobs
     layers = np.flatnonzero(np.isfinite(margins))
+    layers = layers[layers >= first]
     if not len(layers) or margins[layers[-1]] == 0:
         return "", None
     winner, loser = (one, other) if margins[layers[-1]] > 0 else (other, one)
     behind = layers[margins[layers] * np.sign(margins[layers[-1]]) <= 0]
-    every = "every layer" if len(layers) == len(margins) else "every measured layer"
+    every = "every layer" if len(layers) == len(margins) - first else "every measured layer"
     if not len(behind):
-        return f"{winner.name} is ahead of {loser.name} at {every}.", None
+        since = f" from {first} on" if first else ""
+        return f"{winner.name} is ahead of {loser.name} at {every}{since}.", None
     layer = int(layers[layers > behind[-1]][0])
     when = "at" if layer == behind[-1] + 1 else "by"  # it may have happened in a gap
     stays = f", and is ahead at {every} from there on" if layer < layers[-1] else ""
@@ -85,14 +87,18 @@ def contest(one: Reading, other: Reading) -> tuple[str, int | None]:
 
 
 @cache
-def chart_of(layers: int, colours: tuple[str, ...]) -> Any:
+def chart_of(layers: int, colours: tuple[str, ...], unread: int) -> Any:
     """A case's curves, with a dashed line at each layer in the parameter `overtaken`."""
     chart = case_curves.chart_of("Log-probability", layers, colours, 1)
     dashes = alt.Chart().mark_rule(strokeDash=[4, 3]).encode(charts.layer_axis(layers))
-    return chart + dashes.transform_filter("indexof(overtaken, datum.layer) >= 0")
+    chart += dashes.transform_filter("indexof(overtaken, datum.layer) >= 0")
+    chart.layer += charts.veil(layers, unread)
+    return chart
 
 
-def figure(readings: list[Reading], layers: int) -> Figure:
+def figure(readings: list[Reading], layers: int, readable: int | None) -> Figure:
+    """The lens can be read from the layer `readable` on. If that is not known, only the last
+    layer is certain."""
     lines: list[Reading] = []
     for reading in readings:
         if twin := next((line for line in lines if line.coincides_with(reading)), None):
@@ -101,15 +107,22 @@ def figure(readings: list[Reading], layers: int) -> Figure:
             lines.append(reading)
     first, *others = lines
     rivals = [r for r in others if "internal" in first.targets and r.competes_with(first)]
-    contests = [contest(rival, first) for rival in rivals]
+    contests = [
+        contest(rival, first, layers - 1 if readable is None else readable) for rival in rivals
+    ]
     note = " ".join(sentence for sentence, _ in contests).strip()
     if "internal" in first.targets and not note:
         note = "No contest: the other answers agree with the internal one, or are read elsewhere."
+    if readable is None:
+        note = f"{note} Run 08 again to see from which layer on the lens can be read.".strip()
+    elif readable:
+        note = f"{note} Below layer {readable}, the lens does not beat guessing.".strip()
     labels = [line.label for line in lines]
     if len({line.offset for line in lines}) > 1:  # the same token can stand at two places
         labels = [f"{line.label} at position {line.offset + 1}" for line in lines]
         note = f"{note} Positions count an answer's tokens, with any leading space.".strip()
-    chart = chart_of(layers, tuple(charts.COLOURS[line.targets[0]] for line in lines))
+    colours = tuple(charts.COLOURS[line.targets[0]] for line in lines)
+    chart = chart_of(layers, colours, readable or 0)
     curves = {label: line.logprobs for label, line in zip(labels, lines, strict=True)}
     made = case_curves.figure(chart, curves, TITLE, note)
     made["params"]["overtaken"] = sorted({layer for _, layer in contests if layer is not None})
@@ -129,6 +142,7 @@ def figures_by_case(run: Run, cases: list[Case]) -> Iterator[tuple[tuple, Figure
     if rows.empty:
         return
     layers = run.info["layers"]
+    readable = first_readable(run)
     curve = [*KEY_COLUMNS, "target"]
     wide = rows.pivot_table("logprob", curve, "layer").reindex(columns=range(layers))
     logprobs = dict(zip(wide.index, wide.to_numpy(float), strict=True))
@@ -145,7 +159,8 @@ def figures_by_case(run: Run, cases: list[Case]) -> Iterator[tuple[tuple, Figure
             readings.append(Reading([target], answer, *read, logprobs[*case.key, target]))
         if not readings:
             continue
-        made = figure(readings, layers)
+        group = f"{case.kind}s" + (", retrieved" if case.condition == "retrieved" else "")
+        made = figure(readings, layers, readable.get(group, readable.get(f"known {group}")))
         if case.key_source == "constrained":
             made["note"] = f"{forced_key(case)} {made['note']}".strip()
         yield case.key, made

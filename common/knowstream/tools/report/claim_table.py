@@ -197,6 +197,8 @@ def judge(run: Run) -> tuple[pd.DataFrame, pd.DataFrame]:
             lack = "needs saliency by gradients"
         if finding.edited:
             notes.append(EDITED)
+        if name.startswith("G") and evidence.opening:
+            notes.append(f"left out: {len(evidence.opening)} facts whose subject opens a prompt")
         if results:
             notes += caveats(evidence, name, claim, finding.rows)
         row = (

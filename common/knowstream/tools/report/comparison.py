@@ -14,10 +14,11 @@ from knowstream.results import charts, stats
 from knowstream.run.folder import Run
 from knowstream.tools.report.claim_table import examine
 from knowstream.tools.report.columns import FLOWS
-from knowstream.tools.report.evidence import EDITED, Evidence
-from knowstream.tools.report.paper_claims import BOTH, CLAIMS, FACTS, knockouts, traced_subjects
+from knowstream.tools.report.evidence import EDITED, FACTS, Evidence
+from knowstream.tools.report.paper_claims import CLAIMS, knockouts, traced_subjects
 
 QUESTION = ["dataset", "id"]
+BOTH = ("closed_book", "gold")
 
 
 def shared_cases(runs: list[Run]) -> set[tuple[str, str, str]]:
@@ -99,7 +100,12 @@ MEASURES = {
     "saliency": Measure(
         "Saliency", "Mean per token pair", per_edge("saliency", method="gradient"), True
     ),
-    "logit_lens": Measure("The logit lens on the residual stream", "Log-probability", lens),
+    "logit_lens": Measure(
+        "The logit lens on the residual stream",
+        "Log-probability",
+        lens,
+        caveat="08 says from which layer on each model's lens can be read",
+    ),
     "contribution": Measure(
         "Attention contribution to the last token",
         "L2 norm per token",

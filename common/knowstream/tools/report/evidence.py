@@ -20,6 +20,7 @@ from knowstream.results import stages, stats
 from knowstream.results.rounding import ROUNDING, of_gaps
 from knowstream.results.stats import SMALLEST_SET
 from knowstream.run import record
+from knowstream.run.derived import read_summary
 from knowstream.run.fingerprint import version
 from knowstream.run.folder import Run
 from knowstream.run.ledger import OF_CASES
@@ -28,6 +29,7 @@ from knowstream.run.record import cause
 from knowstream.run.unfinished import unfinished
 from knowstream.tools.report.columns import SUBJECT_CORRUPTED
 
+FACTS = "known facts"  # the group on which Ghosh's claims are tested
 ARTICLES = (["a"], ["an"], ["the"])
 BY_KEY = ("attention_flow", "saliency", "knockout")  # the tables whose numbers depend on the key
 EDITED = "measured by an edited script"
@@ -186,6 +188,21 @@ def papers_table(run: Run, name: str, where: dict[str, Any]) -> pd.DataFrame:
     return papers_rows(run, name, where).collect()
 
 
+def first_readable(run: Run) -> dict[str, int]:
+    """By group, the layer from which on the logit lens beats guessing. Script 08 finds that."""
+    rows = read_summary(run, "logit_lens_readable.csv")
+    return {row.group: int(row.first_layer) for row in rows.itertuples()}
+
+
+def opening_subjects(run: Run) -> set[str]:
+    """The known facts whose subject holds the very first token of a prompt. Heads park their
+    attention there, whatever the token is. An older run does not say if a BOS token comes first."""
+    if run.info.get("has_bos"):
+        return set()
+    known = (case for case in run.cases if case.known)
+    return {case.id for case in known for start, _ in case.spans.get("subject", []) if start == 0}
+
+
 class Evidence:
     """Gives the claims their rows, and collects in `notes` what the reader must know about them."""
 
@@ -210,6 +227,7 @@ class Evidence:
             key = case.external_answer or ""
             if normalise(key) in ARTICLES and not covers(key, case.answers):
                 self.bare.add(case.key)
+        self.opening = opening_subjects(run)
         self.notes: list[str] = []
         self.void = False  # whether the claim cannot be decided, whatever its intervals
         self.edited: set[str] = set()  # the fingerprints of the edited code behind the rows
@@ -225,6 +243,7 @@ class Evidence:
         members = stats.group_members(self.run.cases, None)
         if self.only is not None:
             members = members[[key in self.only for key in members[KEY_COLUMNS].itertuples(False)]]
+        members = members[(members.group != FACTS) | ~members.id.isin(self.opening)]
         bare = pd.MultiIndex.from_frame(members[KEY_COLUMNS]).isin(list(self.bare))
         return members.assign(bare=bare & (members.group == "questions"))
 

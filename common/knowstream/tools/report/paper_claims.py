@@ -18,19 +18,23 @@ from knowstream.cases.metrics import covers
 from knowstream.run.folder import Run
 from knowstream.run.neurons import KINDS
 from knowstream.tools.report.columns import FLOWS, USUAL
-from knowstream.tools.report.evidence import Evidence, Test, arm, having
+from knowstream.tools.report.evidence import FACTS, Evidence, Test, arm, first_readable, having
 
-FACTS = "known facts"
+# Flows and contributions are never negative, and even random weights make one a little larger than
+# another. So such a claim needs this ratio, and a claim on depth this share of the layers.
+LARGER = (1.1, math.inf)
+LATER = (0.02, math.inf)
+# Any text in front of a fact draws attention away from its subject, even with random weights. So
+# the fact's own context has to lower a measure further than an unrelated one does.
+LOWERED_BY_GOLD = ("closed_book", "gold"), ("random", "gold")
 
 
-def peak(rows: pd.DataFrame, name: str, stage: int, others: tuple[int, ...]) -> list[Test]:
-    return [
-        Test(
-            f"{name}, stage {stage} \u2212 stage {other}",
-            [arm(rows, stage=s) for s in (stage, other)],
-        )
-        for other in others
-    ]
+def by_stage(rows: pd.DataFrame) -> dict[str, pd.Series]:
+    return {f"stage {stage}": arm(rows, stage=stage) for stage in (1, 2, 3, 4)}
+
+
+def peak(stage: int, others: tuple[int, ...]) -> list[tuple[str, str]]:
+    return [(f"stage {stage}", f"stage {other}") for other in others]
 
 
 def ordered(name: str, arms: dict[str, pd.Series], *pairs: tuple[str, str]) -> list[Test]:
@@ -38,10 +42,15 @@ def ordered(name: str, arms: dict[str, pd.Series], *pairs: tuple[str, str]) -> l
     return [Test(f"{name}, {a} \u2212 {b}", [arms[a], arms[b]]) for a, b in pairs]
 
 
+def larger(name: str, arms: dict[str, pd.Series], *pairs: tuple[str, str]) -> list[Test]:
+    """The same for flows and contributions, which are compared by their ratio."""
+    return [Test(f"{name}, {a} / {b}", [arms[a], arms[b]], np.divide, LARGER) for a, b in pairs]
+
+
 def flow_peak(flow: str, stage: int, others: tuple[int, ...], evidence: Evidence) -> list[Test]:
     rows = evidence.rows("attention_flow", condition="gold", flow=flow)
     note_peak(evidence, rows)
-    return peak(rows, flow, stage, others)
+    return larger(flow, by_stage(rows), *peak(stage, others))
 
 
 def note_peak(evidence: Evidence, rows: pd.DataFrame) -> None:
@@ -83,13 +92,14 @@ def saliency_order(evidence: Evidence) -> list[Test]:
         if len(rows):
             rows = rows.assign(moment=rows.value * (rows.layer + 0.5) / evidence.layers)
         centres[flow] = (arm(rows, "moment") / arm(rows)).dropna()
-    return ordered("centre of saliency in relative depth", centres, ("kq", "ck"), ("ka", "kq"))
+    tests = ordered("centre of saliency in relative depth", centres, ("kq", "ck"), ("ka", "kq"))
+    return [replace(test, between=LATER) for test in tests]
 
 
 def less_relevance(evidence: Evidence) -> list[Test]:
     def tests(name: str, rows: pd.DataFrame) -> list[Test]:
         arms = {c: arm(per_key_token(rows), condition=c) for c in ("gold", "hard", "random")}
-        return ordered(name, arms, ("gold", "hard"), ("hard", "random"))
+        return larger(name, arms, ("gold", "hard"), ("hard", "random"))
 
     every = evidence.chunks("attention_flow", group="questions", flow="kq", stage=2).collect()
     beside = tests("with articles as keys too", every) if evidence.bare else []
@@ -113,7 +123,7 @@ def judged_in_elicitation(evidence: Evidence) -> list[Test]:
     rows = knockouts(
         evidence, "questions", "key>query", f"stages {','.join(map(str, evidence.quarters))}"
     )
-    tests = peak(rows[rows.condition == "gold"], "d under gold", 2, (1, 3, 4))
+    tests = ordered("d under gold", by_stage(rows[rows.condition == "gold"]), *peak(2, (1, 3, 4)))
     for name, value in (("d", "value"), ("d / p(target)", "share")):
         arms = {c: arm(rows, value, condition=c, stage=2) for c in ("gold", "random")}
         tests += ordered(f"{name} in stage 2", arms, ("gold", "random"))
@@ -147,6 +157,11 @@ def lens_change(evidence: Evidence, target: str, component: str) -> pd.Series:
     rows = evidence.rows("logit_lens", "questions", **where, stage=(3, 4))
     if rows.empty:
         return arm(rows)
+    if (first := first_readable(evidence.run).get("questions", 0)) > evidence.quarters[1]:
+        evidence.notes.append(
+            f"the lens beats guessing only from layer {first} on, so below it these logits show "
+            "what a component writes, and not what the model would answer"
+        )
     same = ["dataset", "id", "layer", *["offset"] * (target == "internal")]
     gold, fake = (rows.loc[rows.condition == c, [*same, "logit"]] for c in ("gold", "fake"))
     pairs = gold.merge(fake, on=same, suffixes=("", "_fake"))
@@ -165,12 +180,12 @@ def mlps_notice(evidence: Evidence) -> list[Test]:
 def contest(evidence: Evidence) -> list[Test]:
     flows = evidence.rows("attention_flow", condition="gold", flow="ka")
     saliency = evidence.rows("saliency", condition="gold", flow="ka", method="gradient")
-    arms = [arm(rows, stage=s) for rows in (flows, saliency) for s in (4, 3)]
-    name = "ka in stage 4 / stage 3"
+    arms = [arm(rows, stage=s) for rows in (flows, saliency) for s in (3, 4)]
+    name = "ka in stage 3 / stage 4"
     note_peak(evidence, flows)
     return [
-        Test(f"{name}, attention", arms[:2], np.divide, (-math.inf, 1)),
-        Test(f"{name}, saliency \u2212 attention", arms, lambda a, b, c, d: c / d - a / b),
+        Test(f"{name}, attention", arms[:2], np.divide, LARGER),
+        Test(f"{name}, attention / saliency", arms, lambda a, b, c, d: (a / b) / (c / d), LARGER),
     ]
 
 
@@ -180,35 +195,25 @@ def memory_alone(evidence: Evidence) -> list[Test]:
     return [Test(name, arms, lambda planted, internal: abs(planted) - abs(internal))]
 
 
-def against_context(
-    evidence: Evidence, name: str, rows: pd.DataFrame, value: str = "value"
-) -> list[Test]:
-    """Test that closed book exceeds gold, and add figures on the same facts for comparison."""
-    arms = {c: arm(rows, value, condition=c) for c in ("closed_book", "gold", "random")}
+def by_context(rows: pd.DataFrame, value: str = "value") -> dict[str, pd.Series]:
+    """Each condition's values, on the facts that have both closed book and gold."""
+    arms = {c: arm(rows, value, condition=c) for c in CONTEXTS}
     both = arms["closed_book"].index.intersection(arms["gold"].index)
-    closed, gold, random = (values[values.index.isin(both)] for values in arms.values())
-    tests = [
-        *ordered(name, arms, ("closed_book", "gold")),
-        Test("closed_book / gold", [closed, gold], np.divide, None),
-        Test("closed_book \u2212 random", [closed, random], between=None),
-        *(
-            Test(c, [values], np.positive, None)
-            for c, values in zip(arms, (closed, gold, random), strict=True)
-        ),
+    return {name: values[values.index.isin(both)] for name, values in arms.items()}
+
+
+def each_alone(arms: dict[str, pd.Series]) -> list[Test]:
+    return [Test(name, [values], np.positive, None) for name, values in arms.items()]
+
+
+def against_context(name: str, rows: pd.DataFrame, value: str = "value") -> list[Test]:
+    """For an effect that can be negative, and so is compared by its difference."""
+    arms = by_context(rows, value)
+    return [
+        *ordered(name, arms, *LOWERED_BY_GOLD),
+        Test("closed_book / gold", [arms["closed_book"], arms["gold"]], np.divide, None),
+        *each_alone(arms),
     ]
-    if len(closed) and random.empty:
-        evidence.notes.append("`random` was not measured, so any prefix might do what gold does")
-    # Without a BOS token, heads park their attention on a subject that opens the prompt.
-    opening = {c.id for c in evidence.run.cases if c.subject and c.prompt.startswith(c.subject)}
-    later = closed[~closed.index.get_level_values(-1).isin(opening)]
-    if len(later) < len(closed):
-        evidence.notes.append(
-            f"the subject opens {len(closed) - len(later)} of {len(closed)} closed-book prompts, "
-            "where a model without a BOS token parks its attention"
-        )
-        about = f"closed_book \u2212 gold on the other {len(later)}"
-        tests.append(Test(about, [later, gold], between=None))
-    return tests
 
 
 def traced_subjects(evidence: Evidence, **where: Any) -> pd.DataFrame:
@@ -230,14 +235,14 @@ def displaces_recall(evidence: Evidence) -> list[Test]:
         )
     totals = [arm(rows, "total", condition=name) for name in ("closed_book", "gold")]
     return [
-        *against_context(evidence, "residual AIE at the last subject token", rows),
+        *against_context("residual AIE at the last subject token", rows),
         Test("total effect, closed_book \u2212 gold", totals, between=None),
     ]
 
 
 def subject_contributes_less(evidence: Evidence) -> list[Test]:
-    rows = evidence.rows("attention_contribution", FACTS, source="subject")
-    return against_context(evidence, "contribution of the subject", rows)
+    arms = by_context(evidence.rows("attention_contribution", FACTS, source="subject"))
+    return [*larger("contribution of the subject", arms, *LOWERED_BY_GOLD), *each_alone(arms)]
 
 
 def attribute_takes_over(evidence: Evidence) -> list[Test]:
@@ -246,14 +251,14 @@ def attribute_takes_over(evidence: Evidence) -> list[Test]:
     arms = {source: arm(rows, condition="gold", source=source) for source in ("key", "subject")}
     beside = [arms["key"], arm(rows, condition="random", source="subject")]
     return [
-        *ordered("contribution under gold", arms, ("key", "subject")),
-        Test("key under gold \u2212 subject under random", beside, between=None),
+        *larger("contribution under gold", arms, ("key", "subject")),
+        Test("key under gold / subject under random", beside, np.divide, None),
     ]
 
 
 def cut_stops_mattering(evidence: Evidence) -> list[Test]:
     rows = knockouts(evidence, FACTS, "subject>last", "window 9")
-    return against_context(evidence, "relative drop of p", rows, "share")
+    return against_context("relative drop of p", rows, "share")
 
 
 def like(*published: float, none: float = 0) -> tuple[float, float]:
@@ -276,7 +281,8 @@ class Claim(NamedTuple):
 
 
 FLOW, SALIENCY, LENS = ("attention-flow",), ("saliency",), ("logit-lens",)
-NEURONS, FAKE, BOTH = ("kape", "deactivate"), ("gold", "fake"), ("closed_book", "gold")
+NEURONS, FAKE = ("kape", "deactivate"), ("gold", "fake")
+CONTEXTS = ("closed_book", "gold", "random")
 CLAIMS = {
     "W1": Claim(
         "More flows from the key to the rest of the passage in stage 1 than in stage 4.",
@@ -348,17 +354,17 @@ CLAIMS = {
         FAKE,
     ),
     "G1": Claim(
-        "Restoring the last subject token matters less with a context than without.",
+        "Restoring the subject matters less after its context than after another one, or none.",
         displaces_recall,
         ("causal-tracing --kind known --roles last_subject,last",),
-        BOTH,
+        CONTEXTS,
         "about 10x (LLaMA-2-7B), 35x (Phi-2)",
     ),
     "G2": Claim(
-        "With a context, the subject contributes less to the last token.",
+        "The subject contributes less after its context than after another one, or none.",
         subject_contributes_less,
         FLOW,
-        BOTH,
+        CONTEXTS,
         "1.6x (LLaMA-2-7B), 7x (Phi-2)",
     ),
     "G3": Claim(
@@ -367,10 +373,10 @@ CLAIMS = {
         FLOW,
     ),
     "G4": Claim(
-        "Cutting the subject off from the last token costs less with a context than without.",
+        "Cutting the subject off costs less after its context than after another one, or none.",
         cut_stops_mattering,
         ("knockout",),
-        BOTH,
+        CONTEXTS,
         "0.20 (LLaMA-2-7B) and 0.25 (Phi-2), against under 0.05",
     ),
 }
@@ -401,6 +407,6 @@ PAPERS_SIZES = {
         "F1 in points, normal \u2212 no_ik": like(3.47, 2.75),
     },
     "G1": {"closed_book / gold": like(10, 35, none=1)},
-    "G2": {"closed_book / gold": like(1.6, 7, none=1)},
+    "G2": {"contribution of the subject, closed_book / gold": like(1.6, 7, none=1)},
     "G4": {"closed_book": like(0.20, 0.25), "gold": (-0.1, 0.1)},  # "under 5%", in either direction
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -21,7 +21,7 @@ from knowstream.tools.report import embedding
 from knowstream.tools.report.claim_table import remedy
 from knowstream.tools.report.columns import COMPONENTS, FLOWS, ROLES, SUBJECT_CORRUPTED, USUAL
 from knowstream.tools.report.embedding import Figure
-from knowstream.tools.report.evidence import Evidence
+from knowstream.tools.report.evidence import Evidence, first_readable
 from knowstream.tools.report.terms import terms_in
 
 Views = dict[tuple[str, ...], pd.DataFrame]  # rows by group, experiment and data set
@@ -69,7 +69,7 @@ WANG = [
         "attention_flow_summary",
         "curves",
         ["flow"],
-        "Summed attention",
+        "Total attention",
         TOTAL,
         name="flow",
         claims=("W1", "W2", "W3", "W11"),
@@ -95,7 +95,7 @@ WANG = [
         "saliency_summary",
         "curves",
         ["flow"],
-        "Summed |A \u00b7 dL/dA|",
+        "|A \u00b7 dL/dA|, total",
         TOTAL,
         name="flow-saliency",
         claims=("W5", "W11"),
@@ -178,7 +178,8 @@ WANG = [
     Exhibit(
         "The logit lens on attention and MLPs",
         "A rise is where a component promotes that answer. Gold and fake passages state different "
-        "tokens, so part of a gap between their curves can be a gap between those tokens.",
+        "tokens, so part of a gap between their curves can be a gap between those tokens. In the "
+        "grey layers, the lens does no better than guessing.",
         "logit-lens",
         "logit_lens_summary",
         "curves",
@@ -329,13 +330,15 @@ def order_of(exhibit: Exhibit, column: pd.Series) -> pd.Series:
     return column.map(lambda value: order.index(value) if value in order else len(order))
 
 
-def chart_of(exhibit: Exhibit, rows: pd.DataFrame, layers: int) -> Any:
+def chart_of(exhibit: Exhibit, rows: pd.DataFrame, layers: int, unread: int) -> Any:
     """The chart that all of a run's panels share. `rows` are those of every run and view, so that
     a series has one colour throughout."""
     rows = rows.drop_duplicates([exhibit.series, exhibit.x])
     if exhibit.mark == "curves":
         shade = charts.colour(rows, exhibit.series).legend(symbolType="square", title=None)
-        return embedding.over_layers(shade, exhibit.y_title, layers, exhibit.x_title, rows)
+        chart = embedding.over_layers(shade, exhibit.y_title, layers, exhibit.x_title, rows)
+        chart.layer += charts.veil(layers, unread)
+        return chart
     if exhibit.mark == "bars":
         return charts.bars(rows, exhibit.x, exhibit.series, exhibit.y_title)
     rows = rows.sort_values(exhibit.series, key=partial(order_of, exhibit))
@@ -392,7 +395,8 @@ def drawn_views(exhibit: Exhibit, runs: list[Run], each: list[Views]) -> list[di
 
     rows = pd.concat(rows for views in each for rows in views.values())
     depths = [run.info["layers"] for run in runs]
-    chart = {layers: chart_of(exhibit, rows, layers) for layers in set(depths)}
+    readable = [first_readable(run) if exhibit.step == "logit-lens" else {} for run in runs]
+    chart = cache(partial(chart_of, exhibit, rows))
     drawn = []
     names = sorted(set().union(*each), key=rank)
     for name in names:
@@ -400,8 +404,10 @@ def drawn_views(exhibit: Exhibit, runs: list[Run], each: list[Views]) -> list[di
         if dataset and sum(other[:2] == name[:2] for other in names) == 2:
             continue  # the only data set's view would repeat that of all data sets
         by_run = [
-            figures_of(exhibit, views[name], chart[layers], layers) if name in views else {}
-            for views, layers in zip(each, depths, strict=True)
+            figures_of(exhibit, views[name], chart(layers, first.get(group, 0)), layers)
+            if name in views
+            else {}
+            for views, layers, first in zip(each, depths, readable, strict=True)
         ]
         figures = [figure for of_run in by_run for figure in of_run.values()]
         for scale in {figure["scale"] for figure in figures}:
