@@ -36,7 +36,9 @@ COMPONENTS = ("residual", "mlp", "attention")
 ROLES = ("first_subject", "middle_subject", "last_subject", "first_following", "further", "last")
 ENDS = ["last_subject", "last"]  # the roles that the papers compare
 USUAL = {"samples": 10, "noise": "3 sigma", "corrupt_context": False, "seed": 1, "method": "exact"}
-USUAL |= {"corrupted": "subject", "control": False}
+USUAL |= {"corrupted": "subject"}
+APART = dict(USUAL)  # Other values get other figures. A control is drawn beside its effect.
+USUAL |= {"control": False}
 NOTES = {"exact": "", "attribution": " (a first-order estimate)"}
 
 
@@ -132,9 +134,10 @@ def plot_grid(shown: pd.DataFrame) -> Any:
     shown = shown.sort_values("role", key=lambda role: role.map(ROLES.index), kind="stable")
     reach = shown["mean"].abs().groupby(shown.component).max()
     panels = {}
-    for (condition, name), part in ks.charts.panels(shown, condition=None, component=COMPONENTS):
+    order = {"condition": None, "control": [False, True], "component": COMPONENTS}
+    for (condition, is_control, name), part in ks.charts.panels(shown, **order):
         heatmap = ks.charts.heatmap(part, "layer", "role", "AIE", reach[name], False)
-        panels[f"{name}, {condition}"] = heatmap
+        panels[f"{name}, {condition}" + ", control" * bool(is_control)] = heatmap
     return ks.charts.grid(panels, len(reach)).resolve_scale(color="independent")
 
 
@@ -142,11 +145,11 @@ def summarise_layers(step: ks.Step, table: ks.Chunks) -> None:
     by_layer = ks.stats.summarise(table, [*USUAL, "component", "role", "layer"])
     caption = "Average indirect effect (AIE). The method attribution is a first-order estimate."
     step.summary("causal_tracing_summary", by_layer, caption)
-    curves = step.plot("AIE", ["role", "component"], same_y=False)
+    curves = step.plot("AIE", ["role", "component", "control"], same_y=by_layer.control.any())
     for method, part in by_layer.groupby("method"):
         title = f"Average indirect effect of restoring one state{NOTES[method]}"
-        step.figures("causal_tracing", title, part.assign(low=np.nan), plot_grid, USUAL)
-        step.figures("causal_tracing_context", title, part[part.role.isin(ENDS)], curves, USUAL)
+        step.figures("causal_tracing", title, part, plot_grid, APART)
+        step.figures("causal_tracing_context", title, part[part.role.isin(ENDS)], curves, APART)
 
 
 def finding(overall: pd.DataFrame, method: str) -> list[str]:
@@ -207,7 +210,7 @@ def main(step: ks.Step, components: tuple, roles: tuple, method: str, **given: A
     title = "The total effect, and indirect effects averaged over layers"
     axis = "Probability"
     overall = step.report(
-        "causal_tracing_overall", title, table.map(effects), axis, over="effect", usual=USUAL
+        "causal_tracing_overall", title, table.map(effects), axis, over="effect", usual=APART
     )
     step.conclude(finding, overall, method)
     results = {}

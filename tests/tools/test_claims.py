@@ -269,3 +269,13 @@ def test_the_page_takes_the_users_conditions_spans_and_steps(tmp_path):
     assert titles[7:] == ["08 logit lens", "08 logit lens, as v2", "10 heads"]
     assert f"python 'my lens.py' --run {run.path.name} --as v2" in page
     assert f"knowstream heads --run {run.path.name}" in page
+
+
+def test_a_control_shares_the_axis_of_its_effect(tmp_path):
+    run = planted.run(tmp_path, 1, 4)
+    rows = stats.with_groups(run.table("knockout").query("sweep == 'window 9'"), run.cases, None)
+    rows = pd.concat([rows.assign(value=5.0), rows.assign(value=0.1, control=True)]).assign(seed=1)
+    summary = stats.summarise(rows, ["edge", "control", "sweep", "target", "seed", "layer"])
+    write_csv(run.path / "knockout_windows.csv", summary)
+    panels = paper_figures.described(paper_figures.GHOSH[-1], [run])["views"][0]["panels"]
+    assert [figure["params"]["limits"] for (figure,) in panels] == [[0, 5], [0, 5]]

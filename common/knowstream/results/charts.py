@@ -7,6 +7,7 @@ import json
 import math
 import mmap
 import sys
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -268,7 +269,7 @@ def heatmap(rows: pd.DataFrame, x: str, y: str, legend: str, reach: float, numbe
         for mean, low, high in zip(rows["mean"], rows["low"], rows["high"], strict=True)
     ]
     axis = alt.Axis(labelAngle=0, labelOverlap=not numbers, labelSeparation=4)
-    base = alt.Chart(rows.filter([x, y, "mean", ROUNDING]).assign(text=text)).encode(
+    base = alt.Chart(rows.filter([x, y, "mean", ROUNDING]).assign(interval=text)).encode(
         alt.X(f"{x}:O", title=label(x), axis=axis),
         alt.Y(f"{y}:N", title=label(y), sort=in_order(rows[y])),
     )
@@ -284,19 +285,31 @@ def heatmap(rows: pd.DataFrame, x: str, y: str, legend: str, reach: float, numbe
         dark = alt.when(abs(alt.datum.mean) > 0.65 * float(reach))
         ink = dark.then(alt.value("white")).otherwise(alt.value("black"))
         marks.append(
-            base.mark_text(fontSize=9, lineBreak="|", dy=-4).encode(text="text:N", color=ink)
+            base.mark_text(fontSize=9, lineBreak="|", dy=-4).encode(text="interval:N", color=ink)
         )
     return alt.layer(*marks, width=WIDTH + 110 if numbers else WIDTH, height=HEIGHT)
 
 
+def encodings(chart: Any) -> Iterator[Any]:
+    """The encoding of each of a chart's marks, however its panels and layers are nested."""
+    if isinstance(encoding := getattr(chart, "encoding", None), alt.FacetedEncoding):
+        yield encoding
+    for kind in ("layer", "concat", "hconcat", "vconcat"):
+        if isinstance(parts := getattr(chart, kind, None), list):
+            yield from (encoding for part in parts for encoding in encodings(part))
+
+
 def series_of(chart: Any) -> set[tuple[Any, ...]]:
     """The names in each of a chart's legends."""
-    if isinstance(chart, alt.LayerChart):
-        return {names for layer in chart.layer for names in series_of(layer)}
-    color = getattr(getattr(chart, "encoding", None), "color", None)
-    if isinstance(color, alt.Color) and str(color["shorthand"]).endswith(":N"):
-        return {tuple(color["scale"]["domain"])}
-    return set()
+    colours = (one.color for one in encodings(chart) if isinstance(one.color, alt.Color))
+    named = (colour for colour in colours if str(colour["shorthand"]).endswith(":N"))
+    return {tuple(colour["scale"]["domain"]) for colour in named}
+
+
+def shows_intervals(chart: Any) -> bool:
+    """As bands or whiskers, or in a heatmap's cells."""
+    channels = (getattr(one, name) for one in encodings(chart) for name in ("x", "y", "text"))
+    return any(getattr(c, "shorthand", None) in ("low:Q", "interval:N") for c in channels)
 
 
 def grid(panels: dict[str, Any], columns: int, *, same_y: bool = False) -> Any:
@@ -320,12 +333,13 @@ def finished(chart: Any, title: str, subtitle: str) -> Any:
     return chart
 
 
-def sample_size(rows: pd.DataFrame) -> str:
+def sample_size(rows: pd.DataFrame, has_intervals: bool = True) -> str:
     group = rows["group"].iloc[0]
     circled = f"; {CIRCLED}" if is_below(rows).any() else ""
     if rows["n"].max() == 1:
         return f"{group}: n = 1, so no intervals{circled}"
-    intervals = " with 95% bootstrap intervals" if rows["low"].notna().any() else ""
+    is_drawn = has_intervals and rows["low"].notna().any()
+    intervals = " with 95% bootstrap intervals" if is_drawn else ""
     return f"n = {count_range(rows['n'])} {group}; means{intervals}{circled}"
 
 

@@ -129,7 +129,7 @@ class Outputs:
         and subtitles leave out.
         """
         usual, figures = experiments or {}, []
-        shown = stats.headline(summary)
+        shown = stats.printable(summary)
         for (group, *settings), rows in shown.groupby(["group", *usual], observed=True):
             special = [
                 str(value) if column in SELF_EVIDENT else f"{column} {value}"
@@ -143,9 +143,11 @@ class Outputs:
         for words, special, group, rows in figures:
             if special and uses[slug(words)] > 1:
                 words += f" {digest(words)[:8]}"
-            notes = [*(note.replace("_", " ") for note in special), charts.sample_size(rows)]
+            chart = plot(rows)
+            notes = [note.replace("_", " ") for note in special]
+            notes.append(charts.sample_size(rows, charts.shows_intervals(chart)))
             notes += [f"UNFINISHED: {share}" for share in self.shares(rows).unique() if share]
-            self.figure(words, plot(rows), title, *notes, *stats.caveats(rows), group=group)
+            self.figure(words, chart, title, *notes, *stats.caveats(rows), group=group)
 
     def listing(self) -> list[str]:
         is_drawn = any(file.endswith(".png") for file in self.files)

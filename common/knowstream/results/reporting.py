@@ -75,14 +75,14 @@ class Reporter:
 
         values = chunks.map(lambda chunk: as_values(chunk, kept, [*axes]))
         cell = kept
-        caption = f"{title}. {axes[printed_measure]}"
+        numbers = axes[printed_measure]
         if len(axes) > 1:
             cell = ["measure", *kept]
             usual = {"measure": printed_measure} | usual
-            caption = f"{title}. " + "; ".join(f"{column}: {axis}" for column, axis in axes.items())
+            numbers = " ".join(f"{column}: {axis}." for column, axis in axes.items())[:-1]
         stem = name.removesuffix("_summary")
         summary = stats.summarise(values, cell)
-        self.outputs.summary(name, summary, f"{caption}. By {over}.")
+        self.outputs.summary(name, summary, f"{title}, by {over}. {numbers}.")
         panels = [label for label in labels if label not in usual]
         plot = self.plot(axes, panels, over=over, cuts=cuts, same_y=same_y, first=first)
         self.outputs.figures(stem, title, summary, plot, usual)
@@ -95,18 +95,18 @@ class Reporter:
             averaged = ", mean over a stage's layers"
             cell = [*cell[:-1], "stage"]
             summary, differences = by_stage(values, summary, cell, cuts, minus)
-            self.outputs.summary(f"{stem}_stages", summary, f"{caption}{averaged}.")
+            self.outputs.summary(f"{stem}_stages", summary, f"{title}{averaged}. {numbers}.")
         elif over == "layer":
             averaged = ", mean over layers"
             cell = cell[:-1]
             summary = stats.summarise(values, cell)
             differences = paired(values, cell, minus)
-            self.outputs.summary(f"{stem}_overall", summary, f"{caption}{averaged}.")
+            self.outputs.summary(f"{stem}_overall", summary, f"{title}{averaged}. {numbers}.")
         else:
             averaged = ""
             differences = paired(values, cell, minus)
         self.outputs.summary(
-            f"{stem}_differences", differences, f"{caption}{averaged}. Minus {minus}."
+            f"{stem}_differences", differences, f"{title}{averaged}, minus {minus}. {numbers}."
         )
 
         if len(axes) > 1:

@@ -15,6 +15,7 @@ from knowstream.run.folder import Run
 from knowstream.shipped import FILES, SCRIPTS, as_arguments, script
 from knowstream.tools import compare, dial
 from knowstream.tools.doctor import doctor
+from knowstream.tools.printing import command as printing
 from knowstream.tools.robustness import command as robustness
 from knowstream.tools.row import run_in_a_row
 from knowstream.tools.show import command as show
@@ -28,7 +29,7 @@ COMPARED_ROLES = "last_subject,last"
 
 class Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return ["show", "all", *FILES, "robustness", "compare", "doctor"]
+        return ["show", "all", *FILES, "robustness", "compare", "print", "doctor"]
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         name = name.replace("_", "-")
@@ -110,5 +111,6 @@ main.add_command(run_all)
 main.add_command(dial.command)
 main.add_command(robustness.command)
 main.add_command(compare.command)
+main.add_command(printing.command)
 main.add_command(doctor)
 main.add_command(show.command)

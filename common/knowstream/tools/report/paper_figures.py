@@ -380,7 +380,9 @@ def figures_of(exhibit: Exhibit, rows: pd.DataFrame, chart: Any, layers: int) ->
             chart, along(exhibit, part, places), title, note_on(exhibit, part)
         )
         # Heatmaps of one component or measure share a scale, and other panels only across runs.
-        figures[title] = figure | {"scale": labels[-1] if exhibit.mark == "heatmap" else title}
+        # A control has the scale of its effect.
+        scale = labels[-1] if exhibit.mark == "heatmap" else ", ".join(labels)
+        figures[title] = figure | {"scale": scale}
     return figures
 
 

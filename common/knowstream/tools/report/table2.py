@@ -9,19 +9,9 @@ import pandas as pd
 from knowstream.results import charts, stats
 from knowstream.run.derived import read_summary
 from knowstream.run.folder import Run
+from knowstream.tools.printing.latex import escaped
 
 SCORES = ("em", "cem", "f1")
-LATEX = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",  # after a row's \\ these two would be read as its options
-    "*": "{*}",
-}
 
 
 def table2(runs: list[Run]) -> pd.DataFrame:
@@ -80,7 +70,7 @@ def as_markdown(table: pd.DataFrame) -> str:
 
 def as_latex(table: pd.DataFrame) -> str:
     """A tabular that needs no package. Each data set's name stands over its four columns."""
-    header, *rows = ([c.translate(str.maketrans(LATEX)) for c in row] for row in cells(table))
+    header, *rows = ([*map(escaped, row)] for row in cells(table))
     labels = header.index("setting") + 1
     names, scores = zip(*(name.rsplit(" ", 1) for name in header[labels:]), strict=True)
     above = [""] * labels + [rf"\multicolumn{{4}}{{c}}{{{name}}}" for name in names[::4]]
