@@ -40,7 +40,7 @@ test-browser: $(READY)
 test-pythons: $(READY)
 	tests/pythons.sh
 
-# Needs Linux, root and micromamba; docs/remote.md says why.
+# Needs Linux, root and micromamba: the server runs in a network namespace.
 test-remote: $(READY)
 	KNOWSTREAM_NDIF_CACHES=withheld tests/ndif/run.sh $(BIN)/python -m pytest -m server
 	KNOWSTREAM_NDIF_DTYPE=bfloat16 KNOWSTREAM_NDIF_TIMEOUT=20 \

@@ -7,6 +7,9 @@ Both get the same prompt, the model's own response, and the same sentences as so
 judged by removing text from the prompt of a plain model: how far log p(response) falls without the
 best source and without the best three, and how well summed scores rank fresh random removals.
 ContextCite's part is slow, so it is kept in FOLDER.
+
+The figures in docs/sources.md are for --limit 15. Each prompt has three passages, and ContextCite
+fits its linear model to 64 random removals. 09's time is that of --only sources.
 """
 
 from __future__ import annotations

@@ -5,7 +5,13 @@
     python benchmarks/gpu.py --rehearse
 
 The model has random weights of LLaMA-3-8B's shape, in bfloat16, and the cases come from the bundled
-sample. The counts need no GPU. docs/performance.md explains each row.
+sample. The counts need no GPU.
+
+The share of the card's rate is the operations per second in products with the weights, over the
+rate at which the card repeats one large product. Generation answers 1,024 questions, beside
+transformers' `generate` at the best of six batch sizes. Tracing takes eight facts after 100 tokens
+of context, and the plain method's time is scaled up from a tenth of the cells. Memory is the most
+that torch has reserved for one prompt of 32,000 tokens, the weights included.
 """
 
 from __future__ import annotations

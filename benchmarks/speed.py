@@ -5,9 +5,16 @@
     python benchmarks/speed.py runs/bench --against cache-free
     python benchmarks/speed.py runs/bench --device cuda --dtype bfloat16 --llama-8b-layers 32
 
-RUN is a folder that step 01 has built with questions and facts; docs/performance.md gives the
-command. Both sides run in this process, on the same weights, precision and threads, with loading
-left out. The check of a trace is done once for a table, however many cases that has. So its seconds
+The run needs questions and facts. docs/performance.md has the figures for this one:
+
+    knowstream build-passages --run runs/bench --model HuggingFaceTB/SmolLM2-135M --limit 128 \\
+        --dataset nq-bm25-top10.json.gz --dataset known_1000.json --conditions gold --segments 9 \\
+        --contexts other-subjects
+    python benchmarks/speed.py runs/bench --share 0.01
+
+Both sides run in this process, on the same weights, precision and threads, with loading left out.
+In 05, the plain method runs only that share of the cells, and its time is scaled up.
+The check of a trace is done once for a table, however many cases that has. So its seconds
 stand in a column of their own, and not in the ratio.
 
 `--against cache-free` puts the path that remote jobs take, which uses no key-value cache, in the

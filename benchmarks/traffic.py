@@ -5,7 +5,10 @@
 
 Each script's remote path is counted beside the plain nnsight way, which takes one trace per cell.
 Both run in this process on a narrow random model, so this needs no GPU, server or key.
-docs/remote.md has the table and says how it is counted.
+traffic_counter.py says how it is counted, and traffic_plain.py what the plain way is.
+
+The cases come from the bundled sample. Costs that a job has only once are listed apart. Round trips
+are paid per batch, so a run of one or two cases can take more of them than the plain way.
 """
 
 from __future__ import annotations

@@ -10,6 +10,9 @@ random passage, and the fake's planted one under the fake passage and, as an inv
 The model knows an answer if it gives it closed book twice: in step 01, and to the logged message
 without its documents. It does not know one that it gives neither time. Where the two disagree the
 truth is not known; such questions are reported apart, by step 01's label.
+
+The figures in docs/sources.md are for two runs: 160 facts as above with --contexts other-subjects,
+and 50 questions of nq-open-oracle.jsonl.gz with --subjects given.
 """
 
 from __future__ import annotations

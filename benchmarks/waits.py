@@ -3,6 +3,8 @@
 The scripts run on a pretend GPU, so this needs no real one. A batch is the cases that are measured
 together, and a pass is one call of the model; in generation, each token takes a pass. The check of
 a trace is left out, since a table has it only once.
+
+Python waits at every fetch, which reads a value back from the GPU, and at every blocking upload.
 """
 
 from __future__ import annotations

@@ -54,7 +54,9 @@ def command(doc: str | None, params: list[click.Option], name: str | None = None
     """A click command whose help is `doc`, with its lines as they are written."""
     text = re.sub(r"\n\n", "\n\n\b\n", doc or "")
     settings = {"help_option_names": ["-h", "--help"], "max_content_width": 104}
-    return click.command(name, Command, help=text, params=list(params), context_settings=settings)
+    brief = " ".join((doc or "").partition("\n\n")[0].split())  # click would stop after "02."
+    described: dict[str, Any] = {"help": text, "short_help": brief}
+    return click.command(name, Command, params=[*params], context_settings=settings, **described)
 
 
 @contextmanager

@@ -38,7 +38,7 @@ class Unbuildable(Exception):
 
 @dataclass
 class Case:
-    """One line of cases.jsonl. docs/run-folder.md describes every field."""
+    """One line of cases.jsonl. docs/run-folder.md describes the main fields."""
 
     id: str
     dataset: str

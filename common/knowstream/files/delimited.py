@@ -2,6 +2,10 @@
 
 Python's `csv` splits the cells. DuckDB's reader would drop rows without a word: those after a quote
 that never closes, those that start with #, and those that it takes for titles.
+
+In CSV quoting, one stray quote can swallow the rows after it. So a CSV line with invalid quotes is
+an error, as is a cell whose further lines all look like rows. In a TSV file, such lines are read as
+they are written, with a warning. Up to 20 title lines may stand above the header.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Records from JSON, JSONL, CSV, TSV, .xlsx and Parquet files, one at a time, in bounded memory.
 
-The content decides the format and the compression, not the suffix. See docs/files.md.
+The content decides the format and the compression, not the suffix. See docs/data.md.
 """
 
 from __future__ import annotations

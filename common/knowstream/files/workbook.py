@@ -1,6 +1,9 @@
 """Rows from an .xlsx workbook, with each cell as the text that a spreadsheet shows.
 
 openpyxl gives a cell's value and its number format. The common formats are applied here.
+
+Fractions and scientific numbers become plain numbers. A formula gives the result that was saved
+with it, and is empty if a script has written the file. Hidden rows and columns are read too.
 """
 
 from __future__ import annotations

@@ -301,7 +301,7 @@ class Server:
         if "on the same device" in cause:
             return UserError(
                 f"Tensors on two GPUs met on {self.host} ({cause}). The model is not at fault: "
-                "ndif 0.1.2 moves whatever a trace reads to its first GPU. docs/remote.md says "
+                "ndif 0.1.2 moves whatever a trace reads to its first GPU. docs/models.md says "
                 "what to write there, under Several GPUs."
             )
         if NO_CAPACITY.search(cause):

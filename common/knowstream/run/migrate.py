@@ -1,8 +1,14 @@
-"""All that knowstream knows of the run folder formats 1 to 3. docs/run-folder.md lists them.
+"""All that knowstream knows of the run folder formats 1 to 3.
 
 A command that only reads sees an old folder through `upgraded_info`, `upgraded_rows` and
 `old_record`, and changes nothing on disk. A command that writes calls `migrate` first. Where a
 function takes a `run`, that is a `folder.Run`.
+
+Format 2 added the column `method` to causal_tracing, and cases with several passages. Format 3
+added `corrupted` and `control` to that table, `token_text` to logit_lens, the code's fingerprint to
+every table, and further fields to cases. In format 4, every table has all of its columns and every
+file a record of its sources. Older rows count as made from the cases that the folder has at its
+migration, and from the data of the first command that asks for them.
 """
 
 from __future__ import annotations

@@ -3,6 +3,10 @@ not used once one of them differs.
 
 This file has the form of that record. `ledger.py` finds the hashes that the folder has now, and
 `made_from.py` those that only a running script knows.
+
+A table's Parquet metadata has a JSON object under `knowstream`. Its list `made_from` has an entry
+[kind, name, hash, scope] for each source. `scope` gives the column values of the rows concerned.
+run.json has such a list for every summary, figure and export.
 """
 
 from __future__ import annotations

@@ -41,7 +41,11 @@ class Commands(click.Group):
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
 def main() -> None:
-    """See how a language model uses retrieved text."""
+    """See how a language model uses retrieved text.
+
+    A command with a number runs the script of that number. `knowstream COMMAND --help` gives its
+    method and its options. docs/tutorial.md shows a first run.
+    """
 
 
 @start.command(

@@ -62,7 +62,7 @@ def draw(out: Path, name: str, runs: dict[str, Run]) -> tuple[list[pd.DataFrame]
 
 Needs no model. It says whether the runs have the same cases; only those are paired. Each figure is
 saved as PNG, SVG and PDF, and its numbers are in curves.csv or differences.csv. claims.csv has the
-claims' tests. docs/robustness.md says what can be compared.
+claims' tests. docs/report.md says what can be compared.
 
     knowstream compare runs/base runs/instruct --out base-and-instruct""",
     [],

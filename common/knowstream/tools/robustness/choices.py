@@ -1,6 +1,6 @@
 """The choices that `knowstream robustness` varies, and the commands that repeat a claim under one.
 
-docs/robustness.md states them for the reader.
+docs/report.md states them for the reader.
 """
 
 from __future__ import annotations

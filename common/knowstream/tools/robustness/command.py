@@ -66,7 +66,7 @@ def conclude(run: Run, names: list[str]) -> None:
     """Repeat the run's claims under other choices, and say which verdicts depend on one.
 
 The choices are of prompt, key, stage borders, kind of context, and corruption in the context.
-docs/robustness.md states each. Only claims that the run has measured in full are repeated. The same
+docs/report.md states each. Only claims that the run has measured in full are repeated. The same
 command goes on where it stopped, and --dry-run says what it would cost. The outcome takes in all
 that earlier commands have measured.
 
