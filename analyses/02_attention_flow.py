@@ -156,6 +156,12 @@ def main(step: ks.Step, flow: tuple[str, ...], stages: str | None) -> None:
             step.summary("stage_borders", spread, "Fitted stages, and their spread.")
             results["Fitted stages (layers)"] = spread
     table = step.chunks("attention_contribution")
+    opening = {case.id for case in cases for start, _ in case.spans.get("subject", []) if not start}
+    if opening and not step.run.info.get("has_bos"):
+        ks.warn(
+            f"{len(opening)} subjects open their closed-book prompt. Heads put unused attention on "
+            "the first token, which inflates those contributions. The claims leave them out."
+        )
     title = "Attention contribution to the last prompt token"
     axis = "Contribution per token (L2 norm)"
     overall = step.report("attention_contribution_summary", title, table, axis)

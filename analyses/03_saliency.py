@@ -32,7 +32,7 @@ import knowstream as ks
 
 FLOWS = {"kc": "key>context", "ck": "context>key", "kq": "key>query", "ka": "key>answer_prompt"}
 METHODS = {  # file name, title, axis
-    "gradient": ("saliency", "Saliency", "|A \u00b7 dL/dA|"),
+    "gradient": ("saliency", "Saliency of each attention flow", "|A \u00b7 dL/dA|"),
     "gradient_summed": (
         "saliency_summed",
         "Saliency, heads summed first",

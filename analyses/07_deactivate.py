@@ -116,7 +116,7 @@ def summarise(step: ks.Step, values: pd.DataFrame) -> list[pd.DataFrame]:
     for name, title, axis, shown in (
         ("scores", "Accuracy", "Score", means[means.measure.isin(SCORES)]),
         ("follows", "Whom a response follows", "Share", means[means.measure.isin(FOLLOWS)]),
-        ("perplexity", "Each answer's perplexity", "Change in log perplexity", losses),
+        ("perplexity", "Change in each answer's perplexity", "Change in log perplexity", losses),
     ):
         plot = step.plot(axis, ["measure"], over="setting")
         step.figures(

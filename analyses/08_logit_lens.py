@@ -8,14 +8,14 @@ for x the block's output (residual), its attention output and its MLP output. Re
 log-probability and rank of three answers:
 
     internal  the model's closed-book answer     } right or wrong, at the first token where the two
-    external  its own answer with the passage    } differ, with their beginning teacher-forced
+    external  its answer from the passage        } differ, with their beginning teacher-forced
     planted   what the passage states: the right answer under gold, its replacement under fake,
               at the first token where those two differ
 
 Each is read where the response gives its answer: after the words that come before the key.
 
 In early layers the lens often gives even the model's own answer less than a blind guess would.
-Those layers are grey in the figures, and are in no mean over layers and in no conclusion.
+Those layers are faded in the figures, and count in none of this script's stage means or sentences.
 
 Takes gold, fake and random questions.
 
@@ -99,17 +99,17 @@ def with_log_rank(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def first_readable(step: ks.Step, table: ks.Chunks) -> dict[str, int]:
-    """For each group, the layer from which on the lens beats guessing. That is, it gives the
-    external answer a mean log-probability above log(1 / vocabulary), under some condition."""
+    """For each group, the layer from which on the lens beats guessing. That is, the stream gives
+    the external answer a mean log-probability above log(1 / vocabulary)."""
     # An older run does not record the vocabulary, which is at least as large as every rank.
     vocabulary = step.run.info.get("vocabulary") or max(chunk["rank"].max() for chunk in table)
     guess = -np.log(vocabulary)
-    stream = table.query("component == 'residual' and target == 'external'")
-    means = ks.stats.printable(ks.stats.summarise(stream, ["layer"], "logprob"))
+    stream = table.query("component == 'residual' and target == 'external'").collect()
     first = {}
-    for group, part in means.groupby("group", observed=True) if len(means) else ():
-        best = part.groupby("layer")["mean"].max()
-        first[group] = int(max(best.index[best <= guess], default=-1)) + 1
+    for group, part in stream.groupby("group", observed=True) if len(stream) else ():
+        own = part[part.key_source != "constrained"]  # A forced answer can be unlikely to the end.
+        means = (own if len(own) else part).groupby("layer").logprob.mean()
+        first[group] = int(max(means.index[means <= guess], default=-1)) + 1
     listed = pd.DataFrame({"group": [*first], "first_layer": [*first.values()], "guess": guess})
     caption = "The layer from which on the lens beats guessing, and a guess's log-probability."
     step.summary("logit_lens_readable", listed, caption)
@@ -146,10 +146,10 @@ def compare_logits(
     logits = table.map(lambda chunk: ks.stats.long(chunk, ["logit"]))
     minus_gold = ks.stats.differences(logits.map(comparable), BY, "condition", "gold")
     caption = "Logits minus gold's; the internal answer's only where both read the same token."
-    step.summary("logit_lens_differences", minus_gold, caption)
+    step.summary("logit_lens_differences", ks.stages.marked(minus_gold, first), caption)
     contest = ks.stats.differences(rivals(step, logits), BY, "target", "internal")
     title = "External minus internal logit, where the two answers differ"
-    step.summary("logit_lens_contest", contest, f"{title}.")
+    step.summary("logit_lens_contest", ks.stages.marked(contest, first), f"{title}.")
     plot = step.plot("External minus internal logit", ["component"], cuts=cuts, first=first)
     step.figures("logit_lens_contest", title, contest, plot)
     return ks.stages.from_layer(contest[contest.component == "residual"], first)
@@ -197,9 +197,11 @@ def main(step: ks.Step, stages: str | None) -> None:
     )
     contest = compare_logits(step, table, cuts, first)
     step.conclude(finding, by_stage, contest, first)
+    forced = sum(case.key_source == "constrained" for case in cases)
     title = (
-        "External minus internal answer's logit, after these layers\nBoth are the model's own, "
-        "right or wrong: external with the passage, and internal closed book"
+        "External minus internal answer's logit, after these layers\nThe internal answer is the "
+        "model's own, closed book. The external one is its answer from the passage; in "
+        f"{forced} of {len(cases)} cases it had to be forced to copy one (see --by key_source)"
     )
     ends = contest[contest.layer.isin([cut - 1 for cut in [*cuts, step.layers]])]
     step.finish({title: ks.stats.brief(ends, ["condition"], "layer")})

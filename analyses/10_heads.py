@@ -266,10 +266,12 @@ def unit_of(score: str) -> str:
 
 
 def head_maps(shown: pd.DataFrame, legend: str, **panels: Any) -> Any:
-    """A map of layers and heads for each panel and condition, with a colour scale for each."""
+    """A map of layers and heads for each panel and condition. Conditions share their scale."""
     maps = {}
+    reaches = shown["mean"].abs().groupby([shown[name] for name in panels], observed=True)
+    shown = shown.assign(reach=reaches.transform("max"))
     for names, part in ks.charts.panels(shown, **panels, condition=None):
-        reach = part["mean"].abs().max()
+        reach = part.reach.iloc[0]
         maps[", ".join(names)] = ks.charts.heatmap(part, "layer", "head", legend, reach, False)
     return ks.charts.grid(maps, shown.condition.nunique()).resolve_scale(color="independent")
 
@@ -279,7 +281,7 @@ def summarise_flows(step: ks.Step, table: ks.Chunks, name: str, title: str) -> p
     step.summary(f"{name}_heads_summary", summary, f"{title}, by layer and head.")
 
     def plot(shown: pd.DataFrame) -> Any:
-        return head_maps(shown, "Mean", flow=[*FLOWS])
+        return head_maps(shown, title, flow=[*FLOWS])
 
     step.figures(f"{name}_heads", f"{title}, by head", summary, plot)
     return summary[summary.flow == "ka"]

@@ -37,7 +37,9 @@ def test_layers_in_which_the_lens_only_guesses_are_marked_and_in_no_mean(run):
     assert (readable.first_layer, readable.guess) == (2, pytest.approx(guess))
     assert "beats guessing only from layer 2 on" in output and "1 refinement" not in output
     assert set(pd.read_csv(run / "logit_lens_stages.csv").layers) == {"2 to 2", "3 to 3"}
-    assert set(pd.read_csv(run / "logit_lens_summary.csv").layer) == {0, 1, 2, 3}
+    for name in ("summary", "contest", "differences"):
+        marks = pd.read_csv(run / f"logit_lens_{name}.csv").groupby("layer").readable.mean()
+        assert marks.tolist() == [0, 0, 1, 1]
     for name in ("logit_lens", "logit_lens_contest"):
         assert "not readable" in (run / f"figures/{name}_questions.svg").read_text()
 

@@ -88,7 +88,8 @@ def test_the_figures_are_the_planted_ones(tmp_path):
 
 
 def test_few_questions_decide_nothing(tmp_path):
-    assert set(claims(planted.run(tmp_path / "a", -1, 18)).verdict) == {"undecided"}
+    few = claims(planted.run(tmp_path / "a", -1, 18))
+    assert set(few.verdict) == {"undecided"} and not few.ours.str.contains("[", regex=False).any()
     assert set(claims(planted.run(tmp_path / "b", -1, 20)).verdict) == {"fails"}
 
 
@@ -255,7 +256,7 @@ def test_the_page_takes_the_users_conditions_spans_and_steps(tmp_path):
     scores = stats.summarise(stats.long(rows, [*table2.SCORES]), ["neurons", "measure", "setting"])
     write_csv(run.path / "deactivate_summary.csv", scores)
 
-    (figure,) = paper_figures.described(paper_figures.WANG[0], [run])["views"][0]["panels"][0]
+    (figure,) = paper_figures.described(paper_figures.WANG[1], [run])["views"][0]["panels"][0]
     assert [row["condition"] for row in figure["rows"]] == ["gold", "fake", "Negated", "polite"]
     assert [*table2.table2([run]).condition.unique()] == ["gold", "Negated"]
     spans = [span for _, span, _ in case_viewer.marked(run.cases[0])]

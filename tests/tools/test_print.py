@@ -87,6 +87,13 @@ def test_where_and_across_choose_a_tables_rows_and_columns(measured, tmp_path):
     assert number == pytest.approx(rows["mean"].item(), rel=0.01)
 
 
+def test_labels_that_will_not_work_are_named(tmp_path):
+    file = summary(tmp_path, condition=["gold", "fake"], mean=[1, 2])
+    own = "--label", "gold=\u03b1", "--label", "glod=typo"
+    said = succeed("print", file, *own, "--out", tmp_path)
+    assert "needs XeLaTeX" in said and said.count("no label reads") == 1 and "'glod'" in said
+
+
 def test_bad_requests_write_nothing(measured, tmp_path):
     figure, table = (
         measured / "figures/knockout_windows_facts.png",

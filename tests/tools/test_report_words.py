@@ -118,6 +118,15 @@ def test_nothing_is_concluded_from_layers_that_the_lens_cannot_read():
     assert "overtakes" not in lens([-1, 1, 1, 1], readable=None)["note"]
 
 
+def test_a_case_can_become_readable_later_than_its_group():
+    reading = case_lens.Reading(
+        ["internal"], "Nile", 1, " N", 0, True, np.array([-20, -9, -12, -1])
+    )
+    of_group = pd.DataFrame({"first_layer": ["1"], "guess": ["-10.8"]})
+    assert case_lens.readable_from([reading], of_group) == 3
+    assert case_lens.readable_from([reading, replace(reading, logprobs=np.zeros(4))], of_group) == 1
+
+
 @pytest.mark.parametrize("other", [{"answer": "the Nile"}, {"offset": 1}, {"token": 1}])
 def test_only_different_answers_at_one_position_compete(other):
     chart = lens([-1, -1, 1, 1], **other)

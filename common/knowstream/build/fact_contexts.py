@@ -68,7 +68,8 @@ def refuse_foreign_fillers(dataset: str, facts: list[Fact]) -> None:
         raise NotApplicable(
             f"The facts of {dataset} seem to be in the language `{language}`, and the sentences "
             "that fill an on-subject context are English.",
-            "Add --contexts other-subjects to fill it with the other facts, or --segments 1.",
+            "Give each fact a column `context`. Or, if each `relation` has facts in two wordings, "
+            "add --contexts other-subjects or --segments 1.",
         )
 
 

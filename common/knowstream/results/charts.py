@@ -51,6 +51,7 @@ COLOURS = {
 VERDICT_COLOURS = {"holds": BLUE, "fails": RED, "undecided": GREY}
 IS_BELOW = f"abs(datum.mean) < datum.{ROUNDING}"  # as Vega writes it
 CIRCLED = "a grey circle is a mean below its rounding"
+UNREADABLE = "not readable"
 FORMATS = ("vl.json", "svg", "png", "pdf")
 DRAWING_BYTES = 72 * 2**30  # of address space; vl-convert reserves 65 GB, and uses little of it
 # In a page, this stands in for Vega where vl-convert cannot give that.
@@ -116,14 +117,16 @@ def shading(layers: int, cuts: list[int], x_title: str) -> list[Any]:
 
 
 def veil(layers: int, unread: int, x_title: str = "Layer") -> list[Any]:
-    """Marks that grey out the first `unread` layers, in which a measure means nothing."""
+    """Marks that fade the first `unread` layers, in which a measure means nothing."""
     if not unread:
         return []
-    base = alt.Chart(pd.DataFrame({"layer": [-0.5], "end": [unread - 0.5]}))
-    base = base.encode(layer_axis(layers, x_title))
+    x = layer_axis(layers, x_title)
+    faded = alt.Chart(pd.DataFrame({"layer": [-0.5], "end": [unread - 0.5]})).encode(x)
+    border = alt.Chart(pd.DataFrame({"layer": [unread - 0.5]})).encode(x)
     return [
-        base.mark_rect(color="#DDDDDD", opacity=0.65).encode(alt.X2("end:Q")),
-        base.mark_text(text="not readable", align="left", dx=3, y=8, fontSize=10, color=BLACK),
+        faded.mark_rect(color="white", opacity=0.72).encode(alt.X2("end:Q")),
+        border.mark_rule(color=BLACK),
+        faded.mark_text(text=UNREADABLE, align="left", dx=3, y=8, fontSize=10, color=BLACK),
     ]
 
 
@@ -178,7 +181,7 @@ def curves(
 ) -> Any:
     """A panel for each title that has rows, with a line and an interval band for each value of the
     column `colour_by`. Without `layers`, x is the column `depth`, from 0 to 1. The first
-    `unread` layers are greyed out."""
+    `unread` layers are faded."""
     panels = {title: rows for title, rows in panels.items() if len(rows)}
     if isinstance(colour_by, str):  # one scale for all panels, since some lack a value
         colour_by = colour(pd.concat(panels.values()), colour_by).legend(symbolType="square")

@@ -82,7 +82,9 @@ class Reporter:
             numbers = " ".join(f"{column}: {axis}." for column, axis in axes.items())[:-1]
         stem = name.removesuffix("_summary")
         summary = stats.summarise(values, cell)
-        self.outputs.summary(name, summary, f"{title}, by {over}. {numbers}.")
+        self.outputs.summary(
+            name, stages.marked(summary, first or {}), f"{title}, by {over}. {numbers}."
+        )
         panels = [label for label in labels if label not in usual]
         plot = self.plot(axes, panels, over=over, cuts=cuts, same_y=same_y, first=first)
         self.outputs.figures(stem, title, summary, plot, usual)

@@ -123,3 +123,10 @@ def from_layer(rows: pd.DataFrame, first: dict[str, int]) -> pd.DataFrame:
     if rows.empty or not first:
         return rows
     return rows[rows["layer"] >= rows["group"].astype(object).map(first).fillna(0)]
+
+
+def marked(rows: pd.DataFrame, first: dict[str, int]) -> pd.DataFrame:
+    """The rows with a column `readable`, which is false before their group's `first` layer."""
+    if rows.empty or not first:
+        return rows
+    return rows.assign(readable=rows.index.isin(from_layer(rows, first).index))

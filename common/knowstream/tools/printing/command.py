@@ -59,7 +59,7 @@ def print_figure(
     name = file.name.removesuffix(".json").rpartition(".")[0]
     source = file.with_name(f"{name}.vl.json")
     if not source.is_file():
-        raise UserError(f"{source.name} is not beside it. Give a figure from a run's figures/.")
+        raise UserError("it is no CSV file, and no figure with a .vl.json file beside it.")
     recorded_caption(source)
     if "UNFINISHED" in (text := source.read_text("utf-8")):
         raise UserError("its experiment is unfinished. Finish that command first.")
@@ -107,7 +107,9 @@ def print_table(
     caption, rows = recorded_caption(file), chosen_rows(file, where)
     for measure in {*read_csv(file).get("measure", [])} - {*rows.get("measure", [])}:
         caption = re.sub(rf" {re.escape(measure)}: .*?\.(?= |$)", "", caption)
-    caption = labels.name(caption)
+    if len(measures := {*rows.get("measure", [])}) == 1:
+        caption = caption.replace(f" {measures.pop()}: ", " ")
+    caption = labels.name(caption or f"{file.stem}.")
     if {"group", "dataset", "mean", "low", "high", "n"} <= {*rows}:
         columns, note = table.of_means(rows, across, labels)
         caption += f" {note[:1].upper()}{note[1:]}."
@@ -117,8 +119,10 @@ def print_table(
     if needed > PAGE_WIDTH or length > LONGEST:
         warn(
             f"{file.name} gives {length} rows of about {needed / 72:.1f}in, which may not fit on a "
-            "page. Choose rows with --where, and the columns with --across."
+            "page. Choose fewer rows with --where. For means, --across chooses the columns."
         )
+    elif width < needed and width <= latex.COLUMN:
+        warn(f"{file.name} needs about {needed / 72:.1f}in, so its table spans both columns.")
     spans = max(width, latex.COLUMN + 1) if needed > width else width
     text = latex.floating("table", file.stem, table.tabular(columns), caption, spans)
     return {f"{file.stem}_table.tex": text}
@@ -128,7 +132,8 @@ def print_table(
     """Write a run's figures as PDFs, and its summaries as LaTeX tables, for a paper.
 
 A figure gets the width that you ask for, plain labels and no title. Its caption is in a .tex file
-beside it. Include either kind with \\input, and load the package graphicx. Needs no model.
+beside it. Include either kind with \\input, and load the package graphicx. If your document
+is in another folder than --out, name that one in \\graphicspath.
 
     knowstream print runs/a/figures/saliency_questions.png --width 3.25in --out paper
     knowstream print runs/a/saliency_stages.csv --where measure=total --out paper""",
@@ -198,6 +203,10 @@ def command(
         except UserError as error:
             raise UserError(f"{file}: {error.message}") from None
         made |= texts
+    for old in labels.own.keys() - labels.used:
+        warn(f"no label reads {old!r}, so that --label has no effect.")
     for name, content in made.items():
+        if isinstance(content, str) and (sign := latex.BEYOND_PDFLATEX.search(content)):
+            warn(f"{name} has the sign {sign[0]}, so it needs XeLaTeX or LuaLaTeX.")
         write_file(out / name, content)
     click.echo(f"Wrote in {out}: {', '.join(made)}")

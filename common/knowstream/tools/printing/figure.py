@@ -82,6 +82,8 @@ class Layout:
         if any(map(names_stages, within(self.stored, *GRIDS, "layer"))):
             stages = (f"{number} {name}" for number, name in enumerate(self.values("stage"), 1))
             said.append(f"The bands are the stages: {', '.join(stages)}")
+        if charts.UNREADABLE in json.dumps(self.stored):
+            said.append("The faded layers left of the vertical line are not readable")
         return " ".join(f"{self.labels.name(text).rstrip('.')}." for text in said if text)
 
     def keep(self, titles: tuple[str, ...]) -> None:
@@ -190,7 +192,10 @@ class Layout:
             guide |= {"labelOverlap": True, "labelSeparation": 2}
             return
         plain: dict[str, Any] = {text: self.labels(text) for text in names}
-        if name == "x":
+        longest_word = max(len(word) for text in plain.values() for word in text.split(" "))
+        if name == "x" and longest_word * LETTER * self.font > room / len(names):
+            guide["labelAngle"] = -40
+        elif name == "x":
             plain = {text: self.wrapped(text, room / len(names)) for text in names}
         elif kind == "legend":
             entry = self.font * (2.5 + LETTER * max(map(len, plain.values())))

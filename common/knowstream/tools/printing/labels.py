@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 WORDS = {
     "kc": "key>context",
@@ -35,6 +35,9 @@ WORDS = {
     "f1": "F1",
     "d": "fall in probability",
     "d_relative": "relative fall in probability",
+    "p_clean": "probability with nothing cut",
+    "nll_internal": "loss of the internal answer",
+    "nll_external": "loss of the external answer",
     "logprob": "log-probability",
     "log10_rank": "rank (log 10)",
     "per_edge": "per pair of tokens",
@@ -48,18 +51,23 @@ CODE = re.compile(r"\w+[_>][\w>]+")  # a name inside a sentence, such as key>que
 @dataclass
 class Labels:
     own: dict[str, str]  # the user's words for some labels, which go before ours
+    used: set[str] = field(default_factory=set)  # the labels that have occurred
+
+    def preferred(self, text: str) -> str:
+        self.used.add(text)
+        return self.own.get(text, text)
 
     def __call__(self, text: str) -> str:
         """A label can list several names, as "kq, key>query, control" does. Repeats are dropped."""
         if text in self.own:
-            return self.own[text]
+            return self.preferred(text)
         parts = (" at ".join(map(self.name, part.split(" at "))) for part in text.split(", "))
         plain = ", ".join(dict.fromkeys(parts))
-        return self.own.get(plain, plain)
+        return self.preferred(plain)
 
     def name(self, text: str) -> str:
         if text in self.own:
-            return self.own[text]
+            return self.preferred(text)
         text = WORDS.get(text, text)
         if not CODE.fullmatch(text):
             plain = CODE.sub(lambda name: self.name(name[0]), text)
@@ -67,4 +75,4 @@ class Labels:
             plain = " \u2192 ".join(map(self.name, text.split(">")))
         else:
             plain = text.replace("_", " ")
-        return self.own.get(plain, plain)
+        return self.preferred(plain)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 SIGNS = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -17,6 +19,7 @@ SIGNS = {
     "\u00b7": r"$\cdot$",
     "\u03a3": r"$\Sigma$",
 }
+BEYOND_PDFLATEX = re.compile("[^\0-\u017f\u2013-\u2026]")  # beyond Latin letters and punctuation
 COLUMN = 4 * 72  # points. Whatever is wider spans both columns of a page that has two.
 
 

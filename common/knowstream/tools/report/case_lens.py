@@ -9,17 +9,20 @@ from typing import Any
 
 import altair as alt
 import numpy as np
+import pandas as pd
 
 from knowstream.cases.case import KEY_COLUMNS, Case
 from knowstream.cases.metrics import normalise
 from knowstream.results import charts
+from knowstream.run.derived import read_summary
 from knowstream.run.folder import Run
 from knowstream.tools.report import case_curves
 from knowstream.tools.report.embedding import Figure
-from knowstream.tools.report.evidence import first_readable, papers_table
+from knowstream.tools.report.evidence import papers_table
 
 TITLE = "Logit lens"
 TARGETS = ("internal", "external", "planted")
+READABLE = ["group", "first_layer", "guess"]
 
 
 @dataclass
@@ -111,7 +114,7 @@ def figure(readings: list[Reading], layers: int, readable: int | None) -> Figure
         contest(rival, first, layers - 1 if readable is None else readable) for rival in rivals
     ]
     note = " ".join(sentence for sentence, _ in contests).strip()
-    if "internal" in first.targets and not note:
+    if "internal" in first.targets and not rivals:
         note = "No contest: the other answers agree with the internal one, or are read elsewhere."
     if readable is None:
         note = f"{note} Run 08 again to see from which layer on the lens can be read.".strip()
@@ -129,6 +132,16 @@ def figure(readings: list[Reading], layers: int, readable: int | None) -> Figure
     return made
 
 
+def readable_from(readings: list[Reading], of_group: pd.DataFrame) -> int | None:
+    """The layer from which on the lens beats guessing, both in the mean of the case's group and
+    for one of this case's answers. `of_group` is the row that 08 has written for that group."""
+    if of_group.empty:
+        return None
+    best = np.fmax.reduce([reading.logprobs for reading in readings])
+    guessing = np.flatnonzero(best <= float(of_group.guess.iloc[0]))
+    return int(max([int(of_group.first_layer.iloc[0]), *(guessing + 1)]))
+
+
 def forced_key(case: Case) -> str:
     return (
         f"The model answered {quoted(case.response or '')}. It never gave the external answer, "
@@ -142,7 +155,7 @@ def figures_by_case(run: Run, cases: list[Case]) -> Iterator[tuple[tuple, Figure
     if rows.empty:
         return
     layers = run.info["layers"]
-    readable = first_readable(run)
+    readable = read_summary(run, "logit_lens_readable.csv").reindex(columns=READABLE)
     curve = [*KEY_COLUMNS, "target"]
     wide = rows.pivot_table("logprob", curve, "layer").reindex(columns=range(layers))
     logprobs = dict(zip(wide.index, wide.to_numpy(float), strict=True))
@@ -160,7 +173,7 @@ def figures_by_case(run: Run, cases: list[Case]) -> Iterator[tuple[tuple, Figure
         if not readings:
             continue
         group = f"{case.kind}s" + (", retrieved" if case.condition == "retrieved" else "")
-        made = figure(readings, layers, readable.get(group, readable.get(f"known {group}")))
+        made = figure(readings, layers, readable_from(readings, readable[readable.group == group]))
         if case.key_source == "constrained":
             made["note"] = f"{forced_key(case)} {made['note']}".strip()
         yield case.key, made

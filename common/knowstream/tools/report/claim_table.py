@@ -108,7 +108,8 @@ def in_words(results: list[dict[str, Any]], outcome: str) -> list[str]:
         results = [row for row in results if row["verdict"] == outcome][:3]
     for row in results:
         claimed = f" (claimed {row['claimed']})" if row["claimed"] else ""
-        lines.append(f"{row['test']}: {stats.interval(pd.Series(row))}{claimed}")
+        shown = row if row["is_large"] and row["n"] >= FEW_QUESTIONS else row | {"low": None}
+        lines.append(f"{row['test']}: {stats.interval(pd.Series(shown))}{claimed}")
     return lines
 
 

@@ -62,22 +62,10 @@ TESTED = {
 }
 WANG = [
     Exhibit(
-        "Attention flow by depth, under gold and fake passages",
-        "A flow is the attention that one part of the prompt pays to another. A curve's peak is "
-        "where that part reads the key: the model's answer, where it stands in the passage.",
-        "attention-flow",
-        "attention_flow_summary",
-        "curves",
-        ["flow"],
-        "Total attention",
-        TOTAL,
-        name="flow",
-        claims=("W1", "W2", "W3", "W11"),
-    ),
-    Exhibit(
         "Flow per key token, under gold and fake passages",
-        "A longer key gets more attention, so conditions are compared per key token. If the gold "
-        "and fake curves coincide, attention does not tell a true passage from a false one.",
+        "A flow is the attention that a part of the prompt pays to the key, which is the model's "
+        "answer in the passage. If the gold and fake curves coincide, attention does not tell a "
+        "true passage from a false one.",
         "attention-flow",
         "attention_flow_summary",
         "curves",
@@ -88,6 +76,19 @@ WANG = [
         claims=("W4",),
     ),
     Exhibit(
+        "Total attention flow by depth",
+        "The claims on stages are tested on these totals, under gold. A longer key has a larger "
+        "total, so compare the conditions per key token, above.",
+        "attention-flow",
+        "attention_flow_summary",
+        "curves",
+        ["flow"],
+        "Total attention",
+        TOTAL,
+        name="flow",
+        claims=("W1", "W2", "W3", "W11"),
+    ),
+    Exhibit(
         "Saliency by depth",
         "The same flows, weighted by how much the answer depends on them. A flow that is large "
         "above but small here is attention that does not matter.",
@@ -95,8 +96,8 @@ WANG = [
         "saliency_summary",
         "curves",
         ["flow"],
-        "|A \u00b7 dL/dA|, total",
-        TOTAL,
+        "|A \u00b7 dL/dA| per key token",
+        TOTAL | {"measure": ["per_key_token"]},
         name="flow-saliency",
         claims=("W5", "W11"),
     ),
@@ -179,7 +180,7 @@ WANG = [
         "The logit lens on attention and MLPs",
         "A rise is where a component promotes that answer. Gold and fake passages state different "
         "tokens, so part of a gap between their curves can be a gap between those tokens. In the "
-        "grey layers, the lens does no better than guessing.",
+        "faded layers, the lens does no better than guessing.",
         "logit-lens",
         "logit_lens_summary",
         "curves",
