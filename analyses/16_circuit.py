@@ -469,7 +469,8 @@ def circuit_finding(circuit: str, top: dict, curves: pd.DataFrame, gaps: pd.Data
     said = ks.findings.change(gaps[gaps.circuit == circuit], wording, "logits", verbs)
     curve = curves[(curves.circuit == circuit) & (curves["size"] <= NAMED)]
     if curve.empty:
-        return [*said, f"A {circuit} circuit needs a clear gap, to a {verbs[0]} margin."]
+        lack = f"These cases do not show that the donor's margin is {verbs[0]}"
+        return [*said, f"{lack}, so the {circuit} circuit gets no share of the gap."]
     curve = curve[curve["size"] == curve["size"].max()]
     members = [*top][: curve["size"].max()]
     said.append(f"The {circuit} circuit's top components are {', '.join(members)}.")

@@ -72,7 +72,7 @@ Otherwise 15_peers.py measures and exports a dial of neurons that were selected 
 @click.option(
     "--find-share",
     type=float,
-    help="The share of the cases on which gates or neurons are found. [default: 0.5]",
+    help="The share of the subjects on which gates or neurons are found. [default: 0.5]",
 )
 @click.option("--lowest", type=float, help="The share of neurons to select. [default: 0.01]")
 @click.option("--name", help="Write the selected neurons to effect-NAME.parquet.")
