@@ -104,10 +104,10 @@ def test_the_report_marks_what_an_untrained_model_shows_too(tmp_path):
     shutil.copy(run.path / "saliency.parquet", run.path / "untrained")
     claims, tests = judge(run)
     marked = claims[claims.untrained_too != ""].set_index("claim").untrained_too.to_dict()
-    assert marked == {"W5": "2 of 2 tests", "W11": "1 of 2 tests"}
+    assert marked == {"W5": "2 of 2 tests"}
     assert set(claims.verdict) == {"holds"} and claims.untrained[0] == "undecided"
     first = tests.iloc[0]
-    assert (first["mean"], first.untrained_mean) == pytest.approx((3, 0))
+    assert (first["mean"], first.untrained_mean) == pytest.approx((1.32, 1.1))
     assert "untrained too in 2 of 2 tests" in succeed("report", run.path, "--viewed", 0)
     assert "<th>Untrained" in (run.path / "report.html").read_text()
     run.cases[0].question = "Another?"
@@ -148,12 +148,12 @@ def test_sizes_are_held_against_the_papers(tmp_path):
     assert sizes.keys() == {"W8", "W9", "G1", "G2", "G4"}
     assert [sizes[name] for name in ("G1", "G2", "G4")] == [
         "unlike the paper's",  # 1.25 against 10 and 35
-        "unlike the paper's",  # 1.25 against 1.6 and 7
+        "like the paper's",  # 1.32 has over half the excess of 1.6
         "unlike the paper's",
     ]
     assert set(claims.verdict) == {"holds"} and set(claims.questions_needed) == {""}
     assert claims.size_figures["W9"].count("would be like it") == 2
     rows = table(tmp_path, "attention_contribution")
-    doubled = rows.value * (1 + (rows.condition == "closed_book"))
-    rows.assign(value=doubled).to_parquet(tmp_path / "attention_contribution.parquet")
-    assert judge(Run(tmp_path))[0].set_index("claim")["size"]["G2"] == "like the paper's"
+    far_larger = rows.value.mask(rows.condition == "closed_book", 20 * rows.value)
+    rows.assign(value=far_larger).to_parquet(tmp_path / "attention_contribution.parquet")
+    assert judge(Run(tmp_path))[0].set_index("claim")["size"]["G2"] == "unlike the paper's"

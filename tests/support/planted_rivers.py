@@ -108,6 +108,8 @@ def run(folder):
 
     flip = {"id": IDS[3], "condition": "closed_book", "variant": "", "neurons": "kape:1"}
     flip |= {"setting": "no_ik", "response_normal": "Thames", "response": "Rhine"}
+    readable = {"group": "questions", "first_layer": 2, "guess": -9}
+    write_csv(folder / "logit_lens_readable.csv", pd.DataFrame([readable]))
     write_csv(folder / "deactivate_flips.csv", pd.DataFrame([flip]))
 
     # 09 has read the response "No idea" as two sentences, of which the passage helps the second.

@@ -300,6 +300,7 @@ def test_a_cases_lens_names_its_answers_and_where_one_overtakes(page):
         "“Volga” (external = planted), token “ Vol”",
     ]
     assert "overtakes “Thames” (internal) at layer 5" in figure.locator("figcaption").inner_text()
+    assert figure.locator("svg >> text=not readable").count() == 1
     stages = figure.locator(".mark-rect.role-mark").first.bounding_box()
     dashes = figure.locator(".role-mark [stroke-dasharray]").first.bounding_box()
     assert 8 * (dashes["x"] - stages["x"]) / stages["width"] == pytest.approx(5.5, abs=0.1)

@@ -116,6 +116,7 @@ def test_nothing_is_concluded_from_layers_that_the_lens_cannot_read():
     assert "at every layer from 2 on. Below layer 2, the lens does not beat" in chart["note"]
     assert not chart["params"]["overtaken"] and "not readable" in chart["chart"].to_json()
     assert "overtakes" not in lens([-1, 1, 1, 1], readable=None)["note"]
+    assert "not readable" not in lens([-1, 1, 1, 1])["chart"].to_json()  # nor does it spread
 
 
 def test_a_case_can_become_readable_later_than_its_group():

@@ -208,7 +208,7 @@ def test_each_choice_equals_the_commands_that_a_user_would_give(tmp_path):
         by_hand,
         *tracing,
         "--corrupt-context",
-        "--conditions=closed_book,gold",
+        "--conditions=closed_book,gold,random",
     )
     assert_same_results(inner / "corrupt-context", by_hand, ["causal_tracing"])
     assert set(table(inner / "later-stages", "knockout").sweep) == {"stages 3,5,7"}

@@ -79,8 +79,9 @@ def contest(one: Reading, other: Reading, first: int) -> tuple[str, int | None]:
     behind = layers[margins[layers] * np.sign(margins[layers[-1]]) <= 0]
     every = "every layer" if len(layers) == len(margins) - first else "every measured layer"
     if not len(behind):
-        since = f" from {first} on" if first else ""
-        return f"{winner.name} is ahead of {loser.name} at {every}{since}.", None
+        where = f"{every} from {first} on" if first else every
+        where = f"layer {layers[0]}" if len(layers) == 1 else where
+        return f"{winner.name} is ahead of {loser.name} at {where}.", None
     layer = int(layers[layers > behind[-1]][0])
     when = "at" if layer == behind[-1] + 1 else "by"  # it may have happened in a gap
     stays = f", and is ahead at {every} from there on" if layer < layers[-1] else ""
@@ -91,12 +92,13 @@ def contest(one: Reading, other: Reading, first: int) -> tuple[str, int | None]:
 
 @cache
 def chart_of(layers: int, colours: tuple[str, ...], unread: int) -> Any:
-    """A case's curves, with a dashed line at each layer in the parameter `overtaken`."""
+    """A case's curves, with a dashed line at each layer in the parameter `overtaken`, and
+    the first `unread` layers faded. The chart without those marks is shared, so this is a copy."""
     chart = case_curves.chart_of("Log-probability", layers, colours, 1)
     dashes = alt.Chart().mark_rule(strokeDash=[4, 3]).encode(charts.layer_axis(layers))
-    chart += dashes.transform_filter("indexof(overtaken, datum.layer) >= 0")
-    chart.layer += charts.veil(layers, unread)
-    return chart
+    marked = chart + dashes.transform_filter("indexof(overtaken, datum.layer) >= 0")
+    marked.layer += charts.veil(layers, unread)
+    return marked
 
 
 def figure(readings: list[Reading], layers: int, readable: int | None) -> Figure:
