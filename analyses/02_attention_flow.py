@@ -97,9 +97,9 @@ def with_measures(table: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def flow_axes(table: ks.Chunks) -> dict[str, str]:
+def flow_axes(flows: list[str]) -> dict[str, str]:
     """The measures, with the one that compares conditions fairly first."""
-    is_of_key = all(chunk.flow.isin([*FLOWS]).all() for chunk in table)
+    is_of_key = set(flows) <= set(FLOWS)
     return {
         "per_key_token": f"Attention per {'key token' if is_of_key else 'token of the span'}",
         "total": "Total attention",
@@ -145,10 +145,10 @@ def main(step: ks.Step, flow: tuple[str, ...], stages: str | None) -> None:
     results = {}
     if table := step.chunks("attention_flow").map(with_measures):
         title = "Attention flow: weights summed over heads"
-        how: dict[str, Any] = {"by": ["edge"], "cuts": cuts, "same_y": False}
-        if any(chunk.flow.str.contains(", control").any() for chunk in table):
-            how["same_y"] = True  # to compare a flow with its control
-        by_stage = step.report("attention_flow_summary", title, table, flow_axes(table), **how)
+        flows = table.unique("flow")
+        has_control = any(", control" in name for name in flows)  # which shares its flow's axis
+        how: dict[str, Any] = {"by": ["edge"], "cuts": cuts, "same_y": has_control}
+        by_stage = step.report("attention_flow_summary", title, table, flow_axes(flows), **how)
         for name in flow or ("kq", "ka"):
             step.conclude(flow_finding, by_stage, name)
         if stages == "fit":

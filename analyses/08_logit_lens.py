@@ -104,9 +104,12 @@ def first_readable(step: ks.Step, table: ks.Chunks) -> dict[str, int]:
     # An older run does not record the vocabulary, which is at least as large as every rank.
     vocabulary = step.run.info.get("vocabulary") or max(chunk["rank"].max() for chunk in table)
     guess = -np.log(vocabulary)
-    stream = table.query("component == 'residual' and target == 'external'").collect()
+    stream = table.query("component == 'residual' and target == 'external'")
+    if not stream:
+        return {}
+    readings = stream.map(lambda chunk: chunk[["group", "key_source", "layer", "logprob"]])
     first = {}
-    for group, part in stream.groupby("group", observed=True) if len(stream) else ():
+    for group, part in readings.collect().groupby("group", observed=True):
         own = part[part.key_source != "constrained"]  # A forced answer can be unlikely to the end.
         means = (own if len(own) else part).groupby("layer").logprob.mean()
         first[group] = int(max(means.index[means <= guess], default=-1)) + 1
