@@ -3,8 +3,20 @@
 #
 #     benchmarks/findings.sh DATA [PART...]
 #
-# DATA is the folder with the files that the page lists. PARTS names the parts; by default all of
-# them run. Those from `controls` to `heads`, and `dial`, need the runs of the parts before them.
+# DATA is a folder with these files:
+#
+#     known_1000.json           ROME's known facts (Meng et al., 2022)
+#     nq/nq-open-20_...         the first 330 Natural Questions (Kwiatkowski et al., 2019), with the
+#                               20 passages of Liu et al., 2023
+#     triviaqa/...bm25-top10    750 questions of TriviaQA (Joshi et al., 2017), ranked by BM25 over
+#                               20,231 passages that include the gold ones
+#     hotpotqa/...ctxs          500 questions of HotpotQA's distractor setting (Yang et al., 2018)
+#     conflicts/ortu-gpt2       Ortu et al.'s full_data_sampled_gpt2_with_subjects.json, gzipped
+#     oracles/ioi-gpt2.json     prompts and grids from TransformerLens's notebooks; see ioi.py
+#     wikipedia/psgs_sample     passages in DPR's format, of which the first 32 give the perplexity
+#
+# The end of this script has their whole names. PARTS names the parts; by default all of them run.
+# Those from `controls` to `heads`, and `dial`, need the runs of the parts before them.
 # The work goes on in the background, and the same command resumes it.
 # RUNS names the folder for the runs and the log. With FOREGROUND=1 the script waits.
 set -euo pipefail
