@@ -35,10 +35,10 @@ BELOW, ABOVE = 5, 4  # ROME's window: layers l-5 to l+4
 COMPONENTS = ("residual", "mlp", "attention")
 ROLES = ("first_subject", "middle_subject", "last_subject", "first_following", "further", "last")
 ENDS = ["last_subject", "last"]  # the roles that the papers compare
-USUAL = {"samples": 10, "noise": "3 sigma", "corrupt_context": False, "seed": 1, "method": "exact"}
-USUAL |= {"corrupted": "subject"}
-APART = dict(USUAL)  # Other values get other figures. A control is drawn beside its effect.
-USUAL |= {"control": False}
+# Other values of these settings get other figures. A control is drawn beside its effect.
+APART = {"samples": 10, "noise": "3 sigma", "corrupt_context": False, "seed": 1, "method": "exact"}
+APART |= {"corrupted": "subject"}
+USUAL = APART | {"control": False}
 NOTES = {"exact": "", "attribution": " (a first-order estimate)"}
 
 

@@ -123,7 +123,7 @@ def test_a_case_can_become_readable_later_than_its_group():
     reading = case_lens.Reading(
         ["internal"], "Nile", 1, " N", 0, True, np.array([-20, -9, -12, -1])
     )
-    of_group = pd.DataFrame({"first_layer": ["1"], "guess": ["-10.8"]})
+    of_group = case_lens.Readable(first_layer=1, guess=-10.8)
     assert case_lens.readable_from([reading], of_group) == 3
     assert case_lens.readable_from([reading, replace(reading, logprobs=np.zeros(4))], of_group) == 1
 

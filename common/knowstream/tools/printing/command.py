@@ -41,14 +41,21 @@ def pairs(option: str, given: tuple[str, ...]) -> list[tuple[str, str]]:
     return [(before, after) for before, _, after in (text.partition("=") for text in given)]
 
 
-def recorded_caption(file: Path) -> str:
-    """What the step that wrote a run's file says of it. A file that is out of date is refused."""
+def place_of(file: Path) -> tuple[Run, str] | None:
+    """The run that holds a file, and the file's name there; None for a file outside any run."""
     holder = next((f for f in file.resolve().parents[:2] if (f / "run.json").is_file()), None)
     if holder is None:
-        return ""
-    run, name = Run(holder), file.resolve().relative_to(holder).as_posix()
-    if current(run, name) is None:
+        return None
+    return Run(holder), file.resolve().relative_to(holder).as_posix()
+
+
+def refuse_outdated(place: tuple[Run, str] | None) -> None:
+    if place and current(*place) is None:
         raise UserError("it is out of date. Run the step that wrote it again.")
+
+
+def recorded_caption(run: Run, name: str) -> str:
+    """What the step that wrote a run's file says of it."""
     captions = (step.get("outputs", {}).get(name) for step in run.info.get("steps", {}).values())
     return f"{next(filter(None, captions), '')} Model: {run.model}.".strip()
 
@@ -60,7 +67,7 @@ def print_figure(
     source = file.with_name(f"{name}.vl.json")
     if not source.is_file():
         raise UserError("it is no CSV file, and no figure with a .vl.json file beside it.")
-    recorded_caption(source)
+    refuse_outdated(place_of(source))
     if "UNFINISHED" in (text := source.read_text("utf-8")):
         raise UserError("its experiment is unfinished. Finish that command first.")
     try:
@@ -84,9 +91,10 @@ def print_figure(
     }
 
 
-def chosen_rows(file: Path, where: list[tuple[str, str]]) -> pd.DataFrame:
-    """Of several values for one column, any will do."""
-    rows, texts = read_csv(file), read_csv(file, numbers=False)
+def chosen_rows(
+    rows: pd.DataFrame, texts: pd.DataFrame, where: list[tuple[str, str]]
+) -> pd.DataFrame:
+    """`texts` has the rows as the file spells them. Of a column's several values, any will do."""
     is_chosen = pd.Series(True, rows.index)
     for column, value in where:
         if column not in texts:
@@ -104,10 +112,15 @@ def chosen_rows(file: Path, where: list[tuple[str, str]]) -> pd.DataFrame:
 def print_table(
     file: Path, width: int, where: list[tuple[str, str]], across: str | None, labels: Labels
 ) -> dict[str, str | bytes]:
-    caption, rows = recorded_caption(file), chosen_rows(file, where)
-    for measure in {*read_csv(file).get("measure", [])} - {*rows.get("measure", [])}:
+    place = place_of(file)
+    refuse_outdated(place)
+    caption = recorded_caption(*place) if place else ""
+    stored = read_csv(file)
+    rows = chosen_rows(stored, read_csv(file, numbers=False), where)
+    measures = {*rows.get("measure", [])}
+    for measure in {*stored.get("measure", [])} - measures:
         caption = re.sub(rf" {re.escape(measure)}: .*?\.(?= |$)", "", caption)
-    if len(measures := {*rows.get("measure", [])}) == 1:
+    if len(measures) == 1:
         caption = caption.replace(f" {measures.pop()}: ", " ")
     caption = labels.name(caption or f"{file.stem}.")
     if {"group", "dataset", "mean", "low", "high", "n"} <= {*rows}:

@@ -9,20 +9,17 @@ from typing import Any
 
 import altair as alt
 import numpy as np
-import pandas as pd
 
 from knowstream.cases.case import KEY_COLUMNS, Case
 from knowstream.cases.metrics import normalise
 from knowstream.results import charts
-from knowstream.run.derived import read_summary
 from knowstream.run.folder import Run
 from knowstream.tools.report import case_curves
 from knowstream.tools.report.embedding import Figure
-from knowstream.tools.report.evidence import papers_table
+from knowstream.tools.report.evidence import Readable, papers_table, readable_by_group
 
 TITLE = "Logit lens"
 TARGETS = ("internal", "external", "planted")
-READABLE = ["group", "first_layer", "guess"]
 
 
 @dataclass
@@ -134,14 +131,14 @@ def figure(readings: list[Reading], layers: int, readable: int | None) -> Figure
     return made
 
 
-def readable_from(readings: list[Reading], of_group: pd.DataFrame) -> int | None:
+def readable_from(readings: list[Reading], of_group: Readable | None) -> int | None:
     """The layer from which on the lens beats guessing, both in the mean of the case's group and
-    for one of this case's answers. `of_group` is the row that 08 has written for that group."""
-    if of_group.empty:
+    for one of this case's answers."""
+    if of_group is None:
         return None
     best = np.fmax.reduce([reading.logprobs for reading in readings])
-    guessing = np.flatnonzero(best <= float(of_group.guess.iloc[0]))
-    return int(max([int(of_group.first_layer.iloc[0]), *(guessing + 1)]))
+    guessing = np.flatnonzero(best <= of_group.guess)
+    return int(max([of_group.first_layer, *(guessing + 1)]))
 
 
 def forced_key(case: Case) -> str:
@@ -157,7 +154,7 @@ def figures_by_case(run: Run, cases: list[Case]) -> Iterator[tuple[tuple, Figure
     if rows.empty:
         return
     layers = run.info["layers"]
-    readable = read_summary(run, "logit_lens_readable.csv").reindex(columns=READABLE)
+    readable = readable_by_group(run)
     curve = [*KEY_COLUMNS, "target"]
     wide = rows.pivot_table("logprob", curve, "layer").reindex(columns=range(layers))
     logprobs = dict(zip(wide.index, wide.to_numpy(float), strict=True))
@@ -175,7 +172,7 @@ def figures_by_case(run: Run, cases: list[Case]) -> Iterator[tuple[tuple, Figure
         if not readings:
             continue
         group = f"{case.kind}s" + (", retrieved" if case.condition == "retrieved" else "")
-        made = figure(readings, layers, readable_from(readings, readable[readable.group == group]))
+        made = figure(readings, layers, readable_from(readings, readable.get(group)))
         if case.key_source == "constrained":
             made["note"] = f"{forced_key(case)} {made['note']}".strip()
         yield case.key, made

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -188,10 +188,20 @@ def papers_table(run: Run, name: str, where: dict[str, Any]) -> pd.DataFrame:
     return papers_rows(run, name, where).collect()
 
 
+class Readable(NamedTuple):
+    """Where the logit lens beats guessing, as script 08 has found."""
+
+    first_layer: int
+    guess: float  # a guess's log-probability
+
+
+def readable_by_group(run: Run) -> dict[str, Readable]:
+    rows = read_summary(run, "logit_lens_readable.csv").itertuples()
+    return {row.group: Readable(int(row.first_layer), float(row.guess)) for row in rows}
+
+
 def first_readable(run: Run) -> dict[str, int]:
-    """By group, the layer from which on the logit lens beats guessing. Script 08 finds that."""
-    rows = read_summary(run, "logit_lens_readable.csv")
-    return {row.group: int(row.first_layer) for row in rows.itertuples()}
+    return {group: found.first_layer for group, found in readable_by_group(run).items()}
 
 
 def opening_subjects(run: Run) -> set[str]:
