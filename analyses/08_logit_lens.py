@@ -164,9 +164,8 @@ def finding(by_stage: pd.DataFrame, contest: pd.DataFrame, first: dict[str, int]
     if by_stage.empty:
         return ["The lens beats guessing in no layer, so nothing is concluded from it."]
     if contest.empty:  # no case has two answers that differ
-        stream = by_stage[by_stage.component == "residual"]
         place = "for the {target} answer in stage {stage} (averaged over layers {layers})"
-        return ks.findings.largest(stream, "the stream's log-probability", place, "nats")
+        return ks.findings.largest(by_stage, "the stream's log-probability", place, "nats")
     shown = ks.stats.printable(contest).sort_values("layer")
     is_fake = shown.condition == "fake"
     shown = shown[is_fake | ~shown.group.isin(shown.group[is_fake])]
@@ -194,6 +193,8 @@ def main(step: ks.Step, stages: str | None) -> None:
     first = first_readable(step, table)
     title = "Logit lens, by answer and component"
     how: dict[str, Any] = {"cuts": cuts, "usual": {"measure": "logit"}, "same_y": False}
+    # One component's output is no prediction, so its log-probabilities are far below a guess's.
+    how["printed"] = "component == 'residual'"
     # Not every reading can be paired with gold's, so `compare_logits` takes the differences.
     by_stage = step.report(
         "logit_lens_summary", title, table, AXES, by=["component"], minus=None, first=first, **how

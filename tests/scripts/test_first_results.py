@@ -36,7 +36,9 @@ def test_layers_in_which_the_lens_only_guesses_are_marked_and_in_no_mean(run):
     (readable,) = pd.read_csv(run / "logit_lens_readable.csv").itertuples()
     assert (readable.first_layer, readable.guess) == (2, pytest.approx(guess))
     assert "beats guessing only from layer 2 on" in output and "1 refinement" not in output
-    assert set(pd.read_csv(run / "logit_lens_stages.csv").layers) == {"2 to 2", "3 to 3"}
+    assert " residual " in output and " mlp " not in output
+    by_stage = pd.read_csv(run / "logit_lens_stages.csv")
+    assert set(by_stage.layers) == {"2 to 2", "3 to 3"} and "mlp" in set(by_stage.component)
     for name in ("summary", "contest", "differences"):
         marks = pd.read_csv(run / f"logit_lens_{name}.csv").groupby("layer").readable.mean()
         assert marks.tolist() == [0, 0, 1, 1]

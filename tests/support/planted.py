@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from knowstream.cases.case import Case
+from knowstream.files.storage import write_csv
 from knowstream.run.folder import REQUIRED, Run
 from knowstream.run.migrate import FORMAT
 
@@ -101,4 +102,10 @@ def run(folder, sign, count=40):
 
     for name, table in tables.items():
         table.to_parquet(folder / f"{name}.parquet", index=False)
+    lens_reads_from(folder, 0)
     return Run(folder)
+
+
+def lens_reads_from(folder, layer):
+    readable = {"group": "questions", "first_layer": layer, "guess": -9}
+    write_csv(folder / "logit_lens_readable.csv", pd.DataFrame([readable]))

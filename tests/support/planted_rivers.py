@@ -10,6 +10,7 @@ import json
 
 import pandas as pd
 
+import planted
 from knowstream.cases.case import Case
 from knowstream.files.storage import write_csv
 from knowstream.results import stats
@@ -85,6 +86,8 @@ def run(folder):
     traced = summary.query("measure == 'total' and flow == 'ka' and condition == 'gold'")
     traced = traced.drop(columns=["measure", "flow"]).assign(role="last", component="mlp")
     write_csv(folder / "causal_tracing_summary.csv", traced)
+    lens = traced.drop(columns="role").assign(measure="logit", target="planted")
+    write_csv(folder / "logit_lens_summary.csv", lens)
 
     # Of two settings under two conditions, one was not measured.
     bars = traced.query("layer == 0").drop(columns=["layer", "role", "component"])
@@ -105,11 +108,10 @@ def run(folder):
         offset=0,
         differ=True,
     ).to_parquet(folder / "logit_lens.parquet")
+    planted.lens_reads_from(folder, 2)
 
     flip = {"id": IDS[3], "condition": "closed_book", "variant": "", "neurons": "kape:1"}
     flip |= {"setting": "no_ik", "response_normal": "Thames", "response": "Rhine"}
-    readable = {"group": "questions", "first_layer": 2, "guess": -9}
-    write_csv(folder / "logit_lens_readable.csv", pd.DataFrame([readable]))
     write_csv(folder / "deactivate_flips.csv", pd.DataFrame([flip]))
 
     # 09 has read the response "No idea" as two sentences, of which the passage helps the second.

@@ -87,6 +87,29 @@ def test_the_figures_are_the_planted_ones(tmp_path):
         assert tests[name] == pytest.approx(means), name
 
 
+def test_no_verdict_rests_on_layers_that_the_lens_cannot_read(tmp_path):
+    def reversed_below_6(rows):
+        return rows.assign(logit=rows.logit.mask(rows.layer < 6, -9 * rows.logit))
+
+    run = planted.run(tmp_path, 1)
+    change(run, "logit_lens", reversed_below_6)
+    assert claims(run).verdict["W10"] == "fails"
+
+    planted.lens_reads_from(tmp_path, 6)
+    result, tests = judge(run)
+    assert tests[tests.claim == "W10"]["mean"].tolist() == pytest.approx([3, 3])
+    assert "only layers from 6 on" in result.set_index("claim").note["W12"]
+
+    planted.lens_reads_from(tmp_path, 8)
+    for claim in claims(run).loc[["W10", "W12"]].itertuples():
+        assert (claim.verdict, claim.ours, claim.command) == ("undecided", "", "")
+        assert claim.note == "the lens beats guessing in no layer"
+
+    (tmp_path / "logit_lens_readable.csv").unlink()  # as in an older run
+    w10 = claims(run).loc["W10"]
+    assert w10.verdict == "not run" and w10.command.startswith("knowstream logit-lens")
+
+
 def test_few_questions_decide_nothing(tmp_path):
     few = claims(planted.run(tmp_path / "a", -1, 18))
     assert set(few.verdict) == {"undecided"} and not few.ours.str.contains("[", regex=False).any()

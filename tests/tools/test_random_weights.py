@@ -17,5 +17,6 @@ def test_no_claim_holds_but_that_passages_are_alike(draw, tmp_path, no_figures):
     start = "--run", run, "--model", model, "--dataset", "sample", "--dataset", facts
     succeed("all", *start, "--limit", 60, "--max-new-tokens", 4)
     claims, _ = judge(Run(run))
-    assert (claims.n != "").sum() >= 14  # a tiny model need not have neurons for W8 and W9
+    # A tiny model need not have neurons for W8 and W9, nor a readable lens for W10 and W12.
+    assert {*claims.claim[claims.n == ""]} <= {"W8", "W9", "W10", "W12"}
     assert {*claims.claim[claims.verdict == "holds"]} <= {"W4"}

@@ -189,9 +189,11 @@ def test_the_tooltip_and_the_table_give_every_series_at_a_layer(page):
     visit(page, "viewer", question=IDS[1], condition="fake")
     figure = first_figure(page, "curves")
     for layer, across in ((0, 0.1), (4, 0.9), (5, 0.1), (7, 0.9)):
-        assert [*tooltip_at(page, figure, layer, across).values()] == [["-3.5"], [str(layer - 8)]]
+        readable = "yes" if layer >= 2 else "no"
+        shown = tooltip_at(page, figure, layer, across)
+        assert [*shown.values()] == [["-3.5", readable], [str(layer - 8), readable]]
     figure.get_by_role("button", name="Table").press("Enter")
-    assert texts(figure.locator("tbody tr").nth(8 + 5).locator("td"))[1:] == ["5", "-3"]
+    assert texts(figure.locator("tbody tr").nth(8 + 5).locator("td"))[1:] == ["5", "-3", "yes"]
 
     visit(page, "flow", flow="questions, rivers")
     values = tooltip_at(page, first_figure(page, "flow"), 1)
@@ -200,6 +202,15 @@ def test_the_tooltip_and_the_table_give_every_series_at_a_layer(page):
     visit(page, "flow")
     mean, low, high, n = map(float, tooltip_at(page, first_figure(page, "flow"), 1)["fake"])
     assert low < mean < high and n == 24
+
+
+def test_the_saved_numbers_of_the_lens_say_which_layers_are_readable(page):
+    visit(page, "lens")
+    rows = numbers(first_figure(page, "lens"))
+    assert rows.groupby("readable").layer.agg(set).to_dict() == {
+        "no": {0, 1},
+        "yes": {*range(2, 8)},
+    }
 
 
 def test_a_phone_shows_the_layer_beside_its_values(tab, folder):

@@ -52,6 +52,7 @@ class Reporter:
         usual: dict[str, Any] | None = None,
         same_y: bool = True,
         first: dict[str, int] | None = None,
+        printed: str | None = None,
     ) -> Printed:
         """Write the summaries and figures. docs/api.md explains the arguments."""
         chunks = as_chunks(rows)
@@ -114,6 +115,8 @@ class Reporter:
         if len(axes) > 1:
             summary = summary[summary["measure"] == printed_measure]
             cell = cell[1:]
+        if printed:
+            summary = summary.query(printed)
         summary = self.in_order(self.asked_for(summary), cell)
         named = [c for c in cell if c not in usual or (summary[c] != usual[c]).any()]
         sentences = [f"{title}. {said}" for said in findings.furthest(summary, named)]

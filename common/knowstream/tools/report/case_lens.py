@@ -128,7 +128,7 @@ def figure(readings: list[Reading], layers: int, readable: int | None) -> Figure
     curves = {label: line.logprobs for label, line in zip(labels, lines, strict=True)}
     made = case_curves.figure(chart, curves, TITLE, note)
     made["params"]["overtaken"] = sorted({layer for _, layer in contests if layer is not None})
-    return made
+    return made | {"unread": readable}
 
 
 def readable_from(readings: list[Reading], of_group: Readable | None) -> int | None:

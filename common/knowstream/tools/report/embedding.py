@@ -7,6 +7,7 @@ chart, and the page's script swaps its data. A figure is a dict with these entri
     rows     its data. To save space, a row stands for several if its cells are lists
     params   the values of the chart's Vega-Lite parameters, such as the `limits` of its scale
     title    and a `note`, for its caption
+    unread   for the logit lens: how many of the first layers its numbers mark as not readable
 """
 
 from __future__ import annotations

@@ -147,21 +147,35 @@ def f1_order(condition: str, pairs: list[tuple[str, str]], evidence: Evidence) -
     return ordered("F1 in points", arms, *pairs)
 
 
+def readable_lens(evidence: Evidence, target: str, component: str) -> pd.DataFrame:
+    """The lens's rows in the upper half of the layers, as far as it beats guessing there."""
+    where = {"target": target, "component": component, "condition": ("gold", "fake")}
+    rows = evidence.rows("logit_lens", "questions", **where, stage=(3, 4))
+    if rows.empty:
+        return rows
+    first = first_readable(evidence.run).get("questions")
+    if first is None:
+        evidence.notes.append("08 has yet to find from which layer on the lens beats guessing")
+        return rows[:0]
+    if first == evidence.layers:
+        evidence.notes.append("the lens beats guessing in no layer")
+        evidence.void = True
+    elif first > evidence.quarters[1]:
+        evidence.notes.append(
+            f"only layers from {first} on count, since below them the lens does not beat guessing"
+        )
+    return rows[rows.layer >= first]
+
+
 def lens_change(evidence: Evidence, target: str, component: str) -> pd.Series:
-    """The logit under gold minus that under fake, in the upper half of the layers.
+    """The logit under gold minus that under fake.
 
     The lens reads the internal answer at its first token that differs from the external answer.
     A question counts only if that is the same token under both conditions.
     """
-    where = {"target": target, "component": component, "condition": ("gold", "fake")}
-    rows = evidence.rows("logit_lens", "questions", **where, stage=(3, 4))
+    rows = readable_lens(evidence, target, component)
     if rows.empty:
         return arm(rows)
-    if (first := first_readable(evidence.run).get("questions", 0)) > evidence.quarters[1]:
-        evidence.notes.append(
-            f"the lens beats guessing only from layer {first} on, so below it these logits show "
-            "what a component writes, and not what the model would answer"
-        )
     same = ["dataset", "id", "layer", *["offset"] * (target == "internal")]
     gold, fake = (rows.loc[rows.condition == c, [*same, "logit"]] for c in ("gold", "fake"))
     pairs = gold.merge(fake, on=same, suffixes=("", "_fake"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import chain
@@ -364,8 +365,11 @@ def along(exhibit: Exhibit, rows: pd.DataFrame, places: list[Any]) -> list[dict[
     return lines
 
 
-def figures_of(exhibit: Exhibit, rows: pd.DataFrame, chart: Any, layers: int) -> dict[str, Figure]:
+def figures_of(
+    exhibit: Exhibit, rows: pd.DataFrame, chart_for: Callable, layers: int, unread: int
+) -> dict[str, Figure]:
     """One run's figures in a view, by their titles."""
+    chart = chart_for(layers, unread)
     places = list(range(layers)) if exhibit.x == "layer" else charts.in_order(rows[exhibit.x])
     rows = rows.sort_values([*exhibit.panels, exhibit.series], key=partial(order_of, exhibit))
     figures = {}
@@ -383,7 +387,7 @@ def figures_of(exhibit: Exhibit, rows: pd.DataFrame, chart: Any, layers: int) ->
         # Heatmaps of one component or measure share a scale, and other panels only across runs.
         # A control has the scale of its effect.
         scale = labels[-1] if exhibit.mark == "heatmap" else ", ".join(labels)
-        figures[title] = figure | {"scale": scale}
+        figures[title] = figure | {"scale": scale, "unread": unread}
     return figures
 
 
@@ -399,7 +403,7 @@ def drawn_views(exhibit: Exhibit, runs: list[Run], each: list[Views]) -> list[di
     rows = pd.concat(rows for views in each for rows in views.values())
     depths = [run.info["layers"] for run in runs]
     readable = [first_readable(run) if exhibit.step == "logit-lens" else {} for run in runs]
-    chart = cache(partial(chart_of, exhibit, rows))
+    chart_for = cache(partial(chart_of, exhibit, rows))
     drawn = []
     names = sorted(set().union(*each), key=rank)
     for name in names:
@@ -407,7 +411,7 @@ def drawn_views(exhibit: Exhibit, runs: list[Run], each: list[Views]) -> list[di
         if dataset and sum(other[:2] == name[:2] for other in names) == 2:
             continue  # the only data set's view would repeat that of all data sets
         by_run = [
-            figures_of(exhibit, views[name], chart(layers, first.get(group, 0)), layers)
+            figures_of(exhibit, views[name], chart_for, layers, first.get(group, 0))
             if name in views
             else {}
             for views, layers, first in zip(each, depths, readable, strict=True)

@@ -79,6 +79,7 @@ addEventListener("beforeprint", () => {
 // `about` says what the figure is of, for a saved picture: the exhibit, the claim or the case.
 function embed(figure, run, about) {
   const rows = figure.rows.flatMap(unfolded);
+  if (figure.unread) for (const row of rows) row.readable = row.layer < figure.unread ? "no" : "yes";
   const params = Object.entries(figure.params).map(([name, value]) => ({ name, value }));
   const spec = { ...charts[figure.chart], data: { values: rows }, params };
   const holder = element("div", "chart");
