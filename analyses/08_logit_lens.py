@@ -127,18 +127,21 @@ def comparable(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def rivals(step: ks.Step, table: ks.Chunks) -> ks.Chunks:
-    """The rows of the internal and the external answer, where those are two answers. "Thames" and
-    "The Thames" differ in their tokens, but are one."""
+    """The rows of the internal and the external answer, where those compete. "Thames" and "The
+    Thames" differ in their tokens, but are one answer. "1970" and "1970s" part in no token."""
     words = ks.metrics.normalise
+    alike = table.query("not differ and layer == 0").map(lambda rows: rows[ks.KEY_COLUMNS])
+    never_parting = {key for rows in alike for key in rows.itertuples(index=False, name=None)}
     agreeing = [
         case
         for case in step.run.cases
-        if words(case.internal_key or case.internal_answer or "")
+        if case.key in never_parting
+        or words(case.internal_key or case.internal_answer or "")
         == words(case.external_answer or "")
     ]
-    step.explain_n(agreeing, "whose two answers are the same")
+    step.explain_n(agreeing, "whose two answers do not compete")
     keys = [case.key for case in agreeing]
-    table = table.query("differ and target != 'planted'")
+    table = table.query("target != 'planted'")
     return table.map(lambda rows: rows[~pd.MultiIndex.from_frame(rows[ks.KEY_COLUMNS]).isin(keys)])
 
 

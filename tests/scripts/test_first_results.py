@@ -49,6 +49,18 @@ def test_layers_in_which_the_lens_only_guesses_are_marked_and_in_no_mean(run):
     assert "beats guessing in no layer" in succeed("logit-lens", "--run", run)
 
 
+def test_answers_that_part_in_no_token_are_in_no_contest_and_counted(run):
+    succeed("logit-lens", "--run", run, "--conditions", "gold")
+    rows = table(run, "logit_lens").assign(logprob=-1.0)
+    competing = rows.id[rows.differ & (rows.condition == "gold")].unique()
+    rows["differ"] &= rows.id != competing[0]
+    rows.to_parquet(run / "logit_lens.parquet")
+    output = succeed("logit-lens", "--run", run, "--conditions", "gold")
+    contest = pd.read_csv(run / "logit_lens_contest.csv").query("condition == 'gold'")
+    assert set(contest.n) == {len(competing) - 1}
+    assert "whose two answers do not compete" in output and "with no value" not in output
+
+
 def test_the_limit_counts_known_facts(model, tmp_path, no_figures):
     file = conflicting_facts(model, tmp_path)
     start = "--run", tmp_path / "run", "--model", model, "--cases", file, "--max-new-tokens", 3

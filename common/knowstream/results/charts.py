@@ -250,7 +250,8 @@ def verdicts(rows: Any, y: alt.Y, x_title: Any, legend: str, claimed: tuple[floa
     scale = alt.Scale(domain=names, range=list(VERDICT_COLOURS.values()))
     shade = alt.Color("verdict:N", title=legend, scale=scale)
     shape = alt.Shape("verdict:N", title=legend, scale=alt.Scale(domain=names))
-    axis = alt.Axis(title=x_title, tickCount=4, format=".3~g")
+    apart: dict[str, Any] = {"labelFlush": False, "labelOverlap": True, "labelSeparation": 3}
+    axis = alt.Axis(title=x_title, tickCount=4, format=".3~g", **apart)
     low, high = claimed
     start = alt.XDatum(low if math.isfinite(low) else high, type="quantitative")
     end: Any = alt.X2Datum(high)
