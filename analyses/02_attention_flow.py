@@ -107,15 +107,14 @@ def flow_axes(flows: list[str]) -> dict[str, str]:
     }
 
 
-def flow_finding(by_stage: pd.DataFrame, flow: str) -> list[str]:
-    place = "in stage {stage} (averaged over layers {layers})"
+def flow_finding(by_layer: pd.DataFrame, flow: str) -> list[str]:
     quantity = "the attention flow {edge}" + (" per key token" if flow in FLOWS else " per token")
-    return ks.findings.largest(by_stage[by_stage.flow == flow], quantity, place)
+    return ks.findings.largest(by_layer[by_layer.flow == flow], quantity, "in layer {layer}")
 
 
-def contribution_finding(overall: pd.DataFrame) -> list[str]:
+def contribution_finding(by_layer: pd.DataFrame) -> list[str]:
     quantity = "a token's contribution to the last prompt token"
-    return ks.findings.largest(overall, quantity, "in the span {source}")
+    return ks.findings.largest(by_layer, quantity, "for the span {source} in layer {layer}")
 
 
 @ks.script("attention_flow", __doc__)
@@ -148,9 +147,9 @@ def main(step: ks.Step, flow: tuple[str, ...], stages: str | None) -> None:
         flows = table.unique("flow")
         has_control = any(", control" in name for name in flows)  # which shares its flow's axis
         how: dict[str, Any] = {"by": ["edge"], "cuts": cuts, "same_y": has_control}
-        by_stage = step.report("attention_flow_summary", title, table, flow_axes(flows), **how)
+        by_layer = step.report("attention_flow_summary", title, table, flow_axes(flows), **how)
         for name in flow or ("kq", "ka"):
-            step.conclude(flow_finding, by_stage, name)
+            step.conclude(flow_finding, by_layer, name)
         if stages == "fit":
             spread = ks.stages.fit_spread(table)
             step.summary("stage_borders", spread, "Fitted stages, and their spread.")
@@ -164,8 +163,8 @@ def main(step: ks.Step, flow: tuple[str, ...], stages: str | None) -> None:
         )
     title = "Attention contribution to the last prompt token"
     axis = "Contribution per token (L2 norm)"
-    overall = step.report("attention_contribution_summary", title, table, axis)
-    step.conclude(contribution_finding, overall)
+    by_layer = step.report("attention_contribution_summary", title, table, axis)
+    step.conclude(contribution_finding, by_layer)
     step.finish(results)
 
 

@@ -108,14 +108,11 @@ def with_measures(table: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def finding(by_stage: pd.DataFrame) -> list[str]:
-    place = "for {edge} in stage {stage} (averaged over layers {layers})"
-    return ks.findings.largest(by_stage, "saliency per key token", place)
+def finding(by_layer: pd.DataFrame) -> list[str]:
+    return ks.findings.largest(by_layer, "saliency per key token", "for {edge} in layer {layer}")
 
 
-def ablation_finding(table: ks.Chunks) -> list[str]:
-    """One layer is ablated at a time, so a mean over layers would hide the one that matters."""
-    by_layer = ks.stats.summarise(table, ["edge", "layer"], "per_key_token")
+def ablation_finding(by_layer: pd.DataFrame) -> list[str]:
     wording = "removing {edge} in layer {layer} {changes} the target's loss {by}"
     return ks.findings.change(by_layer, wording, "nats per key token")
 
@@ -147,11 +144,8 @@ def main(step: ks.Step, method: str, stages: str | None) -> None:
             "per_edge": f"{axis} per pair of tokens",
         }
         how = {"by": ["edge"], "cuts": cuts, "usual": {"method": stored}, "same_y": False}
-        by_stage = step.report(f"{name}_summary", title, table, axes, **how)
-        if stored != "ablation":
-            step.conclude(finding, by_stage)
-        elif table:
-            step.conclude(ablation_finding, table)
+        by_layer = step.report(f"{name}_summary", title, table, axes, **how)
+        step.conclude(ablation_finding if stored == "ablation" else finding, by_layer)
     step.finish()
 
 

@@ -4,7 +4,7 @@ Puts minus infinity on the edges source>destination before the softmax, in every
 neighbouring layers. By default it runs both papers' experiments:
 
     stages   key>query in each stage, for questions under gold, hard, hard_minus and random:
-             d = p(target) - p(target, cut)                              (Wang et al., Eq. 6)
+             d = p(target) - p(target, cut), and d / p(target)           (Wang et al., Eq. 6)
     windows  subject>last and key>last in the 9 layers around each layer, for facts and questions
              with a subject under closed_book, gold and random:
              p(target, cut) / p(target) - 1                              (Ghosh et al.)
@@ -33,10 +33,11 @@ WITH_AND_WITHOUT = ("closed_book", "gold", "random")
 WINDOW = 9  # Geva et al., 2023
 SCORED = {"external": "target", "internal": "internal"}  # the answer for each value of --target
 WHOSE = {"external": "the target's", "internal": "the closed-book answer's"}
+# An improbable target has a small d whatever is cut, so conditions are first compared by d / p.
 FALLS = {
-    "d": "d = p(target) - p(target, cut)",
-    "d_relative": "d / p(target)",
-    "p_clean": "p(target)",
+    "d_relative": "Fall in p(target), as a share of it",
+    "d": "Fall in p(target)",
+    "p_clean": "p(target) with nothing cut",
 }
 
 
@@ -97,13 +98,17 @@ def with_effects(table: pd.DataFrame) -> pd.DataFrame:
 def stage_finding(falls: pd.DataFrame) -> list[str]:
     falls = falls.assign(whose=falls.target.map(WHOSE))
     wording = "cutting {edge} in stage {stage} {changes} {whose} probability {by}"
-    return ks.findings.change(falls, wording, verbs=("lowers", "raises"))
+    return ks.findings.change(falls, wording, "%", verbs=("lowers", "raises"))
 
 
 def window_finding(changes: pd.DataFrame) -> list[str]:
     """For each edge, a sentence without a passage and one with it."""
     changes = changes.assign(whose=changes.target.map(WHOSE))
-    wording = "cutting {edge} {changes} {whose} probability {by}, as a mean over all windows"
+    changes = changes.assign(size=changes.sweep.str.removeprefix("window "))
+    wording = (
+        "cutting {edge} in the {size} layers around layer {layer} {changes} {whose} "
+        "probability {by}"
+    )
     said = []
     for _, part in changes.groupby(["edge", changes.condition != "closed_book"], sort=False):
         said += ks.findings.change(part, wording, "%")
@@ -157,12 +162,13 @@ def main(
 
     table = step.chunks("knockout").map(with_effects)
     if cut := table.query("stage != ''"):
-        title = "Fall in probability when a stage is cut"
+        title = "Cutting attention in one stage"
         usual = {"sweep": by_stages(step, None), "target": "external", "seed": 1}
         falls = step.report("knockout_stages", title, cut, FALLS, over="stage", usual=usual)
         step.conclude(stage_finding, falls)
     if cut := table.query("stage == ''"):
-        title = "Cutting the window around each layer (-1 is a fall of 100%)"
+        sizes = " or ".join(sweep.split()[1] for sweep in cut.unique("sweep"))
+        title = f"Cutting attention in the {sizes} layers around each layer (-1 is a fall of 100%)"
         usual = {"sweep": f"window {WINDOW}", "target": "external", "seed": 1}
         changes = step.report(
             "knockout_windows", title, cut, "Relative change of p(target)", usual=usual

@@ -208,7 +208,7 @@ def main(step: ks.Step, components: tuple, roles: tuple, method: str, **given: A
     table = step.chunks("causal_tracing").map(with_indirect)
     summarise_layers(step, table)
     title = "The total effect, and indirect effects averaged over layers"
-    axis = "Probability"
+    axis = "Change in p(target)"
     overall = step.report(
         "causal_tracing_overall", title, table.map(effects), axis, over="effect", usual=APART
     )

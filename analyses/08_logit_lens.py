@@ -161,14 +161,14 @@ def compare_logits(
     return ks.stages.from_layer(contest[contest.component == "residual"], first)
 
 
-def finding(by_stage: pd.DataFrame, contest: pd.DataFrame, first: dict[str, int]) -> list[str]:
+def finding(by_layer: pd.DataFrame, contest: pd.DataFrame, first: dict[str, int]) -> list[str]:
     """Which answer is ahead after the last layer, and since when. It is about the fake passages
     if there are any, since those contradict the model."""
-    if by_stage.empty:
+    if by_layer.empty:
         return ["The lens beats guessing in no layer, so nothing is concluded from it."]
     if contest.empty:  # no case has two answers that differ
-        place = "for the {target} answer in stage {stage} (averaged over layers {layers})"
-        return ks.findings.largest(by_stage, "the stream's log-probability", place, "nats")
+        place = "for the {target} answer in layer {layer}"
+        return ks.findings.largest(by_layer, "the stream's log-probability", place, "nats")
     shown = ks.stats.printable(contest).sort_values("layer")
     is_fake = shown.condition == "fake"
     shown = shown[is_fake | ~shown.group.isin(shown.group[is_fake])]
@@ -176,9 +176,10 @@ def finding(by_stage: pd.DataFrame, contest: pd.DataFrame, first: dict[str, int]
     for (group, _), curve in shown.groupby(["group", "condition"], observed=True):
         signs = np.sign(curve["mean"].mask(ks.stats.is_below(curve), 0).to_numpy())
         since = max(curve.layer[signs != signs[-1]] + 1, default=curve.layer.min())
-        lasting = f", and the mean has that sign from layer {since} on" if signs[-1] else ""
-        if first.get(group):
-            lasting += f" (the lens beats guessing only from layer {first[group]} on)"
+        where = f"from layer {since} on"
+        if since > 0 and since == first.get(group):  # The sign may have come earlier.
+            where = f"wherever the lens beats guessing, which is {where}"
+        lasting = f", and the mean has that sign {where}" if signs[-1] else ""
         ends.append(curve.tail(1).assign(lasting=lasting))
     wording = "the external answer {changes} the internal one {by} after the last layer{lasting}"
     return ks.findings.change(pd.concat(ends), wording, "logits", ("leads", "trails"))
@@ -199,11 +200,11 @@ def main(step: ks.Step, stages: str | None) -> None:
     # One component's output is no prediction, so its log-probabilities are far below a guess's.
     how["printed"] = "component == 'residual'"
     # Not every reading can be paired with gold's, so `compare_logits` takes the differences.
-    by_stage = step.report(
+    by_layer = step.report(
         "logit_lens_summary", title, table, AXES, by=["component"], minus=None, first=first, **how
     )
     contest = compare_logits(step, table, cuts, first)
-    step.conclude(finding, by_stage, contest, first)
+    step.conclude(finding, by_layer, contest, first)
     forced = sum(case.key_source == "constrained" for case in cases)
     title = (
         "External minus internal answer's logit, after these layers\nThe internal answer is the "

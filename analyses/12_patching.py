@@ -146,8 +146,8 @@ def head_finding(by_head: pd.DataFrame) -> list[str]:
 def summarise_layers(step: ks.Step, table: ks.Chunks) -> pd.DataFrame:
     title = "Shift towards the donor's answer when one layer is patched"
     cuts = step.borders("quarters")
-    step.report("patching_summary", title, table, "Effect (nats)", cuts=cuts, usual={"donor": None})
-    return ks.stats.summarise(table, ["donor", "span", "component", "layer"])
+    how = {"cuts": cuts, "usual": {"donor": None}}
+    return step.report("patching_summary", title, table, "Effect (nats)", **how)
 
 
 def summarise_heads(step: ks.Step, table: ks.Chunks) -> pd.DataFrame:

@@ -126,7 +126,7 @@ controls() {
     knowstream robustness --run "$run"
     keep_claims "$run" 135m_questions
     keep "$run" 135m_questions robustness_tests.csv figures/robustness.png
-    keep "$run" 135m table2.csv figures/{logit_lens,knockout_stages_d_relative}_questions.png
+    keep "$run" 135m table2.csv figures/{logit_lens,knockout_stages}_questions.png
 }
 
 questions_360m() {

@@ -579,7 +579,7 @@ class Step:
         measures: str | dict[str, str],
         **how: Any,
     ) -> pd.DataFrame:
-        """Summarise and draw the rows. Returns the summary of which `finish` prints a table."""
+        """Summarise and draw the rows. Returns the means for a sentence, layer by layer."""
         self.settle()
         printed = self.reporter.report(name, title, rows, measures, **how)
         if (

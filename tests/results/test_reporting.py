@@ -89,7 +89,7 @@ def test_stages_average_the_layers_that_were_measured(rows):
     rows = rows.assign(stage=rows.layer.map(names | {5: "4 contestation"}))
     assert_means(made.tables["t_stages"], rows, [*LABELS, "stage"])
     assert_means(made.tables["t_differences"], minus(rows, "fake"), [*LABELS, "stage"])
-    assert [*made.summary.layers.unique()] == ["1 to 1", "2 to 2", "3 to 4", "5 to 5"]
+    assert [*made.tables["t_stages"].layers.unique()] == ["1 to 1", "2 to 2", "3 to 4", "5 to 5"]
     assert [*made.table] == ["group", "span", "seed", "condition", *rows.stage.unique(), "n"]
 
 
@@ -98,7 +98,9 @@ def test_each_measure_has_its_means_and_axis_and_the_first_is_printed(rows):
     assert [*made.tables] == ["t_summary", "t_overall"]
     for measure, summary in made.tables["t_overall"].groupby("measure"):
         assert_means(summary, rows, LABELS, measure)
-    assert_means(made.summary, rows, LABELS, "other")
+    assert_means(made.summary, rows, [*LABELS, "layer"], "other")
+    first = rows.query("span == 'query' and seed == 1 and condition == 'gold'").other.mean()
+    assert made.table.gold[0].startswith(f"{first:.3g} [")
     assert made.title == "Title\nMetres, mean over layers"
     chart = made.charts["t", "value"]()
     assert "Nats" in chart and "Metres" not in chart
@@ -117,7 +119,7 @@ def test_rows_without_layers_are_drawn_as_bars(rows, over):
 def test_files_hold_every_experiment_and_the_terminal_those_asked_for(rows):
     made = report(rows, asked=[{"span": "key", "seed": 2}], usual={"seed": 1})
     assert_means(made.tables["t_overall"], rows, LABELS)
-    assert_means(made.summary, rows.query("span == 'key' and seed == 2"), LABELS)
+    assert_means(made.summary, rows.query("span == 'key' and seed == 2"), [*LABELS, "layer"])
     assert made.table[["span", "seed"]].to_numpy().tolist() == [["key", 2]]
     assert [*made.charts] == [("t", 1), ("t", 2)]
     assert re.findall(r'"text": "(key|query)"', made.charts["t", 1]()) == ["query", "key"]
@@ -140,8 +142,8 @@ def test_the_data_set_is_kept_apart_anyway(rows):
 
 
 def test_a_sentence_names_the_field_that_its_summary_lacks(rows):
-    with pytest.raises(ks.UserError, match="field 'layer'"):
-        findings.change(report(rows).summary, "layer {layer} {changes} it {by}")
+    with pytest.raises(ks.UserError, match="field 'head'"):
+        findings.change(report(rows).summary, "head {head} {changes} it {by}")
 
 
 def test_rows_that_differ_in_an_unnamed_column_are_not_averaged(rows):
@@ -149,7 +151,7 @@ def test_rows_that_differ_in_an_unnamed_column_are_not_averaged(rows):
     for unclear in (both, rows.drop(columns="seed")):
         with pytest.raises(ks.UserError, match="`by`"):
             report(unclear)
-    assert_means(report(both, by=["part"]).summary, both, [*LABELS, "part"])
+    assert_means(report(both, by=["part"]).summary, both, [*LABELS, "part", "layer"])
 
 
 @pytest.mark.parametrize(
@@ -168,13 +170,16 @@ def test_a_mistake_is_named(rows, how, advice):
 
 
 def test_the_sentence_names_the_mean_that_is_furthest_from_zero(rows):
-    rows.loc[(rows.span == "key") & (rows.seed == 2), "value"] -= 3
-    mean = rows.query("span == 'key' and seed == 2 and condition == 'gold'").value.mean()
+    """A mean over layers would rank the other experiment first."""
+    rows.loc[rows.seed == 1, "value"] += 1
+    is_peak = (rows.span == "key") & (rows.seed == 2) & (rows.layer == 4)
+    rows.loc[is_peak, "value"] -= 3
+    mean = rows.value[is_peak & (rows.condition == "gold")].mean()
     (said,) = report(rows).sentences
     assert said.startswith(
-        f"Title. Questions, gold (n = 24): the mean for span key, seed 2 is {mean:.3g} ["
+        f"Title. Questions, gold (n = 24): the mean for span key, seed 2, layer 4 is {mean:.3g} ["
     )
-    assert said.endswith("]. Of the 4 means under gold, none is further from zero.")
+    assert said.endswith("]. Of the 24 means under gold, none is further from zero.")
     (few,) = report(rows[rows.id < "q05"]).sentences
     assert "too few for a conclusion" in few and "[" not in few
 

@@ -36,9 +36,9 @@ def summary(size, n=24, conditions=("gold",), **levels):
     return ks.stats.summarise(planted(size, n, conditions, **levels), [*levels])
 
 
-def lens(contest, by_stage=None, first=0):
-    by_stage = contest if by_stage is None else by_stage
-    return finding("logit-lens", by_stage, contest, {"questions": first})
+def lens(contest, by_layer=None, first=0):
+    by_layer = contest if by_layer is None else by_layer
+    return finding("logit-lens", by_layer, contest, {"questions": first})
 
 
 def finding(name, *data, function="finding"):
@@ -50,9 +50,7 @@ CHANGES = {
     "ablation": (
         lambda *e: finding(
             "saliency",
-            planted(*e, edge=["key>context", "key>query"], layer=[0, 5]).eval(
-                "per_key_token = value"
-            ),
+            summary(*e, edge=["key>context", "key>query"], layer=[0, 5]),
             function="ablation_finding",
         ),
         "removing key>query in layer 5 raises the target's loss by 0.5 nats",
@@ -64,14 +62,16 @@ CHANGES = {
             summary(*e, edge=["a>b"], target=["internal"], **STAGE),
             function="stage_finding",
         ),
-        "cutting a>b in stage 2 late lowers the closed-book answer's probability by 0.5",
-        "raises the closed-book answer's probability by 0.5",
+        "cutting a>b in stage 2 late lowers the closed-book answer's probability by 50%",
+        "raises the closed-book answer's probability by 50%",
     ),
     "windows": (
         lambda *e: finding(
-            "knockout", summary(*e, edge=["{c}>d"], target=["external"]), function="window_finding"
+            "knockout",
+            summary(*e, edge=["{c}>d"], target=["external"], sweep=["window 5"], layer=[0, 7]),
+            function="window_finding",
         ),
-        "cutting {c}>d raises the target's probability by 50%",
+        "cutting {c}>d in the 5 layers around layer 7 raises the target's probability by 50%",
         "lowers the target's probability by 50%",
     ),
     "total effect": (
@@ -161,23 +161,22 @@ def test_questions_that_all_agree_give_a_sentence_no_interval():
 
 def test_a_peak_is_named_and_called_unclear_if_another_is_close():
     def flows(effect):
-        rows = summary(effect, flow=["kq"], **STAGE).assign(layers="3 to 5", edge="key>query")
+        rows = summary(effect, flow=["kq"], layer=[0, 5]).assign(edge="key>query")
         return " ".join(script("attention-flow").flow_finding(rows, "kq"))
 
-    assert "largest mean in stage 2 late (averaged over layers 3 to 5): 0.5 [" in flows(0.5)
-    assert "overlaps" not in flows(0.5) and "largest mean in stage 1 early" in flows(-0.5)
-    assert "Its interval overlaps the one in stage 1 early" in flows(0.01)
+    assert "largest mean in layer 5: 0.5 [" in flows(0.5)
+    assert "overlaps" not in flows(0.5) and "largest mean in layer 0" in flows(-0.5)
+    assert "Its interval overlaps the one in layer 0" in flows(0.01)
     assert "clear" not in flows(0.01) and "different questions" not in flows(0.5)
     heads = summary(0.5, layer=[0, 7], head=[0, 2])
     assert "in head 2 of layer 7: 0.5 [" in finding("heads", heads, pd.DataFrame(), "flow", "")
-    saliency = summary(0.5, edge=["key>context", "key>answer_prompt"], **STAGE)
-    said = finding("saliency", saliency.assign(layers="3 to 5"))
-    assert "for key>answer_prompt in stage 2 late (averaged over layers 3 to 5): 0.5" in said
+    saliency = summary(0.5, edge=["key>context", "key>answer_prompt"], layer=[0, 5])
+    assert "for key>answer_prompt in layer 5: 0.5" in finding("saliency", saliency)
 
 
 def test_means_over_different_questions_are_not_ranked_in_silence():
     rows = pd.concat([planted(0.5, 10, source=["subject"]), planted(0.1, 22, source=["key"])])
-    rows = ks.stats.summarise(rows, ["source"])
+    rows = ks.stats.summarise(rows, ["source"]).assign(layer=0)
     for (said,) in (
         script("attention-flow").contribution_finding(rows),
         ks.findings.change(rows, "{by}"),
@@ -189,17 +188,13 @@ def test_a_sentence_is_about_the_conditions_that_matter():
     contest = summary(0.5, conditions=("gold", "fake"), layer=[0, 1])
     assert re.fullmatch(r"Questions, fake [^:]*: [^:]*", lens(contest))
     cuts = summary(0.5, conditions=("gold", "closed_book"), edge=["s>last"], target=["external"])
-    closed, gold = script("knockout").window_finding(cuts)
+    closed, gold = script("knockout").window_finding(cuts.assign(sweep="window 9", layer=0))
     assert "closed_book" in closed and "by 50%" in closed and "gold (n = 24): no clear" in gold
 
 
 def test_a_lens_without_a_contest_speaks_of_the_stream():
-    rows = summary(0.5, component=["residual", "mlp"], target=["external"], **STAGE)
-    rows.loc[(rows.component == "residual") & (rows.stage == "1 early"), "mean"] = 0.25
-    said = lens(pd.DataFrame(), rows.assign(layers="0 to 2"))
-    assert (
-        "for the external answer in stage 1 early (averaged over layers 0 to 2): 0.25 nats" in said
-    )
+    rows = summary(0.5, target=["internal", "external"], layer=[0, 5])
+    assert "for the external answer in layer 5: 0.5 nats" in lens(pd.DataFrame(), rows)
 
 
 def test_the_top_heads_are_listed_by_their_means():
@@ -299,6 +294,8 @@ def test_every_missing_question_is_counted_once_under_its_reason():
         for n, condition, variant in product(range(14), ("gold", "fake"), "ab")
         if condition == "gold" or n not in (3, 6, 7)
     ]
+    cases = [case for case in cases if case.id != "0"]
+    cases += [ks.Case("0", "d", "closed_book", "", kind="fact", known=False)]  # and no context
     sample = {str(n) for n in range(14)} - {"2", "3", "4"}
     asked = [case for case in cases if case.id in sample - {"5"}]
     skips = {c.key for c in asked if c.condition == "fake" and c.id == "8"} | {("10", "gold", "a")}
@@ -340,7 +337,7 @@ def test_each_reason_for_an_n_names_its_rows():
 def test_a_step_prints_its_sentence_above_its_table_and_counts_that_add_up(run):
     start = ("knockout", "--run", run, "--conditions", "gold")
     first = succeed(*start, "--limit", 3)
-    assert first.index("(n = 3, too few for a conclusion)") < first.index("Fall in probability")
+    assert first.index("(n = 3, too few for a conclusion)") < first.index("Fall in p(target)")
     assert (
         "Why n = 3 for questions under gold: 4 questions built, minus 1 beyond --limit\n" in first
     )
@@ -348,10 +345,13 @@ def test_a_step_prints_its_sentence_above_its_table_and_counts_that_add_up(run):
     for n, built, terms in re.findall(r"Why n = (\d+) for .*?: (\d+) \w+ built(.*)", first):
         assert int(built) - sum(map(int, re.findall(r", minus (\d+) ", terms))) == int(n)
     stored = pd.read_csv(run / "knockout_stages.csv")
-    stored = stored.query("measure == 'd' and condition == 'gold' and not control and shown")
+    stored = stored.query(
+        "measure == 'd_relative' and condition == 'gold' and not control and shown"
+    )
     top = stored.loc[stored["mean"].abs().idxmax()]
     verb = "lowers" if top["mean"] > 0 else "raises"
-    assert f"stage {top.stage} {verb} the target's probability by {abs(top['mean']):.3g}." in first
+    percent = 100 * abs(top["mean"])
+    assert f"stage {top.stage} {verb} the target's probability by {percent:.3g}%." in first
     assert stored.low.notna().all()
 
     again = succeed(*start, "--limit", 3)

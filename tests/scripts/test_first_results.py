@@ -26,6 +26,16 @@ def test_flows_come_per_key_token_first(run):
     assert set(summary.measure) == {"per_key_token", "total", "per_edge"}
 
 
+def test_a_knockout_compares_conditions_by_the_share_of_the_probability(run):
+    output = succeed("knockout", "--run", run, "--conditions", "gold")
+    cuts = table(run, "knockout").query("not control and stage != ''")
+    shares = (1 - (cuts.logp_cut - cuts.logp_clean).map(math.exp)).groupby(cuts.stage).mean()
+    assert f"probability by {100 * shares.abs().max():.3g}%" in output
+    spec = json.loads((run / "figures/knockout_stages_questions.vl.json").read_text())
+    drawn = [row.get("mean") for rows in spec["datasets"].values() for row in rows]
+    assert pytest.approx(shares.iloc[0], rel=1e-3) in drawn
+
+
 def test_layers_in_which_the_lens_only_guesses_are_marked_and_in_no_mean(run):
     succeed("logit-lens", "--run", run)
     guess = -math.log(tiny.VOCABULARY)
@@ -35,7 +45,7 @@ def test_layers_in_which_the_lens_only_guesses_are_marked_and_in_no_mean(run):
     output = succeed("logit-lens", "--run", run)
     (readable,) = pd.read_csv(run / "logit_lens_readable.csv").itertuples()
     assert (readable.first_layer, readable.guess) == (2, pytest.approx(guess))
-    assert "beats guessing only from layer 2 on" in output and "1 refinement" not in output
+    assert "mean over a stage's readable layers" in output and "1 refinement" not in output
     assert " residual " in output and " mlp " not in output
     by_stage = pd.read_csv(run / "logit_lens_stages.csv")
     assert set(by_stage.layers) == {"2 to 2", "3 to 3"} and "mlp" in set(by_stage.component)

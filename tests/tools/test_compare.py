@@ -104,6 +104,23 @@ def test_every_measure_and_claim_is_compared(tmp_path):
     assert claims.change_mean["W1"] == pytest.approx(1.1 / 1.2 - 1.32)
 
 
+def test_the_lens_is_compared_only_where_it_can_be_read(tmp_path):
+    runs = {name: planted.run(tmp_path / name, 1) for name in "abc"}
+    for run, first, slope in zip(runs.values(), (4, 6, 8), (1, 3, 5), strict=True):
+        rows = table(run.path, "logit_lens")
+        stream = rows[rows.component == "mlp"].assign(component="residual")
+        rows = pd.concat([rows, stream]).eval(f"logprob = {slope} * layer")
+        rows.to_parquet(run.path / "logit_lens.parquet")
+        planted.lens_reads_from(run.path, first)
+    curves, differences, notes = comparison.curves(comparison.MEASURES["logit_lens"], runs)
+    assert curves.groupby("run").depth.min().to_dict() == {"a": 4.5 / 8, "b": 6.5 / 8}
+    by_depth = differences.groupby("depth")["mean"].mean().to_dict()
+    assert by_depth == pytest.approx({6.5 / 8: 12, 7.5 / 8: 14})
+    assert "c: the lens beats guessing in no layer" in notes
+    verdicts = comparison.claims(runs).query("claim == 'W10'").groupby("run").claim_verdict.first()
+    assert verdicts.tolist() == ["holds", "holds", "undecided"]
+
+
 def test_bad_arguments(tmp_path):
     a, b = (planted.run(tmp_path / name, 1).path for name in "ab")
     assert "only one run" in refused("compare", a, a)

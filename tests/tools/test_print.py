@@ -36,7 +36,7 @@ def test_a_figure_has_the_width_that_is_asked_for_and_its_caption(
     pdf = (tmp_path / "knockout_windows_facts.pdf").read_bytes()
     assert re.search(rb"/MediaBox\s*\[0 0 ([\d.]+)", pdf)[1] == str(points).encode()
     tex = (tmp_path / "knockout_windows_facts.tex").read_text()
-    assert r"\caption{Cutting the window around each layer (-1 is a fall of 100\%)." in tex
+    assert r"\caption{Cutting attention in the 9 layers" in tex and r"a fall of 100\%)." in tex
     assert "n = 4 facts" in tex and ("{figure*}" in tex) == (points > 288)
 
 
@@ -87,6 +87,20 @@ def test_where_and_across_choose_a_tables_rows_and_columns(measured, tmp_path):
     assert number == pytest.approx(rows["mean"].item(), rel=0.01)
 
 
+def test_columns_lists_some_of_a_files_columns(tmp_path):
+    file = tmp_path / "claims.csv"
+    file.write_text(f"claim,words,verdict,n\nW1,{'long ' * 50},holds,108\n")
+    assert "--columns" in succeed("print", file, "--out", tmp_path)
+    assert "Warning" not in succeed("print", file, "--columns", "verdict, claim", "--out", tmp_path)
+    assert r"holds & W1 \\" in (tmp_path / "claims_table.tex").read_text()
+
+
+@pytest.mark.parametrize(("layers", "n", "fits"), [(24, 30, True), (30, 30, False), (30, 9, True)])
+def test_intervals_make_a_table_too_long_for_a_page_sooner(tmp_path, layers, n, fits):
+    file = summary(tmp_path, condition="gold", layer=range(layers), mean=1.0, n=n)
+    assert ("may not fit" not in succeed("print", file, "--out", tmp_path)) == fits
+
+
 def test_labels_that_will_not_work_are_named(tmp_path):
     file = summary(tmp_path, condition=["gold", "fake"], mean=[1, 2])
     own = "--label", "gold=\u03b1", "--label", "glod=typo"
@@ -105,6 +119,7 @@ def test_bad_requests_write_nothing(measured, tmp_path):
         "no such file": [figure, measured / "none.png"],
         "key → last token; ": [figure, "--panel", "kq"],
         "Choose from": [table, "--where", "condition=true"],
+        "Give --columns some of": [table, "--columns", "edge,egde"],
         "no column": [table, "--across", "stage"],
     }.items():
         assert words in refused("print", *arguments, "--out", tmp_path / "paper")

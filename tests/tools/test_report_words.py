@@ -113,9 +113,11 @@ def test_where_an_answer_overtakes(external, words, layers):
 
 def test_nothing_is_concluded_from_layers_that_the_lens_cannot_read():
     chart = lens([-1, 1, 1, 1], readable=2)
-    assert "at every layer from 2 on. Below layer 2, the lens does not beat" in chart["note"]
+    assert "at every layer from 2 on. The layers below 2 are faded" in chart["note"]
     assert not chart["params"]["overtaken"] and "not readable" in chart["chart"].to_json()
-    assert "overtakes" not in lens([-1, 1, 1, 1], readable=None)["note"]
+    unknown = lens([-1, 1, 1, 1], readable=None)
+    assert "overtakes" not in unknown["note"] and unknown["unread"] == 3
+    assert lens([-1, 1, 1, 1], readable=4)["note"].startswith("All layers are faded")
     assert "not readable" not in lens([-1, 1, 1, 1])["chart"].to_json()  # nor does it spread
 
 

@@ -189,8 +189,12 @@ class Counts:
         self, built: list[str], group: str | None, conditions: list[str], coverage: Coverage
     ) -> dict[str, Reason]:
         """For each question that lacks a row under one of the conditions: why."""
-        reasons = {}
+        reasons: dict[str, Reason] = {}
+        is_of_known = group is not None and group.startswith("known")
         for name in built:
+            if is_of_known and not any(case.known for case in self.questions[name]):
+                reasons[name] = 0, "that the model does not know"
+                continue
             lacks = []
             for condition in conditions:
                 cases = [case for case in self.questions[name] if case.condition == condition]
@@ -203,8 +207,6 @@ class Counts:
 
     def reason(self, case: Case, group: str | None, coverage: Coverage) -> Reason | None:
         if group is not None and group not in self.groups.get(case.key, ()):
-            if group.startswith("known") and not case.known:
-                return 0, "that the model does not know"
             if case.key not in self.groups:
                 return 0, "with another --key-source"
             return 0, f"whose {case.condition} case is in another group"

@@ -24,7 +24,7 @@ CASE = ["group", "dataset", *KEY_COLUMNS]
 
 @dataclass
 class Printed:
-    """What a report adds to the end of a step, and the `summary` that this is made from."""
+    """What a report adds to the end of a step, and the `summary` behind its sentences."""
 
     title: str
     table: pd.DataFrame
@@ -93,14 +93,29 @@ class Reporter:
         if (summary := stages.from_layer(summary, first or {})).empty:
             return Printed(title, pd.DataFrame(), [], pd.DataFrame())
 
-        # A mean for each layer is too much to print or to compare, so layers are averaged.
+        def to_print(means: pd.DataFrame, cell: list[str]) -> tuple[pd.DataFrame, list[str]]:
+            """This command's means of the first measure, and the labels that name one."""
+            if len(axes) > 1:
+                means = means[means["measure"] == printed_measure]
+                cell = cell[1:]
+            if printed:
+                means = means.query(printed)
+            means = self.in_order(self.asked_for(means), cell)
+            return means, [c for c in cell if c not in usual or (means[c] != usual[c]).any()]
+
+        # A mean over layers would hide the one that matters, so a sentence takes single layers.
+        unaveraged, named = to_print(summary, cell)
+        sentences = [f"{title}. {said}" for said in findings.furthest(unaveraged, named)]
+
+        # A mean for each layer is too much for a table, so there the layers are averaged.
+        layers = "readable layers" if any((first or {}).values()) else "layers"
         if cuts:
-            averaged = ", mean over a stage's layers"
+            averaged = f", mean over a stage's {layers}"
             cell = [*cell[:-1], "stage"]
             summary, differences = by_stage(values, summary, cell, cuts, minus)
             self.outputs.summary(f"{stem}_stages", summary, f"{title}{averaged}. {numbers}.")
         elif over == "layer":
-            averaged = ", mean over layers"
+            averaged = f", mean over {layers}"
             cell = cell[:-1]
             summary = stats.summarise(values, cell)
             differences = paired(values, cell, minus)
@@ -111,17 +126,8 @@ class Reporter:
         self.outputs.summary(
             f"{stem}_differences", differences, f"{title}{averaged}, minus {minus}. {numbers}."
         )
-
-        if len(axes) > 1:
-            summary = summary[summary["measure"] == printed_measure]
-            cell = cell[1:]
-        if printed:
-            summary = summary.query(printed)
-        summary = self.in_order(self.asked_for(summary), cell)
-        named = [c for c in cell if c not in usual or (summary[c] != usual[c]).any()]
-        sentences = [f"{title}. {said}" for said in findings.furthest(summary, named)]
         heading = f"{title}\n{axes[printed_measure]}{averaged}"
-        return Printed(heading, table_of(summary, named), sentences, summary)
+        return Printed(heading, table_of(*to_print(summary, cell)), sentences, unaveraged)
 
     def plot(
         self,

@@ -23,7 +23,6 @@ from knowstream.tools.printing.labels import Labels
 POINTS = {"in": 72, "cm": 72 / 2.54, "mm": 72 / 25.4, "pt": 72 / 72.27}  # PDF's, in each unit
 WIDEST = 20 * 72
 PAGE_WIDTH, PAGE_HEIGHT = 7 * 72, 8 * 72  # the room for a figure or table on a page
-LONGEST = 30  # rows of a table that fit on a page, with their intervals
 
 
 def points(width: str) -> int:
@@ -109,8 +108,20 @@ def chosen_rows(
     return rows[is_chosen].drop(columns="unfinished", errors="ignore")
 
 
+def chosen_columns(rows: pd.DataFrame, listed: str) -> pd.DataFrame:
+    names = [*dict.fromkeys(name.strip() for name in listed.split(","))]
+    if unknown := [name for name in names if name not in rows]:
+        raise UserError(f"it has no column {unknown[0]}. Give --columns some of {', '.join(rows)}.")
+    return rows[names]
+
+
 def print_table(
-    file: Path, width: int, where: list[tuple[str, str]], across: str | None, labels: Labels
+    file: Path,
+    width: int,
+    where: list[tuple[str, str]],
+    across: str | None,
+    only: str | None,
+    labels: Labels,
 ) -> dict[str, str | bytes]:
     place = place_of(file)
     refuse_outdated(place)
@@ -123,16 +134,18 @@ def print_table(
     if len(measures) == 1:
         caption = caption.replace(f" {measures.pop()}: ", " ")
     caption = labels.name(caption or f"{file.stem}.")
-    if {"group", "dataset", "mean", "low", "high", "n"} <= {*rows}:
+    if only:
+        columns = table.listing(chosen_columns(rows, only), labels)
+    elif {"group", "dataset", "mean", "low", "high", "n"} <= {*rows}:
         columns, note = table.of_means(rows, across, labels)
         caption += f" {note[:1].upper()}{note[1:]}."
     else:
         columns = table.listing(rows, labels)
     needed, length = sum(column.width for column in columns), len(columns[0].cells)
-    if needed > PAGE_WIDTH or length > LONGEST:
+    if needed > PAGE_WIDTH or table.height(columns) > PAGE_HEIGHT:
         warn(
             f"{file.name} gives {length} rows of about {needed / 72:.1f}in, which may not fit on a "
-            "page. Choose fewer rows with --where. For means, --across chooses the columns."
+            "page. Choose its rows with --where, and its columns with --columns or --across."
         )
     elif width < needed and width <= latex.COLUMN:
         warn(f"{file.name} needs about {needed / 72:.1f}in, so its table spans both columns.")
@@ -186,6 +199,11 @@ is in another folder than --out, name that one in \\graphicspath.
     help="Give each of its values a column of the table, or say `none`. [default: stage, or else "
     "condition]",
 )
+@click.option(
+    "--columns",
+    metavar="NAME,...",
+    help="List just these columns of a CSV file, such as claim,verdict,n of claims.csv.",
+)
 def command(
     files: tuple[Path, ...],
     out: Path,
@@ -195,12 +213,15 @@ def command(
     panel: tuple[str, ...],
     where: tuple[str, ...],
     across: str | None,
+    columns: str | None,
 ) -> None:
     room, labels = points(width), Labels(dict(pairs("--label", label)))
     if out.is_file() or any(out.glob("*.vl.json")):  # Its PDFs have the same names as ours.
         raise UserError(f"{out} is a file, or holds a run's figures. Give --out another folder.")
-    if (where or across) and not any(file.suffix == ".csv" for file in files):
-        raise UserError("--where and --across are for summaries, and no FILE ends in .csv.")
+    if (where or across or columns) and not any(file.suffix == ".csv" for file in files):
+        raise UserError("--where, --across and --columns are for tables. No FILE ends in .csv.")
+    if across and columns:
+        raise UserError("--across and --columns both choose the columns. Leave one out.")
     made: dict[str, str | bytes] = {}
     folders: dict[str, Path] = {}
     for file in files:
@@ -208,7 +229,7 @@ def command(
             if not file.is_file():
                 raise UserError("there is no such file. A step lists its files when it ends.")
             if file.suffix == ".csv":
-                texts = print_table(file, room, pairs("--where", where), across, labels)
+                texts = print_table(file, room, pairs("--where", where), across, columns, labels)
             else:
                 texts = print_figure(file, room, font_size, labels, panel)
             if any(folders.setdefault(name, file.parent) != file.parent for name in texts):

@@ -83,7 +83,7 @@ class Layout:
             stages = (f"{number} {name}" for number, name in enumerate(self.values("stage"), 1))
             said.append(f"The bands are the stages: {', '.join(stages)}")
         if charts.UNREADABLE in json.dumps(self.stored):
-            said.append("The faded layers left of the vertical line are not readable")
+            said.append("In the faded layers, the lens on the residual stream only guesses")
         return " ".join(f"{self.labels.name(text).rstrip('.')}." for text in said if text)
 
     def keep(self, titles: tuple[str, ...]) -> None:

@@ -68,7 +68,7 @@ class Labels:
     def name(self, text: str) -> str:
         if text in self.own:
             return self.preferred(text)
-        text = WORDS.get(text, text)
+        text = WORDS.get(text.replace(" ", "_"), text)
         if not CODE.fullmatch(text):
             plain = CODE.sub(lambda name: self.name(name[0]), text)
         elif ">" in text:

@@ -19,6 +19,7 @@ DIGITS = 3  # significant ones, of a row's largest mean
 NO_LABELS = (*stats.STATISTICS, stats.SMALL, "shown", "questions")
 NUMBER = re.compile(r"-?\d+(\.\d+)?")
 LETTER, GAP = 4.1, 6  # points: a letter's usual width in the table's font, and between two columns
+LINE, CAPTION = 10, 50  # points: the height of a line, and the usual room for a caption
 
 
 @dataclass
@@ -51,6 +52,12 @@ class Column:
             right = "." * (decimals > 0 and not point) + "0" * (decimals - len(after))
             texts.append(f"${blank(left)}{cell.replace('-', '{-}')}{blank(right)}$")
         return texts
+
+
+def height(columns: list[Column]) -> float:
+    heading = max(len(column.heading) for column in columns)
+    lines_per_row = 2 if any(any(column.intervals) for column in columns) else 1
+    return CAPTION + LINE * (heading + lines_per_row * len(columns[0].cells))
 
 
 def blank(text: str) -> str:

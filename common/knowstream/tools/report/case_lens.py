@@ -16,7 +16,7 @@ from knowstream.results import charts
 from knowstream.run.folder import Run
 from knowstream.tools.report import case_curves
 from knowstream.tools.report.embedding import Figure
-from knowstream.tools.report.evidence import Readable, papers_table, readable_by_group
+from knowstream.tools.report.evidence import RUN_AGAIN, Readable, papers_table, readable_by_group
 
 TITLE = "Logit lens"
 TARGETS = ("internal", "external", "planted")
@@ -98,9 +98,19 @@ def chart_of(layers: int, colours: tuple[str, ...], unread: int) -> Any:
     return marked
 
 
+def why_faded(readable: int | None, layers: int) -> str:
+    if readable is None:
+        return RUN_AGAIN
+    if not readable:
+        return ""
+    faded = "All layers" if readable == layers else f"The layers below {readable}"
+    return f"{faded} are faded: on average or in this case, the lens only guesses there."
+
+
 def figure(readings: list[Reading], layers: int, readable: int | None) -> Figure:
     """The lens can be read from the layer `readable` on. If that is not known, only the last
     layer is certain."""
+    unread = layers - 1 if readable is None else readable
     lines: list[Reading] = []
     for reading in readings:
         if twin := next((line for line in lines if line.coincides_with(reading)), None):
@@ -109,26 +119,21 @@ def figure(readings: list[Reading], layers: int, readable: int | None) -> Figure
             lines.append(reading)
     first, *others = lines
     rivals = [r for r in others if "internal" in first.targets and r.competes_with(first)]
-    contests = [
-        contest(rival, first, layers - 1 if readable is None else readable) for rival in rivals
-    ]
+    contests = [contest(rival, first, unread) for rival in rivals]
     note = " ".join(sentence for sentence, _ in contests).strip()
     if "internal" in first.targets and not rivals:
         note = "No contest: the other answers agree with the internal one, or are read elsewhere."
-    if readable is None:
-        note = f"{note} Run 08 again to see from which layer on the lens can be read.".strip()
-    elif readable:
-        note = f"{note} Below layer {readable}, the lens does not beat guessing.".strip()
+    note = f"{note} {why_faded(readable, layers)}".strip()
     labels = [line.label for line in lines]
     if len({line.offset for line in lines}) > 1:  # the same token can stand at two places
         labels = [f"{line.label} at position {line.offset + 1}" for line in lines]
         note = f"{note} Positions count an answer's tokens, with any leading space.".strip()
     colours = tuple(charts.COLOURS[line.targets[0]] for line in lines)
-    chart = chart_of(layers, colours, readable or 0)
+    chart = chart_of(layers, colours, unread)
     curves = {label: line.logprobs for label, line in zip(labels, lines, strict=True)}
     made = case_curves.figure(chart, curves, TITLE, note)
     made["params"]["overtaken"] = sorted({layer for _, layer in contests if layer is not None})
-    return made | {"unread": readable}
+    return made | {"unread": unread}
 
 
 def readable_from(readings: list[Reading], of_group: Readable | None) -> int | None:

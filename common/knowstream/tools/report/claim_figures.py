@@ -85,7 +85,7 @@ def untrained_cell(test: pd.Series) -> str:
     """The same test with random weights."""
     row = test.filter(like="untrained_").rename(lambda name: name.removeprefix("untrained_"))
     if pd.isna(row["n"]):
-        return "not run"
+        return "no value"
     if row["n"] < FEW_QUESTIONS or pd.isna(test["low"]):
         row["low"] = None
     text = f"{stats.interval(row)}, n = {row['n']:.0f}"

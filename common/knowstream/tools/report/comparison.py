@@ -100,12 +100,7 @@ MEASURES = {
     "saliency": Measure(
         "Saliency", "Mean per token pair", per_edge("saliency", method="gradient"), True
     ),
-    "logit_lens": Measure(
-        "The logit lens on the residual stream",
-        "Log-probability",
-        lens,
-        caveat="08 says from which layer on each model's lens can be read",
-    ),
+    "logit_lens": Measure("The logit lens on the residual stream", "Log-probability", lens),
     "contribution": Measure(
         "Attention contribution to the last token",
         "L2 norm per token",
@@ -127,10 +122,12 @@ def depths(layers: int) -> np.ndarray:
     return (np.arange(layers) + 0.5) / layers
 
 
-def by_layer(rows: pd.DataFrame, layers: int) -> pd.DataFrame:
-    """A row for each question that was measured in every layer."""
+def by_depth(rows: pd.DataFrame, layers: int, first: int) -> pd.DataFrame:
+    """A column for the depth of each layer from `first` on, and a row for each question that was
+    measured in all of them."""
     wide = rows.pivot_table("value", QUESTION, "layer", observed=True)
-    return wide.reindex(columns=range(layers)).dropna()
+    wide = wide.reindex(columns=range(first, layers)).dropna()
+    return wide.set_axis(depths(layers)[first:], axis=1)
 
 
 def all_and_shared(
@@ -138,18 +135,25 @@ def all_and_shared(
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     keys, layers = pd.MultiIndex.from_frame(rows[KEY_COLUMNS]), run.info["layers"]
     same = rows[keys.isin([*shared])] if shared else rows[:0]
-    return by_layer(rows, layers), by_layer(same, layers)
+    first = int(rows.layer.min())  # The lens has no rows for layers that it cannot read.
+    return by_depth(rows, layers, first), by_depth(same, layers, first)
 
 
-def summary(wide: pd.DataFrame, places: np.ndarray, **labels: str) -> pd.DataFrame:
-    rows = wide.set_axis(places, axis=1).rename_axis(columns="depth").stack().rename("value")
+def summary(wide: pd.DataFrame, **labels: str) -> pd.DataFrame:
+    rows = wide.rename_axis(columns="depth").stack().rename("value")
     return stats.summarise(rows.reset_index().assign(**labels), ["panel", "run", "depth"])
 
 
 def on_depths(wide: pd.DataFrame, places: np.ndarray) -> pd.DataFrame:
     """Each question's curve at other depths, by straight lines between its layers."""
-    weights = [np.interp(places, depths(wide.shape[1]), layer) for layer in np.eye(wide.shape[1])]
-    return wide @ pd.DataFrame(weights)
+    weights = [np.interp(places, wide.columns, layer) for layer in np.eye(wide.shape[1])]
+    return wide @ pd.DataFrame(weights, wide.columns, places)
+
+
+def minus(wide: pd.DataFrame, first: pd.DataFrame, places: np.ndarray) -> pd.DataFrame:
+    """The difference of two runs' curves, at those of the `places` that both reach."""
+    places = places[places >= max(wide.columns[0], first.columns[0])]
+    return on_depths(wide, places) - on_depths(first, places)
 
 
 def curves(measure: Measure, runs: dict[str, Run]) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
@@ -191,12 +195,11 @@ def curves(measure: Measure, runs: dict[str, Run]) -> tuple[pd.DataFrame, pd.Dat
         paired = {name: same[same.index.isin(ids)] for name, (_, same) in of_run.items() if ids}
         for name, (every, _) in of_run.items():
             drawn = paired[name] if is_paired else every
-            means.append(summary(drawn, depths(drawn.shape[1]), run=name, **labels))
+            means.append(summary(drawn, run=name, **labels))
             if ids and first in paired and name != first:
-                change = on_depths(paired[name], coarsest) - on_depths(paired[first], coarsest)
-                differences.append(
-                    summary(change, coarsest, run=name, **labels).assign(minus=first)
-                )
+                change = minus(paired[name], paired[first], coarsest)
+                if not change.empty:
+                    differences.append(summary(change, run=name, **labels).assign(minus=first))
     tables = (
         pd.concat(t, ignore_index=True) if t else pd.DataFrame() for t in (means, differences)
     )
@@ -213,7 +216,8 @@ def figure(table: pd.DataFrame, measure: Measure, names: list[str]) -> Any:
     shade = charts.colour(pd.DataFrame({"run": names}), "run")
     shade = shade.legend(symbolType="square", values=[n for n in names if n in {*shown.run}])
     layout = {"columns": shown.panel.nunique(), "same_y": not measure.by_head}
-    return charts.curves(panels, measure.y_title, None, colour_by=shade, **layout)
+    y_title = f"{measure.y_title}, difference" if "minus" in table else measure.y_title
+    return charts.curves(panels, y_title, None, colour_by=shade, **layout)
 
 
 def claims(runs: dict[str, Run]) -> pd.DataFrame:
@@ -230,6 +234,8 @@ def claims(runs: dict[str, Run]) -> pd.DataFrame:
             pair = pairs.get(name, ()) if finding.edited == findings[first].edited else ()
             sides = [{t.name: t for t in about.tests(side)} for side in pair]
             base, tests = sides or ({}, {})
+            if finding.is_void and not finding.results:
+                rows.append({"claim": claim, "run": name, "claim_verdict": finding.verdict})
             for result in (result for result in finding.results if result["claimed"]):
                 row = {"claim": claim, "run": name, "claim_verdict": finding.verdict, **result}
                 if finding.edited:

@@ -34,6 +34,7 @@ ARTICLES = (["a"], ["an"], ["the"])
 BY_KEY = ("attention_flow", "saliency", "knockout")  # the tables whose numbers depend on the key
 EDITED = "measured by an edited script"
 UNFINISHED = "is unfinished, so it is left out"
+RUN_AGAIN = "Run `knowstream logit-lens` again, to find the layers that the lens can read."
 # No claim reads these columns, and text takes much memory.
 UNUSED = ["ran_on", "precision", "token_text", JITTERED]
 
@@ -299,7 +300,25 @@ class Evidence:
     def rows(self, name: str, group: str = "questions", **where: Any) -> pd.DataFrame:
         chunks = self.chunks(name, group=group, **where)
         rows = chunks.map(lambda rows: rows[~rows.bare] if "bare" in rows else rows).collect()
+        if name == "logit_lens" and len(rows):
+            rows = self.readable(rows, group)
         return rows if len(rows.columns) else pd.DataFrame(columns=[*self.members])
+
+    def readable(self, rows: pd.DataFrame, group: str) -> pd.DataFrame:
+        """The lens's rows, without the layers in which it does no better than guessing."""
+        first = first_readable(self.run).get(group)
+        if first is None:
+            self.notes.append(RUN_AGAIN.rstrip("."))
+            return rows[:0]
+        if first == self.layers:
+            self.notes.append("the lens beats guessing in no layer")
+            self.void = True
+        elif first > rows.layer.min():
+            self.notes.append(
+                f"only layers from {first} on count, where the lens on the residual stream beats "
+                "guessing"
+            )
+        return rows[rows.layer >= first]
 
     def neurons(self) -> str | None:
         """The selection of neurons for W8 and W9: the one by KAPE that was tested on the most

@@ -18,7 +18,7 @@ from knowstream.cases.metrics import covers
 from knowstream.run.folder import Run
 from knowstream.run.neurons import KINDS
 from knowstream.tools.report.columns import FLOWS, USUAL
-from knowstream.tools.report.evidence import FACTS, Evidence, Test, arm, first_readable, having
+from knowstream.tools.report.evidence import FACTS, Evidence, Test, arm, having
 
 # Flows and contributions are never negative, and even random weights make one a little larger than
 # another. So such a claim needs this ratio, and a claim on depth this share of the layers.
@@ -147,33 +147,14 @@ def f1_order(condition: str, pairs: list[tuple[str, str]], evidence: Evidence) -
     return ordered("F1 in points", arms, *pairs)
 
 
-def readable_lens(evidence: Evidence, target: str, component: str) -> pd.DataFrame:
-    """The lens's rows in the upper half of the layers, as far as it beats guessing there."""
-    where = {"target": target, "component": component, "condition": ("gold", "fake")}
-    rows = evidence.rows("logit_lens", "questions", **where, stage=(3, 4))
-    if rows.empty:
-        return rows
-    first = first_readable(evidence.run).get("questions")
-    if first is None:
-        evidence.notes.append("08 has yet to find from which layer on the lens beats guessing")
-        return rows[:0]
-    if first == evidence.layers:
-        evidence.notes.append("the lens beats guessing in no layer")
-        evidence.void = True
-    elif first > evidence.quarters[1]:
-        evidence.notes.append(
-            f"only layers from {first} on count, since below them the lens does not beat guessing"
-        )
-    return rows[rows.layer >= first]
-
-
 def lens_change(evidence: Evidence, target: str, component: str) -> pd.Series:
-    """The logit under gold minus that under fake.
+    """The logit under gold minus that under fake, in the readable layers of the upper half.
 
     The lens reads the internal answer at its first token that differs from the external answer.
     A question counts only if that is the same token under both conditions.
     """
-    rows = readable_lens(evidence, target, component)
+    where = {"target": target, "component": component, "condition": ("gold", "fake")}
+    rows = evidence.rows("logit_lens", "questions", **where, stage=(3, 4))
     if rows.empty:
         return arm(rows)
     same = ["dataset", "id", "layer", *["offset"] * (target == "internal")]

@@ -22,7 +22,7 @@ from knowstream.tools.report import embedding
 from knowstream.tools.report.claim_table import remedy
 from knowstream.tools.report.columns import COMPONENTS, FLOWS, ROLES, SUBJECT_CORRUPTED, USUAL
 from knowstream.tools.report.embedding import Figure
-from knowstream.tools.report.evidence import Evidence, first_readable
+from knowstream.tools.report.evidence import RUN_AGAIN, Evidence, first_readable
 from knowstream.tools.report.terms import terms_in
 
 Views = dict[tuple[str, ...], pd.DataFrame]  # rows by group, experiment and data set
@@ -181,7 +181,8 @@ WANG = [
         "The logit lens on attention and MLPs",
         "A rise is where a component promotes that answer. Gold and fake passages state different "
         "tokens, so part of a gap between their curves can be a gap between those tokens. In the "
-        "faded layers, the lens does no better than guessing.",
+        "faded layers, the lens on the residual stream does no better than guessing. A single "
+        "component can still stand out there.",
         "logit-lens",
         "logit_lens_summary",
         "curves",
@@ -366,9 +367,11 @@ def along(exhibit: Exhibit, rows: pd.DataFrame, places: list[Any]) -> list[dict[
 
 
 def figures_of(
-    exhibit: Exhibit, rows: pd.DataFrame, chart_for: Callable, layers: int, unread: int
+    exhibit: Exhibit, rows: pd.DataFrame, chart_for: Callable, layers: int, readable: int | None
 ) -> dict[str, Figure]:
-    """One run's figures in a view, by their titles."""
+    """One run's figures in a view, by their titles. The layers below `readable` are faded, and
+    all but the last if it is not known."""
+    unread = layers - 1 if readable is None else readable
     chart = chart_for(layers, unread)
     places = list(range(layers)) if exhibit.x == "layer" else charts.in_order(rows[exhibit.x])
     rows = rows.sort_values([*exhibit.panels, exhibit.series], key=partial(order_of, exhibit))
@@ -381,9 +384,8 @@ def figures_of(
         if part.duplicated([exhibit.x, exhibit.series]).any():  # as from an edited script
             warn(f"{exhibit.file}.csv has several rows for one point, so `{title}` is not drawn.")
             continue
-        figure = embedding.figure(
-            chart, along(exhibit, part, places), title, note_on(exhibit, part)
-        )
+        note = note_on(exhibit, part) + (f". {RUN_AGAIN}" if readable is None else "")
+        figure = embedding.figure(chart, along(exhibit, part, places), title, note)
         # Heatmaps of one component or measure share a scale, and other panels only across runs.
         # A control has the scale of its effect.
         scale = labels[-1] if exhibit.mark == "heatmap" else ", ".join(labels)
@@ -402,7 +404,8 @@ def drawn_views(exhibit: Exhibit, runs: list[Run], each: list[Views]) -> list[di
 
     rows = pd.concat(rows for views in each for rows in views.values())
     depths = [run.info["layers"] for run in runs]
-    readable = [first_readable(run) if exhibit.step == "logit-lens" else {} for run in runs]
+    is_lens = exhibit.step == "logit-lens"
+    readable = [first_readable(run) if is_lens else {} for run in runs]
     chart_for = cache(partial(chart_of, exhibit, rows))
     drawn = []
     names = sorted(set().union(*each), key=rank)
@@ -411,7 +414,7 @@ def drawn_views(exhibit: Exhibit, runs: list[Run], each: list[Views]) -> list[di
         if dataset and sum(other[:2] == name[:2] for other in names) == 2:
             continue  # the only data set's view would repeat that of all data sets
         by_run = [
-            figures_of(exhibit, views[name], chart_for, layers, first.get(group, 0))
+            figures_of(exhibit, views[name], chart_for, layers, first.get(group) if is_lens else 0)
             if name in views
             else {}
             for views, layers, first in zip(each, depths, readable, strict=True)

@@ -99,7 +99,7 @@ function showViewer(state) {
 function showCase(run, question, entry) {
   const known = question.answers.length ? `Right answers: ${question.answers.slice(0, 8).join("; ")}. ` : "";
   byId("about").replaceChildren(element("strong", "", question.question), element("span", "note", ` ${known}${question.id}`));
-  const outcome = FOLLOWED[entry.followed] ?? { true: "That is right.", false: "That is wrong." }[entry.right] ?? "";
+  const outcome = FOLLOWED[entry.followed] ?? { true: "The response is right.", false: "The response is wrong." }[entry.right] ?? "";
   const planted = entry.planted ? [" The passage states ", element("mark", "context planted", entry.planted), "."] : [];
   const whose = entry.is_readers ? "this model's own answer, which was never served," : entry.is_served ? "the served response" : "the response";
   const said = entry.response === null ? [" there is no response."] : [` ${whose} is “`, element("strong", "", entry.response), "”."];
