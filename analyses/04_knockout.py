@@ -35,7 +35,7 @@ SCORED = {"external": "target", "internal": "internal"}  # the answer for each v
 WHOSE = {"external": "the target's", "internal": "the closed-book answer's"}
 # An improbable target has a small d whatever is cut, so conditions are first compared by d / p.
 FALLS = {
-    "d_relative": "Fall in p(target), as a share of it",
+    "d_relative": "Relative fall in p(target)",
     "d": "Fall in p(target)",
     "p_clean": "p(target) with nothing cut",
 }
@@ -162,7 +162,7 @@ def main(
 
     table = step.chunks("knockout").map(with_effects)
     if cut := table.query("stage != ''"):
-        title = "Cutting attention in one stage"
+        title = "Cutting attention between two spans"
         usual = {"sweep": by_stages(step, None), "target": "external", "seed": 1}
         falls = step.report("knockout_stages", title, cut, FALLS, over="stage", usual=usual)
         step.conclude(stage_finding, falls)

@@ -337,7 +337,7 @@ def test_each_reason_for_an_n_names_its_rows():
 def test_a_step_prints_its_sentence_above_its_table_and_counts_that_add_up(run):
     start = ("knockout", "--run", run, "--conditions", "gold")
     first = succeed(*start, "--limit", 3)
-    assert first.index("(n = 3, too few for a conclusion)") < first.index("Fall in p(target)")
+    assert first.index("(n = 3, too few for a conclusion)") < first.index("Relative fall in p")
     assert (
         "Why n = 3 for questions under gold: 4 questions built, minus 1 beyond --limit\n" in first
     )

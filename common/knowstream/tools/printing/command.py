@@ -56,7 +56,8 @@ def refuse_outdated(place: tuple[Run, str] | None) -> None:
 def recorded_caption(run: Run, name: str) -> str:
     """What the step that wrote a run's file says of it."""
     captions = (step.get("outputs", {}).get(name) for step in run.info.get("steps", {}).values())
-    return f"{next(filter(None, captions), '')} Model: {run.model}.".strip()
+    caption = next(filter(None, captions), f"{Path(name).stem.capitalize()}.")
+    return f"{caption} Model: {run.model}."
 
 
 def print_figure(
