@@ -66,7 +66,8 @@ class Test:
 
     def is_within_rounding(self, mean: float) -> bool:
         """Whether rounding could move the statistic past a bound of the claim."""
-        return any(abs(mean - bound) < self.rounding for bound in self.between or ())
+        bounds = filter(math.isfinite, self.between or ())
+        return any(abs(mean - bound) < self.rounding for bound in bounds)
 
     def results(self) -> list[dict[str, Any]]:
         """A row per data set and then their average, over the questions that have every arm."""

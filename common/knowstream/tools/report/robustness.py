@@ -100,7 +100,8 @@ def judge(
         ours = examine(run, name)
         applying = [a for a in alternatives if name in a.evidence]
         others = [(a, examine(e, name)) for a in applying if (e := a.evidence[name])]
-        others = [(a, theirs) for a, theirs in others if theirs.results and not theirs.edited]
+        others = [(a, theirs) for a, theirs in others if theirs.results or theirs.is_void]
+        others = [(a, theirs) for a, theirs in others if not theirs.edited]
         untried = len(applying) - len(others)
         moved = {a.name: moved_tests(ours, theirs) for a, theirs in others}
         kinds = dict.fromkeys(a.kind for a, _ in others if moved[a.name])
