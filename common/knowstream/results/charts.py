@@ -329,7 +329,7 @@ def grid(panels: dict[str, Any], columns: int, *, same_y: bool = False) -> Any:
     return chart.resolve_scale(y="shared") if same_y else chart
 
 
-def finished(chart: Any, title: str, subtitle: str) -> Any:
+def finished(chart: Any, title: str, subtitle: str | list[str]) -> Any:
     heading = alt.Title(title, subtitle=subtitle, anchor="start", fontSize=15, offset=12)
     chart = chart.properties(title=heading, background="white", padding=12)
     for part, style in STYLE.items():  # one by one, so that a script's other settings stay

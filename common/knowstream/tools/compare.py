@@ -45,7 +45,7 @@ def draw(out: Path, name: str, runs: dict[str, Run]) -> tuple[list[pd.DataFrame]
         files = {}
         if len(table):
             shown = stats.printable(table)
-            subtitle = "; ".join([charts.sample_size(shown), *stats.caveats(shown), *notes])
+            subtitle = ["; ".join([charts.sample_size(shown), *stats.caveats(shown)]), *notes]
             chart = comparison.figure(table, measure, [*runs])
             files = charts.render(charts.finished(chart, title, subtitle))
             written.append(f"{stem}.png" if "png" in files else f"{stem}.vl.json")
