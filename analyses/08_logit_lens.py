@@ -126,12 +126,17 @@ def comparable(table: pd.DataFrame) -> pd.DataFrame:
     return table[alike | (table.target != "internal")]
 
 
+def keys_of(rows: pd.DataFrame) -> pd.MultiIndex:
+    """For each row, the key of its case."""
+    return pd.MultiIndex.from_frame(rows[ks.KEY_COLUMNS])
+
+
 def rivals(step: ks.Step, table: ks.Chunks) -> ks.Chunks:
     """The rows of the internal and the external answer, where those compete. "Thames" and "The
     Thames" differ in their tokens, but are one answer. "1970" and "1970s" part in no token."""
     words = ks.metrics.normalise
-    alike = table.query("not differ and layer == 0").map(lambda rows: rows[ks.KEY_COLUMNS])
-    never_parting = {key for rows in alike for key in rows.itertuples(index=False, name=None)}
+    alike = table.query("not differ and layer == 0")
+    never_parting = {key for rows in alike for key in keys_of(rows)}
     agreeing = [
         case
         for case in step.run.cases
@@ -142,7 +147,7 @@ def rivals(step: ks.Step, table: ks.Chunks) -> ks.Chunks:
     step.explain_n(agreeing, "whose two answers do not compete")
     keys = [case.key for case in agreeing]
     table = table.query("target != 'planted'")
-    return table.map(lambda rows: rows[~pd.MultiIndex.from_frame(rows[ks.KEY_COLUMNS]).isin(keys)])
+    return table.map(lambda rows: rows[~keys_of(rows).isin(keys)])
 
 
 def compare_logits(

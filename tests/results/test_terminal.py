@@ -211,6 +211,9 @@ def test_the_lens_says_since_which_layer_an_answer_is_ahead():
     rows["value"] += rows.layer.map(dict(enumerate([1, -1, -1, 1, 2])))
     said = lens(ks.stats.summarise(rows, ["layer"]))
     assert re.search("leads the internal one by 2 logits .* from layer 3 on", said)
+    assert "guessing" not in said
+    readable = ks.stats.summarise(rows[rows.layer >= 3], ["layer"])
+    assert "wherever the lens beats guessing, which is from layer 3 on" in lens(readable, first=3)
 
 
 def test_shares_and_selections_stand_beside_their_names():
